@@ -1,0 +1,124 @@
+// Exact fused attention. Calls are thread-safe, and on a GPU they only enqueue work on the given stream.
+//
+// Bad arguments throw std::invalid_argument (DTypeError for a wrong element type); a failure of the driver
+// or the kernel compiler throws std::runtime_error. Later releases append members to these structs, so fill
+// them in by name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <variant>
+
+#include "foveal/tensor.h"
+
+namespace foveal {
+
+class DTypeError : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+enum class Backend : std::uint8_t { automatic, cpu, sm90 };
+
+/// Where sequences live. Index tensors are int32 or int64, on q's device.
+struct SequenceOptions {
+  /// [B+1] starts; that side's tensors are then [total,H,D].
+  std::optional<TensorView> cu_seqlens_q{};
+  std::optional<TensorView> cu_seqlens_k{};
+  /// Hints for the choice of tiles. Absent or too small, the answer is still right.
+  std::optional<std::int64_t> max_seqlen_q{};
+  std::optional<std::int64_t> max_seqlen_k{};
+  /// [B] first key in use within each sequence (left padding).
+  std::optional<TensorView> starts_k{};
+  /// [B] rows in use from each start; the rest is padding.
+  std::optional<TensorView> seqlens_q{};
+  std::optional<TensorView> seqlens_k{};
+};
+
+/// Query i sees key j when i + d - left <= j <= i + d + right. An absent side is unlimited.
+struct Window {
+  std::optional<std::int64_t> left{};
+  std::optional<std::int64_t> right{};
+};
+
+/// bottom_right: d = Sk - Sq, from each sequence's lengths in use. top_left: d = 0.
+enum class Corner : std::uint8_t { bottom_right, top_left };
+
+/// The diagonal d of causal masks and windows: a corner, one number, or a [B] index tensor.
+using Alignment = std::variant<Corner, std::int64_t, TensorView>;
+
+/// Which keys a query sees. Everything that is given applies together.
+struct MaskOptions {
+  bool causal = false;
+  Window window{};
+  Alignment align = Corner::bottom_right;
+};
+
+struct Options {
+  /// Defaults to 1 / sqrt(D).
+  std::optional<float> scale{};
+  SequenceOptions sequences{};
+  MaskOptions mask{};
+  /// Makes the backward bit-repeatable. The forward always is.
+  bool deterministic = false;
+  Backend backend = Backend::automatic;
+};
+
+struct ForwardTensors {
+  TensorView q{};  ///< [B,Sq,Hq,D]
+  TensorView k{};  ///< [B,Sk,Hk,D]
+  TensorView v{};  ///< [B,Sk,Hk,Dv]
+  /// [B,Sq,Hq,Dv], in q's dtype or fp32.
+  MutableTensorView out{};
+  /// fp32 [B,Hq,Sq] or [Hq,total_q]: the natural log of each row's softmax denominator.
+  std::optional<MutableTensorView> lse{};
+  /// fp32, lse's shape plus an axis of 2: two terms whose sum is the LSE. Save it for the backward, which
+  /// it keeps exact where the scores are too large for one float to hold both.
+  std::optional<MutableTensorView> stats{};
+};
+
+struct BackwardTensors {
+  TensorView q{};
+  TensorView k{};
+  TensorView v{};
+  TensorView out{};
+  /// Exactly one of these two, from the forward.
+  std::optional<TensorView> lse{};
+  std::optional<TensorView> stats{};
+  /// In q's dtype or fp32.
+  TensorView grad_out{};
+  std::optional<TensorView> grad_lse{};
+  /// All three in q's dtype, or all three in fp32. Every element is overwritten.
+  MutableTensorView grad_q{};
+  MutableTensorView grad_k{};
+  MutableTensorView grad_v{};
+};
+
+inline constexpr std::size_t kWorkspaceAlignment = 256;
+
+/// What a call may use while it runs.
+struct Resources {
+  /// Scratch memory on q's device, aligned to kWorkspaceAlignment. Its contents do not matter.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  /// A cudaStream_t of q's device; null is the default stream.
+  void* stream = nullptr;
+  /// CPU threads; 0 takes OpenMP's default.
+  int threads = 0;
+};
+
+/// Bytes of workspace that the call with the same arguments needs.
+[[nodiscard]] std::size_t workspace_size(const ForwardTensors& tensors, const Options& options = {});
+[[nodiscard]] std::size_t workspace_size(const BackwardTensors& tensors, const Options& options = {});
+
+void forward(const ForwardTensors& tensors, const Options& options = {}, const Resources& resources = {});
+void backward(const BackwardTensors& tensors, const Options& options = {}, const Resources& resources = {});
+
+/// How the call would run: back end, kernels, tiles and copies. For people; not a stable format.
+[[nodiscard]] std::string explain(const ForwardTensors& tensors, const Options& options = {});
+[[nodiscard]] std::string explain(const BackwardTensors& tensors, const Options& options = {});
+
+}  // namespace foveal

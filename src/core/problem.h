@@ -1,0 +1,94 @@
+// One checked, normalised description of an attention call. Back ends see nothing else.
+#pragma once
+
+#include <cstddef>
+
+#include "foveal/foveal.h"
+#include "rules/mask.h"
+#include "rules/score.h"
+#include "rules/sequences.h"
+
+namespace foveal::core {
+
+inline constexpr int kMaxHeadSize = 256;
+
+constexpr std::size_t size_of(DType dtype) {
+  if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
+  return dtype == DType::int64 ? 8 : 4;
+}
+
+/// "float16", "int64" and so on.
+const char* name_of(DType dtype);
+
+/// A tensor addressed as [outer batch, inner batch, row, head, channel]. An LSE has one channel and `stats`
+/// has two. Axes of size 1 have stride 0, but for the channel axis, which then has stride 1. `data` is null
+/// for an optional tensor that was not given, and may be null for an empty one.
+template <class Memory>
+struct BasicRows {
+  Memory* data = nullptr;
+  DType dtype = DType::float32;
+  rules::Strides strides{};
+};
+
+using InputRows = BasicRows<const void>;
+using OutputRows = BasicRows<void>;
+
+/// What the two passes share. Batch size, row counts and heads may be 0; head sizes are at least 1. With
+/// packed rows and batch size 0 there are no rows either.
+struct Problem {
+  Device device{};
+  /// Never `automatic`.
+  Backend backend = Backend::cpu;
+  int query_heads = 0;
+  int key_heads = 0;
+  int head_size = 0;
+  int value_size = 0;
+  rules::Sequences sequences{};
+  rules::Band band{};
+  rules::ScoreTerms score{};
+  /// The caller's hints, or else the row counts. They may choose tiles but never bound a loop.
+  int likely_queries = 0;
+  int likely_keys = 0;
+  bool deterministic = false;
+  InputRows q{};
+  InputRows k{};
+  InputRows v{};
+
+  [[nodiscard]] int group_size() const { return query_heads / key_heads; }
+};
+
+/// A row's stats are (reference, log of the sum of exp(score - reference)). The reference is one of the row's
+/// scores, at most 6 below the largest. An empty row has (-inf, 0).
+struct ForwardProblem : Problem {
+  OutputRows out{};
+  OutputRows lse{};
+  OutputRows stats{};
+};
+
+struct BackwardProblem : Problem {
+  InputRows out{};
+  /// One of these two. An LSE stands for the stats (lse, 0).
+  InputRows lse{};
+  InputRows stats{};
+  InputRows grad_out{};
+  InputRows grad_lse{};
+  OutputRows grad_q{};
+  OutputRows grad_k{};
+  OutputRows grad_v{};
+};
+
+/// Choices below the public API, for adapters and context parallelism.
+struct PrivateOptions {
+  /// Tensors are [B,N,S,H,D], an LSE is [B,N,H,S], and index tensors have B * N entries. Excludes packing.
+  bool two_batch_axes = false;
+  /// A query or key origin needs an explicit alignment, since a shard does not know the whole lengths.
+  rules::Origin origin{};
+};
+
+/// Checks shapes, dtypes, devices and options, and picks the back end. Reads no tensor's contents.
+ForwardProblem make_problem(const ForwardTensors& tensors, const Options& options,
+                            const PrivateOptions& private_options = {});
+BackwardProblem make_problem(const BackwardTensors& tensors, const Options& options,
+                             const PrivateOptions& private_options = {});
+
+}  // namespace foveal::core

@@ -1,0 +1,17 @@
+// The CPU back end.
+#pragma once
+
+#include <memory>
+
+#include "core/plan.h"
+#include "core/problem.h"
+
+namespace foveal::cpu {
+
+std::unique_ptr<core::Plan> make_plan(const core::ForwardProblem& problem);
+std::unique_ptr<core::Plan> make_plan(const core::BackwardProblem& problem);
+
+/// The instruction set in use: "avx512", "avx2" or "baseline".
+const char* instruction_set();
+
+}  // namespace foveal::cpu

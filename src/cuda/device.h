@@ -1,0 +1,39 @@
+// The GPUs of this machine.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <string>
+
+namespace foveal::cuda {
+
+struct DeviceInfo {
+  int index = 0;
+  std::string name{};
+  /// 90 for compute capability 9.0.
+  int capability = 0;
+  int multiprocessors = 0;
+  std::size_t l2_bytes = 0;
+};
+
+/// Throws std::runtime_error, saying what is missing, if there is no usable driver.
+int device_count();
+const DeviceInfo& device_info(int index);
+
+/// Makes a device's primary context current for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  bool pushed_ = false;
+};
+
+/// Copies device memory after all earlier work on the stream, and waits for it.
+void copy_to_host(void* destination, const void* source, std::size_t bytes, int device, CUstream stream);
+
+}  // namespace foveal::cuda

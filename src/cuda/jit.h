@@ -1,0 +1,32 @@
+// From a few lines of source to a function that can be launched: memory cache, then disk cache, then NVRTC.
+#pragma once
+
+#include <cuda.h>
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace foveal::cuda {
+
+struct KernelSource {
+  /// The name of the `extern "C"` kernel that `text` defines.
+  std::string entry{};
+  /// May include any header under rules/ and kernels/.
+  std::string text{};
+};
+
+struct CompiledKernel {
+  std::string cubin{};
+  /// The compiler's report: registers, spills and lost asynchrony.
+  std::string log{};
+};
+
+/// Needs no GPU. `capability` 90 compiles for sm_90a.
+CompiledKernel compile_cached(const KernelSource& source, int capability);
+
+/// One function for each source, allowed all of the device's shared memory. Those not yet compiled are
+/// compiled side by side. The device's context must be current.
+std::vector<CUfunction> load_kernels(std::span<const KernelSource> sources, int device);
+
+}  // namespace foveal::cuda

@@ -1,0 +1,50 @@
+// The little that code shared by the host compiler and NVRTC needs. NVRTC has no standard library.
+#pragma once
+
+#ifdef __CUDACC__
+#define FOVEAL_PORTABLE __host__ __device__ __forceinline__
+#else
+#define FOVEAL_PORTABLE inline
+#endif
+
+namespace foveal {
+
+using i64 = long long;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+template <class T>
+FOVEAL_PORTABLE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+FOVEAL_PORTABLE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+FOVEAL_PORTABLE constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T>
+FOVEAL_PORTABLE constexpr T ceil_div(T value, T step) {
+  return (value + step - 1) / step;
+}
+
+template <class T>
+FOVEAL_PORTABLE constexpr T round_up(T value, T step) {
+  return ceil_div(value, step) * step;
+}
+
+/// The half-open range [begin, end). It is empty when end <= begin.
+struct Interval {
+  int begin = 0;
+  int end = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE constexpr int size() const { return greater(end - begin, 0); }
+  [[nodiscard]] FOVEAL_PORTABLE constexpr bool contains(int at) const { return begin <= at && at < end; }
+};
+
+}  // namespace foveal
