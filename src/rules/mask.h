@@ -9,11 +9,11 @@ namespace foveal::rules {
 
 /// Query i sees keys i + diagonal - left to i + diagonal + right. Causal attention is right = 0.
 struct Band {
-  /// Stands for "no limit"; every real limit is at most kMaxRows.
-  static constexpr int kUnlimited = 3 * kMaxRows;
+  /// Stands for "no limit", and for any limit above it.
+  static constexpr i64 kUnlimited = 2 * kMaxDiagonal;
 
-  int left = kUnlimited;
-  int right = kUnlimited;
+  i64 left = kUnlimited;
+  i64 right = kUnlimited;
 
   [[nodiscard]] FOVEAL_PORTABLE bool limited() const { return left != kUnlimited || right != kUnlimited; }
 };
@@ -37,8 +37,8 @@ class BandMask {
   FOVEAL_PORTABLE BandMask(const Band& band, const Sequence& sequence)
       : queries_(sequence.queries.length),
         keys_(sequence.keys.length),
-        lowest_(within_reach(i64{sequence.diagonal} - band.left)),
-        highest_(within_reach(i64{sequence.diagonal} + band.right)) {}
+        lowest_(within_reach(sequence.diagonal - band.left)),
+        highest_(within_reach(sequence.diagonal + band.right)) {}
 
   /// The keys that a query sees. A query past the end gets an answer too, which nobody stores.
   [[nodiscard]] FOVEAL_PORTABLE Interval keys_of(int query) const {

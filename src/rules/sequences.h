@@ -5,8 +5,10 @@
 
 namespace foveal::rules {
 
-/// The most rows that a tensor may have, which leaves room to add a position to a diagonal in 32 bits.
+/// The most rows that a tensor may have, which leaves room to add two positions in 32 bits.
 inline constexpr int kMaxRows = 1 << 29;
+/// Diagonals are clamped to this, so that adding a window cannot overflow.
+inline constexpr i64 kMaxDiagonal = 1LL << 61;
 
 /// An optional int32 or int64 vector with any stride.
 struct IndexArray {
@@ -85,8 +87,8 @@ struct Sequence {
   int batch = 0;
   int outer = 0;
   int inner = 0;
-  /// Query i lines up with key i + diagonal, in local positions. Within 2 * kMaxRows of zero.
-  int diagonal = 0;
+  /// Query i lines up with key i + diagonal, in local positions.
+  i64 diagonal = 0;
   Span queries{};
   Span keys{};
 };
@@ -111,13 +113,10 @@ struct Sequences {
     const i64 chosen = bottom_right        ? key_span.length - query_span.length
                        : diagonals.given() ? diagonals[batch]
                                            : diagonal;
-    // Beyond these limits every key is on the same side of every window.
-    constexpr i64 kFar = 2LL * kMaxRows;
-    const i64 local = clamped(chosen, -8 * kFar, 8 * kFar) + origin.query - origin.key;
     return {.batch = batch,
             .outer = batch / inner_size,
             .inner = batch % inner_size,
-            .diagonal = static_cast<int>(clamped(local, -kFar, kFar)),
+            .diagonal = clamped(chosen, -kMaxDiagonal, kMaxDiagonal) + origin.query - origin.key,
             .queries = query_span,
             .keys = key_span};
   }
