@@ -32,4 +32,8 @@ std::unique_ptr<Plan> make_plan(const BackwardProblem& problem);
 void execute(const ForwardProblem& problem, const Plan& plan, const Resources& resources);
 void execute(const BackwardProblem& problem, const Plan& plan, const Resources& resources);
 
+/// The plan's description, headed by the back end and why, the shapes and the workspace.
+std::string explain(const ForwardProblem& problem, const Plan& plan);
+std::string explain(const BackwardProblem& problem, const Plan& plan);
+
 }  // namespace foveal::core

@@ -54,7 +54,7 @@ struct Problem {
   InputRows k{};
   InputRows v{};
 
-  [[nodiscard]] int group_size() const { return query_heads / key_heads; }
+  [[nodiscard]] int group_size() const { return key_heads == 0 ? 1 : query_heads / key_heads; }
 };
 
 /// A row's stats are (reference, log of the sum of exp(score - reference)). The reference is one of the row's

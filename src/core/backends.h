@@ -1,0 +1,16 @@
+// Which back end serves a call. `make_plan`, declared in plan.h, is the way into it.
+#pragma once
+
+#include <string>
+
+#include "core/problem.h"
+
+namespace foveal::core {
+
+/// Never `automatic`. Leaves the driver alone, so a GPU of the wrong kind is refused only by `make_plan`.
+Backend choose_backend(Backend requested, Device device, DType dtype);
+
+/// The problem's back end and the reason for it, for people.
+std::string describe_backend(const Problem& problem);
+
+}  // namespace foveal::core

@@ -1,0 +1,124 @@
+#include "core/index_check.h"
+
+#include <cstddef>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "core/text.h"
+#include "cuda/device.h"
+
+namespace foveal::core {
+namespace {
+
+/// One side of a problem, whose index arrays the host can read.
+class LayoutCheck {
+ public:
+  /// `side` is "q" or "k", with which that side's argument names end.
+  LayoutCheck(const char* side, const rules::Layout& layout, int batch_size)
+      : side_(side), layout_(layout), batch_size_(batch_size) {}
+
+  /// Passes exactly when `Layout::span` has nothing to clamp.
+  void check_ranges() const {
+    if (layout_.packed()) check_boundaries();
+    for (int batch = 0; batch < batch_size_; ++batch) {
+      i64 start = layout_.packed() ? layout_.boundaries[batch] : 0;
+      const i64 end = ends_at_boundary() ? layout_.boundaries[batch + 1] : layout_.rows;
+      if (layout_.starts.given()) start += checked_count("starts_", layout_.starts, batch, end - start);
+      if (layout_.lengths.given()) checked_count("seqlens_", layout_.lengths, batch, end - start);
+    }
+  }
+
+  /// `who` is what needs the order.
+  void check_order(const char* who) const {
+    for (int batch = 1; batch < batch_size_; ++batch) {
+      if (!layout_.overlaps_previous(batch)) continue;
+      refuse({"cu_seqlens_", side_, " and seqlens_", side_, " start sequence ", batch, " at row ",
+              layout_.span(batch).start, ", before sequence ", batch - 1, " ends at row ",
+              layout_.span(batch - 1).end(), ", but ", who, " must be in order and not overlap"});
+    }
+  }
+
+ private:
+  [[nodiscard]] bool ends_at_boundary() const { return layout_.packed() && !layout_.lengths.given(); }
+
+  [[nodiscard]] std::string quote(const char* stem, const rules::IndexArray& array, i64 at) const {
+    return join({stem, side_, "[", at, "] is ", array[at]});
+  }
+
+  void check_boundaries() const {
+    const rules::IndexArray& boundaries = layout_.boundaries;
+    for (i64 at = 0; at <= batch_size_; ++at) {
+      const auto entry = [&](i64 index) { return quote("cu_seqlens_", boundaries, index); };
+      if (boundaries[at] < 0 || boundaries[at] > layout_.rows) {
+        refuse({entry(at), ", but must be from 0 to ", layout_.rows, ", the row count of ", side_});
+      }
+      if (ends_at_boundary() && at > 0 && boundaries[at] < boundaries[at - 1]) {
+        refuse({entry(at), " and ", entry(at - 1), ", but the entries must not decrease"});
+      }
+    }
+  }
+
+  i64 checked_count(const char* stem, const rules::IndexArray& counts, int batch, i64 room) const {
+    if (counts[batch] < 0 || counts[batch] > room) {
+      refuse({quote(stem, counts, batch), ", but must be from 0 to ", room, ", the rows that ", side_,
+              " has left for that sequence"});
+    }
+    return counts[batch];
+  }
+
+  const char* side_;
+  rules::Layout layout_;
+  int batch_size_;
+};
+
+/// Host copies of index arrays, which last as long as this does.
+class HostCopies {
+ public:
+  HostCopies(int device, void* stream) : device_(device), stream_(static_cast<CUstream>(stream)) {}
+
+  rules::Layout of(const rules::Layout& layout, i64 batch_size) {
+    return {.boundaries = of(layout.boundaries, batch_size + 1),
+            .starts = of(layout.starts, batch_size),
+            .lengths = of(layout.lengths, batch_size),
+            .rows = layout.rows};
+  }
+
+ private:
+  /// Copies everything between the first entry and the last, so that any stride takes one transfer.
+  rules::IndexArray of(rules::IndexArray array, i64 count) {
+    if (!array.given() || count == 0) return array;
+    const i64 entry_bytes = array.is_int64 ? 8 : 4;
+    const i64 last = (count - 1) * array.stride * entry_bytes;
+    const i64 lowest = lesser<i64>(last, 0);
+    std::vector<std::byte>& copy = buffers_.emplace_back(std::abs(last) + entry_bytes);
+    cuda::copy_to_host(copy.data(), static_cast<const std::byte*>(array.data) + lowest, copy.size(), device_,
+                       stream_);
+    array.data = copy.data() - lowest;
+    return array;
+  }
+
+  int device_;
+  CUstream stream_;
+  std::vector<std::vector<std::byte>> buffers_;
+};
+
+}  // namespace
+
+void check_indices(const Problem& problem, Pass pass, void* stream) {
+  const rules::Sequences& sequences = problem.sequences;
+  HostCopies copies(problem.device.index, stream);
+  const auto on_host = [&](const rules::Layout& layout) {
+    return problem.device.kind == DeviceKind::cpu ? layout : copies.of(layout, sequences.batch_size);
+  };
+
+  const LayoutCheck queries("q", on_host(sequences.queries), sequences.batch_size);
+  queries.check_ranges();
+  queries.check_order("query sequences");
+
+  const LayoutCheck keys("k", on_host(sequences.keys), sequences.batch_size);
+  keys.check_ranges();
+  if (pass == Pass::backward) keys.check_order("for a backward, key sequences");
+}
+
+}  // namespace foveal::core

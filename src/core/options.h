@@ -1,0 +1,23 @@
+// Checks the options of a call and restates them in the terms of rules/.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/arguments.h"
+#include "core/problem.h"
+#include "core/sizes.h"
+
+namespace foveal::core {
+
+rules::Sequences make_sequences(const Options& options, const rules::Origin& origin, const Sizes& sizes,
+                                Arguments& arguments);
+
+rules::Band make_band(const MaskOptions& mask);
+
+rules::ScoreTerms make_score_terms(const Options& options, int head_size);
+
+/// The length to choose tiles for, given the hint `name` and the row count of its side.
+int likely_length(const char* name, std::optional<std::int64_t> hint, int rows);
+
+}  // namespace foveal::core

@@ -1,0 +1,112 @@
+#include "core/sizes.h"
+
+#include <limits>
+
+#include "core/problem.h"
+#include "core/text.h"
+
+namespace foveal::core {
+namespace {
+
+using rules::Strides;
+
+/// What one side's sizes are called in messages.
+struct Labels {
+  const char* cu_seqlens;
+  const char* rows;
+  const char* packed_rows;
+  const char* heads;
+};
+
+constexpr Labels kQueryLabels{"cu_seqlens_q", "Sq", "total_q", "Hq"};
+constexpr Labels kKeyLabels{"cu_seqlens_k", "Sk", "total_k", "Hk"};
+
+void check_rank(const char* name, const TensorView& tensor, const Labels& labels, const char* channels,
+                bool packed, bool two_batch_axes) {
+  if (packed && two_batch_axes) {
+    refuse({labels.cu_seqlens, " packs all sequences along one axis, so it cannot go with two_batch_axes"});
+  }
+  const std::size_t batch_axes = two_batch_axes ? 2 : 1;
+  if (tensor.rank == (packed ? 3 : batch_axes + 3)) return;
+  const std::string tail = join({labels.heads, ", ", channels, "]"});
+  const std::string if_packed = join({"[", labels.packed_rows, ", ", tail, " with ", labels.cu_seqlens});
+  const std::string if_padded = join({two_batch_axes ? "[B, N, " : "[B, ", labels.rows, ", ", tail});
+  refuse({name, " has shape ", shape_of(tensor), ", but must have ", packed ? 3 : batch_axes + 3,
+          " axes: ", packed ? if_packed : join({if_padded, " (or ", if_packed, ")"})});
+}
+
+int read_size(const char* name, const TensorView& tensor, std::size_t axis, const char* what, int least = 0,
+              int most = rules::kMaxRows) {
+  const i64 size = tensor.shape[axis];
+  if (size < least || size > most) {
+    refuse(
+        {name, " has shape ", shape_of(tensor), ", but its ", what, " must be from ", least, " to ", most});
+  }
+  return static_cast<int>(size);
+}
+
+int read_head_size(const char* name, const TensorView& tensor) {
+  return read_size(name, tensor, tensor.rank - 1, "head size", 1, kMaxHeadSize);
+}
+
+Form read_batch(const TensorView& q, const SequenceOptions& sequences, bool two_batch_axes) {
+  if (const auto& boundaries = sequences.cu_seqlens_q) {
+    if (boundaries->rank != 1 || boundaries->shape[0] == 0) {
+      refuse({"cu_seqlens_q has shape ", shape_of(*boundaries), ", but must have shape [B + 1]"});
+    }
+    return Form{} + Axis{"B", read_size("cu_seqlens_q", *boundaries, 0, "length", 1) - 1, &Strides::outer};
+  }
+  const Form outer = Form{} + Axis{"B", read_size("q", q, 0, "batch size"), &Strides::outer};
+  return two_batch_axes ? outer + Axis{"N", read_size("q", q, 1, "second batch size"), &Strides::inner}
+                        : outer;
+}
+
+Side read_side(const char* name, const TensorView& tensor, const Labels& labels, bool packed,
+               const Form& batch) {
+  const int rows = read_size(name, tensor, tensor.rank - 3, "row count");
+  if (packed && batch[0].size == 0 && rows != 0) {
+    refuse(
+        {labels.cu_seqlens, " has room for no sequence, so ", name, " must have no rows, but it has ", rows});
+  }
+  return {.batch = packed ? Form{} : batch,
+          .rows = {packed ? labels.packed_rows : labels.rows, rows, &Strides::row},
+          .heads = {labels.heads, read_size(name, tensor, tensor.rank - 2, "head count"), &Strides::head}};
+}
+
+void check_heads(i64 query_heads, i64 key_heads, i64 batch_size) {
+  if (key_heads == 0 ? query_heads != 0 : query_heads % key_heads != 0) {
+    refuse({"q has ", query_heads, " heads, which must be a multiple of the ", key_heads, " heads of k"});
+  }
+  constexpr i64 kLimit = std::numeric_limits<int>::max();
+  const i64 heads = greater(query_heads, key_heads);
+  if (batch_size > kLimit / greater<i64>(heads, 1)) {
+    refuse({"q and k hold ", batch_size, " sequences of ", heads, " heads, but one call takes at most ",
+            kLimit, " heads over all sequences; split the batch"});
+  }
+}
+
+}  // namespace
+
+Sizes read_sizes(const TensorView& q, const TensorView& k, const TensorView& v,
+                 const SequenceOptions& sequences, bool two_batch_axes) {
+  const bool packed_queries = sequences.cu_seqlens_q.has_value();
+  const bool packed_keys = sequences.cu_seqlens_k.has_value();
+  check_rank("q", q, kQueryLabels, "D", packed_queries, two_batch_axes);
+  check_rank("k", k, kKeyLabels, "D", packed_keys, two_batch_axes);
+  check_rank("v", v, kKeyLabels, "Dv", packed_keys, two_batch_axes);
+
+  const Form batch = read_batch(q, sequences, two_batch_axes);
+  const i64 inner_size = two_batch_axes ? batch[1].size : 1;
+  const i64 batch_size = batch[0].size * inner_size;
+  const Side queries = read_side("q", q, kQueryLabels, packed_queries, batch);
+  const Side keys = read_side("k", k, kKeyLabels, packed_keys, batch);
+  check_heads(queries.heads.size, keys.heads.size, batch_size);
+  return {.batch_size = static_cast<int>(batch_size),
+          .inner_size = greater(static_cast<int>(inner_size), 1),
+          .queries = queries,
+          .keys = keys,
+          .head_size = read_head_size("q", q),
+          .value_size = read_head_size("v", v)};
+}
+
+}  // namespace foveal::core

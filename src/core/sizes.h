@@ -1,0 +1,43 @@
+// Reads the sizes of a call off q, k, v and cu_seqlens_q, and holds them to their limits.
+#pragma once
+
+#include "core/form.h"
+#include "foveal/foveal.h"
+
+namespace foveal::core {
+
+/// The axes that all tensors of the queries, or all of the keys, share.
+struct Side {
+  /// Has no axis if the rows are packed.
+  Form batch{};
+  Axis rows{};
+  Axis heads{};
+
+  [[nodiscard]] Form vectors(const char* label, int size) const {
+    return batch + rows + heads + Axis{label, size, &rules::Strides::channel};
+  }
+};
+
+struct Sizes {
+  /// Counts over both batch axes.
+  int batch_size = 0;
+  int inner_size = 1;
+  Side queries{};
+  Side keys{};
+  int head_size = 0;
+  int value_size = 0;
+
+  // A gradient has the form of its tensor.
+  [[nodiscard]] Form q() const { return queries.vectors("D", head_size); }
+  [[nodiscard]] Form k() const { return keys.vectors("D", head_size); }
+  [[nodiscard]] Form v() const { return keys.vectors("Dv", value_size); }
+  [[nodiscard]] Form out() const { return queries.vectors("Dv", value_size); }
+  [[nodiscard]] Form lse() const { return queries.batch + queries.heads + queries.rows; }
+  [[nodiscard]] Form stats() const { return lse() + Axis{"2", 2, &rules::Strides::channel}; }
+};
+
+/// Takes each size from the first tensor that has it. Whether the others agree is left to `Arguments`.
+Sizes read_sizes(const TensorView& q, const TensorView& k, const TensorView& v,
+                 const SequenceOptions& sequences, bool two_batch_axes);
+
+}  // namespace foveal::core
