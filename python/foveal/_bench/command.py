@@ -1,0 +1,64 @@
+"""Runs the chosen cases, printing each row as it comes, and writes the reports."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from foveal._bench.case import PHASES, Case, Row
+from foveal._bench.cases import CASES, select
+from foveal._bench.contenders import DEFAULT_PEERS, OURS, PEERS, PEERS_ON
+from foveal._bench.plot import write_plot
+from foveal._bench.report import Table, caption, describe_machine, write_json, write_markdown
+from foveal._gpu_support import why_no_gpu
+
+
+def list_cases(patterns: Sequence[str]) -> None:
+    print(*select(patterns or ["*"]), sep="\n")
+
+
+def choose_cases(patterns: Sequence[str]) -> dict[str, Case]:
+    """With no pattern: every GPU case, or every CPU case where there is no GPU to use."""
+    obstacle = why_no_gpu()
+    if not patterns:
+        if obstacle:
+            print(f"Running the CPU cases: {obstacle}.")
+        device = "cpu" if obstacle else "cuda"
+        return {name: case for name, case in CASES.items() if case.workload.device == device}
+    cases = select(patterns)
+    for name, case in cases.items():
+        if obstacle and case.workload.device == "cuda":
+            raise ValueError(f"{name} needs a GPU, but {obstacle}; the cases 'cpu/*' run without one")
+    return cases
+
+
+def choose_peers(listed: str | None) -> list[str]:
+    if listed is None:
+        return list(DEFAULT_PEERS)
+    peers = [] if listed == "none" else list(dict.fromkeys(listed.split(",")))
+    if not set(peers) <= set(PEERS):
+        raise ValueError(f"--peers was {listed!r}; give 'none' or some of {','.join(PEERS)}")
+    return peers
+
+
+def run(cases: Mapping[str, Case], phase: str | None, peers: Sequence[str], folder: Path) -> bool:
+    """Returns whether foveal ran every case correctly. An interrupted run still writes the rows it has."""
+    devices = {case.workload.device for case in cases.values()}
+    machine = describe_machine(devices)
+    columns = [name for name in peers if "cuda" in devices or name in PEERS_ON["cpu"]]
+    table = Table(list(cases), [OURS, *columns])
+    print(caption(machine), table.header(), sep="\n", flush=True)
+    rows: list[Row] = []
+    try:
+        for name, case in cases.items():
+            for row in case.measure(name, [phase] if phase else PHASES, peers):
+                rows.append(row)
+                print(table.line(row), flush=True)
+                if row.error:
+                    print(f"error: {name} {row.phase}: {row.error}", file=sys.stderr)
+    finally:
+        write_json(folder / "bench.json", rows, machine)
+        write_markdown(folder / "bench.md", table, rows, machine)
+        if measured := [row for row in rows if row.values]:
+            write_plot(folder / "bench.png", measured, machine)
+        print(f"Reports are in {folder}; bench.json gives the reason for each n/a.")
+    return not any(row.error for row in rows)

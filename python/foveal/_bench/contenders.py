@@ -1,0 +1,124 @@
+"""foveal and its peers behind one signature: (q, k, v) -> out, all in the workload's layout."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import foveal
+from foveal._bench.workload import Inputs, Workload
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+OURS = "foveal"
+
+
+class UnableError(Exception):
+    """A peer has no way to express the workload."""
+
+
+def _foveal(workload: Workload) -> Attend:
+    return functools.partial(foveal.attention, **workload.options())
+
+
+def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
+    if workload.packed or workload.window is not None:
+        raise UnableError("scaled_dot_product_attention takes neither packed sequences nor a window")
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return torch.nn.functional.scaled_dot_product_attention(
+                q.transpose(1, 2),
+                k.transpose(1, 2),
+                v.transpose(1, 2),
+                is_causal=workload.causal,
+                enable_gqa=workload.heads != workload.kv_heads,
+            ).transpose(1, 2)
+
+    return attend
+
+
+def _flash(workload: Workload) -> Attend:
+    if not workload.packed and workload.window is None:
+        return _sdpa(SDPBackend.FLASH_ATTENTION, workload)
+    cu_seqlens = workload.cu_seqlens() if workload.packed else None
+    forward = functools.partial(
+        torch.ops.aten._flash_attention_forward.default,
+        cum_seq_q=cu_seqlens,
+        cum_seq_k=cu_seqlens,
+        max_q=max(workload.lengths),
+        max_k=max(workload.lengths),
+        dropout_p=0.0,
+        is_causal=workload.causal,
+        return_debug_mask=False,
+        window_size_left=None if workload.window is None else workload.window - 1,
+        window_size_right=None if workload.window is None else 0,
+    )
+    return lambda q, k, v: forward(q, k, v)[0]
+
+
+def _flex(workload: Workload) -> Attend:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the unfused version
+    torch._functorch.config.donated_buffer = False  # the backward is run many times on one graph
+    lengths = torch.tensor(workload.lengths, device=workload.device)
+    sequence_of_row = torch.repeat_interleave(lengths)
+
+    def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        sees = workload.sees(query, key)
+        return sees & (sequence_of_row[query] == sequence_of_row[key]) if workload.packed else sees
+
+    rows = workload.shape(workload.heads)[-3]
+    masked = workload.causal or workload.packed
+    flex = functools.partial(
+        torch.compile(flex_attention, dynamic=False),
+        block_mask=create_block_mask(visible, None, None, rows, rows, workload.device) if masked else None,
+        enable_gqa=workload.heads != workload.kv_heads,
+    )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        heads_first = (x.view(-1, *x.shape[-3:]).transpose(1, 2) for x in (q, k, v))
+        return flex(*heads_first).transpose(1, 2).view(q.shape)
+
+    return attend
+
+
+def _fa3(workload: Workload) -> Attend:
+    fa3 = importlib.import_module("flash_attn_interface")
+    options = workload.options()
+    options["window_size"] = options.pop("window", (-1, -1))
+    return functools.partial(
+        fa3.flash_attn_varlen_func if workload.packed else fa3.flash_attn_func, **options
+    )
+
+
+CONTENDERS: dict[str, Callable[[Workload], Attend]] = {
+    OURS: _foveal,
+    "cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "flash": _flash,
+    "efficient": functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
+    "fa3": _fa3,
+    "flex": _flex,
+    "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),  # PyTorch's only fused CPU kernel
+}
+PEERS_ON = {"cuda": ("cudnn", "flash", "efficient", "fa3", "flex"), "cpu": ("sdpa",)}
+PEERS = tuple(name for name in CONTENDERS if name != OURS)
+DEFAULT_PEERS = tuple(name for name in PEERS if name != "flex")  # FlexAttention compiles for a minute a case
+
+
+def contenders_on(device: str, peers: Iterable[str]) -> list[str]:
+    return [OURS, *(name for name in peers if name in PEERS_ON[device])]
+
+
+def bind(attend: Attend, inputs: Inputs, phase: str) -> Callable[[], tuple[Tensor, ...]]:
+    """One pass as a call with no arguments. It returns (out,) for "fwd" and (dq, dk, dv) for "bwd"."""
+    q, k, v, grad_out = inputs
+    if phase == "fwd":
+        return lambda: (attend(q, k, v),)
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = attend(*leaves)
+    return lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True)

@@ -1,0 +1,36 @@
+"""Cases that measure the GPU memory that a pass needs beyond its inputs and results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from foveal._bench.case import Row
+from foveal._bench.contenders import CONTENDERS, bind, contenders_on
+from foveal._bench.workload import Workload
+
+
+@dataclass(frozen=True)
+class PeakMemory:
+    workload: Workload
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        inputs = self.workload.inputs()
+        for x in inputs.q, inputs.k, inputs.v:
+            x.requires_grad_()  # what the forward saves for the backward counts
+        for phase in phases:
+            row = Row(name, phase, "MiB")
+            for contender in contenders_on(self.workload.device, peers):
+                with row.attempt(contender):
+                    attend = CONTENDERS[contender](self.workload)
+                    row.values[contender] = _extra_bytes(bind(attend, inputs, phase)) / 2**20
+            yield row
+
+
+def _extra_bytes(call: Callable[[], Sequence[torch.Tensor]]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before: int = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    results = call()
+    torch.cuda.synchronize()
+    peak: int = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    return peak - before - sum(result.nbytes for result in results)

@@ -1,0 +1,55 @@
+"""Cases that measure arithmetic throughput."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from foveal._bench.case import Row
+from foveal._bench.check import Reference
+from foveal._bench.contenders import CONTENDERS, bind, contenders_on
+from foveal._bench.timing import device_seconds, time_interleaved, wall_seconds
+from foveal._bench.workload import Workload
+
+_SCALES = {"cuda": ("TFLOP/s", 1e12, device_seconds), "cpu": ("GFLOP/s", 1e9, wall_seconds)}
+
+
+@dataclass(frozen=True)
+class Throughput:
+    workload: Workload
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        workload = self.workload
+        unit, flops_per_unit, clock = _SCALES[workload.device]
+        inputs = workload.inputs()
+        reference = Reference(workload, inputs)
+        for phase in phases:
+            row, calls = Row(name, phase, unit), {}
+            with _deterministic_peers() if workload.deterministic else contextlib.nullcontext():
+                for contender in contenders_on(workload.device, peers):
+                    with row.attempt(contender):
+                        call = bind(CONTENDERS[contender](workload), inputs, phase)
+                        reference.check(phase, call())
+                        calls[contender] = call
+                    if row.error:
+                        break
+                for contender, seconds in time_interleaved(calls, clock).items():
+                    row.values[contender] = workload.flops(phase) / seconds / flops_per_unit
+            yield row
+
+
+@contextlib.contextmanager
+def _deterministic_peers() -> Iterator[None]:
+    """PyTorch's kernels obey only the global switch, whose filling of new tensors would be timed too."""
+    mode, fills = (
+        torch.get_deterministic_debug_mode(),
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+    )
+    torch.set_deterministic_debug_mode("error")
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)

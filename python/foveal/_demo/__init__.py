@@ -1,0 +1,1 @@
+"""`foveal demo`: one small GPT, trained once with foveal and once with PyTorch's SDPA."""

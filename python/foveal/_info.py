@@ -1,0 +1,62 @@
+"""`foveal info`: what this installation can do, and what to install for the rest."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import foveal
+from foveal import _native
+
+HOPPER = (9, 0)
+
+
+def report(missing_packages: Mapping[str, Sequence[str]]) -> str:
+    """`missing_packages` lists what each subcommand lacks."""
+    # torch goes first: importing it loads the NVRTC of its wheel, which is the one that calls will use.
+    lines = [("foveal", foveal.__version__), ("torch", _torch()), *_hardware(), ("kernel cache", _cache())]
+    for command, packages in missing_packages.items():
+        if packages:
+            lines.append((f"foveal {command}", f"needs: pip install {' '.join(packages)}"))
+    return "\n".join(f"{topic:14}{text}" for topic, text in lines)
+
+
+def _torch() -> str:
+    if importlib.util.find_spec("torch") is None:
+        return "not installed; foveal.attention needs: pip install torch"
+    import torch
+
+    if torch.version.cuda is None:
+        return f"{torch.__version__}, built without CUDA; to use a GPU, install a CUDA build of torch"
+    return f"{torch.__version__}, built for CUDA {torch.version.cuda}"
+
+
+def _hardware() -> Iterator[tuple[str, str]]:
+    sm90_needs = []
+    try:
+        devices = _native.devices()
+    except RuntimeError as error:
+        devices = []
+        yield "GPU", f"none: {error}"
+    for device in devices:
+        capability = "compute capability {}.{}".format(*device.capability)
+        yield f"GPU {device.index}", f"{device.name}, {capability}, {device.multiprocessors} multiprocessors"
+    if not any(device.capability == HOPPER for device in devices):
+        sm90_needs.append("a Hopper GPU (compute capability 9.0)")
+    try:
+        yield "NVRTC", _native.nvrtc_version()
+    except RuntimeError as error:
+        sm90_needs.append("NVRTC")
+        yield "NVRTC", f"none: {error}"
+    yield "cpu back end", f"ready, using {_native.cpu_instruction_set()} instructions"
+    yield "sm90 back end", f"needs {' and '.join(sm90_needs)}" if sm90_needs else "ready"
+
+
+def _cache() -> str:
+    folder = _native.cache_directory()
+    if not folder:
+        return "none; set FOVEAL_CACHE_DIR to keep compiled kernels between runs"
+    try:
+        sizes = [entry.stat().st_size for entry in Path(folder).glob("*.kernel")]
+    except OSError as error:
+        return f"{folder} cannot be read: {error.strerror}"
+    return f"{folder}, {len(sizes)} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes) / 2**20:.1f} MiB"
