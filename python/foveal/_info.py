@@ -7,7 +7,7 @@ from pathlib import Path
 import foveal
 from foveal import _native
 
-HOPPER = (9, 0)
+HOPPER = 90
 
 
 def report(missing_packages: Mapping[str, Sequence[str]]) -> str:
@@ -38,7 +38,7 @@ def _hardware() -> Iterator[tuple[str, str]]:
         devices = []
         yield "GPU", f"none: {error}"
     for device in devices:
-        capability = "compute capability {}.{}".format(*device.capability)
+        capability = "compute capability {}.{}".format(*divmod(device.capability, 10))
         yield f"GPU {device.index}", f"{device.name}, {capability}, {device.multiprocessors} multiprocessors"
     if not any(device.capability == HOPPER for device in devices):
         sm90_needs.append("a Hopper GPU (compute capability 9.0)")

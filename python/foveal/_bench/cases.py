@@ -70,7 +70,7 @@ CASES: dict[str, Case] = dict(itertools.chain(_dense(), _feature(), _host(), _me
 
 def select(patterns: Sequence[str]) -> dict[str, Case]:
     """The cases whose names match a glob pattern, in the order of the patterns."""
-    selected = {}
+    selected: dict[str, Case] = {}
     for pattern in patterns:
         names = [name for name in CASES if fnmatch.fnmatchcase(name, pattern)]
         if not names:

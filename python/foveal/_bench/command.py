@@ -8,6 +8,7 @@ from foveal._bench.case import PHASES, Case, Row
 from foveal._bench.cases import CASES, select
 from foveal._bench.contenders import DEFAULT_PEERS, OURS, PEERS, PEERS_ON
 from foveal._bench.plot import write_plot
+from foveal._bench.precompile import precompile
 from foveal._bench.report import Table, caption, describe_machine, write_json, write_markdown
 from foveal._gpu_support import why_no_gpu
 
@@ -47,10 +48,12 @@ def run(cases: Mapping[str, Case], phase: str | None, peers: Sequence[str], fold
     columns = [name for name in peers if "cuda" in devices or name in PEERS_ON["cpu"]]
     table = Table(list(cases), [OURS, *columns])
     print(caption(machine), table.header(), sep="\n", flush=True)
+    phases = [phase] if phase else PHASES
+    precompile((case.workload for case in cases.values() if case.workload.device == "cuda"), phases)
     rows: list[Row] = []
     try:
         for name, case in cases.items():
-            for row in case.measure(name, [phase] if phase else PHASES, peers):
+            for row in case.measure(name, phases, peers):
                 rows.append(row)
                 print(table.line(row), flush=True)
                 if row.error:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +75,7 @@ def _flex(workload: Workload) -> Attend:
 
     rows = workload.shape(workload.heads)[-3]
     masked = workload.causal or workload.packed
-    flex = functools.partial(
+    flex: Callable[..., Any] = functools.partial(
         torch.compile(flex_attention, dynamic=False),
         block_mask=create_block_mask(visible, None, None, rows, rows, workload.device) if masked else None,
         enable_gqa=workload.heads != workload.kv_heads,

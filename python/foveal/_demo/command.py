@@ -11,7 +11,7 @@ from foveal._demo.training import UNTIMED_STEPS, Recipe, documentation, train
 from foveal._gpu_support import why_no_gpu
 
 ON_CPU = Recipe(
-    device="cpu", layers=2, heads=2, head_size=64, context=256, batch=8, steps=120, learning_rate=3e-3
+    device="cpu", layers=2, heads=2, head_size=64, context=256, batch=4, steps=100, learning_rate=3e-3
 )
 # At this length attention is over four fifths of the model's arithmetic.
 ON_GPU = Recipe(
