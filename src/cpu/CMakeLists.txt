@@ -1,0 +1,8 @@
+# Instruction sets are switched on inside the sources (simd/target.h says why), so there are no -m flags here.
+set(kernel_sources simd/baseline.cpp simd/avx2.cpp simd/avx512.cpp)
+target_sources(foveal PRIVATE backend.cpp dispatch.cpp padding.cpp parallel.cpp schedule.cpp ${kernel_sources})
+
+# Contraction would fuse score * scale - largest, which leaves a huge residue when the scores are huge.
+# Without traps the compiler may vectorise selections. -O3 is what keeps a block of sums in registers.
+set_source_files_properties(${kernel_sources} TARGET_DIRECTORY foveal PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;$<$<NOT:$<CONFIG:Debug>>:-O3>")

@@ -1,0 +1,61 @@
+// The element types of tensors. Conversions round to nearest even, and are written as selections among
+// values that are all computed, so that loops over them vectorise.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+namespace foveal::cpu {
+
+struct Float32 {
+  using Stored = float;
+
+  static float widen(float value) { return value; }
+  static float narrow(float value) { return value; }
+};
+
+struct BFloat16 {
+  using Stored = std::uint16_t;
+
+  static float widen(Stored bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+
+  static Stored narrow(float value) {
+    const auto bits = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+    const bool is_nan = (bits & 0x7FFF'FFFF) > 0x7F80'0000;
+    return static_cast<Stored>((is_nan ? 0x7FC0'0000 : rounded) >> 16);
+  }
+};
+
+struct Float16 {
+  using Stored = std::uint16_t;
+
+  static float widen(Stored bits) {
+    const std::int32_t magnitude = bits & 0x7FFF;
+    const auto subnormal = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+    const std::int32_t normal = (magnitude << 13) + kBiasGap;
+    // Infinity and NaN move on to the top exponent.
+    const std::int32_t large = magnitude >= kInfinity ? normal + kBiasGap : normal;
+    return std::bit_cast<float>((magnitude < 0x400 ? subnormal : large) | ((bits & 0x8000) << 16));
+  }
+
+  static Stored narrow(float value) {
+    const auto bits = std::bit_cast<std::int32_t>(value);
+    const std::int32_t magnitude = bits & 0x7FFF'FFFF;
+    // Floats just above 0.5 are 2^-24 apart, as subnormal halves are, so the addition does the rounding.
+    const std::int32_t subnormal = std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+                                   std::bit_cast<std::int32_t>(0.5F);
+    const std::int32_t normal = (magnitude - kBiasGap + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+    const std::int32_t overflow = magnitude > 0x7F80'0000 ? kNan : kInfinity;
+    const std::int32_t large = normal >= kInfinity ? overflow : normal;
+    return static_cast<Stored>((normal < 0x400 ? subnormal : large) | ((bits >> 16) & 0x8000));
+  }
+
+ private:
+  /// The difference of the two formats' exponent biases, placed in a float's exponent field.
+  static constexpr std::int32_t kBiasGap = (127 - 15) << 23;
+  static constexpr std::int32_t kInfinity = 0x7C00;
+  static constexpr std::int32_t kNan = 0x7E00;
+};
+
+}  // namespace foveal::cpu

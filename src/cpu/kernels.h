@@ -1,0 +1,34 @@
+// What is compiled once for each instruction set, and the choice among them.
+#pragma once
+
+#include <span>
+
+#include "core/problem.h"
+#include "cpu/key_sums.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+struct Kernels {
+  const char* name;
+  /// Writes the block's rows of out, lse and stats.
+  void (*forward)(const core::ForwardProblem& problem, const QueryBlock& block, int head);
+  /// Writes the block's rows of dQ, and adds to `sums`, which must cover the block's keys.
+  void (*backward)(const core::BackwardProblem& problem, const QueryBlock& block, int head,
+                   const KeySums& sums);
+  /// Adds up `parts` in order and writes those keys' rows of dK and dV. A key in no part gets zeros.
+  void (*store_key_gradients)(const core::BackwardProblem& problem, Group group, Interval keys,
+                              std::span<const KeySums> parts);
+};
+
+extern const Kernels kBaselineKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+#endif
+
+/// The widest that this CPU runs and FOVEAL_CPU_ISA allows. Chosen once, so that both passes round alike.
+const Kernels& chosen_kernels();
+
+}  // namespace foveal::cpu

@@ -1,0 +1,39 @@
+// Cuts a problem into tasks. The cuts depend on the problem and the thread count, never on timing.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/problem.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+/// The most queries in a block: as many as leave its scratch in a second-level cache.
+int largest_block(const core::ForwardProblem& problem);
+int largest_block(const core::BackwardProblem& problem);
+
+/// The blocks of all sequences, in order; each stands for one task per query head. They are made smaller
+/// than `largest` where that is needed to share the work out evenly.
+std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, int largest, int threads);
+
+/// A task of the backward pass: all or some of a group's work. Its steps go through the group's heads for
+/// the first block, then for the second, and so on.
+struct GroupPart {
+  Group group{};
+  /// All the blocks of the group's sequence.
+  std::span<const QueryBlock> blocks{};
+  i64 first_step = 0;
+  i64 end_step = 0;
+  /// Covers the keys that those steps visit.
+  Interval keys{};
+  double cost = 0;
+};
+
+/// The parts of all groups, in order. A large group is cut where one thread's equal share of all the work
+/// ends, so there are fewer cuts than threads.
+std::vector<GroupPart> cut_into_parts(const core::Problem& problem, std::span<const QueryBlock> blocks,
+                                      int threads);
+
+}  // namespace foveal::cpu

@@ -1,0 +1,20 @@
+// Gathers one instruction set's kernels.
+#pragma once
+
+#include "cpu/head_rules.h"
+#include "cpu/kernels.h"
+#include "cpu/simd/backward.h"
+#include "cpu/simd/forward.h"
+#include "cpu/simd/key_gradients.h"
+#include "cpu/simd/target.h"
+
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+consteval Kernels entry_points(const char* name) {
+  return {.name = name,
+          .forward = forward<BandRules>,
+          .backward = backward<BandRules>,
+          .store_key_gradients = store_key_gradients};
+}
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME

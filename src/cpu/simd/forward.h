@@ -1,0 +1,164 @@
+// The forward pass for one block of queries of one head.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/problem.h"
+#include "cpu/head_rows.h"
+#include "cpu/parallel.h"
+#include "cpu/simd/lane_rules.h"
+#include "cpu/simd/multiply.h"
+#include "cpu/simd/pack.h"
+#include "cpu/simd/tile_walk.h"
+#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
+#include "cpu/tiling.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+struct ForwardScratch {
+  QueryPanels q;
+  /// The sum of weight * value, where weight = exp(score - largest).
+  QueryPanels out;
+  /// Each query's largest score and sum of weights so far.
+  PerQuery largest;
+  PerQuery total;
+  /// What the current tile's change of `largest` multiplies earlier weights by.
+  PerQuery rescale;
+  KeyRows k;
+  KeyRows v;
+  /// [key, query] of one panel: first dot products, then scores, then weights.
+  Floats<std::size_t{kTileKeys} * kPanelQueries> weights;
+  Floats<std::size_t{kPanelQueries} * KeyRows::kPitch> staging;
+};
+
+template <class Rules>
+class Forward {
+ public:
+  Forward(const core::ForwardProblem& problem, const QueryBlock& block, int head)
+      : problem_(problem),
+        sequence_(problem.sequences[block.batch]),
+        block_(block.queries),
+        head_(head),
+        rules_(problem, sequence_, head),
+        scratch_(thread_scratch<ForwardScratch>()) {}
+
+  void run() {
+    const int key_head = head_ / problem_.group_size();
+    const int panels = Panel::count(block_);
+    scratch_.out.clear(panels, problem_.value_size);
+    for (int index = 0; index < panels; ++index) start(Panel(block_, index));
+
+    for (TileWalk walk(rules_.mask, block_, sequence_.keys.length); walk.advance();) {
+      load_rows(key_rows(problem_.k, sequence_, key_head), walk.keys(), problem_.head_size,
+                scratch_.k.matrix());
+      load_rows(key_rows(problem_.v, sequence_, key_head), walk.keys(), problem_.value_size,
+                scratch_.v.matrix());
+      for (int index = walk.panels().begin; index < walk.panels().end; ++index) {
+        const Panel panel(block_, index);
+        attend(panel, walk.keys(), walk.partial(panel));
+      }
+    }
+
+    for (int index = 0; index < panels; ++index) {
+      store_out(Panel(block_, index));
+      store_stats(Panel(block_, index));
+    }
+  }
+
+ private:
+  Matrix q(const Panel& panel) { return scratch_.q.panel(panel.index, problem_.head_size); }
+  Matrix out(const Panel& panel) { return scratch_.out.panel(panel.index, problem_.value_size); }
+  Matrix weights() { return {scratch_.weights.data(), kPanelQueries}; }
+  Matrix staging() { return {scratch_.staging.data(), KeyRows::kPitch}; }
+
+  void start(const Panel& panel) {
+    load_panel(query_rows(problem_.q, sequence_, head_), panel, problem_.head_size, staging(), q(panel));
+    std::fill_n(&scratch_.largest[panel.offset], kPanelQueries, -kInfinity);
+    std::fill_n(&scratch_.total[panel.offset], kPanelQueries, 0.F);
+  }
+
+  void attend(const Panel& panel, Interval keys, bool partial) {
+    multiply(Upright(scratch_.k.matrix()), q(panel),
+             {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()}, Assign{weights()});
+    for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_step(panel, lane, keys, partial);
+    multiply(Transposed(scratch_.v.matrix()), weights(),
+             {.rows = problem_.value_size, .depth = keys.size(), .columns = panel.lanes()},
+             RescaleAndAdd{out(panel), &scratch_.rescale[panel.offset]});
+  }
+
+  /// One step of the online softmax for one vector of queries: turns their dot products into weights.
+  void softmax_step(const Panel& panel, int lane, Interval keys, bool partial) {
+    const Rules rules = rules_;  // A copy can stay in registers while the loops write to memory.
+    const Matrix column = weights().from(0, lane);
+    const int query = panel.queries.begin + lane;
+    const int slot = panel.offset + lane;
+
+    const Vector earlier = load(&scratch_.largest[slot]);
+    Vector largest = earlier;
+    for (int row = 0; row < keys.size(); ++row) {
+      const Vector scores = scores_of(rules, column.at(row), query, keys.begin + row, partial);
+      store(column.at(row), scores);
+      largest = max(scores, largest);
+    }
+
+    // A query that has seen no key yet would compute -inf - -inf.
+    const Vector reference = largest == -kInfinity ? Vector{} : largest;
+    Vector total{};
+    for (int row = 0; row < keys.size(); ++row) {
+      const Vector weight = exp(load(column.at(row)) - reference);
+      total += weight;
+      store(column.at(row), weight * dropout_factors(rules, query, keys.begin + row));
+    }
+
+    const Vector rescale = exp(earlier - reference);
+    store(&scratch_.rescale[slot], rescale);
+    store(&scratch_.largest[slot], largest);
+    store(&scratch_.total[slot], multiply_add(load(&scratch_.total[slot]), rescale, total));
+  }
+
+  void store_out(const Panel& panel) {
+    const Matrix sums = out(panel);
+    const int channels = problem_.value_size;
+    for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
+      const Vector total = load(&scratch_.total[panel.offset + lane]);
+      for (int channel = 0; channel < channels; ++channel) {
+        store(sums.at(channel, lane), total == 0 ? Vector{} : load(sums.at(channel, lane)) / total);
+      }
+    }
+    store_panel(sums, staging(), channels, query_rows(problem_.out, sequence_, head_), panel);
+  }
+
+  void store_stats(const Panel& panel) {
+    const OutputHead lse = query_rows(problem_.lse, sequence_, head_);
+    const OutputHead stats = query_rows(problem_.stats, sequence_, head_);
+    if (!lse.given() && !stats.given()) return;
+    for (int query = panel.queries.begin; query < panel.queries.end; ++query) {
+      const float largest = scratch_.largest[query - block_.begin];
+      const float total = scratch_.total[query - block_.begin];
+      const float log_total = total == 0 ? 0 : std::log(total);
+      if (lse.given()) *lse.at<float>(query) = largest + log_total;
+      if (stats.given()) {
+        *stats.at<float>(query, 0) = largest;
+        *stats.at<float>(query, 1) = log_total;
+      }
+    }
+  }
+
+  const core::ForwardProblem& problem_;
+  rules::Sequence sequence_;
+  Interval block_;
+  int head_;
+  Rules rules_;
+  ForwardScratch& scratch_;
+};
+
+template <class Rules>
+void forward(const core::ForwardProblem& problem, const QueryBlock& block, int head) {
+  Forward<Rules>(problem, block, head).run();
+}
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

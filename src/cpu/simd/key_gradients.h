@@ -1,0 +1,40 @@
+// The end of the backward pass: from fp32 sums to the caller's dK and dV.
+#pragma once
+
+#include <span>
+
+#include "core/problem.h"
+#include "cpu/head_rows.h"
+#include "cpu/key_sums.h"
+#include "cpu/simd/pack.h"
+#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
+#include "cpu/tiling.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+inline void store_key_gradients(const core::BackwardProblem& problem, Group group, Interval keys,
+                                std::span<const KeySums> parts) {
+  const rules::Sequence sequence = problem.sequences[group.batch];
+
+  const auto store_sum = [&](const core::OutputRows& to, auto row_of, int channels, float scale) {
+    const OutputHead head = key_rows(to, sequence, group.key_head);
+    Floats<core::kMaxHeadSize> row;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int channel = 0; channel < channels; channel += kLanes) {
+        Vector sum{};
+        for (const KeySums& part : parts) {
+          if (part.keys().contains(key)) sum += load((part.*row_of)(key) + channel);
+        }
+        store(&row[channel], sum * scale);
+      }
+      store_rows({row.data(), 0}, channels, head, {key, key + 1});
+    }
+  };
+  store_sum(problem.grad_k, &KeySums::grad_k, problem.head_size, problem.score.scale);
+  store_sum(problem.grad_v, &KeySums::grad_v, problem.value_size, 1);
+}
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

@@ -1,0 +1,94 @@
+// Moves rows between the caller's tensors and fp32 matrices. Nothing else knows about dtypes or strides, and
+// only the rows asked for are touched, which is what keeps padding out of the arithmetic.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "cpu/elements.h"
+#include "cpu/head_rows.h"
+#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
+#include "foveal/tensor.h"
+#include "rules/portable.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+template <class Element>
+void load_rows_of(const InputHead& from, Interval rows, int channels, Matrix to) {
+  const i64 stride = from.tensor.strides.channel;
+  for (int row = 0; row < rows.size(); ++row) {
+    const auto* const source = from.at<const typename Element::Stored>(rows.begin + row);
+    float* const target = to.at(row);
+    const int in_vectors = stride == 1 ? channels / kLanes * kLanes : 0;
+    for (i64 first = 0; first < in_vectors; first += kLanes) {
+      store(target + first, by_lane([=](int lane) { return Element::widen(source[first + lane]); }));
+    }
+    for (int at = in_vectors; at < channels; ++at) target[at] = Element::widen(source[at * stride]);
+  }
+}
+
+template <class Element>
+void store_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows) {
+  const i64 stride = to.tensor.strides.channel;
+  for (int row = 0; row < rows.size(); ++row) {
+    const float* const source = from.at(row);
+    auto* const target = to.at<typename Element::Stored>(rows.begin + row);
+    if (stride == 1) {
+#pragma omp simd
+      for (int at = 0; at < channels; ++at) target[at] = Element::narrow(source[at]);
+    } else {
+      for (int at = 0; at < channels; ++at) target[at * stride] = Element::narrow(source[at]);
+    }
+  }
+}
+
+[[gnu::noinline]] inline void load_rows(const InputHead& from, Interval rows, int channels, Matrix to) {
+  if (from.tensor.dtype == DType::float16) return load_rows_of<Float16>(from, rows, channels, to);
+  if (from.tensor.dtype == DType::bfloat16) return load_rows_of<BFloat16>(from, rows, channels, to);
+  load_rows_of<Float32>(from, rows, channels, to);
+}
+
+[[gnu::noinline]] inline void store_rows(Matrix from, int channels, const OutputHead& to, Interval rows) {
+  if (to.tensor.dtype == DType::float16) return store_rows_of<Float16>(from, channels, to, rows);
+  if (to.tensor.dtype == DType::bfloat16) return store_rows_of<BFloat16>(from, channels, to, rows);
+  store_rows_of<Float32>(from, channels, to, rows);
+}
+
+/// Works in squares of 4, so both matrices need room for sizes rounded up to that.
+[[gnu::noinline]] inline void transpose(Matrix from, int rows, int columns, Matrix to) {
+  using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+  const auto zip_low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto zip_high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  for (int row = 0; row < rows; row += 4) {
+    for (int column = 0; column < columns; column += 4) {
+      std::array<Quad, 4> square;
+      for (int line = 0; line < 4; ++line)
+        std::memcpy(&square[line], from.at(row + line, column), sizeof(Quad));
+      for (int round = 0; round < 2; ++round) {
+        const auto [a, b, c, d] = square;
+        square = {zip_low(a, c), zip_high(a, c), zip_low(b, d), zip_high(b, d)};
+      }
+      for (int line = 0; line < 4; ++line)
+        std::memcpy(to.at(column + line, row), &square[line], sizeof(Quad));
+    }
+  }
+}
+
+/// Loads a panel's queries as `rows`, and transposed as `columns`. Lanes without a query become zero.
+inline void load_panel(const InputHead& from, const Panel& panel, int channels, Matrix rows, Matrix columns) {
+  load_rows(from, panel.queries, channels, rows);
+  for (int row = panel.queries.size(); row < panel.lanes(); ++row) std::fill_n(rows.at(row), channels, 0.F);
+  transpose(rows, panel.lanes(), channels, columns);
+}
+
+/// Stores a panel's `columns`, by way of `rows`.
+inline void store_panel(Matrix columns, Matrix rows, int channels, const OutputHead& to, const Panel& panel) {
+  transpose(columns, channels, panel.queries.size(), rows);
+  store_rows(rows, channels, to, panel.queries);
+}
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

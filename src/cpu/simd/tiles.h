@@ -1,0 +1,94 @@
+// The fp32 matrices that the kernels work on.
+//
+// A block of queries is cut into panels two vectors wide and held transposed, so that each lane is one query.
+// The softmax then needs no sums across lanes, and keys and values, which enter products one number at a
+// time, need neither transposing nor padding.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+
+#include "core/problem.h"
+#include "cpu/simd/vector.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+inline constexpr int kPanelVectors = 2;
+inline constexpr int kPanelQueries = kPanelVectors * kLanes;
+inline constexpr int kMaxPanels = kMaxBlockQueries / kPanelQueries;
+static_assert(kMinBlockQueries % kPanelQueries == 0);
+
+/// Rows of floats, `pitch` apart, in memory owned elsewhere.
+struct Matrix {
+  float* data;
+  i64 pitch;
+
+  [[nodiscard]] float* at(int row, int column = 0) const { return data + row * pitch + column; }
+  [[nodiscard]] Matrix from(int row, int column = 0) const { return {at(row, column), pitch}; }
+};
+
+template <std::size_t Size>
+struct alignas(kCacheLineBytes) Floats : std::array<float, Size> {};
+
+/// One number for each query of a block.
+using PerQuery = Floats<kMaxBlockQueries>;
+
+/// A row for each key of a tile, holding channels or queries. The pitch is a constant, so that a product
+/// reaches all its rows through one pointer.
+class KeyRows {
+ public:
+  static constexpr int kPitch = pitch_for(std::max(core::kMaxHeadSize, kMaxBlockQueries));
+
+  Matrix matrix() { return {floats_.data(), kPitch}; }
+
+ private:
+  Floats<std::size_t{kTileKeys} * kPitch> floats_;
+};
+
+/// A row of channels for each query of a block.
+class QueryRows {
+ public:
+  Matrix matrix(int channels) { return {floats_.data(), pitch_for(channels)}; }
+
+ private:
+  Floats<std::size_t{kMaxBlockQueries} * pitch_for(core::kMaxHeadSize)> floats_;
+};
+
+/// A column of channels for each query of a block. Each panel is contiguous.
+class QueryPanels {
+ public:
+  Matrix panel(int index, int channels) {
+    return {floats_.data() + i64{index} * round_up(channels, 4) * kPanelQueries, kPanelQueries};
+  }
+
+  void clear(int panels, int channels) { std::fill(floats_.data(), panel(panels, channels).data, 0.F); }
+
+ private:
+  Floats<std::size_t{kMaxBlockQueries} * core::kMaxHeadSize> floats_;
+};
+
+/// Where one panel lies.
+struct Panel {
+  Panel(Interval block, int panel_index)
+      : index(panel_index),
+        offset(index * kPanelQueries),
+        queries{block.begin + offset, lesser(block.begin + offset + kPanelQueries, block.end)} {}
+
+  static int count(Interval block) { return ceil_div(block.size(), kPanelQueries); }
+
+  /// The lanes to compute: the queries, and harmless filling up to a whole vector.
+  [[nodiscard]] int lanes() const { return round_up(queries.size(), kLanes); }
+
+  int index;
+  /// Of its first query, within the block.
+  int offset;
+  /// Within the sequence.
+  Interval queries;
+};
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

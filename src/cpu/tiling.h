@@ -1,0 +1,36 @@
+// The units that work is cut into, whatever the instruction set.
+#pragma once
+
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+inline constexpr int kTileKeys = 64;
+inline constexpr int kMinBlockQueries = 32;
+inline constexpr int kMaxBlockQueries = 256;
+
+inline constexpr int kCacheLineBytes = 64;
+inline constexpr int kCacheLineFloats = kCacheLineBytes / sizeof(float);
+
+/// The distance between rows of floats: an odd number of cache lines, so that a column uses every cache set.
+constexpr int pitch_for(int columns) { return (ceil_div(columns, kCacheLineFloats) | 1) * kCacheLineFloats; }
+
+/// Consecutive queries of one sequence. They go through the key tiles together and share each tile's copy.
+struct QueryBlock {
+  int batch = 0;
+  Interval queries{};
+  /// From the first key tile that it visits to the last.
+  Interval keys{};
+  /// Roughly the multiplications of one head's forward pass.
+  double cost = 0;
+};
+
+/// The query heads of one sequence that share a key head, and so add to the same dK and dV.
+struct Group {
+  int batch = 0;
+  int key_head = 0;
+
+  friend bool operator==(const Group&, const Group&) = default;
+};
+
+}  // namespace foveal::cpu
