@@ -52,19 +52,15 @@ target_link_libraries(foveal PRIVATE
 
 include(cmake/embedded_headers.cmake)
 include(cmake/package.cmake)
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/cpu/CMakeLists.txt)
-  add_subdirectory(src/cpu)
-endif()
+add_subdirectory(src/cpu)
 
 if(FOVEAL_BUILD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB module_sources CONFIGURE_DEPENDS src/python/*.cpp)
-  if(module_sources)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${module_sources})
   target_link_libraries(_native PRIVATE foveal foveal_internal)
   install(TARGETS _native LIBRARY DESTINATION foveal COMPONENT python EXCLUDE_FROM_ALL)
-  endif()
 endif()
 
 if(FOVEAL_BUILD_TESTS)
