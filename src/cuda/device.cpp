@@ -1,0 +1,98 @@
+#include "cuda/device.h"
+
+#include <array>
+#include <atomic>
+#include <stdexcept>
+#include <vector>
+
+#include "cuda/driver.h"
+
+namespace foveal::cuda {
+namespace {
+
+struct Gpu {
+  CUdevice handle = 0;
+  DeviceInfo info{};
+  /// Retained on first use, since a context takes memory on its GPU, and never released.
+  std::atomic<CUcontext> context = nullptr;
+};
+
+std::vector<Gpu> find_gpus() {
+  const Driver& api = driver();
+  int count = 0;
+  check(api.cuDeviceGetCount(&count), "counting devices");
+  std::vector<Gpu> found(static_cast<std::size_t>(count));
+  int index = 0;
+  for (Gpu& gpu : found) {
+    check(api.cuDeviceGet(&gpu.handle, index), "finding a device");
+    const auto attribute = [&](CUdevice_attribute which) {
+      int value = 0;
+      check(api.cuDeviceGetAttribute(&value, which, gpu.handle), "reading a device's properties");
+      return value;
+    };
+    std::array<char, 256> name{};
+    check(api.cuDeviceGetName(name.data(), name.size(), gpu.handle), "reading a device's name");
+    gpu.info = {.index = index++,
+                .name = name.data(),
+                .capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                              attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                .l2_bytes = static_cast<std::size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE))};
+  }
+  return found;
+}
+
+std::vector<Gpu>& gpus() {
+  static std::vector<Gpu> all = find_gpus();
+  return all;
+}
+
+Gpu& gpu_at(int index) {
+  if (index < 0 || index >= device_count()) {
+    throw std::invalid_argument("q is on cuda:" + std::to_string(index) +
+                                ", but the number of visible GPUs is " + std::to_string(device_count()));
+  }
+  return gpus()[static_cast<std::size_t>(index)];
+}
+
+CUcontext primary_context(int index) {
+  Gpu& gpu = gpu_at(index);
+  CUcontext context = gpu.context;
+  if (context == nullptr) {
+    // Threads that race here all get the same context.
+    check(driver().cuDevicePrimaryCtxRetain(&context, gpu.handle), "creating a context");
+    gpu.context = context;
+  }
+  return context;
+}
+
+}  // namespace
+
+int device_count() { return static_cast<int>(gpus().size()); }
+
+const DeviceInfo& device_info(int index) { return gpu_at(index).info; }
+
+DeviceScope::DeviceScope(int index) {
+  CUcontext wanted = primary_context(index);
+  CUcontext current = nullptr;
+  check(driver().cuCtxGetCurrent(&current), "reading the current context");
+  if (current == wanted) return;
+  check(driver().cuCtxPushCurrent(wanted), "selecting a device");
+  pushed_ = true;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver.
+DeviceScope::~DeviceScope() {
+  CUcontext popped = nullptr;
+  if (pushed_) driver().cuCtxPopCurrent(&popped);
+}
+
+void copy_to_host(void* destination, const void* source, std::size_t bytes, int device, CUstream stream) {
+  if (bytes == 0) return;
+  const DeviceScope scope(device);
+  check(driver().cuMemcpyDtoHAsync(destination, reinterpret_cast<CUdeviceptr>(source), bytes, stream),
+        "copying to the host");
+  check(driver().cuStreamSynchronize(stream), "waiting for a copy to the host");
+}
+
+}  // namespace foveal::cuda

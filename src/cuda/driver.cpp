@@ -1,0 +1,49 @@
+#include "cuda/driver.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/shared_library.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr const char* kRemedy = "foveal's GPU back ends need an NVIDIA driver for CUDA 12 or later";
+
+std::string describe(const Driver& api, CUresult result) {
+  const char* name = nullptr;
+  const char* meaning = nullptr;
+  if (api.cuGetErrorName(result, &name) != CUDA_SUCCESS ||
+      api.cuGetErrorString(result, &meaning) != CUDA_SUCCESS) {
+    return "CUDA error " + std::to_string(result);
+  }
+  return std::string(meaning) + " (" + name + ")";
+}
+
+Driver load() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr)
+    throw std::runtime_error(std::string("libcuda.so.1 could not be loaded: ") + kRemedy);
+  Driver api;
+#define FOVEAL_BIND(function) bind_symbol(api.function, library, FOVEAL_SYMBOL_NAME(function), kRemedy);
+  FOVEAL_DRIVER_FUNCTIONS(FOVEAL_BIND)
+#undef FOVEAL_BIND
+  if (const CUresult result = api.cuInit(0); result != CUDA_SUCCESS) {
+    throw std::runtime_error("the NVIDIA driver could not start: " + describe(api, result));
+  }
+  return api;
+}
+
+}  // namespace
+
+const Driver& driver() {
+  static const Driver api = load();
+  return api;
+}
+
+void check(CUresult result, const char* action) {
+  if (result == CUDA_SUCCESS) return;
+  throw std::runtime_error(std::string("CUDA failed while ") + action + ": " + describe(driver(), result));
+}
+
+}  // namespace foveal::cuda
