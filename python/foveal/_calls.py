@@ -1,0 +1,129 @@
+"""Calls the extension module with PyTorch's tensors, allocator, stream and thread count."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+# Keyword arguments by name, as src/python/options.cpp reads and checks them.
+Options: TypeAlias = dict[str, Any]
+
+_to_dlpack = torch._C._to_dlpack
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def check_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pass its values, with cu_seqlens_q and cu_seqlens_k")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}; it must be torch.strided")
+
+
+def to_capsule(value: Any, name: str) -> object:
+    if type(value) is not Tensor:
+        check_tensor(value, name)
+        if type(value).__torch_dispatch__ is not _NO_DISPATCH:
+            raise TypeError(f"{name} is a {type(value).__name__}; here it must be a plain tensor")
+    try:
+        # DLPack cannot express the negative bit.
+        return _to_dlpack(value.resolve_neg() if value.is_neg() else value)
+    except (BufferError, RuntimeError) as error:
+        check_tensor(value, name)
+        kind = TypeError if value.is_cpu or value.is_cuda else ValueError
+        raise kind(
+            f"{name} is a {value.dtype} tensor on {value.device} whose memory cannot be read; it must be a "
+            "plain tensor on the CPU or an NVIDIA GPU"
+        ) from error
+
+
+def check_input(value: Tensor, name: str) -> None:
+    """Enough for the results to be allocated. The core checks the rest."""
+    check_tensor(value, name)
+    if value.dim() < 3:
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}; it must be [B, S, H, D], or [total, H, D] if packed"
+        )
+
+
+def check_result_dtype(dtype: torch.dtype | None, name: str, q: Tensor) -> None:
+    if dtype not in (None, q.dtype, torch.float32):
+        raise TypeError(f"{name} is {dtype!r}; it must be q's dtype ({q.dtype}) or torch.float32")
+
+
+def new_out(q: Tensor, v: Tensor, dtype: torch.dtype | None) -> Tensor:
+    try:
+        *batch, rows, heads, _ = q.shape
+        shape = (*batch, rows, heads, v.shape[-1])
+    except (AttributeError, IndexError, RuntimeError, ValueError):
+        check_input(q, "q")
+        check_input(v, "v")
+        raise
+    if dtype is None:
+        return q.new_empty(shape)
+    check_result_dtype(dtype, "out_dtype", q)
+    return q.new_empty(shape, dtype=dtype)
+
+
+def new_lse(q: Tensor) -> Tensor:
+    *batch, rows, heads, _ = q.shape
+    return q.new_empty((*batch, heads, rows), dtype=torch.float32)
+
+
+def new_stats(q: Tensor) -> Tensor:
+    *batch, rows, heads, _ = q.shape
+    return q.new_empty((*batch, heads, rows, 2), dtype=torch.float32)
+
+
+def new_gradients(
+    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    contiguous = torch.contiguous_format
+    return (
+        torch.empty_like(q, dtype=dtype, memory_format=contiguous),
+        torch.empty_like(k, dtype=dtype, memory_format=contiguous),
+        torch.empty_like(v, dtype=dtype, memory_format=contiguous),
+    )
+
+
+def tensors_for_planning(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, with_lse: bool, with_backward: bool
+) -> list[tuple[Tensor | None, ...]]:
+    """What the forward, and then any backward, would be given. Nothing is initialised."""
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        check_input(value, name)
+    out = new_out(q, v, out_dtype)
+    lse = new_lse(q) if with_lse else None
+    if not with_backward:
+        return [(q, k, v, out, lse, None)]
+    stats = new_stats(q)
+    return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *new_gradients(q, k, v))]
+
+
+def _new_workspace(q: Tensor, size: int) -> Tensor:
+    return q.new_empty((size,), dtype=torch.uint8)
+
+
+def run(
+    native_pass: Callable[..., None],
+    tensors: tuple[Any, ...],
+    options: Options,
+    workspace: Tensor | None = None,
+) -> None:
+    """Runs `_native.forward` or `_native.backward`, whose tensors begin with q."""
+    q = tensors[0]
+    get_workspace = _new_workspace if workspace is None else lambda q, size: workspace
+    if q.is_cuda:
+        stream, threads = torch._C._cuda_getCurrentRawStream(q.get_device()), 0
+    else:
+        stream, threads = 0, torch.get_num_threads()
+    native_pass(tensors, options, to_capsule, get_workspace, stream, threads)
+
+
+def with_determinism(options: Options) -> Options:
+    """Lets PyTorch's switch decide where `deterministic` is None."""
+    if options.get("deterministic") is None and torch.are_deterministic_algorithms_enabled():
+        return {**options, "deterministic": True}
+    return options

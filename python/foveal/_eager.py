@@ -1,0 +1,83 @@
+"""Eager calls on plain tensors. They skip the dispatcher, which costs more than the rest of the call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from foveal import _calls, _native, _ops
+from foveal._calls import Options
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_included_keys = torch._C._dispatch_tls_local_include_set
+_KeySet, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
+# Dispatch modes, tracers and torch.func transforms each add a key of their own to these.
+_UNUSUAL_KEYS = ~(_KeySet(_Key.BackendSelect) | _KeySet(_Key.ADInplaceOrView)).raw_repr()
+
+
+def _nothing_intercepts() -> bool:
+    return not _included_keys().raw_repr() & _UNUSUAL_KEYS and forward_ad._current_level < 0
+
+
+def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return (
+        type(q) in _PLAIN_TYPES
+        and type(k) in _PLAIN_TYPES
+        and type(v) in _PLAIN_TYPES
+        and not q.is_meta
+        and _nothing_intercepts()
+    )
+
+
+def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
+) -> Tensor | tuple[Tensor, Tensor]:
+    if needs_gradients(q, k, v):
+        return _apply(q, k, v, out_dtype, return_lse, options)
+    out = _calls.new_out(q, v, out_dtype)
+    lse = _calls.new_lse(q) if return_lse else None
+    _calls.run(_native.forward, (q, k, v, out, lse, None), options)
+    return out if lse is None else (out, lse)
+
+
+class FovealAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out_dtype: torch.dtype | None,
+        return_lse: bool,
+        options: Options,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out = _calls.new_out(q, v, out_dtype)
+        lse = _calls.new_lse(q) if return_lse else None
+        stats = _calls.new_stats(q)
+        _calls.run(_native.forward, (q, k, v, out, lse, stats), options)
+        _ops.save_for_backward(ctx, (q, k, v, out, stats), options)
+        return out if lse is None else (out, lse)
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None
+    ) -> tuple[Tensor | None, ...]:
+        saved, grad_out, options = _ops.restore(ctx, grad_out)
+        plain = type(grad_out) is Tensor and (grad_lse is None or type(grad_lse) is Tensor)
+        # Under create_graph the operator leaves a node behind that refuses a second derivative.
+        if not plain or torch.is_grad_enabled() or not _nothing_intercepts():
+            return *_ops.attention_backward(saved, grad_out, grad_lse, options), None, None, None
+        q, k, v, out, stats = saved
+        grads = _calls.new_gradients(q, k, v)
+        tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
+        _calls.run(_native.backward, tensors, _calls.with_determinism(options))
+        return *grads, None, None, None
+
+
+# Function.apply only adds support for torch.func, which never reaches this module.
+_apply = super(torch.autograd.Function, FovealAttention).apply

@@ -1,0 +1,99 @@
+"""The two passes without autograd, for adapters, context parallelism and tests.
+
+`options` are those of `foveal.attention`, and also `origin=(batch, head, query, key)`, the place of this call
+within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D]. `out`, `grads` and
+`workspace` (a uint8 vector) are optional buffers that the caller owns.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal import _calls, _native
+from foveal._backend import chosen_backend
+
+
+class Kernel(NamedTuple):
+    entry: str
+    source: str
+    log: str
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns out, lse and stats."""
+    _calls.check_input(q, "q")
+    if out is None:
+        out = _calls.new_out(q, v, out_dtype)
+    else:
+        _check_buffer(out, "out", out_dtype, "out_dtype")
+    lse, stats = _calls.new_lse(q), _calls.new_stats(q)
+    _calls.run(_native.forward, (q, k, v, out, lse, stats), _completed(options, q), workspace)
+    return out, lse, stats
+
+
+def backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    *,
+    stats: Tensor | None = None,
+    lse: Tensor | None = None,
+    grad_lse: Tensor | None = None,
+    grad_dtype: torch.dtype | None = None,
+    grads: Sequence[Tensor] | None = None,
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of q, k and v. Give exactly one of `stats` and `lse`."""
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        _calls.check_input(value, name)
+    if grads is None:
+        _calls.check_result_dtype(grad_dtype, "grad_dtype", q)
+        grads = _calls.new_gradients(q, k, v, grad_dtype)
+    if len(grads) != 3:
+        raise ValueError(f"grads has {len(grads)} entries; it must hold one buffer each for q, k and v")
+    for index, buffer in enumerate(grads):
+        _check_buffer(buffer, f"grads[{index}]", grad_dtype, "grad_dtype")
+    tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads)
+    _calls.run(_native.backward, tensors, _completed(options, q), workspace)
+    return grads[0], grads[1], grads[2]
+
+
+def compile_kernels(
+    q: Tensor, k: Tensor, v: Tensor, *, backward: bool = False, **options: Any
+) -> list[Kernel]:
+    """Compiles the kernels of the forward pass, or else the backward, as planned for an H100.
+
+    Needs no GPU: only the shapes, strides and dtypes of the tensors count.
+    """
+    tensors = _calls.tensors_for_planning(
+        q, k, v, options.pop("out_dtype", None), options.pop("return_lse", False), with_backward=backward
+    )
+    compile_pass = _native.compile_backward if backward else _native.compile_forward
+    kernels = compile_pass(tensors[-1], _calls.with_determinism(options), _calls.to_capsule)
+    return [Kernel(*kernel) for kernel in kernels]
+
+
+def _completed(options: _calls.Options, q: Tensor) -> _calls.Options:
+    return _calls.with_determinism({"backend": chosen_backend(q), **options})
+
+
+def _check_buffer(buffer: Tensor, name: str, dtype: torch.dtype | None, dtype_name: str) -> None:
+    _calls.check_tensor(buffer, name)
+    if buffer.is_neg():
+        raise ValueError(f"{name} is a negated view; a buffer that is written must be a plain tensor")
+    if dtype not in (None, buffer.dtype):
+        raise TypeError(f"{name} has dtype {buffer.dtype}; it must match {dtype_name} ({dtype})")

@@ -1,0 +1,55 @@
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+# Forward: q, k, v, out, lse, stats. The backward adds grad_out, grad_lse, grad_q, grad_k, grad_v.
+_Tensors: TypeAlias = tuple[Any, ...]
+_Options: TypeAlias = dict[str, Any]
+# (tensor, its name) -> a DLPack capsule
+_ToCapsule: TypeAlias = Callable[[Any, str], object]
+# (q, bytes) -> a uint8 vector on q's device
+_GetWorkspace: TypeAlias = Callable[[Any, int], object]
+# entry, source, log
+_Kernel: TypeAlias = tuple[str, str, str]
+
+version: str
+
+def forward(
+    tensors: _Tensors,
+    options: _Options,
+    to_capsule: _ToCapsule,
+    get_workspace: _GetWorkspace,
+    stream: int,
+    threads: int,
+    /,
+) -> None: ...
+def backward(
+    tensors: _Tensors,
+    options: _Options,
+    to_capsule: _ToCapsule,
+    get_workspace: _GetWorkspace,
+    stream: int,
+    threads: int,
+    /,
+) -> None: ...
+def explain_forward(tensors: _Tensors, options: _Options, to_capsule: _ToCapsule, /) -> str: ...
+def explain_backward(tensors: _Tensors, options: _Options, to_capsule: _ToCapsule, /) -> str: ...
+def compile_forward(tensors: _Tensors, options: _Options, to_capsule: _ToCapsule, /) -> list[_Kernel]: ...
+def compile_backward(tensors: _Tensors, options: _Options, to_capsule: _ToCapsule, /) -> list[_Kernel]: ...
+
+class DeviceInfo:
+    @property
+    def index(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def capability(self) -> int:
+        """90 for compute capability 9.0."""
+    @property
+    def multiprocessors(self) -> int: ...
+
+def devices() -> list[DeviceInfo]: ...
+def nvrtc_version() -> str: ...
+def cache_directory() -> str:
+    """Empty if kernels are not kept on disk."""
+
+def cpu_instruction_set() -> str: ...

@@ -1,0 +1,193 @@
+"""The operators foveal::attention and foveal::attention_backward.
+
+They carry the calls that PyTorch must see: under torch.compile, tracing and dispatch modes, and on fake, meta
+and subclassed tensors. Their schemas are private.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from foveal import _calls, _native
+from foveal._calls import Options
+
+# The options as operator arguments. A schema has no pairs or unions, so `window` and `align` are spread out.
+_OPTION_TYPES = {
+    "scale": "float",
+    "cu_seqlens_q": "Tensor",
+    "cu_seqlens_k": "Tensor",
+    "max_seqlen_q": "SymInt",
+    "max_seqlen_k": "SymInt",
+    "starts_k": "Tensor",
+    "seqlens_q": "Tensor",
+    "seqlens_k": "Tensor",
+    "causal": "bool",
+    "window_left": "SymInt",
+    "window_right": "SymInt",
+    "align_corner": "str",
+    "align_diagonal": "SymInt",
+    "align": "Tensor",
+    "deterministic": "bool",
+    "backend": "str",
+}
+TENSOR_OPTIONS = tuple(name for name, kind in _OPTION_TYPES.items() if kind == "Tensor")
+
+
+def _flatten(options: Options) -> list[Any]:
+    flat = dict(options)
+    window = flat.pop("window", None)
+    if window is not None:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
+            raise TypeError(f"window is {window!r}; it must be a pair (left, right), each an int or None")
+        flat["window_left"], flat["window_right"] = window
+    align = flat.get("align")
+    if align is not None and not isinstance(align, Tensor):
+        flat["align_corner" if isinstance(align, str) else "align_diagonal"] = flat.pop("align")
+    return [flat.get(name) for name in _OPTION_TYPES]
+
+
+def _unflatten(values: Sequence[Any]) -> Options:
+    options = dict(zip(_OPTION_TYPES, values, strict=True))
+    options["window"] = options.pop("window_left"), options.pop("window_right")
+    for align in options.pop("align_corner"), options.pop("align_diagonal"):
+        if align is not None:
+            options["align"] = align
+    return options
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns out, lse and stats."""
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        _calls.check_input(value, name)
+    _calls.check_result_dtype(out_dtype, "out_dtype", q)
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            "foveal.attention does not work under torch.func transforms such as vmap and grad; fold the "
+            "mapped axis into the batch axis, and use torch.autograd for gradients"
+        )
+    _refuse_tangents(q, k, v)
+    return torch.ops.foveal.attention.default(q, k, v, out_dtype, *_flatten(options))
+
+
+def attention_backward(
+    saved: Sequence[Tensor], grad_out: Tensor, grad_lse: Tensor | None, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`saved` is q, k, v, out and stats."""
+    _refuse_tangents(grad_out, grad_lse)
+    return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, *_flatten(options))
+
+
+def _refuse_tangents(*tensors: Tensor | None) -> None:
+    # An operator with no forward-mode formula would drop them silently.
+    for tensor in tensors:
+        if tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError("foveal.attention has no forward-mode derivative; use reverse mode")
+
+
+def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> None:
+    """`saved` is q, k, v, out and stats. Index tensors join them, so that autograd notices a later write."""
+    ctx.set_materialize_grads(False)
+    ctx.options = options = _calls.with_determinism(options).copy()
+    ctx.tensor_options = [name for name in TENSOR_OPTIONS if isinstance(options.get(name), Tensor)]
+    ctx.save_for_backward(*saved, *map(options.pop, ctx.tensor_options))
+
+
+def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Tensor], Tensor, Options]:
+    """What `save_for_backward` was given, and zeros in place of a missing grad_out."""
+    q, k, v, out, stats, *indices = ctx.saved_tensors
+    if grad_out is None:
+        grad_out = out.new_zeros(out.shape[-1]).expand(out.shape)
+    options = ctx.options | dict(zip(ctx.tensor_options, indices, strict=True)) if indices else ctx.options
+    return (q, k, v, out, stats), grad_out, options
+
+
+def _new_results(q: Tensor, v: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor, Tensor]:
+    return _calls.new_out(q, v, out_dtype), _calls.new_lse(q), _calls.new_stats(q)
+
+
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *flat: Any
+) -> tuple[Tensor, ...]:
+    results = _new_results(q, v, out_dtype)
+    _calls.run(_native.forward, (q, k, v, *results), _unflatten(flat))
+    return results
+
+
+def _fake_forward(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *flat: Any
+) -> tuple[Tensor, ...]:
+    # One meta tensor among real ones also leads here, and must not yield an unwritten result.
+    for name, value in {"k": k, "v": v, **_unflatten(flat)}.items():
+        if isinstance(value, Tensor) and value.device != q.device:
+            raise ValueError(f"{name} is on {value.device}; it must be on q's device ({q.device})")
+    return _new_results(q, v, out_dtype)
+
+
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    *flat: Any,
+) -> tuple[Tensor, ...]:
+    grads = _calls.new_gradients(q, k, v)
+    tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
+    _calls.run(_native.backward, tensors, _calls.with_determinism(_unflatten(flat)))
+    return grads
+
+
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return _calls.new_gradients(q, k, v)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    q, k, v, _, *flat = inputs
+    out, _, stats = output
+    ctx.mark_non_differentiable(stats)
+    save_for_backward(ctx, (q, k, v, out, stats), _unflatten(flat))
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    saved, grad_out, options = restore(ctx, grad_out)
+    return *attention_backward(saved, grad_out, grad_lse, options), None, *(None for _ in _OPTION_TYPES)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise NotImplementedError(
+        "foveal.attention has no double backward: its gradients cannot be differentiated again"
+    )
+
+
+def _define(
+    name: str, arguments: str, real: Any, fake: Any, derivative: Any, setup_context: Any = None
+) -> None:
+    options = ", ".join(f"{kind}? {option}" for option, kind in _OPTION_TYPES.items())
+    schema = f"({arguments}, {options}) -> (Tensor, Tensor, Tensor)"
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, "CompositeExplicitAutograd", real)
+    torch.library.register_fake(name, fake)
+    torch.library.register_autograd(name, derivative, setup_context=setup_context)
+
+
+_define(
+    "foveal::attention",
+    "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype",
+    _forward,
+    _fake_forward,
+    _differentiate,
+    _setup_context,
+)
+_define(
+    "foveal::attention_backward",
+    "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse",
+    _backward,
+    _fake_backward,
+    _refuse_second_derivative,
+)

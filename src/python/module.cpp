@@ -1,0 +1,172 @@
+// foveal._native. It knows no framework: Python supplies the tensors' capsules, memory, stream and threads.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <future>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "core/backends.h"
+#include "core/plan.h"
+#include "core/problem.h"
+#include "cpu/backend.h"
+#include "cuda/device.h"
+#include "cuda/jit.h"
+#include "cuda/kernel_cache.h"
+#include "cuda/nvrtc.h"
+#include "cuda/sm90/backend.h"
+#include "python/options.h"
+#include "python/tensors.h"
+
+namespace foveal::python {
+namespace {
+
+/// The tuples hold the tensors in the order of the structs' members.
+template <class Pass>
+Pass read_tensors(const nb::tuple& values, Tensors& tensors);
+
+template <>
+ForwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
+  return {.q = tensors.input(values[0], "q"),
+          .k = tensors.input(values[1], "k"),
+          .v = tensors.input(values[2], "v"),
+          .out = tensors.output(values[3], "out"),
+          .lse = tensors.optional_output(values[4], "lse"),
+          .stats = tensors.optional_output(values[5], "stats")};
+}
+
+template <>
+BackwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
+  return {.q = tensors.input(values[0], "q"),
+          .k = tensors.input(values[1], "k"),
+          .v = tensors.input(values[2], "v"),
+          .out = tensors.input(values[3], "out"),
+          .lse = tensors.optional_input(values[4], "lse"),
+          .stats = tensors.optional_input(values[5], "stats"),
+          .grad_out = tensors.input(values[6], "grad_out"),
+          .grad_lse = tensors.optional_input(values[7], "grad_lse"),
+          .grad_q = tensors.output(values[8], "grad_q"),
+          .grad_k = tensors.output(values[9], "grad_k"),
+          .grad_v = tensors.output(values[10], "grad_v")};
+}
+
+template <class Pass>
+auto read_problem(const nb::tuple& values, const nb::dict& keywords, Tensors& tensors) {
+  const Pass pass = read_tensors<Pass>(values, tensors);
+  const AllOptions options = read_options(keywords, tensors);
+  return core::make_problem(pass, options, options.private_options);
+}
+
+template <class Pass>
+void run(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule, nb::handle get_workspace,
+         std::uintptr_t stream, int threads) {
+  Tensors tensors(to_capsule);
+  const auto problem = read_problem<Pass>(values, keywords, tensors);
+  const auto plan = core::make_plan(problem);
+  std::span<std::byte> workspace;
+  if (const std::size_t bytes = plan->workspace_bytes(); bytes > 0) {
+    // PyTorch aligns CPU memory to only 64 bytes.
+    workspace = tensors.workspace(get_workspace(values[0], bytes + kWorkspaceAlignment), problem.device);
+  }
+  const nb::gil_scoped_release release;
+  core::execute(problem, *plan,
+                {.workspace = workspace.data(),
+                 .workspace_bytes = workspace.size(),
+                 .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
+                 .threads = threads});
+}
+
+template <class Pass>
+std::string explain(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule) {
+  Tensors tensors(to_capsule);
+  const auto problem = read_problem<Pass>(values, keywords, tensors);
+  return core::explain(problem, *core::make_plan(problem));
+}
+
+/// Entry, source and compiler log of each kernel that the call would launch on an H100.
+template <class Pass>
+auto compile(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule) {
+  const cuda::DeviceInfo h100{
+      .name = "H100", .capability = 90, .multiprocessors = 132, .l2_bytes = 50U << 20U};
+  Tensors tensors(to_capsule);
+  auto problem = read_problem<Pass>(values, keywords, tensors);
+  problem.device = {.kind = DeviceKind::cuda};
+  problem.backend = core::choose_backend(Backend::sm90, problem.device, problem.q.dtype);
+  const auto plan = cuda::sm90::make_plan(problem, h100);
+
+  const nb::gil_scoped_release release;
+  std::vector<std::future<cuda::CompiledKernel>> compiles;
+  for (const cuda::KernelSource& source : plan->sources()) {
+    compiles.push_back(std::async(std::launch::async, cuda::compile_cached, source, h100.capability));
+  }
+  std::vector<std::tuple<std::string, std::string, std::string>> kernels;
+  for (const cuda::KernelSource& source : plan->sources()) {
+    kernels.emplace_back(source.entry, source.text, compiles[kernels.size()].get().log);
+  }
+  return kernels;
+}
+
+template <class Pass>
+void bind_pass(nb::module_& module, const std::string& name) {
+  module.def(name.c_str(), run<Pass>);
+  module.def(("explain_" + name).c_str(), explain<Pass>);
+  module.def(("compile_" + name).c_str(), compile<Pass>);
+}
+
+std::vector<cuda::DeviceInfo> devices() {
+  std::vector<cuda::DeviceInfo> all(static_cast<std::size_t>(cuda::device_count()));
+  for (int index = 0; cuda::DeviceInfo& device : all) device = cuda::device_info(index++);
+  return all;
+}
+
+/// Where NVIDIA's wheels for CUDA 13 and 12 put NVRTC.
+std::vector<std::filesystem::path> wheel_folders() {
+  std::vector<std::filesystem::path> folders;
+  for (const nb::handle entry : nb::module_::import_("sys").attr("path")) {
+    std::filesystem::path packages;
+    // A relative entry would load code from whatever the working directory is by then.
+    if (!nb::try_cast(entry, packages) || !packages.is_absolute()) continue;
+    folders.push_back(packages / "nvidia/cu13/lib");
+    folders.push_back(packages / "nvidia/cuda_nvrtc/lib");
+  }
+  return folders;
+}
+
+void translate_dtype_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const DTypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  }
+}
+
+void bind(nb::module_& module) {
+  cuda::nvrtc::set_search_path(wheel_folders());
+  nb::register_exception_translator(translate_dtype_error);
+
+  module.attr("version") = FOVEAL_VERSION;
+  bind_pass<ForwardTensors>(module, "forward");
+  bind_pass<BackwardTensors>(module, "backward");
+
+  nb::class_<cuda::DeviceInfo>(module, "DeviceInfo")
+      .def_ro("index", &cuda::DeviceInfo::index)
+      .def_ro("name", &cuda::DeviceInfo::name)
+      .def_ro("capability", &cuda::DeviceInfo::capability)
+      .def_ro("multiprocessors", &cuda::DeviceInfo::multiprocessors);
+  module.def("devices", devices);
+  module.def("nvrtc_version", cuda::nvrtc::version);
+  module.def("cache_directory", [] { return cuda::cache_directory().string(); });
+  module.def("cpu_instruction_set", cpu::instruction_set);
+}
+
+}  // namespace
+}  // namespace foveal::python
+
+NB_MODULE(_native, module) { foveal::python::bind(module); }

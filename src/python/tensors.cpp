@@ -1,0 +1,103 @@
+#include "python/tensors.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "foveal/foveal.h"
+
+namespace foveal::python {
+namespace {
+
+using nb::dlpack::dltensor;
+using Code = nb::dlpack::dtype_code;
+
+bool holds(const dltensor& tensor, Code code, int bits) {
+  return tensor.dtype.code == static_cast<std::uint8_t>(code) && tensor.dtype.bits == bits &&
+         tensor.dtype.lanes == 1;
+}
+
+std::string attribute_text(nb::handle value, const char* attribute) {
+  return nb::str(nb::getattr(value, attribute)).c_str();
+}
+
+DType dtype_of(const dltensor& tensor, nb::handle value, const char* name) {
+  if (holds(tensor, Code::Bfloat, 16)) return DType::bfloat16;
+  if (holds(tensor, Code::Float, 16)) return DType::float16;
+  if (holds(tensor, Code::Float, 32)) return DType::float32;
+  if (holds(tensor, Code::Int, 32)) return DType::int32;
+  if (holds(tensor, Code::Int, 64)) return DType::int64;
+  throw DTypeError(std::string(name) + " has dtype " + attribute_text(value, "dtype") +
+                   "; values must be float16, bfloat16 or float32, and indices int32 or int64");
+}
+
+Device device_of(const dltensor& tensor, nb::handle value, const char* name) {
+  switch (tensor.device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return {.kind = DeviceKind::cpu};
+    case nb::device::cuda::value:
+      return {.kind = DeviceKind::cuda, .index = tensor.device.device_id};
+    default:
+      throw std::invalid_argument(std::string(name) + " is on " + attribute_text(value, "device") +
+                                  "; it must be on the CPU or an NVIDIA GPU");
+  }
+}
+
+void* data_of(const dltensor& tensor) { return static_cast<std::byte*>(tensor.data) + tensor.byte_offset; }
+
+}  // namespace
+
+const dltensor& Tensors::borrow(nb::handle value, const char* name) {
+  // The capsule is left unconsumed, so its own destructor lets go of the tensor.
+  const nb::object& capsule = capsules_.emplace_back(to_capsule_(value, name));
+  const auto* tensor = static_cast<const dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (tensor == nullptr) throw nb::python_error();
+  const bool empty =
+      std::ranges::count(std::span(tensor->shape, static_cast<std::size_t>(tensor->ndim)), 0) > 0;
+  if (tensor->data == nullptr && !empty) {
+    throw std::invalid_argument(std::string(name) + " has elements but no memory; it must hold its values");
+  }
+  return *tensor;
+}
+
+MutableTensorView Tensors::output(nb::handle value, const char* name) {
+  const dltensor& tensor = borrow(value, name);
+  MutableTensorView view{.data = data_of(tensor),
+                         .dtype = dtype_of(tensor, value, name),
+                         .device = device_of(tensor, value, name),
+                         .rank = static_cast<std::size_t>(tensor.ndim)};
+  if (view.rank > kMaxRank) {
+    throw std::invalid_argument(std::string(name) + " has " + std::to_string(view.rank) +
+                                " axes; no tensor may have more than " + std::to_string(kMaxRank));
+  }
+  std::int64_t dense_stride = 1;
+  for (std::size_t axis = view.rank; axis-- > 0;) {
+    view.shape[axis] = tensor.shape[axis];
+    view.strides[axis] = tensor.strides != nullptr ? tensor.strides[axis] : dense_stride;
+    dense_stride *= view.shape[axis];
+  }
+  return view;
+}
+
+std::span<std::byte> Tensors::workspace(nb::handle value, Device device) {
+  const dltensor& tensor = borrow(value, "workspace");
+  if (!holds(tensor, Code::UInt, 8)) {
+    throw DTypeError("workspace has dtype " + attribute_text(value, "dtype") + "; it must be uint8");
+  }
+  if (device_of(tensor, value, "workspace") != device) {
+    throw std::invalid_argument("workspace is on " + attribute_text(value, "device") +
+                                "; it must be on q's device");
+  }
+  if (tensor.ndim != 1 || (tensor.shape[0] > 1 && tensor.strides != nullptr && tensor.strides[0] != 1)) {
+    throw std::invalid_argument("workspace must be contiguous and have one axis");
+  }
+  void* start = data_of(tensor);
+  auto bytes = static_cast<std::size_t>(tensor.shape[0]);
+  if (std::align(kWorkspaceAlignment, 0, start, bytes) == nullptr) return {};
+  return {static_cast<std::byte*>(start), bytes};
+}
+
+}  // namespace foveal::python
