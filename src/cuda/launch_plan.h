@@ -12,26 +12,27 @@
 
 namespace foveal::cuda {
 
-/// An address that may be known only once the workspace is.
+/// An address that may be known only once the workspace is. The default is null.
 struct Address {
   const void* pointer = nullptr;
   bool in_workspace = false;
   std::size_t offset = 0;
 
   template <class T = void>
-  T* in(void* workspace) const {
+  [[nodiscard]] T* in(void* workspace) const {
     return static_cast<T*>(in_workspace ? static_cast<std::byte*>(workspace) + offset
                                         : const_cast<void*>(pointer));
   }
 };
 
 struct Geometry {
-  long long blocks = 1;
+  i64 blocks = 1;
   int threads = 0;
   int shared_bytes = 0;
-  /// The kernel may start before the previous one ends, and itself waits for that one's results.
-  bool starts_early = false;
 };
+
+/// Refuses more tiles than kernels can number in 32 bits.
+void check_count(i64 tiles);
 
 class LaunchPlan final : public core::Plan {
  public:
@@ -42,31 +43,41 @@ class LaunchPlan final : public core::Plan {
   /// Adds a kernel, unless its grid is empty. `make_params(workspace)` returns its one argument.
   template <class MakeParams>
   void launch(KernelSource source, const Geometry& geometry, MakeParams make_params) {
-    if (geometry.blocks == 0) return;
-    sources_.push_back(std::move(source));
-    steps_.emplace_back([geometry, make_params](CUfunction function, const Resources& resources) {
-      auto params = make_params(resources.workspace);
-      enqueue(function, geometry, &params, resources.stream);
+    add(std::move(source), geometry, [make_params](void* workspace, const Launcher& launcher) {
+      auto params = make_params(workspace);
+      launcher.enqueue(&params);
     });
   }
 
-  /// Adds a line to the description.
-  void note(const std::string& line) { description_ += line + '\n'; }
+  /// Adds a line to the description. Few plans are ever described, so the text is made on demand.
+  void note(std::function<std::string()> line) { notes_.push_back(std::move(line)); }
 
   [[nodiscard]] const std::vector<KernelSource>& sources() const { return sources_; }
 
   [[nodiscard]] std::size_t workspace_bytes() const override { return workspace_bytes_; }
-  [[nodiscard]] std::string describe() const override { return description_; }
+  [[nodiscard]] std::string describe() const override;
   void run(const Resources& resources) const override;
 
  private:
-  static void enqueue(CUfunction function, const Geometry& geometry, void* params, void* stream);
+  struct Launcher {
+    CUfunction function;
+    Geometry geometry;
+    void* stream;
+    /// The kernel may set itself up while the previous one ends; see ptx::follow_previous_kernel.
+    bool starts_early;
+
+    void enqueue(void* params) const;
+  };
+
+  using Step = std::function<void(void* workspace, const Launcher&)>;
+
+  void add(KernelSource source, const Geometry& geometry, Step step);
 
   int device_;
   std::size_t workspace_bytes_ = 0;
   std::vector<KernelSource> sources_;
-  std::vector<std::function<void(CUfunction, const Resources&)>> steps_;
-  std::string description_;
+  std::vector<std::pair<Geometry, Step>> steps_;
+  std::vector<std::function<std::string()>> notes_;
 };
 
 }  // namespace foveal::cuda

@@ -1,0 +1,48 @@
+#include "cuda/kernel_config.h"
+
+#include <initializer_list>
+
+namespace foveal::cuda {
+namespace {
+
+void append(std::string& text, std::initializer_list<std::string_view> pieces) {
+  for (const std::string_view piece : pieces) text += piece;
+}
+
+}  // namespace
+
+KernelConfig& KernelConfig::member(std::string_view kind, std::string_view name, std::string_view value) {
+  append(members_, {"  ", kind, " ", name, " = ", value, ";\n"});
+  return *this;
+}
+
+KernelConfig& KernelConfig::number(std::string_view name, int value) {
+  return member("static constexpr int", name, std::to_string(value));
+}
+
+KernelConfig& KernelConfig::flag(std::string_view name, bool value) {
+  return member("static constexpr bool", name, value ? "true" : "false");
+}
+
+KernelConfig& KernelConfig::type(std::string_view name, std::string_view value) {
+  return member("using", name, value);
+}
+
+KernelConfig& KernelConfig::type(std::string_view name, DType value) {
+  if (value == DType::float32) return type(name, "float");
+  return type(name, value == DType::float16 ? "f16" : "bf16");
+}
+
+KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads) const {
+  KernelSource source{.entry = std::string(kernel.entry)};
+  append(source.text, {"#include \"", kernel.header, "\"\n",                                        //
+                       "using namespace foveal;\n",                                                 //
+                       "struct Config {\n", members_, "};\n",                                       //
+                       "using Kernel = ", kernel.name, "<Config>;\n",                               //
+                       "extern \"C\" __global__ __launch_bounds__(", std::to_string(threads), ", 1)\n",  //
+                       "void ", kernel.entry, "(const __grid_constant__ Kernel::Params params) {\n",     //
+                       "  Kernel::run(params);\n}\n"});
+  return source;
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,34 @@
+// Writes the few lines of source that name one configuration of a kernel.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "cuda/jit.h"
+#include "foveal/tensor.h"
+
+namespace foveal::cuda {
+
+/// A kernel is a class template over its configuration, with a type `Params` and a function `run`.
+struct KernelTemplate {
+  std::string_view entry;
+  std::string_view header;
+  std::string_view name;
+};
+
+class KernelConfig {
+ public:
+  KernelConfig& number(std::string_view name, int value);
+  KernelConfig& flag(std::string_view name, bool value);
+  KernelConfig& type(std::string_view name, std::string_view value);
+  KernelConfig& type(std::string_view name, DType value);
+
+  [[nodiscard]] KernelSource instantiate(const KernelTemplate& kernel, int threads) const;
+
+ private:
+  KernelConfig& member(std::string_view kind, std::string_view name, std::string_view value);
+
+  std::string members_;
+};
+
+}  // namespace foveal::cuda

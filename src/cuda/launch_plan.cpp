@@ -1,0 +1,65 @@
+#include "cuda/launch_plan.h"
+
+#include <limits>
+#include <stdexcept>
+
+#include "cuda/device.h"
+#include "cuda/driver.h"
+
+namespace foveal::cuda {
+
+Address LaunchPlan::reserve(std::size_t bytes) {
+  const Address address{.in_workspace = true, .offset = workspace_bytes_};
+  workspace_bytes_ += round_up(bytes, kWorkspaceAlignment);
+  return address;
+}
+
+void LaunchPlan::add(KernelSource source, const Geometry& geometry, Step step) {
+  if (geometry.blocks == 0) return;
+  check_count(geometry.blocks);
+  sources_.push_back(std::move(source));
+  steps_.emplace_back(geometry, std::move(step));
+}
+
+std::string LaunchPlan::describe() const {
+  std::string text;
+  for (const auto& note : notes_) text += note() + '\n';
+  text += "kernels:";
+  for (const KernelSource& source : sources_) text += ' ' + source.entry;
+  return text + (sources_.empty() ? " none\n" : "\n");
+}
+
+void LaunchPlan::run(const Resources& resources) const {
+  const DeviceScope scope(device_);
+  const std::vector<CUfunction> functions = load_kernels(sources_, device_);
+  for (std::size_t i = 0; i < steps_.size(); ++i) {
+    const auto& [geometry, step] = steps_[i];
+    step(resources.workspace, Launcher{functions[i], geometry, resources.stream, i > 0});
+  }
+}
+
+void LaunchPlan::Launcher::enqueue(void* params) const {
+  CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .pad = {}, .value = {}};
+  early_start.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(geometry.blocks),
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(geometry.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(geometry.shared_bytes),
+                              .hStream = static_cast<CUstream>(stream),
+                              .attrs = &early_start,
+                              .numAttrs = starts_early ? 1U : 0U};
+  check(driver().cuLaunchKernelEx(&config, function, &params, nullptr), "launching a kernel");
+}
+
+void check_count(i64 tiles) {
+  constexpr i64 kLimit = i64{1} << 30;
+  if (tiles <= kLimit) return;
+  throw std::invalid_argument("batch size, heads and lengths make " + std::to_string(tiles) +
+                              " tiles of work, but one call on a GPU takes at most " + std::to_string(kLimit) +
+                              "; split the batch");
+}
+
+}  // namespace foveal::cuda

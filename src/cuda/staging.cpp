@@ -1,0 +1,91 @@
+#include "cuda/staging.h"
+
+#include <cstdint>
+#include <string>
+
+#include "cuda/kernel_config.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr KernelTemplate kCopyRows{"foveal_copy_rows", "kernels/support/copy_rows.cuh", "support::CopyRows"};
+constexpr int kChannelStep = 8;
+
+support::Extent extent_of(const rules::Sequences& sequences, const rules::Layout& layout, int heads) {
+  return {layout.packed() ? 1 : sequences.batch_size, sequences.inner_size, layout.rows, heads};
+}
+
+i64 row_count(const support::Extent& extent) { return i64{extent.batch_size} * extent.rows * extent.heads; }
+
+/// Why kernels cannot use the tensor in place, or null.
+const char* obstacle(const DeviceTensor& tensor) {
+  if (row_count(tensor.extent) == 0) return nullptr;
+  const rules::Strides& strides = tensor.strides;
+  const auto element_bytes = static_cast<i64>(core::size_of(tensor.dtype));
+  if (tensor.width % kChannelStep != 0) return "its head size is not a multiple of 8";
+  if (strides.channel != 1) return "its last axis is not contiguous";
+  if (reinterpret_cast<std::uintptr_t>(tensor.address.pointer) % 16 != 0) return "it does not start on 16 bytes";
+  if ((strides.outer | strides.inner | strides.row | strides.head) * element_bytes % 16 != 0) {
+    return "a stride is not a multiple of 16 bytes";
+  }
+  constexpr i64 kRowBytesLimit = i64{1} << 40;
+  if (tensor.extent.rows > 1 && (strides.row <= 0 || strides.row >= kRowBytesLimit / element_bytes)) {
+    return "its rows do not follow one another";
+  }
+  return nullptr;
+}
+
+DeviceTensor reserve_copy(LaunchPlan& plan, const char* name, const char* reason, const DeviceTensor& tensor,
+                          DType dtype) {
+  plan.note([=] { return std::string("copy: ") + name + ", because " + reason; });
+  const support::Extent& extent = tensor.extent;
+  const int width = round_up(tensor.width, kChannelStep);
+  const i64 row = i64{extent.heads} * width;
+  // All sequences of a packed tensor lie in batch entry 0.
+  const i64 entry = extent.batch_size == 1 ? 0 : row * extent.rows;
+  return {.address = plan.reserve(static_cast<std::size_t>(row_count(extent)) * width * core::size_of(dtype)),
+          .dtype = dtype,
+          .strides = {.outer = entry * extent.inner_size, .inner = entry, .row = row, .head = width, .channel = 1},
+          .extent = extent,
+          .width = width};
+}
+
+void copy(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination) {
+  const i64 threads = row_count(source.extent) * ceil_div(destination.width, support::CopyRowsParams::kChannels);
+  plan.launch(KernelConfig()
+                  .type("Source", source.dtype)
+                  .type("Destination", destination.dtype)
+                  .instantiate(kCopyRows, support::kThreads),
+              {.blocks = ceil_div<i64>(threads, support::kThreads), .threads = support::kThreads},
+              [=](void* workspace) {
+                return support::CopyRowsParams{source.in(workspace), destination.in(workspace), source.extent};
+              });
+}
+
+}  // namespace
+
+support::Extent query_extent(const core::Problem& problem) {
+  return extent_of(problem.sequences, problem.sequences.queries, problem.query_heads);
+}
+
+support::Extent key_extent(const core::Problem& problem) {
+  return extent_of(problem.sequences, problem.sequences.keys, problem.key_heads);
+}
+
+DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype) {
+  const char* reason = tensor.dtype == dtype ? obstacle(tensor) : "the tensor cores need it in q's dtype";
+  if (reason == nullptr) return tensor;
+  const DeviceTensor staged = reserve_copy(plan, name, reason, tensor, dtype);
+  copy(plan, tensor, staged);
+  return staged;
+}
+
+StagedOutput::StagedOutput(LaunchPlan& plan, const char* name, const DeviceTensor& tensor) : tensor_(tensor) {
+  if (const char* reason = obstacle(tensor)) scratch_ = reserve_copy(plan, name, reason, tensor, tensor.dtype);
+}
+
+void StagedOutput::deliver(LaunchPlan& plan) const {
+  if (scratch_) copy(plan, *scratch_, tensor_);
+}
+
+}  // namespace foveal::cuda

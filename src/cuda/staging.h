@@ -1,0 +1,56 @@
+// Kernels move rows 16 bytes at a time. A tensor whose layout does not allow that goes through a copy in the
+// workspace.
+#pragma once
+
+#include <optional>
+
+#include "core/problem.h"
+#include "cuda/launch_plan.h"
+#include "kernels/support/params.h"
+
+namespace foveal::cuda {
+
+/// A tensor of the caller's or in the workspace.
+struct DeviceTensor {
+  Address address{};
+  DType dtype = DType::float32;
+  rules::Strides strides{};
+  support::Extent extent{};
+  int width = 0;
+
+  [[nodiscard]] Rows in(void* workspace) const { return {address.in(workspace), strides, width}; }
+};
+
+support::Extent query_extent(const core::Problem& problem);
+support::Extent key_extent(const core::Problem& problem);
+
+template <class Memory>
+DeviceTensor device_tensor(const core::BasicRows<Memory>& rows, const support::Extent& extent, int width) {
+  return {{.pointer = rows.data}, rows.dtype, rows.strides, extent, width};
+}
+
+/// For an LSE or stats, which kernels access one element at a time.
+template <class Memory>
+Rows scalar_rows(const core::BasicRows<Memory>& rows) {
+  return {const_cast<void*>(rows.data), rows.strides};
+}
+
+/// The tensor itself, or a copy of it in `dtype` that the plan now makes.
+DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype);
+
+class StagedOutput {
+ public:
+  StagedOutput(LaunchPlan& plan, const char* name, const DeviceTensor& tensor);
+
+  /// Where kernels write.
+  [[nodiscard]] const DeviceTensor& target() const { return scratch_ ? *scratch_ : tensor_; }
+
+  /// Call once every kernel that writes the target is in the plan.
+  void deliver(LaunchPlan& plan) const;
+
+ private:
+  DeviceTensor tensor_;
+  std::optional<DeviceTensor> scratch_;
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,76 @@
+// What the kernels of a backward pass hand to each other: one record for each head of each query tile.
+#pragma once
+
+#include "kernels/params.h"
+
+namespace foveal {
+
+/// A probability is exp2((score - reference) * log2(e) - shift). The reference is folded into the shift, and
+/// so is 0, unless it is huge. Padding and empty rows have shift +inf.
+template <int kQueries>
+struct alignas(16) QueryTerms {
+  float shift[kQueries];
+  /// The probability-weighted mean of the probabilities' gradient, which equals dO . O, less the LSE's gradient.
+  float mean[kQueries];
+  float reference[kQueries];
+  int any_huge;
+
+  /// Queries are permuted so that the four of every 16 that one thread holds as columns are adjacent.
+  FOVEAL_PORTABLE static constexpr int position(int query) {
+    return query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
+  }
+};
+
+FOVEAL_PORTABLE constexpr i64 query_terms_bytes(int tile_queries) { return 3LL * tile_queries * 4 + 16; }
+
+/// dQ is summed over key tiles in fp32, as two 64x64 blocks for each query tile: side by side if the tile has
+/// 64 queries, and one above the other if it has 128. Each warp's 16 rows are kept in register order.
+struct GradQSums {
+  static constexpr int kColumns = 64;
+  static constexpr int kWarps = 8;
+
+  struct alignas(16) WarpRows {
+    float values[kColumns / 8][32][4];
+  };
+
+  WarpRows warps[kWarps];
+
+  FOVEAL_PORTABLE static constexpr int first_row(int tile_queries, int block) { return block * (tile_queries - 64); }
+  FOVEAL_PORTABLE static constexpr int first_column(int tile_queries, int block) {
+    return block * (128 - tile_queries);
+  }
+};
+
+/// Numbers query tiles so that a sequence finds its own without a prefix sum. Packed sequences leave gaps.
+struct QueryTiles {
+  int tile_queries = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 count(const rules::Sequences& sequences) const {
+    return first(sequences.queries, sequences.batch_size, sequences.queries.rows);
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 first(const rules::Layout& layout, int batch, int start) const {
+    return layout.packed() ? start / tile_queries + batch : i64{batch} * ceil_div(layout.rows, tile_queries);
+  }
+};
+
+struct BackwardWorkspace {
+  void* terms = nullptr;
+  /// Null unless the kernel that owns the keys computes dQ too.
+  GradQSums* grad_q_sums = nullptr;
+
+  /// The index, in both arrays, of a sequence's tile 0 for head 0. Heads are adjacent.
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE static int first_record(const Attention& attention, const rules::Sequence& sequence) {
+    const i64 tile = QueryTiles{kQueries}.first(attention.sequences.queries, sequence.batch, sequence.queries.start);
+    return static_cast<int>(tile) * attention.query_heads;
+  }
+
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE QueryTerms<kQueries>& query_terms(int record) const {
+    static_assert(sizeof(QueryTerms<kQueries>) == query_terms_bytes(kQueries));
+    return static_cast<QueryTerms<kQueries>*>(terms)[record];
+  }
+};
+
+}  // namespace foveal

@@ -1,0 +1,104 @@
+// The softmax of rows that arrive one tile at a time.
+#pragma once
+
+#include "kernels/params.h"
+#include "kernels/tiles/fragment.cuh"
+
+namespace foveal {
+
+/// Tracks a thread's two rows. Weights are exp(score - reference). The reference need not be the maximum, only
+/// near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
+/// rescaling of the output.
+class OnlineSoftmax {
+ public:
+  /// Scores are logits times `unit`, which is positive.
+  FOVEAL_DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {}
+
+  /// Turns logits into weights in place.
+  template <int kColumns>
+  FOVEAL_DEVICE void weigh(Accumulator<kColumns>& logits) {
+    const float peak[2] = {own_peak(logits, 0), own_peak(logits, 1)};
+    moved_ = ptx::any_lane(peak[0] - reference_[0] > kSlack || peak[1] - reference_[1] > kSlack);
+    if (moved_) move_references(peak);
+
+    float factor = unit_ * kLog2E;
+    float shift[2] = {finite_reference(0) * kLog2E, finite_reference(1) * kLog2E};
+    if (huge_) {
+      logits.for_each([&](float& logit, int half, int /*slot*/) {
+        logit = ptx::rounded_product(logit, unit_) - finite_reference(half);
+      });
+      factor = kLog2E;
+      shift[0] = shift[1] = 0;
+    }
+    logits.for_each([&](float& logit, int half, int /*slot*/) {
+      logit = ptx::exp2(logit * factor - shift[half]);
+      sum_[half] += logit;
+    });
+  }
+
+  /// Brings a sum of earlier tiles' weighted values into line with the latest weights.
+  template <int kColumns>
+  FOVEAL_DEVICE void rescale(Accumulator<kColumns>& out) const {
+    if (moved_) out.scale_rows(shrink_);
+  }
+
+  /// Completes the row sums and divides by them. An empty row stays zero.
+  template <int kColumns>
+  FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, float gain) {
+    FOVEAL_UNROLL
+    for (float& sum : sum_) {
+      sum = quad_sum(sum);
+      if (sum == 0) sum = 1;
+    }
+    out.scale_rows({gain * ptx::reciprocal(sum_[0]), gain * ptx::reciprocal(sum_[1])});
+  }
+
+  /// After `normalise`, these two add up to the LSE.
+  [[nodiscard]] FOVEAL_DEVICE float reference(int half) const { return reference_[half]; }
+  [[nodiscard]] FOVEAL_DEVICE float log_sum(int half) const { return ptx::log2(sum_[half]) * kLn2; }
+
+ private:
+  /// Weights stay under 2^8, well inside fp16's range.
+  static constexpr float kSlack = 8 * kLn2;
+
+  template <int kColumns>
+  [[nodiscard]] FOVEAL_DEVICE float own_peak(const Accumulator<kColumns>& logits, int half) const {
+    // Two chains, so that each comparison need not wait for the last.
+    float peaks[2] = {logits(half, 0), logits(half, 1)};
+    FOVEAL_UNROLL
+    for (int slot = 2; slot < Accumulator<kColumns>::kSlots; ++slot) {
+      peaks[slot % 2] = ptx::max(peaks[slot % 2], logits(half, slot));
+    }
+    return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
+  }
+
+  FOVEAL_DEVICE void move_references(const float (&peak)[2]) {
+    bool huge = false;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float previous = reference_[half];
+      reference_[half] = ptx::max(previous, quad_max(peak[half]));
+      const float current = finite_reference(half);
+      shrink_[half] = ptx::exp2((previous - current) * kLog2E);
+      sum_[half] *= shrink_[half];
+      huge |= ptx::max(current, -current) > kHugeScore;
+    }
+    huge_ = ptx::any_lane(huge);
+  }
+
+  /// A row that has seen no key yet must not compute -inf - -inf.
+  [[nodiscard]] FOVEAL_DEVICE float finite_reference(int half) const {
+    return reference_[half] == -ptx::infinity() ? 0 : reference_[half];
+  }
+
+  float unit_;
+  float reference_[2] = {-ptx::infinity(), -ptx::infinity()};
+  /// This thread's columns only, until `normalise`.
+  float sum_[2] = {};
+  float shrink_[2] = {};
+  /// The same in every lane of a warp.
+  bool moved_ = false;
+  bool huge_ = false;
+};
+
+}  // namespace foveal

@@ -1,0 +1,75 @@
+// Recomputes probabilities in the backward pass from the terms that `PrepareBackward` left for each query.
+#pragma once
+
+#include "kernels/backward_workspace.h"
+#include "kernels/tiles/fragment.cuh"
+
+namespace foveal {
+
+/// The terms of the queries that are a transposed tile's columns, read from shared memory as they are needed.
+template <int kQueries>
+class ColumnTerms {
+ public:
+  FOVEAL_DEVICE explicit ColumnTerms(const QueryTerms<kQueries>& terms) : terms_(terms) {}
+
+  [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return terms_.any_huge != 0; }
+  [[nodiscard]] FOVEAL_DEVICE float shift(int /*half*/, int slot) const { return at(terms_.shift, slot); }
+  [[nodiscard]] FOVEAL_DEVICE float mean(int /*half*/, int slot) const { return at(terms_.mean, slot); }
+  [[nodiscard]] FOVEAL_DEVICE float reference(int /*half*/, int slot) const { return at(terms_.reference, slot); }
+
+ private:
+  FOVEAL_DEVICE static float at(const float* values, int slot) {
+    const auto four = reinterpret_cast<const Vector<float, 4>*>(values)[slot / 4 * 4 + lane_in_quad()];
+    return four.values[slot % 4];
+  }
+
+  const QueryTerms<kQueries>& terms_;
+};
+
+/// The terms of the two queries that are a thread's rows, kept in registers.
+template <int kQueries>
+class RowTerms {
+ public:
+  FOVEAL_DEVICE RowTerms(const Attention& attention, const BackwardWorkspace& workspace,
+                         const rules::Sequence& sequence, int head, int row) {
+    const int first_record = BackwardWorkspace::first_record<kQueries>(attention, sequence) + head;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int query = row + 8 * half;
+      if (query >= sequence.queries.length) continue;
+      const auto& terms = workspace.query_terms<kQueries>(first_record + query / kQueries * attention.query_heads);
+      const int position = QueryTerms<kQueries>::position(query % kQueries);
+      shift_[half] = terms.shift[position];
+      mean_[half] = terms.mean[position];
+      reference_[half] = terms.reference[position];
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return ptx::any_lane(reference_[0] != 0 || reference_[1] != 0); }
+  [[nodiscard]] FOVEAL_DEVICE float shift(int half, int /*slot*/) const { return shift_[half]; }
+  [[nodiscard]] FOVEAL_DEVICE float mean(int half, int /*slot*/) const { return mean_[half]; }
+  [[nodiscard]] FOVEAL_DEVICE float reference(int half, int /*slot*/) const { return reference_[half]; }
+
+ private:
+  float shift_[2] = {ptx::infinity(), ptx::infinity()};
+  float mean_[2] = {};
+  float reference_[2] = {};
+};
+
+/// Turns logits into probabilities in place. Scores are logits times `unit`.
+template <int kColumns, class Terms>
+FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
+  float factor = unit * kLog2E;
+  if (terms.any_huge()) {
+    logits.for_each([&](float& logit, int half, int slot) {
+      const float excess = ptx::rounded_product(logit, unit) - terms.reference(half, slot);
+      // One unit in the last place of a huge score is enough to overflow, so cap the probability at 1.
+      logit = lesser(excess, terms.shift(half, slot) * kLn2);
+    });
+    factor = kLog2E;
+  }
+  logits.for_each(
+      [&](float& logit, int half, int slot) { logit = ptx::exp2(logit * factor - terms.shift(half, slot)); });
+}
+
+}  // namespace foveal

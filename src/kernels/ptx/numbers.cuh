@@ -1,0 +1,101 @@
+// Element types, conversions and fast elementary functions.
+#pragma once
+
+#include "kernels/ptx/thread.cuh"
+
+namespace foveal {
+
+/// 16-bit floats are only ever stored or converted, so they need no arithmetic.
+struct f16 {
+  unsigned short bits;
+};
+
+struct bf16 {
+  unsigned short bits;
+};
+
+template <class A, class B>
+inline constexpr bool kSame = false;
+template <class A>
+inline constexpr bool kSame<A, A> = true;
+
+/// Values that move as one load or store.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T values[kCount];
+};
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+}  // namespace foveal
+
+namespace foveal::ptx {
+
+FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+
+FOVEAL_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FOVEAL_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FOVEAL_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Ignores a NaN.
+FOVEAL_DEVICE float max(float a, float b) {
+  asm("max.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// A product that is rounded, never fused into a following addition.
+FOVEAL_DEVICE float rounded_product(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// A word whose lowest `count` bits are set; `count` may be 32.
+FOVEAL_DEVICE u32 low_bits(int count) {
+  u32 bits = 0;
+  asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"(count));
+  return bits;
+}
+
+/// Rounds two floats to 16 bits each; `low` comes first in memory.
+template <class Element>
+FOVEAL_DEVICE u32 pack(float low, float high) {
+  u32 pair = 0;
+  if constexpr (kSame<Element, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+FOVEAL_DEVICE float widen(float x) { return x; }
+FOVEAL_DEVICE float widen(bf16 x) { return __int_as_float(static_cast<int>(u32{x.bits} << 16)); }
+
+FOVEAL_DEVICE float widen(f16 x) {
+  float wide = 0;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+
+template <class Element>
+FOVEAL_DEVICE Element narrow(float x) {
+  if constexpr (kSame<Element, float>) {
+    return x;
+  } else {
+    return {static_cast<unsigned short>(pack<Element>(x, 0))};
+  }
+}
+
+}  // namespace foveal::ptx

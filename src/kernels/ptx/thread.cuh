@@ -1,0 +1,74 @@
+// Where a thread is, and what the threads of a warp can tell each other.
+#pragma once
+
+#include "rules/portable.h"
+
+#define FOVEAL_DEVICE __device__ __forceinline__
+#define FOVEAL_UNROLL _Pragma("unroll")
+
+namespace foveal::ptx {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupSize = 128;
+
+FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+FOVEAL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+FOVEAL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+FOVEAL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+FOVEAL_DEVICE int broadcast(int value) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+  return value;
+}
+
+/// The shuffle shows the compiler that the whole warp agrees, so what follows from the index (matrix
+/// descriptors above all) can live in uniform registers.
+FOVEAL_DEVICE int warp_index() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
+
+/// The value held by the lane whose index differs from this one's in `lane_bits`.
+FOVEAL_DEVICE u32 exchange(u32 value, int lane_bits) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(lane_bits));
+  return value;
+}
+
+FOVEAL_DEVICE float exchange(float value, int lane_bits) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(lane_bits));
+  return value;
+}
+
+FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, static_cast<int>(condition)) != 0; }
+
+FOVEAL_DEVICE void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
+
+/// True in one lane of a converged warp, always the same one.
+FOVEAL_DEVICE bool elect_one() {
+  u32 elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+/// A warpgroup hands registers back to the block's pool, or waits to take more from it.
+template <int kRegisters>
+FOVEAL_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+FOVEAL_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+/// Lets the next kernel begin its set-up, then waits until the previous kernel's writes are all visible. Every
+/// kernel calls this before it touches global memory.
+FOVEAL_DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FOVEAL_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace foveal::ptx

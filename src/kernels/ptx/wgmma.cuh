@@ -1,0 +1,62 @@
+// The warpgroup matrix product: C[64 x width] (+)= A[64 x 16] B[16 x width], running asynchronously.
+#pragma once
+
+#include "kernels/ptx/numbers.cuh"
+#include "kernels/ptx/wgmma_operands.cuh"
+
+namespace foveal::ptx {
+
+/// B is always a descriptor of shared memory; A is one too, or four registers. An operand is "transposed" when
+/// its summed axis runs down the stored rows.
+template <int kWidth>
+struct Wgmma;
+
+// clang-format off
+#define FOVEAL_WGMMA(width, type, rest, ...)                                                     \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type               \
+               " {" FOVEAL_NAMES_##width "}, " rest ";" : FOVEAL_OPERANDS_##width(c) : __VA_ARGS__)
+
+#define FOVEAL_TYPED_WGMMA(width, ...)             \
+  if constexpr (kSame<Element, bf16>) {            \
+    FOVEAL_WGMMA(width, "bf16", __VA_ARGS__);      \
+  } else {                                         \
+    FOVEAL_WGMMA(width, "f16", __VA_ARGS__);       \
+  }
+
+#define FOVEAL_DEFINE_WGMMA(width, x0, x1, x2, x3, x4, x5, x6)                                           \
+  template <>                                                                                            \
+  struct Wgmma<width> {                                                                                  \
+    template <class Element, bool kAccumulate, bool kTransposeA, bool kTransposeB>                       \
+    FOVEAL_DEVICE static void from_shared(float (&c)[(width) / 2], u64 a, u64 b) {                       \
+      FOVEAL_TYPED_WGMMA(width, x0 ", " x1 ", " x2 ", 1, 1, " x3 ", " x4,                                \
+                         "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposeA}),                   \
+                         "n"(int{kTransposeB}))                                                          \
+    }                                                                                                    \
+    template <class Element, bool kAccumulate, bool kTransposeB>                                         \
+    FOVEAL_DEVICE static void from_registers(float (&c)[(width) / 2], const u32 (&a)[4], u64 b) {        \
+      FOVEAL_TYPED_WGMMA(width, "{" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1, " x6,           \
+                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}),      \
+                         "n"(int{kTransposeB}))                                                          \
+    }                                                                                                    \
+  };
+
+FOVEAL_FOR_EACH_WIDTH(FOVEAL_DEFINE_WGMMA)
+// clang-format on
+
+/// Orders earlier register writes before the products that follow.
+FOVEAL_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+/// Closes a group of products.
+FOVEAL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Waits for all but the latest kPending groups.
+template <int kPending>
+FOVEAL_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Emits nothing, but keeps the compiler from moving a register's reads or writes across this point.
+FOVEAL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+FOVEAL_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+}  // namespace foveal::ptx

@@ -1,0 +1,65 @@
+// Writes the results for rows that belong to no sequence, which the attention kernels never visit.
+#pragma once
+
+#include "kernels/ptx/numbers.cuh"
+#include "kernels/support/params.h"
+#include "kernels/support/search.cuh"
+
+namespace foveal::support {
+
+template <class Config>
+struct FillPadding {
+  using Params = FillPaddingParams;
+  using Result = typename Config::Result;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const rules::Sequences& sequences = params.sequences;
+    const rules::Layout& layout = params.keys ? sequences.keys : sequences.queries;
+    const int blocks_in_entry = ceil_div(layout.rows, Params::kRows);
+    const int entry = ptx::block_index() / blocks_in_entry;
+    const rules::Sequence place{.outer = entry / sequences.inner_size, .inner = entry % sequences.inner_size};
+
+    // Blocks race to write rows that sequences share. The host cannot know without synchronising, so the
+    // refusal takes the form of NaN in every row.
+    const bool refused = params.state != nullptr && params.state->overlapping != 0;
+
+    // Each warp takes a few rows: its first lanes test one each, then all lanes fill them in turn.
+    constexpr int kWarpShare = Params::kRows / (kThreads / ptx::kWarpSize);
+    const int first_row = ptx::block_index() % blocks_in_entry * Params::kRows + ptx::warp_index() * kWarpShare;
+    const int row = first_row + ptx::lane();
+    const bool chosen = ptx::lane() < kWarpShare && row < layout.rows &&
+                        (refused || is_padding(layout, sequences.batch_size, entry, row));
+    if (!ptx::any_lane(chosen)) return;
+    for (int i = 0; i < kWarpShare; ++i) {
+      if (ptx::any_lane(chosen && ptx::lane() == i)) fill_row(params, place, first_row + i, refused ? ~0U : 0);
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE static bool is_padding(const rules::Layout& layout, int batch_size, int entry, int row) {
+    const auto starts_in_time = [&](int batch) { return layout.span(batch).start <= row; };
+    const rules::Span span = layout.span(layout.packed() ? last_batch_where(batch_size, starts_in_time) : entry);
+    return row < span.start || row >= span.end();
+  }
+
+  FOVEAL_DEVICE static void fill_row(const Params& params, const rules::Sequence& place, int row, u32 word) {
+    FOVEAL_UNROLL
+    for (const Rows& tensor : params.values) {
+      const int pieces = tensor.width * static_cast<int>(sizeof(Result)) / 16;
+      for (i64 i = ptx::lane(); i < i64{params.heads} * pieces; i += ptx::kWarpSize) {
+        Result* start = tensor.row<Result>(place, static_cast<int>(i / pieces), row);
+        reinterpret_cast<Vector<u32, 4>*>(start)[i % pieces] = {{word, word, word, word}};
+      }
+    }
+    for (int head = ptx::lane(); head < params.heads; head += ptx::kWarpSize) {
+      if (params.lse.data != nullptr) *params.lse.row<float>(place, head, row) = -ptx::infinity();
+      if (params.stats.data == nullptr) continue;
+      float* stats = params.stats.row<float>(place, head, row);
+      stats[0] = -ptx::infinity();
+      stats[params.stats.strides.channel] = 0;
+    }
+  }
+};
+
+}  // namespace foveal::support

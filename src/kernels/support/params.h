@@ -1,0 +1,65 @@
+// The arguments of the small kernels that run before and after an attention kernel.
+#pragma once
+
+#include "kernels/backward_workspace.h"
+#include "kernels/params.h"
+#include "kernels/schedule.h"
+
+namespace foveal::support {
+
+inline constexpr int kThreads = 256;
+
+struct PlanWorkParams {
+  rules::Sequences sequences{};
+  Schedule schedule{};
+};
+
+/// The extent of a tensor. A packed one has a single batch entry.
+struct Extent {
+  int batch_size = 0;
+  int inner_size = 1;
+  int rows = 0;
+  int heads = 0;
+};
+
+struct CopyRowsParams {
+  /// One thread copies this many channels.
+  static constexpr int kChannels = 8;
+
+  Rows source{};
+  Rows destination{};
+  Extent extent{};
+};
+
+struct FillPaddingParams {
+  /// One block looks at this many rows.
+  static constexpr int kRows = 64;
+
+  rules::Sequences sequences{};
+  bool keys = false;
+  int heads = 0;
+  /// Given for the keys' gradients.
+  const ScheduleState* state = nullptr;
+  /// Filled with zeros.
+  Rows values[2] = {};
+  Rows lse{};
+  Rows stats{};
+};
+
+struct PrepareBackwardParams {
+  Attention attention{};
+  BackwardWorkspace workspace{};
+  Rows out{};
+  Rows grad_out{};
+  Rows lse{};
+  Rows stats{};
+  Rows grad_lse{};
+};
+
+struct FinishGradQParams {
+  Attention attention{};
+  BackwardWorkspace workspace{};
+  Rows grad_q{};
+};
+
+}  // namespace foveal::support

@@ -1,0 +1,129 @@
+// Fills in one record of the backward workspace for each block: the queries' terms, and zeros for the dQ sums.
+#pragma once
+
+#include "kernels/ptx/numbers.cuh"
+#include "kernels/support/params.h"
+#include "kernels/support/search.cuh"
+
+namespace foveal::support {
+
+template <class Config>
+struct PrepareBackward {
+  using Params = PrepareBackwardParams;
+
+  static constexpr int kQueries = Config::kTileQueries;
+  using Place = RecordPlace<kQueries>;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const int record = ptx::block_index();
+    const Place place(params.attention, record);
+    if (!place.exists()) return;
+    QueryTerms<kQueries>& terms = params.workspace.query_terms<kQueries>(record);
+
+    // One thread for each query turns its stats into a shift.
+    const int own_query = ptx::thread_index();
+    const Stats stats = own_query < kQueries ? read_stats(params, place, own_query) : Stats{};
+    __shared__ float products[kQueries];
+    multiply_rows(params, place, products);
+    if (params.workspace.grad_q_sums != nullptr) clear(params.workspace.grad_q_sums[record]);
+
+    const bool empty = stats.reference == -ptx::infinity();
+    const bool huge = !empty && ptx::max(stats.reference, -stats.reference) > kHugeScore;
+    const int any_huge = __syncthreads_or(static_cast<int>(huge));
+    if (own_query >= kQueries) return;
+    const int position = QueryTerms<kQueries>::position(own_query);
+    terms.reference[position] = huge ? stats.reference : 0;
+    terms.shift[position] = empty ? ptx::infinity() : (stats.log_sum + (huge ? 0 : stats.reference)) * kLog2E;
+    terms.mean[position] = empty ? 0 : products[own_query] - stats.grad_lse;
+    if (own_query == 0) terms.any_huge = any_huge;
+  }
+
+ private:
+  struct Stats {
+    float reference = -ptx::infinity();
+    float log_sum = 0;
+    float grad_lse = 0;
+  };
+
+  template <class Element>
+  FOVEAL_DEVICE static const Element* row_of(const Rows& tensor, const Place& place, int query) {
+    return tensor.row<Element>(place.sequence, place.head, place.sequence.queries.start + place.first_row + query);
+  }
+
+  FOVEAL_DEVICE static Stats read_stats(const Params& params, const Place& place, int query) {
+    Stats stats;
+    if (place.first_row + query >= place.sequence.queries.length) return stats;
+    if (params.stats.data != nullptr) {
+      const float* pair = row_of<float>(params.stats, place, query);
+      stats.reference = pair[0];
+      stats.log_sum = pair[params.stats.strides.channel];
+    } else {
+      stats.reference = *row_of<float>(params.lse, place, query);
+    }
+    if (params.grad_lse.data != nullptr) stats.grad_lse = *row_of<float>(params.grad_lse, place, query);
+    return stats;
+  }
+
+  /// products[query] = dO . O. A few adjacent lanes share a row, 8 channels each.
+  FOVEAL_DEVICE static void multiply_rows(const Params& params, const Place& place, float* products) {
+    constexpr int kLanes = Config::kValueSize <= 64 ? 8 : Config::kValueSize <= 128 ? 16 : 32;
+    constexpr int kRowsAtOnce = kThreads / kLanes;
+    constexpr int kPasses = ceil_div(kQueries, kRowsAtOnce);
+    using OutPiece = Piece<typename Config::Out>;
+    using GradPiece = Piece<typename Config::Element>;
+    const int channel = ptx::thread_index() % kLanes * 8;
+    const int first_query = ptx::thread_index() / kLanes;
+    const int queries = lesser(kQueries, place.sequence.queries.length - place.first_row);
+
+    // All loads are issued before the first is used.
+    OutPiece out[kPasses] = {};
+    GradPiece grad_out[kPasses] = {};
+    FOVEAL_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int query = first_query + pass * kRowsAtOnce;
+      if (query >= queries || channel >= params.out.width) continue;
+      out[pass].load(row_of<typename Config::Out>(params.out, place, query) + channel);
+      grad_out[pass].load(row_of<typename Config::Element>(params.grad_out, place, query) + channel);
+    }
+    FOVEAL_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float sum = 0;
+      FOVEAL_UNROLL
+      for (int i = 0; i < 8; ++i) sum += out[pass][i] * grad_out[pass][i];
+      FOVEAL_UNROLL
+      for (int bit = 1; bit < kLanes; bit *= 2) sum += ptx::exchange(sum, bit);
+      const int query = first_query + pass * kRowsAtOnce;
+      if (channel == 0 && query < kQueries) products[query] = sum;
+    }
+  }
+
+  /// Eight channels, loaded 16 bytes at a time.
+  template <class Element>
+  struct Piece {
+    static constexpr int kVectors = sizeof(Element) / 2;
+
+    Vector<u32, 4> vectors[kVectors];
+
+    FOVEAL_DEVICE void load(const Element* source) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kVectors; ++i) vectors[i] = reinterpret_cast<const Vector<u32, 4>*>(source)[i];
+    }
+
+    FOVEAL_DEVICE float operator[](int i) const {
+      if constexpr (kSame<Element, float>) {
+        return __int_as_float(static_cast<int>(vectors[i / 4].values[i % 4]));
+      } else {
+        return ptx::widen(Element{static_cast<unsigned short>(vectors[0].values[i / 2] >> (i % 2 * 16))});
+      }
+    }
+  };
+
+  FOVEAL_DEVICE static void clear(GradQSums& sums) {
+    auto* pieces = reinterpret_cast<Vector<float, 4>*>(&sums);
+    FOVEAL_UNROLL
+    for (u32 i = 0; i < sizeof(sums) / 16; i += kThreads) pieces[i + threadIdx.x] = {};
+  }
+};
+
+}  // namespace foveal::support

@@ -1,0 +1,85 @@
+// Tiles in registers, as the tensor cores lay them out. A warp holds 16 rows. Each quad of lanes holds two of
+// them, 8 apart, and each lane of the quad holds two adjacent columns out of every eight.
+#pragma once
+
+#include "kernels/ptx/numbers.cuh"
+
+namespace foveal {
+
+inline constexpr int kWarpRows = 16;
+
+/// The upper of this thread's two rows, within its warp's 16.
+FOVEAL_DEVICE int row_in_warp() { return ptx::lane() / 4; }
+FOVEAL_DEVICE int lane_in_quad() { return ptx::lane() % 4; }
+
+FOVEAL_DEVICE float quad_max(float value) {
+  value = ptx::max(value, ptx::exchange(value, 1));
+  return ptx::max(value, ptx::exchange(value, 2));
+}
+
+FOVEAL_DEVICE float quad_sum(float value) {
+  value += ptx::exchange(value, 1);
+  return value + ptx::exchange(value, 2);
+}
+
+/// The column of a thread's element number `slot` in either of its rows.
+FOVEAL_DEVICE int column_of(int slot) { return slot / 2 * 8 + 2 * lane_in_quad() + slot % 2; }
+
+/// An fp32 tile: the result of a product.
+template <int kColumns>
+struct Accumulator {
+  /// A thread's elements in each of its two rows.
+  static constexpr int kSlots = kColumns / 4;
+
+  float values[2 * kSlots];
+
+  FOVEAL_DEVICE float& operator()(int half, int slot) { return values[slot / 2 * 4 + half * 2 + slot % 2]; }
+  FOVEAL_DEVICE float operator()(int half, int slot) const {
+    return values[slot / 2 * 4 + half * 2 + slot % 2];
+  }
+
+  /// Calls visit(element, half, slot); half 1 is the lower row.
+  template <class Visit>
+  FOVEAL_DEVICE void for_each(Visit visit) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * kSlots; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  FOVEAL_DEVICE void scale_rows(const float (&factors)[2]) {
+    for_each([&](float& value, int half, int /*slot*/) { value *= factors[half]; });
+  }
+
+  FOVEAL_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
+};
+
+/// A 16-bit tile: the left operand of a product, in blocks of 16 columns.
+template <class Element, int kColumns>
+struct Operand {
+  static constexpr int kBlocks = kColumns / 16;
+
+  u32 blocks[kBlocks][4];
+};
+
+/// The two layouts agree, so one product's result feeds the next without leaving its thread.
+template <class Element, int kColumns>
+FOVEAL_DEVICE Operand<Element, kColumns> to_operand(const Accumulator<kColumns>& tile) {
+  Operand<Element, kColumns> operand;
+  FOVEAL_UNROLL
+  for (int i = 0; i < kColumns / 4; ++i) {
+    operand.blocks[i / 4][i % 4] = ptx::pack<Element>(tile.values[2 * i], tile.values[2 * i + 1]);
+  }
+  return operand;
+}
+
+/// Bit `slot` is set if that element's column lies in `columns`.
+template <int kColumns>
+FOVEAL_DEVICE u32 slots_within(Interval columns) {
+  static_assert(Accumulator<kColumns>::kSlots <= 32);
+  const auto slots_before = [](int column) {
+    const int distance = clamped(column - 2 * lane_in_quad(), 0, kColumns);
+    return ptx::low_bits(distance / 8 * 2 + lesser(distance % 8, 2));
+  };
+  return slots_before(columns.end) & ~slots_before(columns.begin);
+}
+
+}  // namespace foveal
