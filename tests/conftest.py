@@ -1,0 +1,57 @@
+import os
+import zlib
+
+import pytest
+import torch
+
+import foveal
+from support.backends import CPU, SM90
+
+GPU_TIMEOUT_SECONDS = 60
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `backend`, and does not choose its own with `on`, runs on every back end."""
+    chosen = any(mark.args[0] == "backend" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "backend" in metafunc.fixturenames and not chosen:
+        backends = [pytest.param(CPU, id="cpu"), pytest.param(SM90, id="sm90", marks=pytest.mark.gpu)]
+        metafunc.parametrize("backend", backends, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(0) == (9, 0)
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))
+            if not has_hopper:
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture
+def backend(request):
+    with foveal.use_backend(request.param.name):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _indices_unchecked_by_default(monkeypatch):
+    monkeypatch.delenv("FOVEAL_CHECK", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _contain_gpu_faults(request, tmp_path_factory):
+    """A kernel fault ruins its process for every later test, so a parallel worker exits and is replaced."""
+    if not (request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ):
+        yield
+        return
+    # xdist hands a dead worker's test to another worker, which it would end in the same way.
+    started = tmp_path_factory.getbasetemp().parent / f"started-{zlib.crc32(request.node.nodeid.encode())}"
+    if started.exists():
+        pytest.fail("a kernel of this test hung or faulted", pytrace=False)
+    started.touch()
+    yield
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        os._exit(1)
+    started.unlink()

@@ -1,0 +1,1 @@
+"""What the tests share: the reference, the accuracy rule, and ways to build and run a call."""

@@ -1,0 +1,41 @@
+"""Running a case through the private forward and backward."""
+
+import re
+
+import torch
+
+from foveal import _explicit
+from support.cases import FORWARD, GRADIENTS, poisoned_allocations
+
+
+def both_passes(case, *, saved="stats", out=None, grads=None, grad_dtype=None, **shared):
+    options = case.options | shared
+    with poisoned_allocations():
+        out, lse, stats = _explicit.forward(*case.inputs, out=out, **options)
+        options.pop("out_dtype", None)
+        options[saved] = {"stats": stats, "lse": lse}[saved]
+        grads = _explicit.backward(
+            case.grad_out,
+            *case.inputs,
+            out,
+            grad_lse=case.grad_lse,
+            grads=grads,
+            grad_dtype=grad_dtype,
+            **options,
+        )
+    return dict(zip(FORWARD + GRADIENTS, (out, lse, *grads), strict=True))
+
+
+def workspace_bytes(case):
+    """The least that both passes accept, which their refusals of less give away."""
+    size = 0
+    while True:
+        try:
+            both_passes(case, workspace=torch.empty(size, dtype=torch.uint8, device=case.q.device))
+        except ValueError as refusal:
+            needed = re.search(rf"workspace has {size} bytes, but this call needs (\d+)", str(refusal))
+            if not needed:
+                raise
+            size = int(needed[1])
+        else:
+            return size

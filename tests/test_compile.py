@@ -1,0 +1,124 @@
+"""torch.compile with no graph break, and the operators that carry a compiled call."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import foveal
+from support.accuracy import Expected
+from support.backends import BF16, CPU, FP32, SM90_TILINGS, cpu_only, on
+from support.cases import differentiate
+from support.strides import STRIDES
+
+pytestmark = pytest.mark.slow
+
+KINDS = {
+    "dense": lambda backend, n: backend.case(
+        (2, n), (2, n + 7), heads=(4, 2), causal=True, lse_gradient=True
+    ),
+    "packed": lambda backend, n: backend.packed([n, 0, 9], [5, 8, 2 * n], window=(30, 2), max_seqlen_q=n),
+    "padded": lambda backend, n: backend.case(
+        (2, n), (2, n + 7), seqlens_q=[n, 3], seqlens_k=[9, n], starts_k=[2, 7], align=[0, 5], causal=True
+    ),
+    "diagonal": lambda backend, n: backend.case(
+        (2, n), (2, n + 7), align=n // 2, window=(n // 3, None), scale=0.2
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    yield
+    torch.compiler.reset()
+
+
+def check_compiled(attend, cases):
+    """The first case compiles, and the others must reuse its code."""
+    for index, case in enumerate(cases):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            results = differentiate(case, attend)
+        Expected(case).check(results)
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", KINDS)
+def test_dynamic_lengths_compile_once(backend, kind):
+    attend = torch.compile(foveal.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    check_compiled(attend, [KINDS[kind](backend, length) for length in (70, 131, 45)])
+
+
+@pytest.mark.timeout(240)
+def test_inductor(backend):
+    def attend(q, k, v, **options):
+        # Inductor chooses the layouts on both sides of the call, and trusts the strides declared for it.
+        out, lse = foveal.attention(-q.transpose(1, 2).contiguous().transpose(1, 2), -k, v * 2, **options)
+        return out / 2, lse
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True)
+    check_compiled(compiled, [KINDS["padded"](backend, length) for length in (70, 131)])
+
+
+@cpu_only
+def test_autocast_checkpointing_and_use_backend_inside_a_compiled_function(backend):
+    def attend(*inputs, **options):
+        with torch.autocast("cpu", BF16), foveal.use_backend("cpu"):
+            return torch.utils.checkpoint.checkpoint(
+                foveal.attention, *inputs, use_reentrant=False, **options
+            )
+
+    case = KINDS["dense"](backend.but(dtype=BF16), 70)
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    results = differentiate(case.but(q=case.q.float()), compiled)
+    assert results["out"].dtype == BF16
+    Expected(case).check(results)
+
+
+@cpu_only
+def test_a_compiled_call_still_names_a_bad_index(backend):
+    case = backend.case((2, 9), (2, 9), seqlens_k=[9, 10])
+    with pytest.raises(ValueError, match=r"seqlens_k\[1\] is 10"):
+        torch.compile(foveal.attention, fullgraph=True, backend="aot_eager")(*case.inputs, **case.options)
+
+
+class OperatorCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "foveal":
+            self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))
+
+
+def check_operators(case):
+    with OperatorCalls() as recorded:
+        results = differentiate(case)
+    Expected(case).check(results)
+    forward, backward = recorded.calls
+    for (operator, args), differentiable in ((forward, 3), (backward, 0)):
+        args = [
+            arg.detach().requires_grad_(at < differentiable) if isinstance(arg, torch.Tensor) else arg
+            for at, arg in enumerate(args)
+        ]
+        torch.library.opcheck(operator, tuple(args))
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", KINDS)
+def test_opcheck(backend, kind):
+    check_operators(KINDS[kind](backend, 20))
+
+
+@on(CPU.but(dtype=BF16, value_size=40), SM90_TILINGS[3])
+def test_opcheck_with_odd_strides_and_fp32_output(backend):
+    case = backend.case((2, 20), (2, 30), heads=(4, 2), causal=True, out_dtype=FP32)
+    check_operators(case.but(q=STRIDES["heads-first"](case.q), k=STRIDES["channels-first"](case.k)))
+
+
+def test_meta_tensors_give_shapes_and_dtypes():
+    q, k, v = (
+        torch.empty(2, 9, heads, size, dtype=BF16, device="meta") for heads, size in ((4, 8), (2, 8), (2, 5))
+    )
+    out, lse = foveal.attention(q, k, v, return_lse=True)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == ((2, 9, 4, 5), BF16, (2, 4, 9), FP32)

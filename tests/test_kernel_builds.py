@@ -1,0 +1,144 @@
+"""Hopper kernels compile, and the compiler has not quietly made them slow. No GPU is needed."""
+
+import re
+
+import pytest
+import torch
+from cuda.bindings import nvrtc
+
+from foveal import _explicit
+from support.backends import BF16, FP16, FP32
+
+# ptxas reports lost asynchrony as mere information.
+SERIALISED = re.compile(r"Potential Performance Loss|is injected|\bC75\d\d\b")
+SPILLS = re.compile(r"(\d+) bytes spill (?:stores|loads)")
+
+
+def serialised(log):
+    return [line for line in log.splitlines() if SERIALISED.search(line)]
+
+
+def spilled_bytes(log):
+    counts = SPILLS.findall(log)
+    assert counts, f"the compiler's log says nothing of spills:\n{log}"
+    return sum(map(int, counts))
+
+
+def call(rows, heads, head_size, value_size=None, dtype=BF16, **options):
+    """Rows are (B, S), or (total,) for 16 packed sequences."""
+    if len(rows) == 1:
+        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.empty(17, dtype=torch.int32))
+    shapes = [(heads[0], head_size), (heads[1], head_size), (heads[1], value_size or head_size)]
+    return [(*rows, *shape) for shape in shapes], dtype, options
+
+
+def compile_both_passes(shapes, dtype, options):
+    tensors = [torch.empty(shape, dtype=dtype) for shape in shapes]
+    kernels = []
+    for backward in (False, True):
+        of_pass = _explicit.compile_kernels(*tensors, backward=backward, **options)
+        assert of_pass
+        kernels += of_pass
+    return kernels
+
+
+def assert_none(faults):
+    __tracebackhide__ = True
+    assert not faults, "\n".join(f"{kernel.source}\n{kernel.log}" for kernel in faults)
+
+
+BENCHMARKED = {
+    **{
+        f"s{length}-d{size}-{'causal' if causal else 'full'}": call(
+            (16384 // length, length), (2048 // size,) * 2, size, causal=causal
+        )
+        for size in (64, 128, 256)
+        for length in (1024, 4096, 16384)
+        for causal in (False, True)
+    },
+    "grouped": call((2, 8192), (32, 8), 128, causal=True),
+    "short": call((256, 197), (12, 12), 64),
+    "window": call((1, 16384), (16, 16), 128, causal=True, window=(1023, 0)),
+    "packed": call((32768,), (16, 16), 128, causal=True),
+    "packed-short": call((32768,), (16, 16), 128, causal=True, max_seqlen_q=1400, max_seqlen_k=1400),
+    "deterministic": call((4, 4096), (16, 16), 128, causal=True, deterministic=True),
+}
+OTHERS = {
+    "d16-fp16": call((2, 300), (2, 2), 16, dtype=FP16),
+    "d33-deterministic": call((2, 300), (2, 1), 33, deterministic=True),
+    "d64-negative-scale": call((2, 300), (2, 2), 64, scale=-1.0),
+    "d80-packed": call((600,), (2, 2), 80, causal=True),
+    "d96-fp32-output": call((2, 300), (2, 2), 96, out_dtype=FP32),
+    "d160-fp16": call((2, 300), (2, 2), 160, dtype=FP16),
+    "d192v128": call((2, 300), (2, 2), 192, 128, causal=True),
+    "d64v256": call((2, 300), (2, 2), 64, 256),
+    "d224": call((2, 300), (2, 2), 224),
+    "d256-deterministic": call((2, 300), (2, 2), 256, deterministic=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_benchmarked_kernels_neither_spill_nor_serialise(name):
+    kernels = compile_both_passes(*BENCHMARKED[name])
+    assert_none([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_kernels_do_not_serialise(name):
+    assert_none([kernel for kernel in compile_both_passes(*OTHERS[name]) if serialised(kernel.log)])
+
+
+@pytest.mark.slow
+def test_lengths_and_batch_sizes_choose_among_few_kernels():
+    sources = {
+        kernel.source
+        for batch in (1, 3, 70)
+        for length in (1, 77, 640, 1000, 5001)
+        for kernel in compile_both_passes(*call((batch, length), (2, 2), 64, causal=True))
+    }
+    of_one_call = compile_both_passes(*call((1, 640), (2, 2), 64, causal=True))
+    assert len(sources) <= 2 * len(of_one_call)
+
+
+PRODUCT_IN_FLIGHT = r"""
+extern "C" __global__ void kernel(float* out, unsigned long long a, unsigned long long b) {
+  float d[4] = {};
+  asm volatile("wgmma.fence.sync.aligned;");
+  asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %5, 1, 1, 1, 0, 0;"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(a), "l"(b));
+  asm volatile("wgmma.commit_group.sync.aligned;");
+  BEFORE_THE_WAIT
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]));
+  out[threadIdx.x] = d[0] + d[1] + d[2] + d[3];
+}
+"""
+TOO_MANY_LIVE_VALUES = r"""
+extern "C" __global__ void __launch_bounds__(1024, 2) kernel(volatile float* data) {
+  float values[100];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) values[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) data[i] = values[99 - i];
+}
+"""
+
+
+def compiler_log(source):
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    options = [b"--gpu-architecture=sm_90a", b"--ptxas-options=--verbose"]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    return log.decode()
+
+
+@pytest.mark.slow
+def test_the_detectors_detect():
+    sound = compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", ""))
+    assert (serialised(sound), spilled_bytes(sound)) == ([], 0)
+    assert serialised(compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", "out[999] = d[0];")))
+    assert spilled_bytes(compiler_log(TOO_MANY_LIVE_VALUES)) > 0

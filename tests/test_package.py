@@ -1,0 +1,60 @@
+"""What is settled once for a whole process: imports and the CPU's instruction set."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import foveal
+
+INSTRUCTION_SETS = ["baseline", "avx2", "avx512"]
+PRINT_INSTRUCTION_SET = "from foveal import _native; print(_native.cpu_instruction_set())"
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        env=os.environ | environment,
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_the_public_names():
+    assert sorted(foveal.__all__) == ["__version__", "attention", "explain", "use_backend"]
+    assert all(getattr(foveal, name) for name in foveal.__all__)
+
+
+def test_import_needs_no_torch():
+    result = python("-c", "import sys; sys.modules['torch'] = None; import foveal; print(foveal.__version__)")
+    assert (result.stdout.strip(), result.stderr) == (foveal.__version__, "")
+
+
+def test_import_leaves_torch_and_the_cuda_libraries_unloaded():
+    result = python("-c", "import foveal; print(open('/proc/self/maps').read())")
+    assert "_native" in result.stdout
+    assert [name for name in ("libtorch", "libcuda", "libnvrtc") if name in result.stdout] == []
+
+
+def test_an_unknown_instruction_set_is_refused():
+    result = python("-c", PRINT_INSTRUCTION_SET, FOVEAL_CPU_ISA="sse9")
+    assert "ValueError: FOVEAL_CPU_ISA is 'sse9'" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_each_instruction_set(name):
+    best = python("-c", PRINT_INSTRUCTION_SET, FOVEAL_CPU_ISA="").stdout.strip()
+    if INSTRUCTION_SETS.index(name) > INSTRUCTION_SETS.index(best):
+        pytest.skip(f"this CPU has no {name}")
+    assert python("-c", PRINT_INSTRUCTION_SET, FOVEAL_CPU_ISA=name).stdout.strip() == name
+    # The rest of the suite already runs on the one in use.
+    if name != foveal._native.cpu_instruction_set():
+        files = [f"tests/test_{topic}.py" for topic in ("accuracy", "extreme_scores", "properties")]
+        options = ["-q", "-x", "-m", "not gpu and not slow", "-p", "no:cacheprovider"]
+        result = python("-m", "pytest", *options, *files, FOVEAL_CPU_ISA=name)
+        assert result.returncode == 0, result.stdout

@@ -1,0 +1,112 @@
+"""Drawn combinations of features, shapes and strides. The draws are the same on every run."""
+
+import zlib
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, on
+from support.cases import check
+from support.strides import STRIDES
+
+# On a GPU, these would each cost a compile.
+CPU_ONLY_CHOICES = st.fixed_dictionaries(
+    {
+        "dtype": st.sampled_from([FP32, FP16, BF16]),
+        "head_size": st.integers(1, 80),
+        "value_size": st.none() | st.integers(1, 80),
+        "deterministic": st.booleans(),
+    }
+)
+LENGTHS = (
+    st.integers(0, 9)
+    | st.integers(10, 300)
+    | st.builds(int.__add__, st.sampled_from([32, 64, 128, 192, 256]), st.integers(-1, 1))
+)
+DIAGONALS = st.integers(-200, 200)
+WINDOW_SIDES = st.none() | st.integers(0, 200)
+
+
+@st.composite
+def sides(draw, side, batch):
+    """The row axes and index lists of one side."""
+    lengths = draw(st.lists(LENGTHS, min_size=batch, max_size=batch))
+    packed, cut_short = draw(st.booleans()), draw(st.booleans())
+    left_padded = side == "k" and draw(st.booleans())
+    gaps = st.lists(st.integers(0, 70), min_size=batch, max_size=batch)
+    starts = draw(gaps) if left_padded else [0] * batch
+    tails = draw(gaps) if cut_short else [0] * batch
+    slots = [sum(parts) for parts in zip(starts, lengths, tails, strict=True)]
+
+    indices = {f"seqlens_{side}": lengths} if cut_short else {}
+    if left_padded:
+        indices["starts_k"] = starts
+    if not packed:
+        return (batch, max(slots)), indices
+    before, after = draw(st.tuples(st.integers(0, 40), st.integers(0, 40)))
+    indices[f"cu_seqlens_{side}"] = [before + sum(slots[:count]) for count in range(batch + 1)]
+    return (before + sum(slots) + after,), indices
+
+
+@st.composite
+def cases(draw, backend):
+    scales = st.none() | st.floats(0.01, 0.5)
+    out_dtype = None
+    if not backend.is_gpu:
+        backend = backend.but(**draw(CPU_ONLY_CHOICES))
+        scales |= st.floats(-0.5, 0)
+        out_dtype = draw(st.sampled_from([None, FP32]))
+
+    batch, key_heads, group = (draw(st.integers(1, most)) for most in (4, 2, 3))
+    query_rows, query_indices = draw(sides("q", batch))
+    key_rows, key_indices = draw(sides("k", batch))
+    per_sequence = st.lists(DIAGONALS, min_size=batch, max_size=batch)
+    options = {
+        "scale": draw(scales),
+        "causal": draw(st.booleans()),
+        "window": draw(st.none() | st.tuples(WINDOW_SIDES, WINDOW_SIDES)),
+        "align": draw(st.sampled_from(["bottom_right", "top_left"]) | DIAGONALS | per_sequence),
+        "max_seqlen_q": draw(st.none() | LENGTHS),
+        "max_seqlen_k": draw(st.none() | LENGTHS),
+        "out_dtype": out_dtype,
+        **query_indices,
+        **key_indices,
+    }
+    for name, value in options.items():
+        if isinstance(value, list):
+            options[name] = backend.indices(value, draw(st.sampled_from([torch.int32, torch.int64])))
+
+    heads = (key_heads * group, key_heads)
+    case = backend.case(query_rows, key_rows, heads, lse_gradient=draw(st.booleans()), **options)
+    case = case.with_padding(torch.nan)
+    strides = draw(
+        st.dictionaries(st.sampled_from(["q", "k", "v", "grad_out"]), st.sampled_from(list(STRIDES)))
+    )
+    return case.but(**{name: STRIDES[kind](getattr(case, name)) for name, kind in strides.items()})
+
+
+@on(
+    CPU,
+    *SM90_TILINGS,
+    SM90.but(dtype=BF16, head_size=192, value_size=128),
+    SM90.but(dtype=BF16, head_size=33),
+)
+@pytest.mark.parametrize("part", range(2))
+def test_any_combination(backend, part):
+    @seed(zlib.crc32(f"{backend} {part}".encode()))
+    @settings(
+        max_examples=12 if backend.is_gpu else 80,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        # Shrinking takes hundreds of calls, and the failure already describes its case.
+        phases=[Phase.generate] if backend.is_gpu else [Phase.generate, Phase.shrink],
+    )
+    @given(cases(backend))
+    def holds(case):
+        check(case)
+
+    holds()

@@ -1,0 +1,126 @@
+"""An option is applied or refused, and a refusal names the argument, what it was and what would do."""
+
+import re
+
+import pytest
+import torch
+
+import foveal
+from support.backends import FP32, gpu_only
+
+
+def zeros(*shape, dtype=None):
+    """Stands for a tensor on q's device, by default in q's dtype."""
+    return lambda q: q.new_zeros(shape, dtype=dtype)
+
+
+def indices(*shape):
+    return zeros(*shape, dtype=torch.int32)
+
+
+# Changes to a good call with q [2,5,4,8] and k, v [2,7,2,8], and words that the message must hold.
+WRONG_VALUES = {
+    "q-rank-2": ({"q": zeros(5, 8)}, ["q", "[5, 8]", "H, D]"]),
+    "q-rank-3": ({"q": zeros(5, 4, 8)}, ["q", "[5, 4, 8]", "cu_seqlens_q"]),
+    "k-rank-5": ({"k": zeros(1, 2, 7, 2, 8)}, ["k", "[1, 2, 7, 2, 8]", "4 axes"]),
+    "batch": ({"k": zeros(3, 7, 2, 8)}, ["k", "[3, 7, 2, 8]", "[2, 7, 2, 8]"]),
+    "batch-of-one": ({"k": zeros(1, 7, 2, 8), "v": zeros(1, 7, 2, 8)}, ["k", "[1, 7, 2, 8]", "[2, 7, 2, 8]"]),
+    "empty-but-inconsistent": ({"q": zeros(0, 5, 4, 8)}, ["k", "[2, 7, 2, 8]", "[0, 7, 2, 8]"]),
+    "no-keys-but-values": ({"k": zeros(2, 0, 2, 8)}, ["v", "[2, 7, 2, 8]", "[2, 0, 2, 8]"]),
+    "value-rows": ({"v": zeros(2, 6, 2, 8)}, ["v", "[2, 6, 2, 8]", "[2, 7, 2, 8]"]),
+    "value-heads": ({"v": zeros(2, 7, 4, 8)}, ["v", "[2, 7, 4, 8]", "[2, 7, 2, 8]"]),
+    "head-sizes-differ": ({"k": zeros(2, 7, 2, 16)}, ["k", "[2, 7, 2, 16]", "[2, 7, 2, 8]"]),
+    "heads-do-not-divide": ({"q": zeros(2, 5, 3, 8)}, ["q", "3 heads", "multiple", "2 heads"]),
+    "no-key-heads": ({"k": zeros(2, 7, 0, 8), "v": zeros(2, 7, 0, 8)}, ["q", "4 heads", "0 heads"]),
+    "head-size-257": ({"q": zeros(2, 5, 4, 257), "k": zeros(2, 7, 2, 257)}, ["q", "257", "256"]),
+    "head-size-0": ({"q": zeros(2, 5, 4, 0), "k": zeros(2, 7, 2, 0)}, ["q", "head size", "1 to 256"]),
+    "value-size-264": ({"v": zeros(2, 7, 2, 264)}, ["v", "264", "256"]),
+    "k-on-meta": ({"k": lambda q: q.new_zeros(2, 7, 2, 8, device="meta")}, ["k", "meta"]),
+    "scale-nan": ({"scale": float("nan")}, ["scale", "nan", "finite"]),
+    "scale-beyond-fp32": ({"scale": 1e39}, ["scale", "finite"]),
+    "window-negative-left": ({"window": (-1, 0)}, ["window", "-1", "at least 0"]),
+    "window-negative-right": ({"window": (None, -1), "causal": True}, ["window", "-1", "at least 0"]),
+    "align-unknown": ({"align": "left"}, ["align", "left", "bottom_right", "top_left"]),
+    "align-length": ({"align": indices(3)}, ["align", "[3]", "[2]"]),
+    "negative-hint": ({"max_seqlen_k": -1}, ["max_seqlen_k", "-1", "at least 0"]),
+    "seqlens-length": ({"seqlens_q": indices(3)}, ["seqlens_q", "[3]", "[2]"]),
+    "seqlens-rank": ({"seqlens_k": indices(2, 1)}, ["seqlens_k", "[2, 1]", "[2]"]),
+    "starts-scalar": ({"starts_k": indices()}, ["starts_k", "[]", "[2]"]),
+    "packed-but-rank-4": ({"cu_seqlens_q": indices(3)}, ["q", "[2, 5, 4, 8]", "3 axes", "cu_seqlens_q"]),
+    "no-boundaries": ({"q": zeros(5, 4, 8), "cu_seqlens_q": indices(0)}, ["cu_seqlens_q", "[0]", "B + 1"]),
+    "boundary-count": (
+        {"k": zeros(7, 2, 8), "v": zeros(7, 2, 8), "cu_seqlens_k": indices(2)},
+        ["cu_seqlens_k", "[2]", "[3]"],
+    ),
+}
+WRONG_TYPES = {
+    "q-list": ({"q": [1.0]}, ["q", "list", "Tensor"]),
+    "v-none": ({"v": None}, ["v", "None", "Tensor"]),
+    "k-sparse": ({"k": lambda q: q.new_zeros(2, 7, 2, 8).to_sparse()}, ["k", "sparse", "strided"]),
+    "q-float64": ({"q": zeros(2, 5, 4, 8, dtype=torch.float64)}, ["q", "float64", "bfloat16"]),
+    "q-int32": ({"q": indices(2, 5, 4, 8)}, ["q", "int32", "bfloat16"]),
+    "v-other-dtype": ({"v": zeros(2, 7, 2, 8, dtype=torch.bfloat16)}, ["v", "bfloat16", "like q"]),
+    "out-dtype-narrow": ({"out_dtype": torch.bfloat16}, ["out_dtype", "bfloat16", "float32"]),
+    "out-dtype-text": ({"out_dtype": "float32"}, ["out_dtype", "'float32'", "torch.float32"]),
+    "seqlens-float": ({"seqlens_k": zeros(2, dtype=FP32)}, ["seqlens_k", "float32", "int32", "int64"]),
+    "seqlens-int16": ({"seqlens_q": zeros(2, dtype=torch.int16)}, ["seqlens_q", "int16", "int32", "int64"]),
+    "seqlens-list": ({"seqlens_k": [7, 7]}, ["seqlens_k", "list", "Tensor"]),
+    "scale-text": ({"scale": "1"}, ["scale"]),
+    "scale-tensor": ({"scale": zeros()}, ["scale"]),
+    "window-number": ({"window": 3}, ["window", "(left, right)"]),
+    "window-triple": ({"window": (1, 2, 3)}, ["window", "(left, right)"]),
+    "window-float": ({"window": (1.5, 0)}, ["window", "int"]),
+    "align-float": ({"align": 1.5}, ["align", "int"]),
+    "causal-text": ({"causal": "no"}, ["causal"]),
+    "hint-float": ({"max_seqlen_q": 5.5}, ["max_seqlen_q", "int"]),
+    "unknown-option": ({"is_causal": True}, ["is_causal"]),
+}
+
+
+def assert_refused(backend, changes, error, words):
+    q, k, v = backend.but(head_size=8).case((2, 5), (2, 7), heads=(4, 2)).inputs
+    for call, needs_gradient in (
+        (foveal.attention, False),
+        (foveal.attention, True),
+        (foveal.explain, False),
+    ):
+        arguments = {"q": q.requires_grad_(needs_gradient), "k": k, "v": v}
+        arguments |= {name: value(q) if callable(value) else value for name, value in changes.items()}
+        with pytest.raises(error) as refusal:
+            call(**arguments)
+        missing = [word for word in words if not re.search(rf"(?<!\w){re.escape(word)}", str(refusal.value))]
+        assert missing == [], str(refusal.value)
+
+
+@pytest.mark.parametrize("name", WRONG_VALUES)
+def test_wrong_values(backend, name):
+    changes, words = WRONG_VALUES[name]
+    assert_refused(backend, changes, ValueError, words)
+
+
+@pytest.mark.parametrize("name", WRONG_TYPES)
+def test_wrong_types(backend, name):
+    changes, words = WRONG_TYPES[name]
+    assert_refused(backend, changes, TypeError, words)
+
+
+@gpu_only
+def test_fp32_on_a_gpu(backend):
+    changes = dict.fromkeys("qkv", zeros(2, 7, 2, 8, dtype=FP32))
+    assert_refused(backend, changes, TypeError, ["q", "float32", "bfloat16", "GPU"])
+
+
+@gpu_only
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("v", torch.zeros(2, 7, 2, 8, dtype=torch.float16)), ("seqlens_k", torch.tensor([7, 7]))],
+    ids=["v", "seqlens_k"],
+)
+def test_tensor_left_on_the_cpu(backend, name, tensor):
+    assert_refused(backend, {name: tensor}, ValueError, [name, "cpu", "cuda:0"])
+
+
+def test_transforms_that_are_not_supported_say_so(backend):
+    q, k, v = backend.case((2, 5), (2, 7)).inputs
+    with pytest.raises(NotImplementedError, match="vmap"):
+        torch.vmap(foveal.attention)(q[None], k[None], v[None])

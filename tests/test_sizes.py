@@ -1,0 +1,144 @@
+"""No size is a cliff: not zero, not the limits of a grid, not offsets beyond 32 bits."""
+
+import pytest
+import torch
+
+import foveal
+from support.accuracy import Expected
+from support.backends import BF16, CPU, SM90, SM90_TILINGS, each_backward, on
+from support.cases import Case, check, check_same, run
+
+# These need up to 35 GB of GPU memory each, so one worker runs them in turn.
+needs_much_memory = pytest.mark.xdist_group("memory")
+each_bf16_backward = on(SM90_TILINGS[1], SM90_TILINGS[1].but(deterministic=True))
+
+
+@pytest.fixture(autouse=True)
+def _return_gpu_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def large_case(backend, shape, **options):
+    """q, k, v and grad_out are views of one buffer, one entry of the first axis apart."""
+    generator = torch.Generator(backend.device).manual_seed(0)
+    count = shape[0]
+    memory = torch.randn(
+        count + 3, *shape[1:], dtype=backend.dtype, device=backend.device, generator=generator
+    )
+    tensors = [memory[first : first + count] for first in range(4)]
+    return Case(*tensors, None, {"deterministic": backend.deterministic} | options)
+
+
+def check_entries(case, results, entries):
+    """Judges some batch entries by the reference for those entries alone."""
+    __tracebackhide__ = True
+    alone = case.but(**{name: getattr(case, name)[entries] for name in ("q", "k", "v", "grad_out")})
+    Expected(alone).check({name: tensor[entries] for name, tensor in results.items()})
+
+
+@each_backward
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 7), (2, 0, 150), (2, 150, 0), (2, 0, 0)])
+def test_zero_sizes(backend, batch, queries, keys, causal):
+    check(backend.case((batch, queries), (batch, keys), heads=(4, 2), causal=causal, lse_gradient=True))
+
+
+@each_backward
+def test_zero_sizes_with_index_tensors(backend):
+    check(backend.packed([], []))
+    check(backend.packed([0, 0], [0, 0]))
+    check(backend.case((0, 5), (0, 7), seqlens_q=[], seqlens_k=[]))
+
+
+@each_backward
+@pytest.mark.parametrize("key_heads", [0, 2])
+def test_no_query_heads(backend, key_heads):
+    results = run(backend.case((2, 5), (2, 7), heads=(0, key_heads)))
+    assert results["out"].shape == (2, 5, 0, backend.head_size)
+    assert results["lse"].shape == (2, 0, 5)
+    assert not results["dk"].any()
+    assert not results["dv"].any()
+
+
+@on(
+    CPU.but(head_size=2),
+    SM90.but(dtype=BF16, head_size=16),
+    SM90.but(dtype=BF16, head_size=8, deterministic=True),
+)
+@pytest.mark.parametrize("many", ["sequences", "packed-sequences", "heads", "grouped-heads"])
+@needs_much_memory
+def test_more_than_a_grid_axis_holds(backend, many):
+    count, length = 65_540, 16 if backend.is_gpu else 3
+    if many == "sequences":
+        check(backend.case((count, length), (count, length), heads=(1, 1)))
+    elif many == "packed-sequences":
+        lengths = [1 + index % length for index in range(count)]
+        check(backend.packed(lengths, lengths, heads=(1, 1), causal=True))
+    else:
+        check(backend.case((1, length), (1, length), heads=(count, count if many == "heads" else count // 4)))
+
+
+@on(CPU.but(dtype=BF16), SM90)
+@pytest.mark.parametrize("axis", range(3), ids=["batch", "rows", "heads"])
+@needs_much_memory
+def test_strides_that_reach_past_2_31_elements(backend, axis):
+    case = backend.case((3, 3), (3, 3), heads=(3, 3))
+    strides = list(case.q.stride())
+    strides[axis] = 2**30 + 1024
+    # Only the pages in use are ever touched.
+    memory = torch.empty(2**31 + 2**16, dtype=backend.dtype, device=backend.device)
+    views = {
+        name: memory.as_strided(case.q.shape, strides, 4096 * slot).copy_(getattr(case, name))
+        for slot, name in enumerate(("q", "k", "v", "grad_out"))
+    }
+    check_same(case, case.but(**views))
+
+
+@on(SM90.but(dtype=BF16, head_size=72), SM90.but(dtype=BF16, head_size=72, deterministic=True))
+@needs_much_memory
+def test_scratch_offsets_past_32_bits(backend):
+    case = large_case(backend, (28_800, 15, 16, 72))
+    check_entries(case, run(case), [0, 14_400, 28_799])
+
+
+@each_bf16_backward
+@needs_much_memory
+def test_dense_tensors_past_2_31_elements(backend):
+    case = large_case(backend, (4100, 256, 16, 128), causal=True)
+    check_entries(case, run(case), [0, 2048, 4095, 4096, 4099])
+
+
+@each_bf16_backward
+@needs_much_memory
+def test_packed_tensors_past_2_31_elements(backend):
+    dense = large_case(backend, (4200, 250, 16, 128), causal=True)
+    cuts = torch.arange(4201, dtype=torch.int32, device=backend.device) * 250
+    rows = {name: getattr(dense, name).flatten(0, 1) for name in ("q", "k", "v", "grad_out")}
+    packed = run(dense.but(**rows, cu_seqlens_q=cuts, cu_seqlens_k=cuts))
+    results = {"lse": packed.pop("lse").unflatten(1, (4200, 250)).transpose(0, 1)}
+    results |= {name: tensor.unflatten(0, (4200, 250)) for name, tensor in packed.items()}
+    check_entries(dense, results, [0, 2097, 4194, 4199])
+
+
+@each_bf16_backward
+@needs_much_memory
+def test_one_very_long_sequence(backend):
+    """Its scores would not fit in the GPU. Only the last rows get a gradient, so they decide dK and dV."""
+    length, last = 200_000, slice(-40, None)
+    case = backend.case((1, length), (1, length), heads=(1, 1), causal=True)
+    case.grad_out[:, : last.start] = 0
+    results = run(case)
+    results |= {
+        "out": results["out"][:, last],
+        "lse": results["lse"][..., last],
+        "dq": results["dq"][:, last],
+    }
+    Expected(case.but(q=case.q[:, last], grad_out=case.grad_out[:, last])).check(results)
+
+
+def test_more_rows_than_the_limit_are_refused_at_once(backend):
+    case = backend.case((1, 1), (1, 1), heads=(1, 1))
+    k = case.k.expand(1, 2**31, 1, -1)
+    with pytest.raises(ValueError, match=rf"\bk\b.*{2**31}.*{2**29}"):
+        foveal.attention(case.q, k, k)

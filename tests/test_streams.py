@@ -1,0 +1,153 @@
+"""A warm call only enqueues work on the caller's stream, so it can be captured in a CUDA graph."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from support.accuracy import Expected
+from support.backends import each_gpu_backward
+from support.cases import differentiate, run
+from support.strides import STRIDES
+
+CYCLES_PER_MILLISECOND = 2_000_000
+
+each_kind = pytest.mark.parametrize("kind", ["dense", "packed", "copied"])
+
+
+def case_of_kind(backend, kind):
+    if kind == "packed":
+        return backend.packed([200, 0, 77], [150, 9, 300], heads=(4, 2), causal=True, lse_gradient=True)
+    case = backend.case((2, 200), (2, 300), heads=(4, 2), causal=True)
+    return case.but(v=STRIDES["misaligned"](case.v)) if kind == "copied" else case
+
+
+def side_stream():
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    return stream
+
+
+def captured(case):
+    with torch.cuda.stream(side_stream()):
+        differentiate(case)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = differentiate(case)
+    return graph, results
+
+
+@each_gpu_backward
+@each_kind
+def test_runs_on_the_callers_stream(backend, kind):
+    case = case_of_kind(backend, kind)
+    with torch.cuda.stream(side_stream()):
+        # Compiling, or the allocator's first use of this stream, would outlast the delay.
+        run(case)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(50 * CYCLES_PER_MILLISECOND)
+        for tensor in (case.q, case.v, case.grad_out):
+            tensor.neg_()
+        if kind == "packed":
+            case.options["cu_seqlens_q"][1:3] -= 70
+        results = run(case)
+    torch.cuda.synchronize()
+    Expected(case).check(results)
+
+
+@each_gpu_backward
+def test_a_warm_call_never_waits_for_the_gpu(backend):
+    cases = [case_of_kind(backend, kind) for kind in ("dense", "packed", "copied")]
+    for case in cases:
+        differentiate(case)
+    torch.cuda._sleep(500 * CYCLES_PER_MILLISECOND)
+    awake = torch.cuda.Event()
+    awake.record()
+    for case in cases:
+        differentiate(case)
+    assert not awake.query()
+
+
+@each_gpu_backward
+def test_calls_on_several_streams_share_no_state(backend):
+    cases = [
+        backend.packed([900, 130 * seed, 300], [900, 70, 500], heads=(8, 8), seed=seed) for seed in range(3)
+    ]
+    run(cases[0])
+    streams = [side_stream() for _ in cases]
+    results = []
+    for case, stream in list(zip(cases, streams, strict=True)) * 2:
+        with torch.cuda.stream(stream):
+            results.append(run(case))
+    torch.cuda.synchronize()
+    for case, result in zip(cases * 2, results, strict=True):
+        Expected(case).check(result)
+
+
+@each_gpu_backward
+@each_kind
+def test_graph_replays_read_new_values(backend, kind):
+    case = case_of_kind(backend, kind)
+    graph, results = captured(case)
+    for _ in range(3):
+        for tensor in (*case.inputs, case.grad_out):
+            tensor.copy_(tensor.roll(1, -3))
+        for tensor in results.values():
+            tensor.fill_(torch.nan)
+        graph.replay()
+        Expected(case).check(results)
+
+
+@each_gpu_backward
+@pytest.mark.parametrize(
+    ("rows", "replays"),
+    [
+        pytest.param(
+            (700,),
+            [
+                {"cu_seqlens_q": [0, 10, 20, 30], "cu_seqlens_k": [0, 10, 20, 30]},
+                {"cu_seqlens_q": [0, 690, 690, 700], "cu_seqlens_k": [0, 600, 650, 700]},
+                {"cu_seqlens_q": [0, 0, 0, 0], "cu_seqlens_k": [0, 0, 0, 0]},
+                {"cu_seqlens_q": [0, 129, 400, 555], "cu_seqlens_k": [0, 300, 301, 690]},
+            ],
+            id="packed",
+        ),
+        pytest.param(
+            (3, 400),
+            [
+                {"seqlens_q": [1, 2, 3], "seqlens_k": [3, 2, 1], "starts_k": [0, 0, 0], "align": [0, 0, 0]},
+                {
+                    "seqlens_q": [400, 0, 131],
+                    "seqlens_k": [400, 70, 200],
+                    "starts_k": [0, 9, 200],
+                    "align": [0, 5, 70],
+                },
+                {
+                    "seqlens_q": [9, 400, 260],
+                    "seqlens_k": [0, 300, 399],
+                    "starts_k": [400, 3, 1],
+                    "align": [1, -99, 9],
+                },
+            ],
+            id="padded",
+        ),
+    ],
+)
+def test_graph_replays_read_new_lengths(backend, rows, replays):
+    """The graph is captured with the shortest lengths, and with hints that suit only those."""
+    case = backend.case(rows, rows, heads=(4, 2), causal=True, max_seqlen_q=10, max_seqlen_k=10, **replays[0])
+    graph, results = captured(case)
+    for indices in replays:
+        for name, values in indices.items():
+            case.options[name].copy_(backend.indices(values))
+        graph.replay()
+        Expected(case).check(results)
+
+
+def test_calls_from_several_threads(backend):
+    """A new thread has no current CUDA context."""
+    cases = [backend.case((2, 100 + seed), (2, 200), causal=True, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(differentiate, cases))
+    for case, result in zip(cases, results, strict=True):
+        Expected(case).check(result)
