@@ -48,7 +48,7 @@ class MakeProblem : public testing::Test {
                  .grad_k = output({2, 5, 2, 16}),
                  .grad_v = output({2, 5, 2, 8})};
     options_ = {};
-    private_ = {};
+    private_options_ = {};
   }
 
   /// With Dv = D.
@@ -56,8 +56,10 @@ class MakeProblem : public testing::Test {
     forward_ = {.q = input(q, dtype), .k = input(k, dtype), .v = input(k, dtype), .out = output(q, dtype)};
   }
 
-  [[nodiscard]] ForwardProblem forward() const { return make_problem(forward_, options_, private_); }
-  [[nodiscard]] BackwardProblem backward() const { return make_problem(backward_, options_, private_); }
+  [[nodiscard]] ForwardProblem forward() const { return make_problem(forward_, options_, private_options_); }
+  [[nodiscard]] BackwardProblem backward() const {
+    return make_problem(backward_, options_, private_options_);
+  }
 
   /// These two go back to the valid call afterwards.
   template <class Error = std::invalid_argument>
@@ -74,7 +76,7 @@ class MakeProblem : public testing::Test {
   ForwardTensors forward_{};
   BackwardTensors backward_{};
   Options options_{};
-  PrivateOptions private_{};
+  PrivateOptions private_options_{};
 
  private:
   testing::AssertionResult then_reset(const testing::AssertionResult& result) {
@@ -132,7 +134,7 @@ TEST_F(MakeProblem, PacksEitherSideAlone) {
 
 TEST_F(MakeProblem, TakesTwoBatchAxes) {
   resize({2, 3, 5, 4, 8}, {2, 3, 7, 4, 8});
-  private_.two_batch_axes = true;
+  private_options_.two_batch_axes = true;
   forward_.stats = output({2, 3, 4, 5, 2}, DType::float32);
   options_.sequences.seqlens_k = input({6}, DType::int32);
   EXPECT_EQ(forward().sequences.batch_size, 6);
@@ -152,7 +154,7 @@ TEST_F(MakeProblem, AcceptsZeroSizes) {
   resize({2, 3, 0, 8}, {2, 5, 0, 8});
   EXPECT_EQ(forward().group_size(), 1);
   resize({2, 0, 3, 4, 8}, {2, 0, 5, 2, 8});
-  private_.two_batch_axes = true;
+  private_options_.two_batch_axes = true;
   EXPECT_EQ(forward().sequences.inner_size, 1);
 }
 
@@ -264,7 +266,7 @@ TEST_F(MakeProblem, TakesEveryKindOfAlignment) {
   options_.mask.align = Corner::top_left;
   EXPECT_EQ(forward().sequences[1].diagonal, 0);
   options_.mask.align = std::int64_t{-7};
-  private_.origin = {.query = 10, .key = 1};
+  private_options_.origin = {.query = 10, .key = 1};
   EXPECT_EQ(forward().sequences[1].diagonal, 2);
   const std::array<std::int32_t, 2> diagonals{4, 6};
   options_.mask.align = TensorView::contiguous(diagonals.data(), DType::int32, {2});
@@ -286,9 +288,9 @@ TEST_F(MakeProblem, RefusesBadOptions) {
   EXPECT_TRUE(forward_refuses("window has a right side of -1"));
   options_.sequences.max_seqlen_k = -2;
   EXPECT_TRUE(forward_refuses("max_seqlen_k is -2"));
-  private_.origin.key = 8;
+  private_options_.origin.key = 8;
   EXPECT_TRUE(forward_refuses("align is bottom_right"));
-  private_.origin.head = -1;
+  private_options_.origin.head = -1;
   EXPECT_TRUE(forward_refuses("origin holds -1"));
 }
 

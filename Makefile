@@ -1,0 +1,81 @@
+# Needs g++ 12 or newer and Python 3.11 or newer with its headers; the tests also need GoogleTest.
+# Everything else is installed into $(VENV) on first use.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+CONFIGURE = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFOVEAL_BUILD_PYTHON=ON \
+  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE=$(BIN)/python \
+  -DCMAKE_PREFIX_PATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
+COMPILE = $(BIN)/cmake --build $(BUILD) -j $(JOBS) --target
+
+CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+HOST_SOURCES = $(filter %.cpp,$(CXX_FILES))
+DEVICE_SOURCES = $(filter %.cuh %.cu,$(CXX_FILES))
+DEVICE_FLAGS = -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -nocudalib -nostdinc -std=c++20 \
+  -Wno-pragma-once-outside-header -Isrc -include .ci/nvrtc_prelude.h
+# omp.h comes from g++, whose std::stable_sort calls a function that it has itself deprecated.
+HOST_FLAGS = -idirafter$(shell $(CXX) -print-file-name=include) -Wno-deprecated-declarations
+TIDY = xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {}
+
+.PHONY: build demo test test-quick test-python test-cpp test-package lint lint-python lint-host lint-device format
+.NOTPARALLEL:
+
+# The package is editable, and its extension module is built by the rule below, so that rebuilds are incremental.
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --config-settings=wheel.cmake=false --editable '.[dev]'
+	touch $@
+
+build: $(VENV)/installed
+	$(CONFIGURE)
+	$(COMPILE) _native
+	$(BIN)/cmake --install $(BUILD) --component python --prefix python
+
+demo: build
+	$(BIN)/foveal demo
+
+test: test-cpp test-package test-python
+
+test-quick: build
+	$(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
+
+test-python: build
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-cpp: $(VENV)/installed
+	$(CONFIGURE) -DFOVEAL_BUILD_TESTS=ON
+	$(COMPILE) foveal_tests
+	$(BUILD)/foveal_tests --gtest_brief=1
+
+# Builds the C++ example the way a user would, against an installed copy.
+test-package: build
+	rm -rf $(BUILD)/installed $(BUILD)/example
+	$(BIN)/cmake --install $(BUILD) --prefix $(BUILD)/installed
+	$(BIN)/cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH=$(abspath $(BUILD))/installed
+	$(BIN)/cmake --build $(BUILD)/example
+	$(BUILD)/example/causal_attention
+
+lint: lint-python lint-device lint-host
+
+lint-python: $(VENV)/installed
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+lint-host: $(VENV)/installed
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(CONFIGURE) -DFOVEAL_BUILD_TESTS=ON
+	@printf '%s\n' $(HOST_SOURCES) | $(TIDY) -p $(BUILD) $(addprefix --extra-arg=,$(HOST_FLAGS))
+
+lint-device: $(VENV)/installed
+	@printf '%s\n' $(DEVICE_SOURCES) | $(TIDY) -- $(DEVICE_FLAGS)
+
+format: $(VENV)/installed
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
