@@ -52,7 +52,7 @@ def attention(
     Index tensors are int32 or int64, on q's device.
 
     Returns:
-        out, [B, Sq, Hq, Dv] or [total_q, Hq, Dv]; with `return_lse`, the pair (out, lse), with lse in float32,
+        out, [B, Sq, Hq, Dv] or [total_q, Hq, Dv]; with `return_lse`, (out, lse), where lse is float32,
         [B, Hq, Sq] or [Hq, total_q]. Both are differentiable. A row that sees no key has out 0 and lse -inf.
 
     Raises:
@@ -97,7 +97,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         _calls.check_input(value, name)
     with_backward = q.requires_grad or k.requires_grad or v.requires_grad
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
-    passes = _calls.tensors_for_planning(*map(_autocast, (q, k, v)), out_dtype, return_lse, with_backward)
+    q, k, v = map(_autocast, (q, k, v))
+    passes = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward)
     options = _calls.with_determinism({**options, "backend": chosen_backend(q)})
     explainers = (_native.explain_forward, _native.explain_backward)
     return "\n".join(

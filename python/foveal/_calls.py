@@ -6,11 +6,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from foveal import _native
+
 # Keyword arguments by name, as src/python/options.cpp reads and checks them.
 Options: TypeAlias = dict[str, Any]
 
-_to_dlpack = torch._C._to_dlpack
 _NO_DISPATCH = Tensor.__torch_dispatch__
+
+# Only the tensors that this leaves out reach `to_capsule`.
+_native.read_directly(Tensor, "is_neg")
 
 
 def check_tensor(value: object, name: str) -> None:
@@ -23,15 +27,13 @@ def check_tensor(value: object, name: str) -> None:
 
 
 def to_capsule(value: Any, name: str) -> object:
-    if type(value) is not Tensor:
-        check_tensor(value, name)
-        if type(value).__torch_dispatch__ is not _NO_DISPATCH:
-            raise TypeError(f"{name} is a {type(value).__name__}; here it must be a plain tensor")
+    check_tensor(value, name)
+    if type(value).__torch_dispatch__ is not _NO_DISPATCH:
+        raise TypeError(f"{name} is a {type(value).__name__}; here it must be a plain tensor")
     try:
         # DLPack cannot express the negative bit.
-        return _to_dlpack(value.resolve_neg() if value.is_neg() else value)
+        return torch.to_dlpack(value.resolve_neg() if value.is_neg() else value)
     except (BufferError, RuntimeError) as error:
-        check_tensor(value, name)
         kind = TypeError if value.is_cpu or value.is_cuda else ValueError
         raise kind(
             f"{name} is a {value.dtype} tensor on {value.device} whose memory cannot be read; it must be a "
@@ -53,28 +55,31 @@ def check_result_dtype(dtype: torch.dtype | None, name: str, q: Tensor) -> None:
         raise TypeError(f"{name} is {dtype!r}; it must be q's dtype ({q.dtype}) or torch.float32")
 
 
-def new_out(q: Tensor, v: Tensor, dtype: torch.dtype | None) -> Tensor:
+def new_results(
+    q: Tensor,
+    v: Tensor,
+    out_dtype: torch.dtype | None,
+    with_lse: bool,
+    with_stats: bool,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Any, Any]:
+    """Uninitialised out (unless it is given), lse and stats, with None for those that are not wanted."""
     try:
         *batch, rows, heads, _ = q.shape
-        shape = (*batch, rows, heads, v.shape[-1])
+        value_size = v.shape[-1]
     except (AttributeError, IndexError, RuntimeError, ValueError):
         check_input(q, "q")
         check_input(v, "v")
         raise
-    if dtype is None:
-        return q.new_empty(shape)
-    check_result_dtype(dtype, "out_dtype", q)
-    return q.new_empty(shape, dtype=dtype)
-
-
-def new_lse(q: Tensor) -> Tensor:
-    *batch, rows, heads, _ = q.shape
-    return q.new_empty((*batch, heads, rows), dtype=torch.float32)
-
-
-def new_stats(q: Tensor) -> Tensor:
-    *batch, rows, heads, _ = q.shape
-    return q.new_empty((*batch, heads, rows, 2), dtype=torch.float32)
+    # PyTorch parses separate sizes much faster than a tuple of them.
+    if out is None and out_dtype is None:
+        out = q.new_empty(*batch, rows, heads, value_size)
+    elif out is None:
+        check_result_dtype(out_dtype, "out_dtype", q)
+        out = q.new_empty(*batch, rows, heads, value_size, dtype=out_dtype)
+    lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if with_lse else None
+    stats = q.new_empty(*batch, heads, rows, 2, dtype=torch.float32) if with_stats else None
+    return out, lse, stats
 
 
 def new_gradients(
@@ -94,16 +99,14 @@ def tensors_for_planning(
     """What the forward, and then any backward, would be given. Nothing is initialised."""
     for name, value in (("q", q), ("k", k), ("v", v)):
         check_input(value, name)
-    out = new_out(q, v, out_dtype)
-    lse = new_lse(q) if with_lse else None
+    out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
     if not with_backward:
-        return [(q, k, v, out, lse, None)]
-    stats = new_stats(q)
+        return [(q, k, v, out, lse, stats)]
     return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *new_gradients(q, k, v))]
 
 
 def _new_workspace(q: Tensor, size: int) -> Tensor:
-    return q.new_empty((size,), dtype=torch.uint8)
+    return q.new_empty(size, dtype=torch.uint8)
 
 
 def run(

@@ -30,17 +30,12 @@ def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
     )
 
 
-def needs_gradients(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
-
-
 def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
-    if needs_gradients(q, k, v):
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
         return _apply(q, k, v, out_dtype, return_lse, options)
-    out = _calls.new_out(q, v, out_dtype)
-    lse = _calls.new_lse(q) if return_lse else None
+    out, lse, _ = _calls.new_results(q, v, out_dtype, return_lse, False)
     _calls.run(_native.forward, (q, k, v, out, lse, None), options)
     return out if lse is None else (out, lse)
 
@@ -56,9 +51,7 @@ class FovealAttention(torch.autograd.Function):
         return_lse: bool,
         options: Options,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        out = _calls.new_out(q, v, out_dtype)
-        lse = _calls.new_lse(q) if return_lse else None
-        stats = _calls.new_stats(q)
+        out, lse, stats = _calls.new_results(q, v, out_dtype, return_lse, True)
         _calls.run(_native.forward, (q, k, v, out, lse, stats), options)
         _ops.save_for_backward(ctx, (q, k, v, out, stats), options)
         return out if lse is None else (out, lse)

@@ -32,14 +32,11 @@ def forward(
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns out, lse and stats."""
-    _calls.check_input(q, "q")
-    if out is None:
-        out = _calls.new_out(q, v, out_dtype)
-    else:
+    if out is not None:
         _check_buffer(out, "out", out_dtype, "out_dtype")
-    lse, stats = _calls.new_lse(q), _calls.new_stats(q)
-    _calls.run(_native.forward, (q, k, v, out, lse, stats), _completed(options, q), workspace)
-    return out, lse, stats
+    results = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True, out=out)
+    _calls.run(_native.forward, (q, k, v, *results), _completed(options, q), workspace)
+    return results
 
 
 def backward(

@@ -13,6 +13,7 @@ _Kernel: TypeAlias = tuple[str, str, str]
 
 version: str
 
+def read_directly(tensor_type: type, is_special: str, /) -> None: ...
 def forward(
     tensors: _Tensors,
     options: _Options,

@@ -32,7 +32,6 @@ _OPTION_TYPES = {
     "deterministic": "bool",
     "backend": "str",
 }
-TENSOR_OPTIONS = tuple(name for name, kind in _OPTION_TYPES.items() if kind == "Tensor")
 
 
 def _flatten(options: Options) -> list[Any]:
@@ -91,9 +90,19 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
 def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> None:
     """`saved` is q, k, v, out and stats. Index tensors join them, so that autograd notices a later write."""
     ctx.set_materialize_grads(False)
-    ctx.options = options = _calls.with_determinism(options).copy()
-    ctx.tensor_options = [name for name in TENSOR_OPTIONS if isinstance(options.get(name), Tensor)]
-    ctx.save_for_backward(*saved, *map(options.pop, ctx.tensor_options))
+    options = _calls.with_determinism(options)
+    kept: Options = {}
+    names: list[str] = []
+    for name, value in options.items():
+        if value is None:
+            continue
+        if issubclass(type(value), Tensor):
+            names.append(name)
+            saved += (value,)
+        else:
+            kept[name] = tuple(value) if type(value) is list else value
+    ctx.state = kept, names
+    ctx.save_for_backward(*saved)
 
 
 def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Tensor], Tensor, Options]:
@@ -101,18 +110,16 @@ def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Tensor], Tensor
     q, k, v, out, stats, *indices = ctx.saved_tensors
     if grad_out is None:
         grad_out = out.new_zeros(out.shape[-1]).expand(out.shape)
-    options = ctx.options | dict(zip(ctx.tensor_options, indices, strict=True)) if indices else ctx.options
+    options, names = ctx.state
+    if names:
+        options = options | dict(zip(names, indices, strict=True))
     return (q, k, v, out, stats), grad_out, options
-
-
-def _new_results(q: Tensor, v: Tensor, out_dtype: torch.dtype | None) -> tuple[Tensor, Tensor, Tensor]:
-    return _calls.new_out(q, v, out_dtype), _calls.new_lse(q), _calls.new_stats(q)
 
 
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *flat: Any
 ) -> tuple[Tensor, ...]:
-    results = _new_results(q, v, out_dtype)
+    results = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
     _calls.run(_native.forward, (q, k, v, *results), _unflatten(flat))
     return results
 
@@ -124,7 +131,7 @@ def _fake_forward(
     for name, value in {"k": k, "v": v, **_unflatten(flat)}.items():
         if isinstance(value, Tensor) and value.device != q.device:
             raise ValueError(f"{name} is on {value.device}; it must be on q's device ({q.device})")
-    return _new_results(q, v, out_dtype)
+    return _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
 
 
 def _backward(

@@ -152,6 +152,7 @@ void bind(nb::module_& module) {
   nb::register_exception_translator(translate_dtype_error);
 
   module.attr("version") = FOVEAL_VERSION;
+  module.def("read_directly", read_directly);
   bind_pass<ForwardTensors>(module, "forward");
   bind_pass<BackwardTensors>(module, "backward");
 

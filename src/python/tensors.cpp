@@ -1,6 +1,7 @@
 #include "python/tensors.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
@@ -13,6 +14,31 @@ namespace {
 
 using nb::dlpack::dltensor;
 using Code = nb::dlpack::dtype_code;
+
+/// DLPack's DLPackExchangeAPI of major version 1, as far as the one entry that is used here.
+struct ExchangeTable {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  const ExchangeTable* older;
+  std::array<void*, 3> owning_functions;
+  int (*describe)(void* object, dltensor* description);
+};
+
+struct DirectReader {
+  nb::handle type;
+  nb::handle is_special;
+  const ExchangeTable* table = nullptr;
+
+  /// Anything unusual is left to the capsule path, which knows what to say about it.
+  [[nodiscard]] bool read(nb::handle value, dltensor& tensor) const {
+    if (!value.type().is(type) || is_special(value).is(Py_True)) return false;
+    if (table->describe(value.ptr(), &tensor) == 0) return tensor.data != nullptr;
+    PyErr_Clear();
+    return false;
+  }
+};
+
+DirectReader direct_reader;
 
 bool holds(const dltensor& tensor, Code code, int bits) {
   return tensor.dtype.code == static_cast<std::uint8_t>(code) && tensor.dtype.bits == bits &&
@@ -50,9 +76,20 @@ void* data_of(const dltensor& tensor) { return static_cast<std::byte*>(tensor.da
 
 }  // namespace
 
-const dltensor& Tensors::borrow(nb::handle value, const char* name) {
+void read_directly(nb::handle type, const char* is_special) {
+  const auto* table = static_cast<const ExchangeTable*>(
+      nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"));
+  if (table->major_version != 1 || table->describe == nullptr) return;
+  direct_reader = {.type = type, .is_special = nb::getattr(type, is_special).release(), .table = table};
+}
+
+dltensor Tensors::borrow(nb::handle value, const char* name) {
+  if (dltensor tensor; direct_reader.read(value, tensor)) {
+    owners_.push_back(nb::borrow(value));
+    return tensor;
+  }
   // The capsule is left unconsumed, so its own destructor lets go of the tensor.
-  const nb::object& capsule = capsules_.emplace_back(to_capsule_(value, name));
+  const nb::object& capsule = owners_.emplace_back(to_capsule_(value, name));
   const auto* tensor = static_cast<const dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (tensor == nullptr) throw nb::python_error();
   const bool empty =
@@ -64,7 +101,7 @@ const dltensor& Tensors::borrow(nb::handle value, const char* name) {
 }
 
 MutableTensorView Tensors::output(nb::handle value, const char* name) {
-  const dltensor& tensor = borrow(value, name);
+  const dltensor tensor = borrow(value, name);
   MutableTensorView view{.data = data_of(tensor),
                          .dtype = dtype_of(tensor, value, name),
                          .device = device_of(tensor, value, name),
@@ -83,7 +120,7 @@ MutableTensorView Tensors::output(nb::handle value, const char* name) {
 }
 
 std::span<std::byte> Tensors::workspace(nb::handle value, Device device) {
-  const dltensor& tensor = borrow(value, "workspace");
+  const dltensor tensor = borrow(value, "workspace");
   if (!holds(tensor, Code::UInt, 8)) {
     throw DTypeError("workspace has dtype " + attribute_text(value, "dtype") + "; it must be uint8");
   }

@@ -15,11 +15,15 @@ namespace foveal::python {
 
 namespace nb = nanobind;
 
+/// Lets tensors of exactly this type skip `to_capsule`, through the type's DLPack C exchange table, unless
+/// their method named `is_special` returns true. The type must live as long as the process.
+void read_directly(nb::handle type, const char* is_special);
+
 /// Keeps the memory behind its views alive, and must itself be destroyed with the GIL held.
 class Tensors {
  public:
   /// `to_capsule(value, name)` returns a DLPack capsule, or raises an error that names the argument.
-  explicit Tensors(nb::handle to_capsule) : to_capsule_(to_capsule) { capsules_.reserve(16); }
+  explicit Tensors(nb::handle to_capsule) : to_capsule_(to_capsule) { owners_.reserve(16); }
 
   MutableTensorView output(nb::handle value, const char* name);
   TensorView input(nb::handle value, const char* name) { return output(value, name).read_only(); }
@@ -35,10 +39,10 @@ class Tensors {
   std::span<std::byte> workspace(nb::handle value, Device device);
 
  private:
-  const nb::dlpack::dltensor& borrow(nb::handle value, const char* name);
+  nb::dlpack::dltensor borrow(nb::handle value, const char* name);
 
   nb::handle to_capsule_;
-  std::vector<nb::object> capsules_;
+  std::vector<nb::object> owners_;
 };
 
 }  // namespace foveal::python
