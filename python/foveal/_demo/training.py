@@ -52,17 +52,18 @@ def train(name: str, attention: CausalAttention, recipe: Recipe, text: Tensor) -
         head_size=recipe.head_size,
         context=recipe.context,
     ).to(recipe.device)
-    passages = text.to(recipe.device).unfold(0, recipe.context + 1, 1)
-    batches = torch.randint(len(passages), (recipe.steps, recipe.batch)).to(recipe.device)
+    text = text.to(recipe.device)
+    batches = torch.randint(len(text) - recipe.context, (recipe.steps, recipe.batch, 1)).to(recipe.device)
+    offsets = torch.arange(recipe.context + 1, device=recipe.device)
     optimizer = torch.optim.AdamW(model.parameters(), recipe.learning_rate, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate_factor(step, recipe.steps))
     losses = torch.empty(recipe.steps, device=recipe.device)
 
     progress = tqdm(batches, desc=f"{name:6}", unit="step")
-    for step, batch in enumerate(progress):
+    for step, starts in enumerate(progress):
         if step == UNTIMED_STEPS:
             start = _time_when_idle(recipe.device)
-        tokens = passages[batch]
+        tokens = text[starts + offsets]
         with torch.autocast(recipe.device, torch.bfloat16, enabled=recipe.bf16):
             logits = model(tokens[:, :-1])
         loss = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())

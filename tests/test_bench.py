@@ -1,0 +1,246 @@
+import json
+import statistics
+from dataclasses import replace
+
+import pytest
+import torch
+
+from foveal._bench import command, contenders, timing
+from foveal._bench.case import PHASES, Row
+from foveal._bench.cases import CASES, dense, select
+from foveal._bench.check import Reference, WrongResultError
+from foveal._bench.contenders import CONTENDERS, bind
+from foveal._bench.host import FirstCall, WarmCall
+from foveal._bench.memory import PeakMemory
+from foveal._bench.throughput import Throughput
+from foveal._bench.workload import ragged_lengths
+from foveal._cli import main
+
+CAUSAL = replace(dense(2, 48, 4, 2, 16, causal=True), dtype=torch.float32, device="cpu")
+WORKLOADS = {
+    "full": replace(CAUSAL, causal=False),
+    "causal": CAUSAL,
+    "deterministic": replace(CAUSAL, deterministic=True),
+    "window": replace(CAUSAL, window=7),
+    "wide-window": replace(CAUSAL, window=100),
+    "packed": replace(CAUSAL, lengths=(5, 40, 17), packed=True),
+    "packed-full": replace(CAUSAL, lengths=(5, 40, 17), packed=True, causal=False),
+}
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(timing, "PAUSE_SECONDS", 0)
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path, no_pauses):
+    """Runs the command on two small cases; returns its exit status and the rows of its JSON."""
+    for name in "causal", "packed":
+        monkeypatch.setitem(CASES, f"small/{name}", Throughput(WORKLOADS[name]))
+
+    def run(*arguments):
+        status = main(["bench", *arguments, "--out", str(tmp_path)])
+        return status, json.loads((tmp_path / "bench.json").read_text())["rows"]
+
+    return run
+
+
+def ignoring_the_mask(workload):
+    return contenders._foveal(replace(workload, causal=False))
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_flops_count_the_visible_pairs(name):
+    workload = WORKLOADS[name]
+    pairs = sum(
+        not workload.causal or 0 <= query - key < (workload.window or length)
+        for length in workload.lengths
+        for query in range(length)
+        for key in range(length)
+    )
+    if name in ("causal", "deterministic"):
+        pairs -= sum(workload.lengths) / 2  # dense causal counts half the diagonal
+    assert workload.flops("fwd") == 4 * 16 * 4 * pairs
+    assert workload.flops("bwd") == 10 * 16 * 4 * pairs
+
+
+@pytest.mark.parametrize("mean", [256, 2048])
+def test_ragged_lengths_fill_the_total_and_are_exponential(mean):
+    lengths = ragged_lengths(32768, mean)
+    assert sum(lengths) == 32768
+    assert min(lengths) >= 16
+    assert statistics.mean(lengths) == pytest.approx(16 + mean, rel=0.02)
+    assert statistics.stdev(lengths) == pytest.approx(mean, rel=0.1)
+    assert lengths == ragged_lengths(32768, mean)
+
+
+def test_patterns_select_in_their_order_without_repeats():
+    assert list(select(["feature/varlen*", "dense/*-h32x8-*", "*mean256*"])) == [
+        "feature/varlen-mean256-causal",
+        "feature/varlen-mean2048-causal",
+        "dense/b2-s8192-h32x8-d128-causal",
+    ]
+    assert len(select(["dense/*"])) == 20
+
+
+def test_a_name_describes_its_workload():
+    workload = CASES["dense/b4-s4096-h8x8-d256-causal"].workload
+    assert (workload.shape(workload.heads), workload.causal) == ((4, 4096, 8, 256), True)
+    assert CASES["feature/window1024"].workload.options()["window"] == (1023, 0)
+    assert CASES["feature/varlen-mean256-causal"].workload.shape(16) == (32768, 16, 128)
+
+
+def test_without_a_gpu_the_default_is_the_cpu_group(monkeypatch):
+    monkeypatch.setattr(command, "why_no_gpu", lambda: "there is none")
+    assert command.choose_cases([]) == select(["cpu/*"])
+    with pytest.raises(ValueError, match="feature/window1024 needs a GPU, but there is none"):
+        command.choose_cases(["cpu/*", "feature/window*"])
+    monkeypatch.setattr(command, "why_no_gpu", lambda: None)
+    assert command.choose_cases([]).keys() == CASES.keys() - select(["cpu/*"]).keys()
+
+
+def test_contenders_take_turns_and_get_their_median(no_pauses):
+    order, seconds = [], iter([1] * 5 + [7] * 5 + [2] * 5 + [9] * 5 + [100] * 5 + [8] * 5)
+
+    def clock(call):
+        call()
+        return next(seconds)
+
+    calls = {name: lambda name=name: order.append(name) for name in "ab"}
+    assert timing.time_interleaved(calls, clock) == {"a": 2, "b": 8}
+    assert "".join(order) == ("a" * 6 + "b" * 6) * 3
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_foveal_passes_the_check_on_every_kind_of_workload(name, monkeypatch, no_pauses):
+    monkeypatch.setattr("foveal._bench.check.ROWS_AT_A_TIME", 20)
+    rows = list(Throughput(WORKLOADS[name]).measure(name, PHASES, []))
+    assert [(row.phase, row.failures, list(row.values)) for row in rows] == [
+        ("fwd", {}, ["foveal"]),
+        ("bwd", {}, ["foveal"]),
+    ]
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_the_check_notices_a_window_that_is_one_key_too_wide(phase):
+    workload = replace(CAUSAL, lengths=(300,), window=128, dtype=torch.bfloat16)
+    inputs = workload.inputs()
+    reference = Reference(workload, inputs)
+    reference.check(phase, bind(CONTENDERS["foveal"](workload), inputs, phase)())
+    with pytest.raises(WrongResultError, match="is off by"):
+        reference.check(phase, bind(CONTENDERS["foveal"](replace(workload, window=129)), inputs, phase)())
+
+
+@pytest.mark.parametrize(("which", "name"), [(0, "dq"), (1, "dk"), (2, "dv")])
+def test_the_check_covers_each_gradient_and_finds_nan_outside_its_samples(which, name):
+    inputs = CAUSAL.inputs()
+    reference, backward = Reference(CAUSAL, inputs), bind(CONTENDERS["sdpa"](CAUSAL), inputs, "bwd")
+    grads = backward()
+    grads[which][-1, 0, -1] += 1
+    with pytest.raises(WrongResultError, match=f"{name} of sequence 1, key head 1"):
+        reference.check("bwd", grads)
+    grads = backward()
+    grads[which][1, 0, 0, 0] = torch.nan
+    with pytest.raises(WrongResultError, match=f"{name} is not finite"):
+        reference.check("bwd", grads)
+
+
+def test_the_ratio_is_to_cudnn_or_else_to_the_best_peer():
+    values = {"foveal": 6.0, "flash": 2.0, "fa3": 12.0}
+    assert Row("", "fwd", "TFLOP/s", values | {"cudnn": 4.0}).ratio() == (1.5, "cudnn")
+    assert Row("", "fwd", "TFLOP/s", values).ratio() == (0.5, "fa3")
+    assert Row("", "fwd", "MiB", values).ratio() == (3.0, "flash")
+    assert Row("", "fwd", "ms", {"foveal": 6.0}).ratio() is None
+
+
+def test_a_run_prints_its_rows_and_writes_three_reports(bench, tmp_path, capsys):
+    status, rows = bench("small/*")
+    assert status == 0
+    assert [(row["case"], row["phase"], list(row["values"])) for row in rows] == [
+        ("small/causal", "fwd", ["foveal", "sdpa"]),
+        ("small/causal", "bwd", ["foveal", "sdpa"]),
+        ("small/packed", "fwd", ["foveal"]),
+        ("small/packed", "bwd", ["foveal"]),
+    ]
+    assert "packed sequences" in rows[2]["failures"]["sdpa"]
+    table = [line for line in (tmp_path / "bench.md").read_text().splitlines() if line.startswith("|")]
+    assert len(table) == 2 + len(rows)
+    assert f"{rows[0]['values']['foveal'] / rows[0]['values']['sdpa']:.3f} sdpa" in table[2]
+    assert "n/a" in table[4]
+    assert "\n".join(table) in capsys.readouterr().out
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_throughput_is_flops_over_seconds(bench, monkeypatch):
+    monkeypatch.setattr(
+        "foveal._bench.throughput.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6)
+    )
+    _, [row] = bench("small/causal", "--pass", "bwd", "--peers", "none")
+    assert (row["phase"], row["unit"]) == ("bwd", "GFLOP/s")
+    assert row["values"] == {"foveal": pytest.approx(CAUSAL.flops("bwd") / 1e3)}
+
+
+def test_a_wrong_peer_is_not_timed(bench, monkeypatch):
+    monkeypatch.setitem(CONTENDERS, "sdpa", ignoring_the_mask)
+    status, [row] = bench("small/causal", "--pass", "fwd")
+    assert (status, list(row["values"])) == (0, ["foveal"])
+    assert "is off by" in row["failures"]["sdpa"]
+
+
+def test_a_wrong_foveal_fails_the_run(bench, monkeypatch, capsys):
+    monkeypatch.setitem(CONTENDERS, "foveal", ignoring_the_mask)
+    status, rows = bench("small/*", "--pass", "fwd")
+    assert (status, [row["values"] for row in rows]) == (1, [{}, {}])
+    assert "error: small/packed fwd: WrongResultError" in capsys.readouterr().err
+
+
+def test_an_interrupted_run_keeps_its_rows(bench, monkeypatch, tmp_path):
+    def interrupted_when_packed(workload):
+        if workload.packed:
+            raise KeyboardInterrupt
+        return contenders._foveal(workload)
+
+    monkeypatch.setitem(CONTENDERS, "foveal", interrupted_when_packed)
+    with pytest.raises(KeyboardInterrupt):
+        bench("small/*")
+    assert [row["case"] for row in json.loads((tmp_path / "bench.json").read_text())["rows"]] == [
+        "small/causal"
+    ] * 2
+
+
+@pytest.mark.slow
+def test_first_calls_are_timed_in_other_processes():
+    forward, both = FirstCall(CAUSAL, from_disk=True).measure("first", PHASES, [])
+    assert (forward.failures, both.phase) == ({}, "fwd+bwd")
+    assert 0 < forward.values["foveal"] < both.values["foveal"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "changes", "peers"),
+    [
+        (Throughput, {}, ["cudnn", "flash", "efficient"]),
+        (Throughput, {"window": 100}, ["flash"]),
+        (Throughput, {"lengths": (30, 300), "packed": True}, ["flash"]),
+        (Throughput, {"deterministic": True}, ["flash"]),
+        (PeakMemory, {}, ["flash"]),
+        (lambda workload: WarmCall(workload, requires_grad=True), {}, ["sdpa"]),
+    ],
+    ids=["dense", "window", "packed", "deterministic", "memory", "host"],
+)
+def test_gpu_cases_run_beside_their_peers(kind, changes, peers, no_pauses):
+    rows = list(
+        kind(replace(dense(2, 256, 2, 2, 128, causal=True), **changes)).measure("small", PHASES, peers)
+    )
+    assert [(row.failures, list(row.values)) for row in rows] == [({}, ["foveal", *peers])] * 2
+    assert all(value > 0 for row in rows for value in row.values.values())
+
+
+@pytest.mark.gpu
+def test_the_device_clock_retries_a_call_that_the_gpu_waited_for(monkeypatch):
+    monkeypatch.setattr(timing, "SLEEP_CYCLES", (1, 1, 1))
+    calls = []
+    timing.device_seconds(lambda: calls.append(torch.cuda.synchronize()))
+    assert len(calls) == 3
