@@ -23,13 +23,18 @@ namespace foveal::cpu {
 namespace {
 
 void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int threads) {
-  std::vector<QueryBlock> blocks = cut_into_blocks(problem, largest_block(problem), threads);
+  std::vector<QueryBlock> blocks = cut_into_blocks(problem, threads);
   if (blocks.empty()) return;
   std::ranges::stable_sort(blocks, std::greater{}, &QueryBlock::cost);
-  // Head by head, so that the threads read the same keys at about the same time.
-  const i64 count = std::ssize(blocks);
-  parallel_for(count * problem.query_heads, blocks.front().cost, threads, [&](i64 task) {
-    kernels.forward(problem, blocks[task % count], static_cast<int>(task / count));
+  // A bundle of blocks goes head by head before the next begins. In a long sequence the threads then read the
+  // same keys at about the same time, and in short ones the heads of a row are read close together.
+  constexpr i64 kBundle = 32;
+  const i64 heads = problem.query_heads;
+  parallel_for(std::ssize(blocks) * heads, blocks.front().cost, threads, [&](i64 task) {
+    const i64 first = task / (kBundle * heads) * kBundle;
+    const i64 size = std::min<i64>(kBundle, std::ssize(blocks) - first);
+    const i64 within = task - first * heads;
+    kernels.forward(problem, blocks[first + within % size], static_cast<int>(within / size));
   });
 }
 
@@ -72,7 +77,7 @@ void join_parts(const core::BackwardProblem& problem, const Kernels& kernels,
 }
 
 void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int threads) {
-  const std::vector<QueryBlock> blocks = cut_into_blocks(problem, largest_block(problem), threads);
+  const std::vector<QueryBlock> blocks = cut_into_blocks(problem, threads);
   const std::vector<GroupPart> parts = cut_into_parts(problem, blocks, threads);
   if (parts.empty()) return;
   std::vector<std::size_t> order(parts.size());

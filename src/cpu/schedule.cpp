@@ -56,15 +56,13 @@ std::vector<QueryBlock> blocks_of_size(const core::Problem& problem, int size) {
 
 }  // namespace
 
-int largest_block(const core::ForwardProblem& problem) {
+int largest_block(const core::Problem& problem) {
   return problem.head_size + problem.value_size <= 256 ? kMaxBlockQueries : kMaxBlockQueries / 2;
 }
 
-int largest_block(const core::BackwardProblem& /*problem*/) { return kMaxBlockQueries / 2; }
-
-std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, int largest, int threads) {
+std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, int threads) {
   if (problem.query_heads == 0) return {};
-  for (int size = largest;; size /= 2) {
+  for (int size = largest_block(problem);; size /= 2) {
     std::vector<QueryBlock> blocks = blocks_of_size(problem, size);
     const double limit = cost_of(blocks) * problem.query_heads / threads * kLargestBlockShare;
     const bool even =

@@ -10,13 +10,12 @@
 
 namespace foveal::cpu {
 
-/// The most queries in a block: as many as leave its scratch in a second-level cache.
-int largest_block(const core::ForwardProblem& problem);
-int largest_block(const core::BackwardProblem& problem);
+/// The most queries in a block: more would crowd its scratch out of the second-level cache.
+int largest_block(const core::Problem& problem);
 
 /// The blocks of all sequences, in order; each stands for one task per query head. They are made smaller
-/// than `largest` where that is needed to share the work out evenly.
-std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, int largest, int threads);
+/// than the largest where that is needed to share the work out evenly.
+std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, int threads);
 
 /// A task of the backward pass: all or some of a group's work. Its steps go through the group's heads for
 /// the first block, then for the second, and so on.

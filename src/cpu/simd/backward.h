@@ -11,6 +11,7 @@
 #include "core/problem.h"
 #include "cpu/head_rows.h"
 #include "cpu/key_sums.h"
+#include "cpu/lookahead.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/lane_rules.h"
 #include "cpu/simd/multiply.h"
@@ -52,20 +53,19 @@ class Backward {
         sequence_(problem.sequences[block.batch]),
         block_(block.queries),
         head_(head),
+        key_head_(head / problem.group_size()),
         rules_(problem, sequence_, head),
+        lookahead_(problem, sequence_, key_head_),
         scratch_(thread_scratch<BackwardScratch>()) {}
 
   void run(const KeySums& sums) {
-    const int key_head = head_ / problem_.group_size();
     const int panels = Panel::count(block_);
     scratch_.grad_q.clear(panels, problem_.head_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
 
     for (TileWalk walk(rules_.mask, block_, sequence_.keys.length); walk.advance();) {
-      load_rows(key_rows(problem_.k, sequence_, key_head), walk.keys(), problem_.head_size,
-                scratch_.k.matrix());
-      load_rows(key_rows(problem_.v, sequence_, key_head), walk.keys(), problem_.value_size,
-                scratch_.v.matrix());
+      load_keys(walk.keys());
+      lookahead_.aim_at(walk.next_keys());
       for (int index = walk.panels().begin; index < walk.panels().end; ++index) {
         const Panel panel(block_, index);
         add_to_grad_q(panel, walk.keys(), walk.partial(panel));
@@ -108,8 +108,12 @@ class Backward {
     load_panel(query_rows(problem_.out, sequence_, head_), panel, channels, staging(), out);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
       Vector delta{};
-      for (int channel = 0; channel < channels; ++channel) {
-        delta = multiply_add(load(out.at(channel, lane)), load(grad.at(channel, lane)), delta);
+      for (int first = 0; first < channels; first += kLongestChain) {
+        Vector chain{};
+        for (int channel = first; channel < lesser(first + kLongestChain, channels); ++channel) {
+          chain = multiply_add(load(out.at(channel, lane)), load(grad.at(channel, lane)), chain);
+        }
+        delta += chain;
       }
       store(&scratch_.delta[panel.offset + lane], delta);
     }
@@ -144,18 +148,23 @@ class Backward {
     for (int channel = 0; channel < problem_.value_size; ++channel) *grad_out(panel).at(channel, lane) = 0;
   }
 
+  void load_keys(Interval keys) {
+    load_rows(key_rows(problem_.k, sequence_, key_head_), keys, problem_.head_size, scratch_.k.matrix());
+    load_rows(key_rows(problem_.v, sequence_, key_head_), keys, problem_.value_size, scratch_.v.matrix());
+  }
+
   /// Leaves the panel's P and dS behind for add_to_key_sums.
   void add_to_grad_q(const Panel& panel, Interval keys, bool partial) {
     multiply(Upright(scratch_.k.matrix()), q(panel),
              {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()},
-             Assign{probabilities(panel.offset)});
+             Assign{probabilities(panel.offset)}, lookahead_);
     multiply(Upright(scratch_.v.matrix()), grad_out(panel),
              {.rows = keys.size(), .depth = problem_.value_size, .columns = panel.lanes()},
-             Assign{grad_scores(panel.offset)});
+             Assign{grad_scores(panel.offset)}, lookahead_);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_gradient(panel, lane, keys, partial);
     multiply(Transposed(scratch_.k.matrix()), grad_scores(panel.offset),
-             {.rows = problem_.head_size, .depth = keys.size(), .columns = panel.lanes()},
-             Add{grad_q(panel)});
+             {.rows = problem_.head_size, .depth = keys.size(), .columns = panel.lanes()}, Add{grad_q(panel)},
+             lookahead_);
   }
 
   /// Turns dot products into P, and dP into dS, for one vector of queries.
@@ -186,10 +195,10 @@ class Backward {
     const int queries = lesser(panels.end * kPanelQueries, block_.size()) - first;
     multiply(Upright(probabilities(first)), grad_out_rows(first),
              {.rows = keys.size(), .depth = queries, .columns = problem_.value_size},
-             Add{{sums.grad_v(keys.begin), sums.pitch()}});
+             Add{{sums.grad_v(keys.begin), sums.pitch()}}, lookahead_);
     multiply(Upright(grad_scores(first)), q_rows(first),
              {.rows = keys.size(), .depth = queries, .columns = problem_.head_size},
-             Add{{sums.grad_k(keys.begin), sums.pitch()}});
+             Add{{sums.grad_k(keys.begin), sums.pitch()}}, lookahead_);
   }
 
   void store_grad_q(const Panel& panel) {
@@ -204,7 +213,9 @@ class Backward {
   rules::Sequence sequence_;
   Interval block_;
   int head_;
+  int key_head_;
   Rules rules_;
+  Lookahead lookahead_;
   BackwardScratch& scratch_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "core/problem.h"
 #include "cpu/head_rows.h"
+#include "cpu/lookahead.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/lane_rules.h"
 #include "cpu/simd/multiply.h"
@@ -42,20 +43,19 @@ class Forward {
         sequence_(problem.sequences[block.batch]),
         block_(block.queries),
         head_(head),
+        key_head_(head / problem.group_size()),
         rules_(problem, sequence_, head),
+        lookahead_(problem, sequence_, key_head_),
         scratch_(thread_scratch<ForwardScratch>()) {}
 
   void run() {
-    const int key_head = head_ / problem_.group_size();
     const int panels = Panel::count(block_);
     scratch_.out.clear(panels, problem_.value_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
 
     for (TileWalk walk(rules_.mask, block_, sequence_.keys.length); walk.advance();) {
-      load_rows(key_rows(problem_.k, sequence_, key_head), walk.keys(), problem_.head_size,
-                scratch_.k.matrix());
-      load_rows(key_rows(problem_.v, sequence_, key_head), walk.keys(), problem_.value_size,
-                scratch_.v.matrix());
+      load_keys(walk.keys());
+      lookahead_.aim_at(walk.next_keys());
       for (int index = walk.panels().begin; index < walk.panels().end; ++index) {
         const Panel panel(block_, index);
         attend(panel, walk.keys(), walk.partial(panel));
@@ -80,13 +80,19 @@ class Forward {
     std::fill_n(&scratch_.total[panel.offset], kPanelQueries, 0.F);
   }
 
+  void load_keys(Interval keys) {
+    load_rows(key_rows(problem_.k, sequence_, key_head_), keys, problem_.head_size, scratch_.k.matrix());
+    load_rows(key_rows(problem_.v, sequence_, key_head_), keys, problem_.value_size, scratch_.v.matrix());
+  }
+
   void attend(const Panel& panel, Interval keys, bool partial) {
     multiply(Upright(scratch_.k.matrix()), q(panel),
-             {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()}, Assign{weights()});
+             {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()}, Assign{weights()},
+             lookahead_);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_step(panel, lane, keys, partial);
     multiply(Transposed(scratch_.v.matrix()), weights(),
              {.rows = problem_.value_size, .depth = keys.size(), .columns = panel.lanes()},
-             RescaleAndAdd{out(panel), &scratch_.rescale[panel.offset]});
+             RescaleAndAdd{out(panel), &scratch_.rescale[panel.offset]}, lookahead_);
   }
 
   /// One step of the online softmax for one vector of queries: turns their dot products into weights.
@@ -151,7 +157,9 @@ class Forward {
   rules::Sequence sequence_;
   Interval block_;
   int head_;
+  int key_head_;
   Rules rules_;
+  Lookahead lookahead_;
   ForwardScratch& scratch_;
 };
 

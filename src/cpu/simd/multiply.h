@@ -1,6 +1,7 @@
 // The register-blocked matrix product behind all seven products of attention.
 #pragma once
 
+#include "cpu/lookahead.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
 #include "rules/portable.h"
@@ -8,12 +9,22 @@
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
+/// Deeper sums are added up from chains of this many products. One chain of 256 has twice the rounding error.
+inline constexpr int kLongestChain = 64;
+
 /// A left factor: part of a KeyRows, read one number at a time.
-template <int RowStep, int DepthStep>
+template <i64 RowStep, i64 DepthStep>
 struct Factor {
+  static constexpr i64 kRowStep = RowStep;
+  static constexpr i64 kDepthStep = DepthStep;
+
   explicit Factor(Matrix key_rows) : data(key_rows.data) {}
 
-  [[nodiscard]] float at(i64 row, i64 depth) const { return data[row * RowStep + depth * DepthStep]; }
+  [[nodiscard]] Factor after(int depth) const {
+    Factor rest = *this;
+    rest.data += depth * kDepthStep;
+    return rest;
+  }
 
   const float* data;
 };
@@ -25,16 +36,14 @@ using Transposed = Factor<1, KeyRows::kPitch>;
 struct Assign {
   Matrix result;
 
-  void operator()(int row, int column, Vector product) const { store(result.at(row, column), product); }
+  static void update(float* to, i64 /*column*/, Vector product) { store(to, product); }
 };
 
 /// result += product
 struct Add {
   Matrix result;
 
-  void operator()(int row, int column, Vector product) const {
-    store(result.at(row, column), load(result.at(row, column)) + product);
-  }
+  static void update(float* to, i64 /*column*/, Vector product) { store(to, load(to) + product); }
 };
 
 /// result = result * factors[column] + product
@@ -42,8 +51,7 @@ struct RescaleAndAdd {
   Matrix result;
   const float* factors;
 
-  void operator()(int row, int column, Vector product) const {
-    float* const to = result.at(row, column);
+  void update(float* to, i64 column, Vector product) const {
     store(to, multiply_add(load(to), load(factors + column), product));
   }
 };
@@ -57,55 +65,69 @@ struct Shape {
 
 /// The micro-kernel: Rows by Vectors sums, which stay in registers. Each is one chain of multiply_add from
 /// zero in rising depth, so its bits do not depend on the blocking.
-template <int Rows, int Vectors, class Left, class Update>
-[[gnu::always_inline]] inline void multiply_block(Left left, Matrix right, int first_row, int first_column,
-                                                  int depth, Update update) {
+template <int Rows, int Vectors, class Left, class Output>
+[[gnu::noinline]] void multiply_block(Left left, Matrix right, int depth, const Output& output, int first_row,
+                                      int first_column) {
+  const float* lefts = left.data + first_row * Left::kRowStep;
+  const float* rights = right.at(0, first_column);
   Vector sums[Rows][Vectors] = {};
 #pragma GCC unroll 2
-  for (int step = 0; step < depth; ++step) {
-#pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
-      const Vector factor = broadcast(left.at(i64{first_row} + row, step));
-#pragma GCC unroll 2
-      for (int vector = 0; vector < Vectors; ++vector) {
-        const Vector other = load(right.at(step, first_column) + i64{vector} * kLanes);
-        sums[row][vector] = multiply_add(factor, other, sums[row][vector]);
+  for (int step = 0; step < depth; ++step, lefts += Left::kDepthStep, rights += right.pitch) {
+    for (i64 row = 0; row < Rows; ++row) {
+      const Vector factor = broadcast(lefts[row * Left::kRowStep]);
+      for (i64 vector = 0; vector < Vectors; ++vector) {
+        sums[row][vector] = multiply_add(factor, load(rights + vector * kLanes), sums[row][vector]);
       }
     }
   }
-#pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row) {
-#pragma GCC unroll 2
-    for (int vector = 0; vector < Vectors; ++vector) {
-      update(first_row + row, first_column + vector * kLanes, sums[row][vector]);
+
+  const Output target = output;
+  float* to = target.result.at(first_row, first_column);
+#pragma GCC unroll 12
+  for (i64 row = 0; row < Rows; ++row, to += target.result.pitch) {
+    for (i64 vector = 0; vector < Vectors; ++vector) {
+      target.update(to + vector * kLanes, first_column + vector * kLanes, sums[row][vector]);
     }
   }
 }
 
 /// All rows of a strip of columns. That strip of `right` stays in the first-level cache meanwhile.
-template <int Vectors, class Left, class Update>
-[[gnu::noinline]] void multiply_strip(Left left, Matrix right, int column, Shape shape, Update update) {
+template <int Vectors, class Left, class Output>
+void multiply_strip(Left left, Matrix right, int column, Shape shape, const Output& output,
+                    Lookahead& lookahead) {
   // 12 sums in 16 registers, or 24 in 32. Either way there are fewer loads than multiplications.
   constexpr int kRows = kRegisters * 3 / 4 / kPanelVectors;
   int row = 0;
   // Four rows are the fewest that hide the latency of multiply_add, so 8 is better cut as 4 + 4 than 6 + 2.
   for (; shape.rows - row >= kRows && shape.rows - row != 8; row += kRows) {
-    multiply_block<kRows, Vectors>(left, right, row, column, shape.depth, update);
+    lookahead.step();
+    multiply_block<kRows, Vectors>(left, right, shape.depth, output, row, column);
   }
-  for (; shape.rows - row >= 4; row += 4) {
-    multiply_block<4, Vectors>(left, right, row, column, shape.depth, update);
-  }
-  for (; row < shape.rows; ++row) multiply_block<1, Vectors>(left, right, row, column, shape.depth, update);
+  for (; shape.rows - row >= 4; row += 4)
+    multiply_block<4, Vectors>(left, right, shape.depth, output, row, column);
+  for (; row < shape.rows; ++row) multiply_block<1, Vectors>(left, right, shape.depth, output, row, column);
 }
 
-/// Hands left * right to `update`, a vector at a time.
-template <class Left, class Update>
-void multiply(Left left, Matrix right, Shape shape, Update update) {
+template <class Left, class Output>
+void multiply_chain(Left left, Matrix right, Shape shape, const Output& output, Lookahead& lookahead) {
   int column = 0;
   for (; shape.columns - column > kLanes; column += kPanelQueries) {
-    multiply_strip<kPanelVectors>(left, right, column, shape, update);
+    multiply_strip<kPanelVectors>(left, right, column, shape, output, lookahead);
   }
-  if (column < shape.columns) multiply_strip<1>(left, right, column, shape, update);
+  if (column < shape.columns) multiply_strip<1>(left, right, column, shape, output, lookahead);
+}
+
+/// Updates `output` with left * right.
+template <class Left, class Output>
+void multiply(Left left, Matrix right, Shape shape, const Output& output, Lookahead& lookahead) {
+  for (int done = 0; done < shape.depth; done += kLongestChain) {
+    const Shape part{shape.rows, lesser(shape.depth - done, kLongestChain), shape.columns};
+    if (done == 0) {
+      multiply_chain(left, right, part, output, lookahead);
+    } else {
+      multiply_chain(left.after(done), right.from(done), part, Add{output.result}, lookahead);
+    }
+  }
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

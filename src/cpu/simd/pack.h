@@ -22,11 +22,12 @@ void load_rows_of(const InputHead& from, Interval rows, int channels, Matrix to)
   for (int row = 0; row < rows.size(); ++row) {
     const auto* const source = from.at<const typename Element::Stored>(rows.begin + row);
     float* const target = to.at(row);
-    const int in_vectors = stride == 1 ? channels / kLanes * kLanes : 0;
-    for (i64 first = 0; first < in_vectors; first += kLanes) {
-      store(target + first, by_lane([=](int lane) { return Element::widen(source[first + lane]); }));
+    if (stride == 1) {
+#pragma omp simd
+      for (int at = 0; at < channels; ++at) target[at] = Element::widen(source[at]);
+    } else {
+      for (int at = 0; at < channels; ++at) target[at] = Element::widen(source[at * stride]);
     }
-    for (int at = in_vectors; at < channels; ++at) target[at] = Element::widen(source[at * stride]);
   }
 }
 

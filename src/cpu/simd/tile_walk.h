@@ -23,9 +23,8 @@ class TileWalk {
 
   /// Moves on to the next tile, if there is one.
   bool advance() {
-    if (step_ == tiles_.steps()) return false;
-    const int tile = tiles_.tile(step_++);
-    keys_ = {tile * kTileKeys, lesser((tile + 1) * kTileKeys, key_count_)};
+    if (step_ + 1 == tiles_.steps()) return false;
+    const int tile = tiles_.tile(++step_);
     panels_ = {panel_count_, 0};
     for (int index = 0; index < panel_count_; ++index) {
       Cursor& cursor = cursors_[index];
@@ -39,7 +38,10 @@ class TileWalk {
   }
 
   /// The tile's keys, which end with the sequence.
-  [[nodiscard]] Interval keys() const { return keys_; }
+  [[nodiscard]] Interval keys() const { return keys_at(step_); }
+  [[nodiscard]] Interval next_keys() const {
+    return step_ + 1 < tiles_.steps() ? keys_at(step_ + 1) : Interval{};
+  }
   /// From the first panel that visits the tile to the last.
   [[nodiscard]] Interval panels() const { return panels_; }
   /// Whether a panel needs the element test in this tile.
@@ -55,12 +57,16 @@ class TileWalk {
     bool partial = false;
   };
 
+  [[nodiscard]] Interval keys_at(int step) const {
+    const int first = tiles_.tile(step) * kTileKeys;
+    return {first, lesser(first + kTileKeys, key_count_)};
+  }
+
   int key_count_;
   int panel_count_;
   Tiles tiles_;
-  int step_ = 0;
+  int step_ = -1;
   std::array<Cursor, kMaxPanels> cursors_{};
-  Interval keys_{};
   Interval panels_{};
 };
 

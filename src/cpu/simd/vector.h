@@ -32,9 +32,8 @@ inline Vector broadcast(float value) { return value - Vector{}; }
 /// a * b + c, rounded once if the instruction set can.
 inline Vector multiply_add(Vector a, Vector b, Vector c) { return FOVEAL_SIMD_FMA(a, b, c); }
 
-/// These two return `b` if either is NaN.
+/// Returns `b` if either is NaN.
 inline Vector max(Vector a, Vector b) { return a > b ? a : b; }
-inline Vector min(Vector a, Vector b) { return a < b ? a : b; }
 
 /// The vector of function(0), function(1), ..., for scalar code that the compiler is to vectorise.
 template <class Function>
@@ -45,7 +44,7 @@ template <class Function>
   return load(lanes.data());
 }
 
-/// e^x to about 1 ulp. Exactly 1 at 0, 0 below -87.7, infinite above 88.4, and NaN for NaN.
+/// e^x for x up to 88, to about 1 ulp. Exactly 1 at 0, 0 where it would be subnormal, and NaN for NaN.
 inline Vector exp(Vector x) {
   constexpr float kLog2E = 1.442695F;
   // ln 2 in two parts. The first is so short that its product with n is exact.
@@ -53,9 +52,9 @@ inline Vector exp(Vector x) {
   constexpr float kLn2Low = 3.1946183e-5F;
   // Adding this rounds to a whole number n, and leaves the exponent field of 2^n in the lowest bits.
   constexpr float kRounder = 0x1.8p23F + 127;
+  constexpr float kLowest = -87.33654F;
 
-  // x = n ln 2 + r. At the two limits, that exponent field is the one of 0 and of infinity.
-  x = min(broadcast(88.7F), max(broadcast(-88.F), x));
+  // x = n ln 2 + r
   const Vector rounded = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
   const Vector n = rounded - kRounder;
   const Vector r = multiply_add(n, broadcast(-kLn2Low), multiply_add(n, broadcast(-kLn2High), x));
@@ -65,7 +64,8 @@ inline Vector exp(Vector x) {
   for (const float coefficient : {0.008368704F, 0.04166829F, 0.16666521F, 0.49999994F, 1.F, 1.F}) {
     series = multiply_add(series, r, broadcast(coefficient));
   }
-  return series * reinterpret_cast<Vector>(reinterpret_cast<VectorBits>(rounded) << 23);
+  const Vector result = series * reinterpret_cast<Vector>(reinterpret_cast<VectorBits>(rounded) << 23);
+  return x < kLowest ? Vector{} : result;
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME
