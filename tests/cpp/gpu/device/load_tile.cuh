@@ -1,0 +1,41 @@
+// Loads a tile with the copy engine and returns its image.
+#pragma once
+
+#include "block.cuh"
+#include "kernels/sm90/pipeline.cuh"
+
+namespace foveal::test {
+
+template <class Config>
+struct LoadTile {
+  using Params = LoadTileParams;
+  using Tile = SharedTile<f16, Config::kRows, Config::kColumns>;
+
+  struct Shared {
+    Tile tiles[1];
+    sm90::RingBarriers<1> barriers;
+  };
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    auto& shared = shared_memory<Shared>();
+    poison(shared.tiles);
+    if (ptx::thread_index() == 0) shared.barriers.init(1);
+    publish();
+
+    if (ptx::thread_index() == 0) {
+      const TileRequest request = params.requests[ptx::block_index()];
+      const auto origin = params.source.origin(request.sequence, request.sequence.keys, request.head);
+      if (params.prefetch) {
+        ptx::prefetch_tensor_map(params.source.map);
+        sm90::prefetch_tile<Tile>(params.source, origin, request.first_row);
+      }
+      sm90::Ring producer(shared.tiles, shared.barriers);
+      sm90::load_tile(producer, params.source, origin, request.first_row);
+    }
+    ptx::sync_warp();
+    sm90::Ring consumer(shared.tiles, shared.barriers);
+    copy_bytes(params.images + ptx::block_index() * (sizeof(Tile) / 2), &consumer.wait(), sizeof(Tile));
+  }
+};
+
+}  // namespace foveal::test
