@@ -1,6 +1,9 @@
 import os
 import zlib
 
+# On a busy machine, OpenMP threads that spin make the many small operations here a hundred times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

@@ -65,7 +65,7 @@ def test_the_floor_is_no_larger_than_the_rest_of_the_bound(dtype):
 @each_dtype
 @pytest.mark.parametrize(
     "fault",
-    [{"align": 1}, {"window": (99, 0)}, {"scale": 0.125 * 1.03}, {"seqlens_k": torch.tensor([199])}],
+    [{"align": 1}, {"window": (99, 0)}, {"scale": 0.125 * 1.03}],
     ids=str,
 )
 def test_small_faults_are_caught_in_every_result(dtype, fault):

@@ -74,8 +74,9 @@ def test_backward_through_shared_keys_is_refused(backend):
 
 
 @each_gpu_backward
-def test_unchecked_backward_through_shared_keys_gives_nan(backend):
-    case = shared_keys(backend)
+@pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
+def test_unchecked_backward_through_shared_keys_gives_nan(backend, long):
+    case = shared_keys(backend).lengthened() if long else shared_keys(backend)
     grads = tuple(torch.zeros_like(tensor) for tensor in case.inputs)
     results = both_passes(case, grads=grads)
     assert results["dk"].isnan().all()
@@ -86,12 +87,12 @@ def test_unchecked_backward_through_shared_keys_gives_nan(backend):
 def test_unchecked_lengths_stop_at_the_end_of_the_tensor(backend):
     def case(**indices):
         wide = {name: backend.indices(values, torch.int64) for name, values in indices.items()}
-        return backend.case((4, 140), (4, 200), causal=True, **wide)
+        return backend.case((4, 300), (4, 200), causal=True, **wide)
 
     wild = case(
-        seqlens_q=[141, -1, 2**40, 70], seqlens_k=[2**32 + 5, 9, -(2**40), 201], starts_k=[0, 0, 0, 50]
+        seqlens_q=[301, -1, 2**40, 70], seqlens_k=[2**32 + 5, 9, -(2**40), 201], starts_k=[0, 0, 0, 50]
     )
-    tame = case(seqlens_q=[140, 0, 140, 70], seqlens_k=[200, 9, 0, 150], starts_k=[0, 0, 0, 50])
+    tame = case(seqlens_q=[300, 0, 300, 70], seqlens_k=[200, 9, 0, 150], starts_k=[0, 0, 0, 50])
     Expected(tame).check(run(wild))
 
 
@@ -110,7 +111,7 @@ def test_the_check_is_read_on_each_call(backend, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 @pytest.mark.parametrize("packed", ["", "q", "k", "qk"])
 def test_garbage_indices_touch_nothing_outside_the_tensors(backend, packed, dtype):
-    batch, rows = 6, 300
+    batch, rows = 4, 1300
     draw = random.Random(packed)
     extremes = [torch.iinfo(dtype).min, torch.iinfo(dtype).max, -1, 0, rows, rows + 1, 2**30]
 

@@ -15,12 +15,13 @@ from support.strides import STRIDES, Guarded, restride
 
 
 def typical_cases(backend, **options):
-    return [
+    cases = [
         backend.case((2, 200), (2, 150), heads=(4, 2), causal=True, lse_gradient=True, **options),
         backend.case(
             (300,), (400,), cu_seqlens_q=[3, 140, 140, 290], cu_seqlens_k=[9, 99, 200, 390], **options
         ).with_padding(torch.nan),
     ]
+    return cases + [case.lengthened() for case in cases if backend.is_gpu]
 
 
 @each_dtype
@@ -119,6 +120,7 @@ def test_workspace_contents_do_not_matter_and_its_size_is_enough(backend, byte):
 @each_backward
 def test_a_stale_workspace_is_as_good_as_a_fresh_one(backend):
     many, few = (backend.packed(lengths, lengths, causal=True) for lengths in ([9, 40] * 64, [33, 140] * 8))
+    few = few.lengthened() if backend.is_gpu else few
     size = max(workspace_bytes(many), workspace_bytes(few))
     workspace = torch.zeros(size, dtype=torch.uint8, device=backend.device)
     fresh = both_passes(few, workspace=workspace.clone())
@@ -141,7 +143,7 @@ def test_a_stale_workspace_is_as_good_as_a_fresh_one(backend):
 )
 @pytest.mark.parametrize(("first_query", "first_key"), [(0, 70), (130, 0), (150, 101)])
 def test_origin_moves_the_mask(backend, mask, first_query, first_key):
-    case = backend.case((2, 150), (2, 200), **mask)
+    case = backend.case((2, 300), (2, 350), **mask)
     align = 0 if mask["align"] == "top_left" else case.options["align"]
     results = both_passes(case, origin=(3, 5, first_query, first_key))
     Expected(case.but(align=align + first_query - first_key)).check(results)
@@ -178,8 +180,8 @@ def test_shards_add_up_to_the_whole(backend):
 @pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (1, 0, 2, 3, 4), (0, 2, 1, 3, 4)], ids=str)
 @pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
 def test_two_batch_axes(backend, order, ragged):
-    lengths = {"seqlens_q": [140, 0, 5, 129, 64, 1], "seqlens_k": [3, 70, 150, 0, 131, 150]} if ragged else {}
-    flat = backend.case((6, 140), (6, 150), heads=(4, 2), causal=True, lse_gradient=True, **lengths)
+    lengths = {"seqlens_q": [300, 0, 5, 129, 64, 1], "seqlens_k": [3, 70, 150, 0, 131, 150]} if ragged else {}
+    flat = backend.case((6, 300), (6, 150), heads=(4, 2), causal=True, lse_gradient=True, **lengths)
     # Unused entries at the end of the second axis keep the two from merging into one.
     tensors = {
         name: restride(getattr(flat, name).unflatten(0, (2, 3)), order, margins={-4: 1})

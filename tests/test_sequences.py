@@ -102,11 +102,11 @@ def test_large_values_in_padding_change_nothing(backend, layout, value):
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 def test_nan_in_other_sequences_changes_nothing(backend, packed, causal):
     if packed:
-        case = backend.packed([70, 131, 200], [90, 150, 200], causal=causal)
-        queries, keys = slice(70, 201), slice(90, 240)
-        alone = {"cu_seqlens_q": backend.indices([0, 131]), "cu_seqlens_k": backend.indices([0, 150])}
+        case = backend.packed([70, 331, 800], [90, 150, 200], causal=causal)
+        queries, keys = slice(70, 401), slice(90, 240)
+        alone = {"cu_seqlens_q": backend.indices([0, 331]), "cu_seqlens_k": backend.indices([0, 150])}
     else:
-        case = backend.case((3, 131), (3, 150), causal=causal)
+        case = backend.case((3, 331), (3, 350), causal=causal)
         queries = keys = slice(1, 2)
         alone = {}
     rows = {"q": queries, "k": keys, "v": keys, "grad_out": queries}

@@ -105,20 +105,20 @@ def test_scratch_offsets_past_32_bits(backend):
 @each_bf16_backward
 @needs_much_memory
 def test_dense_tensors_past_2_31_elements(backend):
-    case = large_case(backend, (4100, 256, 16, 128), causal=True)
-    check_entries(case, run(case), [0, 2048, 4095, 4096, 4099])
+    case = large_case(backend, (2052, 512, 16, 128), causal=True)
+    check_entries(case, run(case), [0, 1024, 2047, 2048, 2051])
 
 
 @each_bf16_backward
 @needs_much_memory
 def test_packed_tensors_past_2_31_elements(backend):
-    dense = large_case(backend, (4200, 250, 16, 128), causal=True)
-    cuts = torch.arange(4201, dtype=torch.int32, device=backend.device) * 250
+    dense = large_case(backend, (3520, 300, 16, 128), causal=True)
+    cuts = torch.arange(3521, dtype=torch.int32, device=backend.device) * 300
     rows = {name: getattr(dense, name).flatten(0, 1) for name in ("q", "k", "v", "grad_out")}
     packed = run(dense.but(**rows, cu_seqlens_q=cuts, cu_seqlens_k=cuts))
-    results = {"lse": packed.pop("lse").unflatten(1, (4200, 250)).transpose(0, 1)}
-    results |= {name: tensor.unflatten(0, (4200, 250)) for name, tensor in packed.items()}
-    check_entries(dense, results, [0, 2097, 4194, 4199])
+    results = {"lse": packed.pop("lse").unflatten(1, (3520, 300)).transpose(0, 1)}
+    results |= {name: tensor.unflatten(0, (3520, 300)) for name, tensor in packed.items()}
+    check_entries(dense, results, [0, 1747, 3495, 3519])
 
 
 @each_bf16_backward

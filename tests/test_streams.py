@@ -17,8 +17,8 @@ each_kind = pytest.mark.parametrize("kind", ["dense", "packed", "copied"])
 
 def case_of_kind(backend, kind):
     if kind == "packed":
-        return backend.packed([200, 0, 77], [150, 9, 300], heads=(4, 2), causal=True, lse_gradient=True)
-    case = backend.case((2, 200), (2, 300), heads=(4, 2), causal=True)
+        return backend.packed([900, 0, 277], [950, 9, 300], heads=(4, 2), causal=True, lse_gradient=True)
+    case = backend.case((2, 400), (2, 500), heads=(4, 2), causal=True)
     return case.but(v=STRIDES["misaligned"](case.v)) if kind == "copied" else case
 
 
@@ -103,10 +103,10 @@ def test_graph_replays_read_new_values(backend, kind):
     ("rows", "replays"),
     [
         pytest.param(
-            (700,),
+            (1200,),
             [
                 {"cu_seqlens_q": [0, 10, 20, 30], "cu_seqlens_k": [0, 10, 20, 30]},
-                {"cu_seqlens_q": [0, 690, 690, 700], "cu_seqlens_k": [0, 600, 650, 700]},
+                {"cu_seqlens_q": [0, 690, 690, 1200], "cu_seqlens_k": [0, 600, 650, 1200]},
                 {"cu_seqlens_q": [0, 0, 0, 0], "cu_seqlens_k": [0, 0, 0, 0]},
                 {"cu_seqlens_q": [0, 129, 400, 555], "cu_seqlens_k": [0, 300, 301, 690]},
             ],
@@ -133,9 +133,12 @@ def test_graph_replays_read_new_values(backend, kind):
         ),
     ],
 )
-def test_graph_replays_read_new_lengths(backend, rows, replays):
-    """The graph is captured with the shortest lengths, and with hints that suit only those."""
-    case = backend.case(rows, rows, heads=(4, 2), causal=True, max_seqlen_q=10, max_seqlen_k=10, **replays[0])
+@pytest.mark.parametrize("hint", [None, 10])
+def test_graph_replays_read_new_lengths(backend, rows, replays, hint):
+    """The graph is captured with the shortest lengths, and with any hints that suit only those."""
+    case = backend.case(
+        rows, rows, heads=(4, 2), causal=True, max_seqlen_q=hint, max_seqlen_k=hint, **replays[0]
+    )
     graph, results = captured(case)
     for indices in replays:
         for name, values in indices.items():

@@ -69,6 +69,7 @@ class Expected:
     def __init__(self, case):
         self.description = repr(case)
         queries, keys = reference.layouts(case.q, case.k, case.options)
+        self.sequence_count = len(queries.lengths)
         visible = reference.visibility(queries, keys, case.options)
         exact, plain, floors = _evaluate(case, queries, keys, visible)
 
@@ -94,7 +95,7 @@ class Expected:
             allowed = (factor * yardstick + floor).masked_fill(empty, 0)
             self.targets[name] = Target(value, allowed, plain_error, empty)
 
-    def check(self, results):
+    def check(self, results, remark=""):
         """Applies the rule to `results`, which maps some of out, lse, dq, dk and dv to tensors."""
         __tracebackhide__ = True
         assert results, "nothing to check"
@@ -110,7 +111,9 @@ class Expected:
                 _report(name, values[name], self.targets[name], wrong[name]) if bad else f"{name}: right"
                 for name, bad in zip(wrong, failed, strict=True)
             ]
-            raise AssertionError("\n".join([_headline(wrong, failed), self.description, *lines]))
+            raise AssertionError(
+                "\n".join([_headline(wrong, failed), f"{self.description} {remark}", *lines])
+            )
 
     def largest_error(self, name, tensor):
         return _largest(_distance(self._as_rows(name, tensor), self.targets[name].exact)).item()

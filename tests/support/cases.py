@@ -4,6 +4,7 @@ import contextlib
 import math
 
 import torch
+from torch.nn.functional import pad
 
 import foveal
 from support import reference
@@ -11,6 +12,9 @@ from support.accuracy import Expected, assert_identical
 
 FORWARD = ("out", "lse")
 GRADIENTS = ("dq", "dk", "dv")
+
+# Sequences with this many queries get the GPU's kernels for long sequences.
+LONG = 2048
 
 
 class Case:
@@ -39,6 +43,20 @@ class Case:
             grad_out=self.grad_out.masked_fill(queries, value),
             grad_lse=None if self.grad_lse is None else self.grad_lse.masked_fill(lse_padding, value),
         )
+
+    def lengthened(self):
+        """A copy with padding rows after the queries, so that the sequences look long to the planner."""
+        options = self.options
+        if "cu_seqlens_q" in options:
+            extra = LONG * (len(options["cu_seqlens_q"]) - 1)
+        else:
+            extra = LONG
+            options = {
+                "seqlens_q": self.q.new_full(self.q.shape[:1], self.q.shape[1], dtype=torch.int32)
+            } | options
+        q, grad_out = (pad(tensor, (0, 0, 0, 0, 0, extra)) for tensor in (self.q, self.grad_out))
+        grad_lse = None if self.grad_lse is None else pad(self.grad_lse, (0, extra))
+        return Case(q, self.k, self.v, grad_out, grad_lse, options)
 
     def __repr__(self):
         tensors = [
@@ -92,10 +110,19 @@ def run(case, backward=True):
 
 
 def check(case, backward=True):
-    """Runs the case, applies the accuracy rule and returns the results."""
+    """Runs the case, applies the accuracy rule and returns the results.
+
+    A GPU chooses its kernels by length, so there a small case also runs on those for long sequences.
+    """
     __tracebackhide__ = True
+    expected = Expected(case)
     results = run(case, backward)
-    Expected(case).check(results)
+    expected.check(results)
+    if case.q.is_cuda and case.q.numel() and expected.sequence_count * case.q.shape[-2] <= 64:
+        rows = case.q.shape[-3]
+        longer = run(case.lengthened(), backward)
+        longer |= {name: longer[name][..., :rows, :, :] for name in ("out", "dq") if name in longer}
+        expected.check(longer | {"lse": longer["lse"][..., :rows]}, "with padding that makes it look long")
     return results
 
 

@@ -137,7 +137,7 @@ def formula(q, k, v, grad_out, grad_lse, visible, scale, dtype):
         weights = stored(masked.softmax(-1)).masked_fill(empty, 0)
         out = stored(weights @ v)
         # Not logsumexp, whose derivative goes through the sum of the maximum and the log, rounded.
-        shift = top_score.masked_fill(empty, 0)
+        shift = masked.detach().amax(-1, keepdim=True)
         lse = (shift + (masked - shift).exp().sum(-1, keepdim=True).log()).masked_fill(empty, -math.inf)
     grad_scores, *grads = torch.autograd.grad(
         (out, lse), (scores, q, k, v), (grad_out.to(wide), grad_lse.to(wide))
