@@ -11,6 +11,7 @@
 
 #include "cuda/device.h"
 #include "cuda/driver.h"
+#include "cuda/nvrtc.h"
 
 namespace foveal::test {
 namespace {
@@ -33,8 +34,6 @@ std::string kernel_text(std::string_view file) {
   return text;
 }
 
-}  // namespace
-
 bool has_gpu() {
   try {
     return cuda::device_count() > 0 && cuda::device_info(0).capability == kHopper;
@@ -43,6 +42,8 @@ bool has_gpu() {
   }
 }
 
+}  // namespace
+
 Kernel::Kernel(std::string_view file, std::string_view name, int threads, const cuda::KernelConfig& config)
     : source_(config.instantiate({"foveal_test", "rules/portable.h", "test::" + std::string(name)}, threads)),
       threads_(threads) {
@@ -50,6 +51,17 @@ Kernel::Kernel(std::string_view file, std::string_view name, int threads, const 
 }
 
 void Kernel::compile() const { cuda::compile_cached(source_, kHopper); }
+
+std::string Kernel::why_not_run() const {
+  if (has_gpu()) return {};
+  try {
+    cuda::nvrtc::version();
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  compile();
+  return "compiled, but running needs a Hopper GPU";
+}
 
 void Kernel::run_and_wait(const cuda::LaunchPlan& plan) {
   plan.run({});

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -13,15 +14,10 @@
 #include "cuda/launch_plan.h"
 
 /// Without a Hopper GPU, a test only shows that its kernel compiles.
-#define FOVEAL_SKIP_WITHOUT_GPU(kernel)                         \
-  if (!::foveal::test::has_gpu()) {                             \
-    (kernel).compile();                                         \
-    GTEST_SKIP() << "compiled, but running needs a Hopper GPU"; \
-  }
+#define FOVEAL_SKIP_WITHOUT_GPU(kernel) \
+  if (const std::string reason = (kernel).why_not_run(); !reason.empty()) GTEST_SKIP() << reason
 
 namespace foveal::test {
-
-bool has_gpu();
 
 class Kernel {
  public:
@@ -30,12 +26,14 @@ class Kernel {
 
   void compile() const;
 
+  /// Empty if the kernel can run here. Otherwise it is still compiled, provided that there is a compiler.
+  [[nodiscard]] std::string why_not_run() const;
+
   /// Returns when the kernel has finished.
   template <class Params>
-  void run(const Params& params, std::size_t blocks = 1) const {
+  void run(const Params& params, i64 blocks = 1) const {
     cuda::LaunchPlan plan(0);
-    plan.launch(source_, {static_cast<i64>(blocks), threads_, kSharedBytes},
-                [&params](void* /*workspace*/) { return params; });
+    plan.launch(source_, {blocks, threads_, kSharedBytes}, [&params](void* /*workspace*/) { return params; });
     run_and_wait(plan);
   }
 

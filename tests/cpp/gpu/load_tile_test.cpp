@@ -101,7 +101,7 @@ TEST_P(GpuLoadTile, GivesTheSequenceAndZerosAroundIt) {
   const cuda::DeviceScope scope(0);
   kernel.run(LoadTileParams{cuda::sm90::tile_source(tensor, kTile.rows, nullptr), device_requests.data(),
                             test.prefetch, device_images.data()},
-             requests.size());
+             std::ssize(requests));
 
   const std::vector<u16> images = device_images.read();
   const u16* image = images.data();

@@ -47,4 +47,114 @@ struct ProductParams {
   }
 };
 
+struct NumberInputs {
+  float x = 0;
+  float y = 0;
+  float z = 0;
+};
+
+struct NumberResults {
+  /// Each for fp16, then bf16: the pair (x, y); x alone; the number whose bits are the input's index.
+  u32 packed[2];
+  u32 narrowed[2];
+  float widened[2];
+  float exp2;
+  float log2;
+  float reciprocal;
+  float max;
+  float product_plus_z;
+  float infinity;
+  /// Of the input's index modulo 33.
+  u32 low_bits;
+};
+
+/// One thread for each input.
+struct NumbersParams {
+  const NumberInputs* inputs = nullptr;
+  NumberResults* results = nullptr;
+};
+
+struct WarpResults {
+  int warp_index;
+  int broadcast;
+  /// With 1, 2, 4, 8 and 16 as the lane bits.
+  u32 exchanged_words[5];
+  float exchanged_floats[5];
+  float quad_max;
+  float quad_sum;
+  /// Of the words 4 * value + i.
+  u32 transposed[4];
+  /// Whether any lane's value is a multiple of 64.
+  int any_lane;
+  /// From two elections.
+  int elected[2];
+};
+
+/// One value and one result for each thread.
+struct WarpParams {
+  const int* values = nullptr;
+  WarpResults* results = nullptr;
+};
+
+/// Two warpgroups take turns, and each writes its number to the log on its turn.
+struct TurnsParams {
+  int rounds = 0;
+  int* log = nullptr;
+};
+
+/// Passes `steps` stages of input through a ring. Each consumer warp writes out all that it sees.
+struct RingParams {
+  static constexpr int kConsumerWarps = 4;
+  static constexpr int kStageWords = 256;
+
+  int stages = 0;
+  int steps = 0;
+  /// Whether the copy engine fills the stages, or the producer's own stores.
+  bool bulk = false;
+  const u32* input = nullptr;
+  u32* seen = nullptr;
+};
+
+/// Each block adds two rows of `terms` to `sums`, through the same shared memory.
+struct AddFloatsParams {
+  static constexpr int kCount = 1028;
+
+  const float* terms = nullptr;
+  float* sums = nullptr;
+};
+
+/// Reads one tile into registers, and writes another from registers.
+struct SharedTileParams {
+  static constexpr int kRows = 128;
+  static constexpr int kColumns = 144;
+  static constexpr int kThreads = 2 * kRows;
+
+  const unsigned short* image = nullptr;
+  unsigned short* fragments_read = nullptr;
+  const float* fragments = nullptr;
+  unsigned short* image_written = nullptr;
+};
+
+/// One warp for each interval, and a result for each lane and tile width.
+struct SlotsParams {
+  static constexpr int kWidths = 3;
+
+  const Interval* intervals = nullptr;
+  u32* slots = nullptr;
+
+  FOVEAL_PORTABLE static constexpr int width(int which) { return which == 0 ? 16 : 32 + 48 * which; }
+};
+
+/// A warpgroup stores 64 rows from `first_row` of the sequence's queries.
+struct StoreParams {
+  Rows tensor{};
+  rules::Sequence sequence{};
+  int head = 0;
+  int first_row = 0;
+  int first_column = 0;
+  /// The accumulator's: 16, 80 or 128.
+  int columns = 0;
+  const float* fragments = nullptr;
+};
+
 }  // namespace foveal::test

@@ -1,0 +1,30 @@
+// Applies every conversion and elementary function to each input.
+#pragma once
+
+#include "kernels/ptx/numbers.cuh"
+#include "params.h"
+
+namespace foveal::test {
+
+template <class Config>
+struct Numbers {
+  using Params = NumbersParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    const int index = ptx::block_index() * Config::kThreads + ptx::thread_index();
+    const auto [x, y, z] = params.inputs[index];
+    const auto bits = static_cast<unsigned short>(index);
+    params.results[index] = {.packed = {ptx::pack<f16>(x, y), ptx::pack<bf16>(x, y)},
+                             .narrowed = {ptx::narrow<f16>(x).bits, ptx::narrow<bf16>(x).bits},
+                             .widened = {ptx::widen(f16{bits}), ptx::widen(bf16{bits})},
+                             .exp2 = ptx::exp2(x),
+                             .log2 = ptx::log2(x),
+                             .reciprocal = ptx::reciprocal(x),
+                             .max = ptx::max(x, y),
+                             .product_plus_z = ptx::rounded_product(x, y) + z,
+                             .infinity = ptx::infinity(),
+                             .low_bits = ptx::low_bits(index % 33)};
+  }
+};
+
+}  // namespace foveal::test

@@ -1,0 +1,79 @@
+// What the lanes of a warp tell each other.
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "device/params.h"
+#include "harness.h"
+#include "mismatches.h"
+
+namespace foveal::test {
+namespace {
+
+constexpr int kThreads = 128;
+
+class GpuWarp : public testing::Test {
+ protected:
+  void SetUp() override {
+    const Kernel kernel("warp.cuh", "Warp", kThreads);
+    FOVEAL_SKIP_WITHOUT_GPU(kernel);
+    // Distinct odd values in no order, but for a multiple of 64 in warps 1 and 3.
+    for (int thread = 0; thread < kThreads; ++thread) values_.push_back(thread * 89 % 131 * 2 + 1);
+    values_[32] = 64;
+    values_[127] = 128;
+    const DeviceArray values(values_);
+    const DeviceArray<WarpResults> results(kThreads, {});
+    kernel.run(WarpParams{values.data(), results.data()});
+    results_ = results.read();
+  }
+
+  std::vector<int> values_;
+  std::vector<WarpResults> results_;
+};
+
+TEST_F(GpuWarp, ShufflesAndVotesReachTheRightLanes) {
+  Mismatches mismatches("shuffles");
+  for (int thread = 0; thread < kThreads; ++thread) {
+    const WarpResults& result = results_[thread];
+    mismatches.compare(result.warp_index, thread / 32, {{"warp_index in thread", thread}});
+    mismatches.compare(result.broadcast, values_[thread - thread % 32], {{"broadcast to thread", thread}});
+    mismatches.compare(result.any_lane, thread / 32 % 2, {{"any_lane in thread", thread}});
+    for (int bit = 0; bit < 5; ++bit) {
+      const int partner = values_[thread ^ (1 << bit)];
+      mismatches.compare(result.exchanged_words[bit], partner, {{"word of thread", thread}, {"bit", bit}});
+      mismatches.compare(result.exchanged_floats[bit], static_cast<float>(partner),
+                         {{"float of thread", thread}, {"bit", bit}});
+    }
+  }
+}
+
+TEST_F(GpuWarp, QuadsReduceAndTranspose) {
+  Mismatches mismatches("quads");
+  for (int thread = 0; thread < kThreads; ++thread) {
+    const WarpResults& result = results_[thread];
+    const auto quad = std::span(values_).subspan(thread - thread % 4, 4);
+    mismatches.compare(result.quad_max, static_cast<float>(std::ranges::max(quad)),
+                       {{"max in thread", thread}});
+    mismatches.compare(result.quad_sum, static_cast<float>(std::reduce(quad.begin(), quad.end())),
+                       {{"sum in thread", thread}});
+    for (int word = 0; word < 4; ++word) {
+      mismatches.compare(result.transposed[word], 4 * quad[word] + thread % 4,
+                         {{"transpose in thread", thread}, {"word", word}});
+    }
+  }
+}
+
+TEST_F(GpuWarp, ElectsOneLaneAndAlwaysTheSame) {
+  for (int first = 0; first < kThreads; first += 32) {
+    int elected = 0;
+    for (int thread = first; thread < first + 32; ++thread) {
+      elected += results_[thread].elected[0];
+      EXPECT_EQ(results_[thread].elected[1], results_[thread].elected[0]) << "thread " << thread;
+    }
+    EXPECT_EQ(elected, 1) << "warp " << first / 32;
+  }
+}
+
+}  // namespace
+}  // namespace foveal::test
