@@ -115,7 +115,7 @@ TEST_P(GpuProduct, IsExactAtEveryWidth) {
     const DeviceArray<float> results(Params::result_offset(Params::kMaxWidth + 16, 0, 0), 0.5F);
     kernel.run(Params{a_image.data(), a_transposed_image.data(), a_fragments.data(), b_image.data(), first,
                       results.data()},
-               Params::kMaxWidth / 16 * Params::kForms);
+               i64{Params::kMaxWidth} / 16 * Params::kForms);
     check_results(results.read(), products, first);
   }
 }
