@@ -21,12 +21,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", backends, indirect=True)
 
 
+def has_hopper():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability(0) == (9, 0)
+
+
+def pytest_report_header():
+    return None if has_hopper() else "no Hopper GPU, so the tests marked gpu are skipped"
+
+
 def pytest_collection_modifyitems(items):
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability(0) == (9, 0)
+    skip_gpu_tests = not has_hopper()
     for item in items:
         if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))
-            if not has_hopper:
+            if not item.get_closest_marker("timeout"):
+                item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))
+            if skip_gpu_tests:
                 item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
@@ -42,7 +51,7 @@ def _indices_unchecked_by_default(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _contain_gpu_faults(request, tmp_path_factory):
+def _share_the_gpu(request, tmp_path_factory):
     """A kernel fault ruins its process for every later test, so a parallel worker exits and is replaced."""
     if not (request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ):
         yield
@@ -58,3 +67,6 @@ def _contain_gpu_faults(request, tmp_path_factory):
     except RuntimeError:
         os._exit(1)
     started.unlink()
+    # Workers share the GPU's memory.
+    if torch.cuda.memory_reserved() > 1 << 29:
+        torch.cuda.empty_cache()

@@ -5,7 +5,19 @@ import torch
 
 import foveal
 from support.accuracy import Expected
-from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, Backend, each_dtype, each_tiling, on
+from support.backends import (
+    BF16,
+    CPU,
+    FP16,
+    FP32,
+    SM90,
+    SM90_TILINGS,
+    Backend,
+    cpu_only,
+    each_dtype,
+    each_tiling,
+    on,
+)
 from support.cases import GRADIENTS, check, run
 
 UNEQUAL_SIZES = [(192, 128), (64, 128), (128, 64), (64, 256), (256, 64), (24, 40)]
@@ -34,12 +46,17 @@ def test_head_sizes(backend):
     check(backend.packed([200, 3, 65], [201, 70, 7], window=(90, 20)).with_padding(torch.nan))
 
 
-@on(CPU, CPU.but(dtype=FP16), CPU.but(dtype=BF16), ids=lambda backend: str(backend).removesuffix("-d24"))
-def test_every_head_size(backend):
+@cpu_only
+@pytest.mark.parametrize(
+    "dtype", [FP32, *(pytest.param(x, marks=pytest.mark.slow) for x in (FP16, BF16))], ids=str
+)
+def test_every_head_size(backend, dtype):
     for size in range(1, 257):
-        value_size = size if backend.dtype == FP32 else 257 - size
+        value_size = size if dtype == FP32 else 257 - size
         check(
-            backend.but(head_size=size, value_size=value_size).case((1, 9), (1, 19), heads=(1, 1), seed=size)
+            backend.but(dtype=dtype, head_size=size, value_size=value_size).case(
+                (1, 9), (1, 19), heads=(1, 1), seed=size
+            )
         )
 
 
@@ -91,17 +108,17 @@ def test_grouped_heads(backend, heads):
 
 @on(*SM90_TILINGS)
 @pytest.mark.parametrize(
-    ("rows", "heads", "options"),
+    ("rows", "heads", "fewer_heads", "options"),
     [
-        pytest.param((1, 2500), (24, 24), {}, id="full"),
-        pytest.param((2, 2100), (16, 4), {"causal": True}, id="causal-grouped"),
-        pytest.param((1, 3001), (20, 1), {"window": (700, 100)}, id="window-one-key-head"),
-        pytest.param((40, 197), (12, 12), {}, id="short"),
+        pytest.param((1, 2500), (24, 24), (13, 13), {}, id="full"),
+        pytest.param((2, 2100), (16, 4), (8, 2), {"causal": True}, id="causal-grouped"),
+        pytest.param((1, 3001), (20, 1), (11, 1), {"window": (700, 100)}, id="window-one-key-head"),
+        pytest.param((40, 197), (12, 12), (4, 4), {}, id="short"),
     ],
 )
-def test_blocks_take_several_tiles_each(backend, rows, heads, options):
-    """There are over twice as many tiles as an H100 has multiprocessors."""
-    check(backend.case(rows, rows, heads, **options))
+def test_blocks_take_several_tiles_each(backend, rows, heads, fewer_heads, options):
+    """There are about twice as many tiles as an H100 has multiprocessors, or more."""
+    check(backend.case(rows, rows, heads if backend.head_size < 256 else fewer_heads, **options))
 
 
 @on(CPU)

@@ -10,7 +10,8 @@ from support.backends import BF16, CPU, FP32, SM90_TILINGS, cpu_only, on
 from support.cases import differentiate
 from support.strides import STRIDES
 
-pytestmark = pytest.mark.slow
+# One worker takes all of these, and takes them first, since loading the compiler is slow.
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compiler"), pytest.mark.timeout(240)]
 
 KINDS = {
     "dense": lambda backend, n: backend.case(
@@ -47,7 +48,6 @@ def test_dynamic_lengths_compile_once(backend, kind):
     check_compiled(attend, [KINDS[kind](backend, length) for length in (70, 131, 45)])
 
 
-@pytest.mark.timeout(240)
 def test_inductor(backend):
     def attend(q, k, v, **options):
         # Inductor chooses the layouts on both sides of the call, and trusts the strides declared for it.

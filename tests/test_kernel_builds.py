@@ -1,6 +1,7 @@
 """Hopper kernels compile, and the compiler has not quietly made them slow. No GPU is needed."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -34,17 +35,18 @@ def call(rows, heads, head_size, value_size=None, dtype=BF16, **options):
 
 def compile_both_passes(shapes, dtype, options):
     tensors = [torch.empty(shape, dtype=dtype) for shape in shapes]
-    kernels = []
-    for backward in (False, True):
-        of_pass = _explicit.compile_kernels(*tensors, backward=backward, **options)
-        assert of_pass
-        kernels += of_pass
-    return kernels
+    with ThreadPoolExecutor(2) as pool:
+        forward, backward = pool.map(
+            lambda backward: _explicit.compile_kernels(*tensors, backward=backward, **options), (False, True)
+        )
+    assert forward
+    assert backward
+    return forward + backward
 
 
-def assert_none(faults):
-    __tracebackhide__ = True
-    assert not faults, "\n".join(f"{kernel.source}\n{kernel.log}" for kernel in faults)
+def fail_for(kernels):
+    if kernels:
+        pytest.fail("\n".join(f"{kernel.source}\n{kernel.log}" for kernel in kernels), pytrace=False)
 
 
 BENCHMARKED = {
@@ -81,13 +83,13 @@ OTHERS = {
 @pytest.mark.parametrize("name", BENCHMARKED)
 def test_benchmarked_kernels_neither_spill_nor_serialise(name):
     kernels = compile_both_passes(*BENCHMARKED[name])
-    assert_none([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
+    fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_kernels_do_not_serialise(name):
-    assert_none([kernel for kernel in compile_both_passes(*OTHERS[name]) if serialised(kernel.log)])
+    fail_for([kernel for kernel in compile_both_passes(*OTHERS[name]) if serialised(kernel.log)])
 
 
 @pytest.mark.slow

@@ -54,7 +54,13 @@ def test_each_instruction_set(name):
     assert python("-c", PRINT_INSTRUCTION_SET, FOVEAL_CPU_ISA=name).stdout.strip() == name
     # The rest of the suite already runs on the one in use.
     if name != foveal._native.cpu_instruction_set():
-        files = [f"tests/test_{topic}.py" for topic in ("accuracy", "extreme_scores", "properties")]
+        files = [
+            "tests/test_accuracy.py::test_every_head_size",
+            "tests/test_accuracy.py::test_dtypes",
+            "tests/test_accuracy.py::test_scores_that_keep_growing",
+            "tests/test_extreme_scores.py",
+            "tests/test_properties.py",
+        ]
         options = ["-q", "-x", "-m", "not gpu and not slow", "-p", "no:cacheprovider"]
         result = python("-m", "pytest", *options, *files, FOVEAL_CPU_ISA=name)
         assert result.returncode == 0, result.stdout

@@ -30,10 +30,12 @@ def test_repeated_calls_agree(backend):
 @on(SM90_TILINGS[4])
 def test_pytorchs_switch_is_the_default(backend):
     case = contended_cases(backend)[0]
+    case.q.requires_grad_()
     unstated = case.but(options={"causal": True})
     texts = {
         choice: foveal.explain(*case.inputs, causal=True, deterministic=choice) for choice in (False, True)
     }
+    assert texts[False] != texts[True]
     torch.set_deterministic_debug_mode("error")
     try:
         results = differentiate(unstated)

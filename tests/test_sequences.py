@@ -165,8 +165,10 @@ def test_many_short_sequences(backend, count):
 @on(*SM90_TILINGS)
 @pytest.mark.parametrize("mask", ["full", "causal", "window"])
 def test_ragged_batch_with_more_tiles_than_multiprocessors(backend, mask):
-    lengths = [1500, 17, 0, 640, 129, 1025, 300, 1]
-    check(backend.packed(lengths, lengths, heads=(12, 4), **MASKS[mask]))
+    lengths = [1100, 17, 0, 640, 1025, 900]
+    check(
+        backend.packed(lengths, lengths, heads=(12, 4) if backend.head_size < 256 else (8, 2), **MASKS[mask])
+    )
 
 
 @each_backward

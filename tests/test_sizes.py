@@ -13,12 +13,6 @@ needs_much_memory = pytest.mark.xdist_group("memory")
 each_bf16_backward = on(SM90_TILINGS[1], SM90_TILINGS[1].but(deterministic=True))
 
 
-@pytest.fixture(autouse=True)
-def _return_gpu_memory():
-    yield
-    torch.cuda.empty_cache()
-
-
 def large_case(backend, shape, **options):
     """q, k, v and grad_out are views of one buffer, one entry of the first axis apart."""
     generator = torch.Generator(backend.device).manual_seed(0)
@@ -67,7 +61,7 @@ def test_no_query_heads(backend, key_heads):
     SM90.but(dtype=BF16, head_size=8, deterministic=True),
 )
 @pytest.mark.parametrize("many", ["sequences", "packed-sequences", "heads", "grouped-heads"])
-@needs_much_memory
+@pytest.mark.xdist_group("grid")
 def test_more_than_a_grid_axis_holds(backend, many):
     count, length = 65_540, 16 if backend.is_gpu else 3
     if many == "sequences":

@@ -42,15 +42,15 @@ def captured(case):
 def test_runs_on_the_callers_stream(backend, kind):
     case = case_of_kind(backend, kind)
     with torch.cuda.stream(side_stream()):
-        # Compiling, or the allocator's first use of this stream, would outlast the delay.
-        run(case)
-        torch.cuda.synchronize()
-        torch.cuda._sleep(50 * CYCLES_PER_MILLISECOND)
-        for tensor in (case.q, case.v, case.grad_out):
-            tensor.neg_()
-        if kind == "packed":
-            case.options["cu_seqlens_q"][1:3] -= 70
-        results = run(case)
+        # The first round loads kernels and fills the allocator, which would outlast the delay.
+        for milliseconds in (0, 50):
+            torch.cuda.synchronize()
+            torch.cuda._sleep(milliseconds * CYCLES_PER_MILLISECOND)
+            for tensor in (case.q, case.v, case.grad_out):
+                tensor.neg_()
+            if kind == "packed":
+                case.options["cu_seqlens_q"][1:3] -= 70
+            results = run(case)
     torch.cuda.synchronize()
     Expected(case).check(results)
 

@@ -143,25 +143,32 @@ def _evaluate(case, queries, keys, visible):
     query_heads, key_heads = case.q.shape[-2], case.k.shape[-2]
     group = query_heads // key_heads
     scale = reference.scale_of(case.q, case.options)
-    q, grad_out = (queries.gather(tensor).double() for tensor in (case.q, case.grad_out))
-    k, v = (keys.gather(tensor).double().repeat_interleave(group, 1) for tensor in (case.k, case.v))
+    q, grad_out = (queries.gather(tensor) for tensor in (case.q, case.grad_out))
+    k, v = (keys.gather(tensor).repeat_interleave(group, 1) for tensor in (case.k, case.v))
     grad_lse = torch.zeros_like(q[..., :1])
     if case.grad_lse is not None:
-        grad_lse = queries.gather(reference.lse_as_rows(case.grad_lse)).double()
+        grad_lse = queries.gather(reference.lse_as_rows(case.grad_lse))
 
-    kept = ("out", "lse", "top_score", "huge", "dq", "dk", "dv")
-    parts = []
+    exact, plain, floors = {}, {}, {}
+
+    def keep(whole, heads, parts, names):
+        for name in names:
+            part = parts[name]
+            if name not in whole:
+                whole[name] = part.new_empty(len(part), query_heads, *part.shape[2:])
+            whole[name][:, heads] = part
+
     step = max(1, _SCORES_AT_ONCE // max(1, visible.numel()))
     for first in range(0, query_heads, step):
-        *inputs, lse_part = (tensor[:, first : first + step] for tensor in (q, k, v, grad_out, grad_lse))
-        exact = reference.formula(*inputs, lse_part, visible, scale, torch.float64)
-        plain = reference.formula(*inputs, lse_part, visible, scale, case.q.dtype)
-        floors = rounding_floors(*inputs, visible, scale, exact, case.q.dtype)
-        parts.append([*({name: getattr(terms, name) for name in kept} for terms in (exact, plain)), floors])
-    exact, plain, floors = (
-        {name: torch.cat([part[name] for part in kind], 1) for name in kind[0]}
-        for kind in zip(*parts, strict=True)
-    )
+        heads = slice(first, first + step)
+        inputs = [tensor[:, heads].double() for tensor in (q, k, v, grad_out)]
+        terms = reference.formula(*inputs, grad_lse[:, heads], visible, scale, case.q.dtype)
+        keep(plain, heads, vars(terms), ("lse", *PLAIN_ERROR_FACTORS))
+        terms = reference.formula(*inputs, grad_lse[:, heads], visible, scale, torch.float64)
+        keep(exact, heads, vars(terms), ("lse", "top_score", "huge", *PLAIN_ERROR_FACTORS))
+        keep(
+            floors, heads, rounding_floors(*inputs, visible, scale, terms, case.q.dtype), PLAIN_ERROR_FACTORS
+        )
 
     for name in ("dk", "dv"):
         exact[name] = exact[name].unflatten(1, (key_heads, group)).sum(2)
