@@ -5,6 +5,7 @@
 // them in by name.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -50,11 +51,45 @@ enum class Corner : std::uint8_t { bottom_right, top_left };
 /// The diagonal d of causal masks and windows: a corner, one number, or a [B] index tensor.
 using Alignment = std::variant<Corner, std::int64_t, TensorView>;
 
+/// For each key, up to two intervals of queries from which it is hidden.
+struct ColumnMask {
+  /// int32 or int64 [B or 1, Hm, Sk, 4]: (begin, end, begin, end), each half-open. Hm divides Hq, and head h
+  /// reads entry h / (Hq / Hm).
+  TensorView hidden{};
+  /// Also hides keys j > i + d, with d from this mask's own corner.
+  bool causal = false;
+  Corner align = Corner::top_left;
+};
+
 /// Which keys a query sees. Everything that is given applies together.
 struct MaskOptions {
   bool causal = false;
   Window window{};
   Alignment align = Corner::bottom_right;
+  std::optional<ColumnMask> columns{};
+  /// boolean, broadcastable to [B,Hq,Sq,Sk]; true is visible.
+  std::optional<TensorView> dense{};
+};
+
+enum class AlibiDistance : std::uint8_t { linear, sqrt };
+
+/// score = (softcap(scale * q.k) + alibi + bias[0]) + bias[1], in fp32.
+struct ScoreOptions {
+  /// Positive: softcap(x) = softcap * tanh(x / softcap).
+  std::optional<float> softcap{};
+  /// fp32 [Hq] or [B,Hq]: alibi = -slope * f(|i + d - j|), with d from the mask options' alignment.
+  std::optional<TensorView> alibi_slopes{};
+  AlibiDistance alibi_distance = AlibiDistance::linear;
+  /// Each broadcastable to [B,Hq,Sq,Sk], in q's dtype or fp32.
+  std::array<std::optional<TensorView>, 2> bias{};
+  /// fp32 [Hq]: logits that join the softmax's denominator, and so the LSE.
+  std::optional<TensorView> sinks{};
+};
+
+struct DropoutOptions {
+  float probability = 0;
+  /// int64 [2] (seed, offset) on q's device. Needed if probability > 0; give both passes the same values.
+  std::optional<TensorView> rng_state{};
 };
 
 struct Options {
@@ -62,6 +97,8 @@ struct Options {
   std::optional<float> scale{};
   SequenceOptions sequences{};
   MaskOptions mask{};
+  ScoreOptions score{};
+  DropoutOptions dropout{};
   /// Makes the backward bit-repeatable. The forward always is.
   bool deterministic = false;
   Backend backend = Backend::automatic;
@@ -95,6 +132,10 @@ struct BackwardTensors {
   MutableTensorView grad_q{};
   MutableTensorView grad_k{};
   MutableTensorView grad_v{};
+  /// Computed only if given. Each has its bias's shape, and q's dtype or fp32.
+  std::array<std::optional<MutableTensorView>, 2> grad_bias{};
+  /// fp32 [Hq].
+  std::optional<MutableTensorView> grad_sinks{};
 };
 
 inline constexpr std::size_t kWorkspaceAlignment = 256;

@@ -9,7 +9,7 @@
 
 namespace foveal {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32, int32, int64 };
+enum class DType : std::uint8_t { float16, bfloat16, float32, int32, int64, boolean };
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

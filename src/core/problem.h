@@ -1,9 +1,13 @@
 // One checked, normalised description of an attention call. Back ends see nothing else.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 #include "foveal/foveal.h"
+#include "rules/column_mask.h"
+#include "rules/dropout.h"
+#include "rules/grid.h"
 #include "rules/mask.h"
 #include "rules/score.h"
 #include "rules/sequences.h"
@@ -13,6 +17,7 @@ namespace foveal::core {
 inline constexpr int kMaxHeadSize = 256;
 
 constexpr std::size_t size_of(DType dtype) {
+  if (dtype == DType::boolean) return 1;
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::int64 ? 8 : 4;
 }
@@ -33,6 +38,21 @@ struct BasicRows {
 using InputRows = BasicRows<const void>;
 using OutputRows = BasicRows<void>;
 
+/// A tensor that is broadcast to the scores. `shape` is its own: each size is 1 or the full one. With packed
+/// sequences the full size is any that covers the longest sequence. Axes of size 1 have stride 0.
+template <class Memory>
+struct BasicGrid {
+  /// `data` may be null for an empty tensor too.
+  bool given = false;
+  Memory* data = nullptr;
+  DType dtype = DType::float32;
+  rules::GridShape shape{};
+  rules::GridStrides strides{};
+};
+
+using InputGrid = BasicGrid<const void>;
+using OutputGrid = BasicGrid<void>;
+
 /// What the two passes share. Batch size, row counts and heads may be 0; head sizes are at least 1. With
 /// packed rows and batch size 0 there are no rows either.
 struct Problem {
@@ -45,7 +65,13 @@ struct Problem {
   int value_size = 0;
   rules::Sequences sequences{};
   rules::Band band{};
+  rules::ColumnMask column_mask{};
+  InputGrid dense_mask{};
   rules::ScoreTerms score{};
+  /// Added in this order. Either may be given alone.
+  std::array<InputGrid, 2> bias{};
+  rules::HeadValues sinks{};
+  rules::DropoutTerms dropout{};
   /// The caller's hints, or else the row counts. They may choose tiles but never bound a loop.
   int likely_queries = 0;
   int likely_keys = 0;
@@ -58,7 +84,8 @@ struct Problem {
 };
 
 /// A row's stats are (reference, log of the sum of exp(score - reference)). The reference is one of the row's
-/// scores, at most 6 below the largest. An empty row has (-inf, 0).
+/// scores or its sink, at most 6 below the largest. The sum includes the sink and ignores dropout. An empty or
+/// padding row has (sink, 0), or (-inf, 0).
 struct ForwardProblem : Problem {
   OutputRows out{};
   OutputRows lse{};
@@ -75,6 +102,9 @@ struct BackwardProblem : Problem {
   OutputRows grad_q{};
   OutputRows grad_k{};
   OutputRows grad_v{};
+  std::array<OutputGrid, 2> grad_bias{};
+  /// Only the head axis is longer than 1.
+  OutputGrid grad_sinks{};
 };
 
 /// Choices below the public API, for adapters and context parallelism.
@@ -82,6 +112,8 @@ struct PrivateOptions {
   /// Tensors are [B,N,S,H,D], an LSE is [B,N,H,S], and index tensors have B * N entries. Excludes packing.
   bool two_batch_axes = false;
   /// A query or key origin needs an explicit alignment, since a shard does not know the whole lengths.
+  /// Tensors are indexed by local positions, but a column mask's intervals and its diagonal, ALiBi distances
+  /// and dropout go by global ones. With dropout, the query and key origins are multiples of 16.
   rules::Origin origin{};
 };
 

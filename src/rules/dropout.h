@@ -2,10 +2,89 @@
 // sequence, and its answer may depend on positions alone, never on tile shapes or the back end.
 #pragma once
 
+#include "rules/philox.h"
 #include "rules/portable.h"
 #include "rules/sequences.h"
 
 namespace foveal::rules {
+
+struct DropoutTerms {
+  static constexpr int kLevels = 1 << 16;
+
+  /// A probability is dropped when its 16 random bits are below this; 0 for no dropout.
+  int threshold = 0;
+  /// (seed, offset).
+  IndexArray state{};
+
+  [[nodiscard]] FOVEAL_PORTABLE bool given() const { return threshold != 0; }
+
+  /// What kept probabilities are multiplied by.
+  [[nodiscard]] FOVEAL_PORTABLE float gain() const {
+    return threshold == kLevels ? 0 : kLevels / static_cast<float>(kLevels - threshold);
+  }
+
+  /// A multiple of 256 needs only half as many random bits, so it is taken if it changes neither the
+  /// probability nor its complement by more than 2%. Only 0 and 1 themselves round to 0 and 1.
+  FOVEAL_PORTABLE static constexpr int threshold_for(double probability) {
+    if (probability <= 0 || probability >= 1) return probability <= 0 ? 0 : kLevels;
+    const double exact = probability * kLevels;
+    const int coarse = static_cast<int>(2 * exact + 256) / 512 * 256;
+    const double tolerance = 0.02 * lesser(exact, kLevels - exact);
+    if (coarse - exact <= tolerance && exact - coarse <= tolerance) return coarse;
+    return clamped(static_cast<int>(2 * exact + 1) / 2, 1, kLevels - 1);
+  }
+};
+
+/// Keep bits come in words of 32. A word covers two queries, 8 apart, and 16 keys, all within an aligned block
+/// of 16 x 16. That is what four lanes of a tensor-core tile hold, and it transposes in whole nibbles.
+class Dropout {
+ public:
+  FOVEAL_PORTABLE Dropout(const DropoutTerms& terms, const Origin& origin, const Sequence& sequence, int head)
+      : seed_(terms.state[0]),
+        // An odd multiplier spreads the heads' streams far from any offsets that a caller counts through.
+        stream_(terms.state[1] + (u64{static_cast<u32>(origin.batch + sequence.batch)} << 32 |
+                                  static_cast<u32>(origin.head + head)) *
+                                     0x9e3779b97f4a7c15ULL),
+        threshold_(terms.threshold),
+        first_query_(origin.query),
+        first_key_(origin.key) {}
+
+  FOVEAL_PORTABLE static constexpr int bit_of(int query, int key) {
+    return key % 8 * 4 + query / 8 % 2 * 2 + key / 8 % 2;
+  }
+
+  /// The word that holds the bit of (query, key).
+  [[nodiscard]] FOVEAL_PORTABLE u32 word(int query, int key) const {
+    const u32 row = static_cast<u32>(first_query_) + static_cast<u32>(query);
+    const u32 column = static_cast<u32>(first_key_) + static_cast<u32>(key);
+    // Each random word is one binary digit of 32 numbers, which are compared with the threshold all at once,
+    // from the lowest digit up.
+    u32 kept = ~0U;
+    const auto compare_digits = [&](u32 nibble) {
+      const Philox random({row / 16 * 8 + row % 8, column / 16 * 4 + nibble, static_cast<u32>(stream_),
+                           static_cast<u32>(stream_ >> 32)},
+                          seed_);
+      for (u32 digit = 0; digit < 4; ++digit) {
+        const u32 limit = 0 - (threshold_ >> (4 * nibble + digit) & 1);
+        kept = (random.words[digit] & kept) | (~limit & (random.words[digit] | kept));
+      }
+    };
+    if (threshold_ % 256 != 0) compare_digits(0), compare_digits(1);
+    compare_digits(2), compare_digits(3);
+    return threshold_ == DropoutTerms::kLevels ? 0 : kept;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE bool keeps(int query, int key) const {
+    return (word(query, key) >> bit_of(query, key) & 1) != 0;
+  }
+
+ private:
+  u64 seed_;
+  u64 stream_;
+  u32 threshold_;
+  int first_query_;
+  int first_key_;
+};
 
 struct NoDropout {
   FOVEAL_PORTABLE NoDropout(const Sequence& /*sequence*/, int /*head*/) {}

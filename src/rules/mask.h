@@ -18,6 +18,10 @@ struct Band {
   [[nodiscard]] FOVEAL_PORTABLE bool limited() const { return left != kUnlimited || right != kUnlimited; }
 };
 
+/// What a mask does to a tile. Two masks together give the lesser of their classes. `partial` is always a safe
+/// answer.
+enum class TileClass : unsigned char { hidden, partial, whole };
+
 /// The tiles that one block visits, in rising order. Callers go by step number alone, so another mask may
 /// answer with a list in place of a range.
 struct TileRange {
@@ -40,6 +44,9 @@ class BandMask {
         lowest_(within_reach(sequence.diagonal - band.left)),
         highest_(within_reach(sequence.diagonal + band.right)) {}
 
+  /// Also hides the keys beyond query + diagonal.
+  FOVEAL_PORTABLE void limit_right(i64 diagonal) { highest_ = lesser(highest_, within_reach(diagonal)); }
+
   /// The keys that a query sees. A query past the end gets an answer too, which nobody stores.
   [[nodiscard]] FOVEAL_PORTABLE Interval keys_of(int query) const {
     return {greater(query + lowest_, 0), lesser(query + highest_ + 1, keys_)};
@@ -57,14 +64,14 @@ class BandMask {
   /// `queries` may reach past the end; those rows do not count.
   [[nodiscard]] FOVEAL_PORTABLE TileRange key_tiles(Interval queries, int tile_keys) const {
     const int last = lesser(queries.end, queries_) - 1;
-    if (last < queries.begin) return {};
+    if (last < queries.begin || highest_ < lowest_) return {};
     return cover(keys_of(queries.begin), keys_of(last), tile_keys);
   }
 
   /// If `keys` reaches past the end, every tile is partial: those keys must add nothing to a query's gradient.
   [[nodiscard]] FOVEAL_PORTABLE TileRange query_tiles(Interval keys, int tile_queries) const {
     const int last = lesser(keys.end, keys_) - 1;
-    if (last < keys.begin) return {};
+    if (last < keys.begin || highest_ < lowest_) return {};
     const TileRange range = cover(queries_of(keys.begin), queries_of(last), tile_queries);
     return keys.end > keys_ ? TileRange{.tiles = range.tiles} : range;
   }

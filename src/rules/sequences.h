@@ -38,6 +38,8 @@ struct Layout {
   IndexArray starts{};
   IndexArray lengths{};
   int rows = 0;
+  /// The most rows that a packed sequence can use, because a mask or a bias covers no more.
+  int longest = kMaxRows;
 
   [[nodiscard]] FOVEAL_PORTABLE bool packed() const { return boundaries.given(); }
   [[nodiscard]] FOVEAL_PORTABLE bool ragged() const { return packed() || starts.given() || lengths.given(); }
@@ -46,9 +48,9 @@ struct Layout {
   [[nodiscard]] FOVEAL_PORTABLE Span span(int batch) const {
     const int first = packed() ? in_range(boundaries[batch]) : 0;
     const int start = starts.given() ? lesser(first + in_range(starts[batch]), rows) : first;
-    if (lengths.given()) return {start, lesser(in_range(lengths[batch]), rows - start)};
+    if (lengths.given()) return {start, lesser(in_range(lengths[batch]), lesser(rows - start, longest))};
     const int end = packed() ? in_range(boundaries[batch + 1]) : rows;
-    return {start, greater(end - start, 0)};
+    return {start, clamped(end - start, 0, longest)};
   }
 
   /// The padding rows that come before a sequence. Together with padding_after, these cover every row that
