@@ -1,5 +1,6 @@
 import os
 import zlib
+from pathlib import Path
 
 # On a busy machine, OpenMP threads that spin make the many small operations here a hundred times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -39,6 +40,40 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
+def record_failure(title, text):
+    """Appends to the file that FOVEAL_TEST_FAILURES names, which outlives a run that ends in a crash."""
+    if path := os.environ.get("FOVEAL_TEST_FAILURES"):
+        with Path(path).open("a") as file:
+            file.write(f"==== {title}\n{text}\n\n")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        record_failure(f"{report.nodeid} ({report.when})", report.longreprtext)
+    return report
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_handlecrashitem(crashitem, report):
+    record_failure(f"{crashitem} (crash)", report.longreprtext)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadGroupScheduling
+
+    class Scheduling(LoadGroupScheduling):
+        """When a worker dies, xdist's own offers work to replacements that are still starting, and fails."""
+
+        def _reschedule(self, node):
+            if node in self.registered_collections:
+                super()._reschedule(node)
+
+    return Scheduling(config, log) if config.getvalue("dist") == "loadgroup" else None
+
+
 @pytest.fixture
 def backend(request):
     with foveal.use_backend(request.param.name):
@@ -64,7 +99,8 @@ def _share_the_gpu(request, tmp_path_factory):
     yield
     try:
         torch.cuda.synchronize()
-    except RuntimeError:
+    except RuntimeError as fault:
+        record_failure(f"{request.node.nodeid} (kernel fault)", fault)
         os._exit(1)
     started.unlink()
     # Workers share the GPU's memory.
