@@ -1,0 +1,136 @@
+"""The mask object that `foveal.attention` takes as `column_mask`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from foveal.masks._arguments import check_count
+
+Align = Literal["top_left", "bottom_right"]
+
+# The end of an interval that takes in all later queries, however many there are.
+NO_END = 2**31 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnMask:
+    """Hides each key from up to two intervals of queries, and optionally from all that precede it.
+
+    Attributes:
+        hidden: int32 [batch or 1, mask heads, keys, 4]. The entries (a, b, c, d) of key j hide it from query
+            i if a <= i < b or c <= i < d. Any values are legal.
+        causal: whether key j is also hidden from query i when j > i + offset.
+        align: that offset: 0 for "top_left", keys - queries for "bottom_right".
+    """
+
+    hidden: Tensor
+    causal: bool = False
+    align: Align = "top_left"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.hidden, Tensor):
+            raise TypeError(f"hidden must be an int32 tensor, not {type(self.hidden).__name__}")
+        if self.hidden.dtype != torch.int32:
+            raise TypeError(f"hidden must be an int32 tensor, not {self.hidden.dtype}")
+        if self.hidden.ndim != 4 or self.hidden.shape[3] != 4:
+            raise ValueError(f"hidden must be [batch, heads, keys, 4], not {list(self.hidden.shape)}")
+        if not isinstance(self.causal, bool):
+            raise TypeError(f"causal must be True or False, not {self.causal!r}")
+        if self.align not in ("top_left", "bottom_right"):
+            raise ValueError(f"align must be 'top_left' or 'bottom_right', not {self.align!r}")
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "ColumnMask":
+        """The same mask on `device`."""
+        return ColumnMask(self.hidden.to(device=device, non_blocking=non_blocking), self.causal, self.align)
+
+    def to_dense(self, query_length: int | None = None) -> Tensor:
+        """bool [batch, heads, queries, keys], True where visible. Square unless `query_length` is given."""
+        queries = self._query_count(query_length)
+        query = torch.arange(queries, device=self.hidden.device)[:, None]
+        a, b, c, d = self.hidden[:, :, None].unbind(-1)
+        return (
+            (query >= self._first_queries(queries))
+            & ((query < a) | (query >= b))
+            & ((query < c) | (query >= d))
+        )
+
+    def density(self, query_length: int | None = None) -> float:
+        """The mean of `to_dense(query_length)`, or 0 if that is empty, in memory linear in the keys."""
+        queries = self._query_count(query_length)
+        viewers = self._count_viewers(0, queries, queries)
+        return int(viewers.sum()) / max(viewers.numel() * queries, 1)
+
+    def picture(
+        self, query_length: int | None = None, *, batch: int = 0, head: int = 0, size: int = 32
+    ) -> str:
+        """One head's mask as text, with queries down and keys across: '#' is visible and '.' hidden.
+
+        A mask of more than `size` queries or keys is drawn in square blocks, with '+' for a mixed one.
+        """
+        queries = self._query_count(query_length)
+        batches, heads, keys, _ = self.hidden.shape
+        check_count("size", size, least=1)
+        for name, index, count in (("batch", batch, batches), ("head", head, heads)):
+            check_count(name, index)
+            if index >= count:
+                raise ValueError(f"{name} must be less than {count} for this mask, not {index}")
+        one = ColumnMask(self.hidden[batch, head][None, None].cpu(), self.causal, self.align)
+        block = max(-(-max(queries, keys) // size), 1)
+        lines = []
+        for begin in range(0, queries if keys else 0, block):
+            end = min(begin + block, queries)
+            blocks = one._count_viewers(begin, end, queries).flatten().split(block)
+            lines.append(" ".join(_symbol(viewers, end - begin) for viewers in blocks))
+        return "\n".join(lines)
+
+    def _query_count(self, query_length: int | None) -> int:
+        if query_length is None:
+            return self.hidden.shape[2]
+        check_count("query_length", query_length)
+        return query_length
+
+    def _first_queries(self, queries: int) -> Tensor:
+        """For each key, the first query that the causal edge lets see it."""
+        keys = self.hidden.shape[2]
+        key = torch.arange(keys, device=self.hidden.device)
+        if not self.causal:
+            return torch.zeros_like(key)
+        return key if self.align == "top_left" else key - (keys - queries)
+
+    def _count_viewers(self, begin: int, end: int, queries: int) -> Tensor:
+        """[batch, heads, keys]: how many of the queries in [begin, end) see each key."""
+        first = self._first_queries(queries).clamp(begin, end)
+        a, b, c, d = self.hidden.long().clamp(min=first[:, None]).clamp(max=end).unbind(-1)
+        in_both = (b.minimum(d) - a.maximum(c)).clamp(min=0)
+        return end - first - (b - a).clamp(min=0) - (d - c).clamp(min=0) + in_both
+
+
+def _symbol(viewers: Tensor, queries: int) -> str:
+    return "#" if (viewers == queries).all() else "+" if viewers.any() else "."
+
+
+def _unflatten(leaves: Iterable[Any], context: tuple[bool, Align]) -> ColumnMask:
+    # Not through the constructor: tree_map may put anything in the tensor's place.
+    mask = object.__new__(ColumnMask)
+    (hidden,) = leaves
+    for name, value in (("hidden", hidden), ("causal", context[0]), ("align", context[1])):
+        object.__setattr__(mask, name, value)
+    return mask
+
+
+_pytree.register_pytree_node(
+    ColumnMask,
+    lambda mask: ([mask.hidden], (mask.causal, mask.align)),
+    _unflatten,
+    serialized_type_name="foveal.masks.ColumnMask",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+    flatten_with_keys_fn=lambda mask: (
+        [(_pytree.GetAttrKey("hidden"), mask.hidden)],
+        (mask.causal, mask.align),
+    ),
+)
