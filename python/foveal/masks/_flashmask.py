@@ -22,10 +22,8 @@ def from_flashmask(indices: Tensor, *, causal: bool, align: Align = "top_left") 
         found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
         raise TypeError(f"indices must be an int32 or int64 tensor, not {found}")
     if indices.ndim != 4 or indices.shape[3] not in ((1, 2) if causal else (2, 4)):
-        raise ValueError(
-            f"with causal={causal}, indices must be [batch, heads, keys, {'1 or 2' if causal else '2 or 4'}], "
-            f"not {list(indices.shape)}"
-        )
+        shape = f"[batch, heads, keys, {'1 or 2' if causal else '2 or 4'}]"
+        raise ValueError(f"with causal={causal}, indices must be {shape}, not {list(indices.shape)}")
     if indices.dtype == torch.int64:
         indices = indices.clamp(0, NO_END).int()
     if indices.shape[3] == 4:
