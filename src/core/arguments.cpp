@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "core/dtypes.h"
 #include "core/text.h"
 
 namespace foveal::core {
@@ -71,9 +72,7 @@ OutputRows Arguments::output(const char* name, const MutableTensorView& tensor, 
 }
 
 rules::IndexArray Arguments::indices(const char* name, const TensorView& tensor, const Axis& axis) {
-  if (tensor.dtype != DType::int32 && tensor.dtype != DType::int64) {
-    refuse_dtype(name, tensor.dtype, {"int32 or int64"});
-  }
+  check_is_index(name, tensor.dtype);
   check(name, tensor, Form{} + axis);
   return {.data = tensor.data, .stride = tensor.strides[0], .is_int64 = tensor.dtype == DType::int64};
 }

@@ -33,7 +33,7 @@ class Arguments {
 
   Device device_;
   /// Where the tensors that were checked so far begin, but for empty ones. Has room for those of any call.
-  std::array<Start, 16> starts_{};
+  std::array<Start, 32> starts_{};
   std::size_t start_count_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/grids.h"
 #include "core/text.h"
 #include "cuda/device.h"
 
@@ -19,13 +20,20 @@ class LayoutCheck {
       : side_(side), layout_(layout), batch_size_(batch_size) {}
 
   /// Passes exactly when `Layout::span` has nothing to clamp.
-  void check_ranges() const {
+  void check_ranges(const Coverage& coverage) const {
     if (layout_.packed()) check_boundaries();
     for (int batch = 0; batch < batch_size_; ++batch) {
       i64 start = layout_.packed() ? layout_.boundaries[batch] : 0;
       const i64 end = ends_at_boundary() ? layout_.boundaries[batch + 1] : layout_.rows;
       if (layout_.starts.given()) start += checked_count("starts_", layout_.starts, batch, end - start);
-      if (layout_.lengths.given()) checked_count("seqlens_", layout_.lengths, batch, end - start);
+      const i64 room = end - start;
+      const i64 length =
+          layout_.lengths.given() ? checked_count("seqlens_", layout_.lengths, batch, room) : room;
+      if (length > layout_.longest) {
+        refuse({coverage.name, " covers ", coverage.rows, " rows of ", side_, ", but must cover the ", length,
+                " that ", layout_.lengths.given() ? "seqlens_" : "cu_seqlens_", side_, " gives sequence ",
+                batch});
+      }
     }
   }
 
@@ -81,7 +89,8 @@ class HostCopies {
     return {.boundaries = of(layout.boundaries, batch_size + 1),
             .starts = of(layout.starts, batch_size),
             .lengths = of(layout.lengths, batch_size),
-            .rows = layout.rows};
+            .rows = layout.rows,
+            .longest = layout.longest};
   }
 
  private:
@@ -113,11 +122,11 @@ void check_indices(const Problem& problem, Pass pass, void* stream) {
   };
 
   const LayoutCheck queries("q", on_host(sequences.queries), sequences.batch_size);
-  queries.check_ranges();
+  queries.check_ranges(query_coverage(problem));
   queries.check_order("query sequences");
 
   const LayoutCheck keys("k", on_host(sequences.keys), sequences.batch_size);
-  keys.check_ranges();
+  keys.check_ranges(key_coverage(problem));
   if (pass == Pass::backward) keys.check_order("for a backward, key sequences");
 }
 

@@ -1,9 +1,9 @@
 #include "core/options.h"
 
 #include <cmath>
-#include <string>
 #include <variant>
 
+#include "core/dtypes.h"
 #include "core/text.h"
 
 namespace foveal::core {
@@ -28,6 +28,42 @@ i64 window_limit(const char* side, std::optional<std::int64_t> limit) {
             ", but a side must be at least 0, or none for no limit"});
   }
   return lesser<i64>(*limit, rules::Band::kUnlimited);
+}
+
+float read_scale(std::optional<float> scale, int head_size) {
+  if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_size)));
+  if (!std::isfinite(*scale)) refuse({"scale is ", *scale, " in float32, but must be finite"});
+  return *scale;
+}
+
+float read_softcap(std::optional<float> softcap, float scale) {
+  if (!softcap) return 0;
+  if (!std::isfinite(*softcap) || *softcap <= 0) {
+    refuse({"softcap is ", *softcap, " in float32, but must be positive and finite, or none for no cap"});
+  }
+  if (!std::isfinite(scale / *softcap)) {
+    refuse({"softcap is ", *softcap, " and scale is ", scale, ", but scale / softcap must fit in float32"});
+  }
+  return *softcap;
+}
+
+rules::HeadValues head_values(const char* name, const TensorView& tensor, const Form& form,
+                              Arguments& arguments) {
+  check_is(name, tensor.dtype, DType::float32);
+  const rules::Strides strides = arguments.input(name, tensor, form).strides;
+  return {.data = static_cast<const float*>(tensor.data),
+          .batch_stride = strides.outer,
+          .head_stride = strides.head};
+}
+
+rules::HeadValues read_slopes(const TensorView& slopes, const Sizes& sizes, Arguments& arguments) {
+  const Axis& heads = sizes.queries.heads;
+  if (slopes.rank != 1 && slopes.rank != 2) {
+    refuse({"alibi_slopes has shape ", shape_of(slopes), ", but must have shape [Hq] = [", heads.size,
+            "] or [B, Hq] = [", sizes.batch_size, ", ", heads.size, "]"});
+  }
+  const Form batch = slopes.rank == 1 ? Form{} : Form{} + Axis{"B", sizes.batch_size, &rules::Strides::outer};
+  return head_values("alibi_slopes", slopes, batch + heads, arguments);
 }
 
 }  // namespace
@@ -73,15 +109,46 @@ rules::Band make_band(const MaskOptions& mask) {
   return band;
 }
 
-rules::ScoreTerms make_score_terms(const Options& options, int head_size) {
-  if (!options.scale) return {.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(head_size)))};
-  if (!std::isfinite(*options.scale)) {
-    refuse({"scale is ", std::to_string(*options.scale), " in float32, but must be finite"});
+rules::ScoreTerms make_score_terms(const Options& options, const Sizes& sizes, Arguments& arguments) {
+  const ScoreOptions& score = options.score;
+  rules::ScoreTerms terms{.scale = read_scale(options.scale, sizes.head_size)};
+  terms.softcap = read_softcap(score.softcap, terms.scale);
+  if (score.alibi_slopes) {
+    terms.alibi = score.alibi_distance == AlibiDistance::sqrt ? rules::Alibi::sqrt : rules::Alibi::linear;
+    terms.slopes = read_slopes(*score.alibi_slopes, sizes, arguments);
   }
-  return {.scale = *options.scale};
+  return terms;
 }
 
-int likely_length(const char* name, std::optional<std::int64_t> hint, int rows) {
+rules::HeadValues make_sinks(const TensorView& tensor, const Sizes& sizes, Arguments& arguments) {
+  return head_values("sinks", tensor, Form{} + sizes.queries.heads, arguments);
+}
+
+rules::DropoutTerms make_dropout(const DropoutOptions& dropout, const rules::Origin& origin,
+                                 Arguments& arguments) {
+  const float probability = dropout.probability;
+  if (std::isnan(probability) || probability < 0 || probability > 1) {
+    refuse({"dropout_p is ", probability, ", but must be from 0 to 1"});
+  }
+  rules::DropoutTerms terms{.threshold = rules::DropoutTerms::threshold_for(probability)};
+  if (dropout.rng_state) {
+    check_is("rng_state", dropout.rng_state->dtype, DType::int64);
+    terms.state = arguments.indices("rng_state", *dropout.rng_state, {"2", 2});
+  }
+  if (!terms.given()) return {};
+  if (!dropout.rng_state) {
+    refuse({"dropout_p is ", probability, ", which needs an rng_state: int64 (seed, offset) on q's device"});
+  }
+  constexpr int kBlock = 16;
+  if (origin.query % kBlock != 0 || origin.key % kBlock != 0) {
+    refuse({"origin starts at query ", origin.query, " and key ", origin.key,
+            ", but with dropout both must be multiples of ", kBlock});
+  }
+  return terms;
+}
+
+int likely_length(const char* name, std::optional<std::int64_t> hint, const rules::Layout& layout) {
+  const int rows = lesser(layout.rows, layout.longest);
   if (!hint) return rows;
   if (*hint < 0) refuse({name, " is ", *hint, ", but must be at least 0"});
   // A hint of 0 may be too small like any other, and must not read as "no work".

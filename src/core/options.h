@@ -15,9 +15,15 @@ rules::Sequences make_sequences(const Options& options, const rules::Origin& ori
 
 rules::Band make_band(const MaskOptions& mask);
 
-rules::ScoreTerms make_score_terms(const Options& options, int head_size);
+rules::ScoreTerms make_score_terms(const Options& options, const Sizes& sizes, Arguments& arguments);
 
-/// The length to choose tiles for, given the hint `name` and the row count of its side.
-int likely_length(const char* name, std::optional<std::int64_t> hint, int rows);
+/// `tensor` has shape [Hq].
+rules::HeadValues make_sinks(const TensorView& tensor, const Sizes& sizes, Arguments& arguments);
+
+rules::DropoutTerms make_dropout(const DropoutOptions& dropout, const rules::Origin& origin,
+                                 Arguments& arguments);
+
+/// The length to choose tiles for, given the hint `name` and the layout of its side.
+int likely_length(const char* name, std::optional<std::int64_t> hint, const rules::Layout& layout);
 
 }  // namespace foveal::core

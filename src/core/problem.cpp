@@ -2,6 +2,8 @@
 
 #include "core/arguments.h"
 #include "core/backends.h"
+#include "core/dtypes.h"
+#include "core/grids.h"
 #include "core/options.h"
 #include "core/sizes.h"
 #include "core/text.h"
@@ -9,24 +11,32 @@
 namespace foveal::core {
 namespace {
 
-void check_is_floating(const char* name, DType dtype) {
-  if (dtype != DType::float16 && dtype != DType::bfloat16 && dtype != DType::float32) {
-    refuse_dtype(name, dtype, {"float16, bfloat16 or float32"});
+void add_masks_and_biases(Problem& problem, const Options& options, const Sizes& sizes,
+                          Arguments& arguments) {
+  if (const auto& columns = options.mask.columns) {
+    problem.column_mask = make_column_mask(*columns, problem.sequences.origin, sizes, arguments);
+  }
+  if (const auto& dense = options.mask.dense) {
+    check_is("mask", dense->dtype, DType::boolean);
+    problem.dense_mask = make_grid("mask", *dense, sizes, arguments);
+  }
+  for (std::size_t index = 0; index < problem.bias.size(); ++index) {
+    if (const auto& bias = options.score.bias[index]) {
+      const char* name = bias_name(index, options.score.bias[1].has_value());
+      check_is_like_q_or_float32(name, bias->dtype, problem.q.dtype);
+      problem.bias[index] = make_grid(name, *bias, sizes, arguments);
+    }
   }
 }
 
-void check_is_like(const char* name, DType dtype, const char* model, DType model_dtype) {
-  if (dtype != model_dtype) refuse_dtype(name, dtype, {model_dtype, " like ", model});
-}
-
-void check_is_float32(const char* name, DType dtype) {
-  if (dtype != DType::float32) refuse_dtype(name, dtype, {"float32"});
-}
-
-void check_is_like_q_or_float32(const char* name, DType dtype, DType q_dtype) {
-  if (q_dtype == DType::float32) check_is_like(name, dtype, "q", q_dtype);
-  if (dtype != q_dtype && dtype != DType::float32)
-    refuse_dtype(name, dtype, {q_dtype, " like q, or float32"});
+/// Comes after the masks and biases, which bound a packed sequence.
+void add_lengths(Problem& problem, const SequenceOptions& hints, const Sizes& sizes) {
+  rules::Layout& queries = problem.sequences.queries;
+  rules::Layout& keys = problem.sequences.keys;
+  if (sizes.queries.packed()) queries.longest = query_coverage(problem).rows;
+  if (sizes.keys.packed()) keys.longest = key_coverage(problem).rows;
+  problem.likely_queries = likely_length("max_seqlen_q", hints.max_seqlen_q, queries);
+  problem.likely_keys = likely_length("max_seqlen_k", hints.max_seqlen_k, keys);
 }
 
 /// What the two passes share.
@@ -37,23 +47,47 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
   check_is_floating("q", q.dtype);
   check_is_like("k", tensors.k.dtype, "q", q.dtype);
   check_is_like("v", tensors.v.dtype, "q", q.dtype);
-  const rules::Sequences sequences = make_sequences(options, origin, sizes, arguments);
-  return {
+  Problem problem{
       .device = q.device,
       .backend = choose_backend(options.backend, q.device, q.dtype),
       .query_heads = static_cast<int>(sizes.queries.heads.size),
       .key_heads = static_cast<int>(sizes.keys.heads.size),
       .head_size = sizes.head_size,
       .value_size = sizes.value_size,
-      .sequences = sequences,
+      .sequences = make_sequences(options, origin, sizes, arguments),
       .band = make_band(options.mask),
-      .score = make_score_terms(options, sizes.head_size),
-      .likely_queries = likely_length("max_seqlen_q", options.sequences.max_seqlen_q, sequences.queries.rows),
-      .likely_keys = likely_length("max_seqlen_k", options.sequences.max_seqlen_k, sequences.keys.rows),
+      .score = make_score_terms(options, sizes, arguments),
+      .sinks = options.score.sinks ? make_sinks(*options.score.sinks, sizes, arguments) : rules::HeadValues{},
+      .dropout = make_dropout(options.dropout, origin, arguments),
       .deterministic = options.deterministic,
       .q = arguments.input("q", q, sizes.q()),
       .k = arguments.input("k", tensors.k, sizes.k()),
       .v = arguments.input("v", tensors.v, sizes.v())};
+  add_masks_and_biases(problem, options, sizes, arguments);
+  add_lengths(problem, options.sequences, sizes);
+  return problem;
+}
+
+void add_score_gradients(BackwardProblem& problem, const BackwardTensors& tensors, const ScoreOptions& score,
+                         const Sizes& sizes, Arguments& arguments) {
+  for (std::size_t index = 0; index < problem.grad_bias.size(); ++index) {
+    const auto& gradient = tensors.grad_bias[index];
+    if (!gradient) continue;
+    const char* name = index == 0 ? "grad_bias[0]" : "grad_bias[1]";
+    const auto& bias = score.bias[index];
+    if (!bias) refuse({name, " is given, but there is no bias[", index, "] to differentiate"});
+    check_is_like_q_or_float32(name, gradient->dtype, problem.q.dtype);
+    problem.grad_bias[index] = make_gradient_grid(name, *gradient, *bias, sizes, arguments);
+  }
+  if (const auto& gradient = tensors.grad_sinks) {
+    if (!score.sinks) refuse({"grad_sinks is given, but there are no sinks to differentiate"});
+    check_is("grad_sinks", gradient->dtype, DType::float32);
+    const OutputRows rows = arguments.output("grad_sinks", *gradient, Form{} + sizes.queries.heads);
+    problem.grad_sinks = {.given = true,
+                          .data = rows.data,
+                          .shape = {.heads = problem.query_heads},
+                          .strides = {.head = rows.strides.head}};
+  }
 }
 
 }  // namespace
@@ -68,11 +102,11 @@ ForwardProblem make_problem(const ForwardTensors& tensors, const Options& option
   check_is_like_q_or_float32("out", tensors.out.dtype, tensors.q.dtype);
   problem.out = arguments.output("out", tensors.out, sizes.out());
   if (tensors.lse) {
-    check_is_float32("lse", tensors.lse->dtype);
+    check_is("lse", tensors.lse->dtype, DType::float32);
     problem.lse = arguments.output("lse", *tensors.lse, sizes.lse());
   }
   if (tensors.stats) {
-    check_is_float32("stats", tensors.stats->dtype);
+    check_is("stats", tensors.stats->dtype, DType::float32);
     problem.stats = arguments.output("stats", *tensors.stats, sizes.stats());
   }
   return problem;
@@ -95,7 +129,7 @@ BackwardProblem make_problem(const BackwardTensors& tensors, const Options& opti
   }
   const auto per_row = [&](const char* name, const std::optional<TensorView>& tensor, const Form& form) {
     if (!tensor) return InputRows{};
-    check_is_float32(name, tensor->dtype);
+    check_is(name, tensor->dtype, DType::float32);
     return arguments.input(name, *tensor, form);
   };
   problem.lse = per_row("lse", tensors.lse, sizes.lse());
@@ -108,6 +142,7 @@ BackwardProblem make_problem(const BackwardTensors& tensors, const Options& opti
   problem.grad_q = arguments.output("grad_q", tensors.grad_q, sizes.q());
   problem.grad_k = arguments.output("grad_k", tensors.grad_k, sizes.k());
   problem.grad_v = arguments.output("grad_v", tensors.grad_v, sizes.v());
+  add_score_gradients(problem, tensors, options.score, sizes, arguments);
   return problem;
 }
 

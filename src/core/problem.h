@@ -72,7 +72,7 @@ struct Problem {
   std::array<InputGrid, 2> bias{};
   rules::HeadValues sinks{};
   rules::DropoutTerms dropout{};
-  /// The caller's hints, or else the row counts. They may choose tiles but never bound a loop.
+  /// The caller's hints, or else the most rows possible. They may choose tiles but never bound a loop.
   int likely_queries = 0;
   int likely_keys = 0;
   bool deterministic = false;

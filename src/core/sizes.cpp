@@ -103,6 +103,7 @@ Sizes read_sizes(const TensorView& q, const TensorView& k, const TensorView& v,
   check_heads(queries.heads.size, keys.heads.size, batch_size);
   return {.batch_size = static_cast<int>(batch_size),
           .inner_size = greater(static_cast<int>(inner_size), 1),
+          .batch = batch,
           .queries = queries,
           .keys = keys,
           .head_size = read_head_size("q", q),

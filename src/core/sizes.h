@@ -13,6 +13,8 @@ struct Side {
   Axis rows{};
   Axis heads{};
 
+  [[nodiscard]] bool packed() const { return batch.rank() == 0; }
+
   [[nodiscard]] Form vectors(const char* label, int size) const {
     return batch + rows + heads + Axis{label, size, &rules::Strides::channel};
   }
@@ -22,6 +24,8 @@ struct Sizes {
   /// Counts over both batch axes.
   int batch_size = 0;
   int inner_size = 1;
+  /// The batch axes, even if both sides are packed.
+  Form batch{};
   Side queries{};
   Side keys{};
   int head_size = 0;
@@ -34,6 +38,12 @@ struct Sizes {
   [[nodiscard]] Form out() const { return queries.vectors("Dv", value_size); }
   [[nodiscard]] Form lse() const { return queries.batch + queries.heads + queries.rows; }
   [[nodiscard]] Form stats() const { return lse() + Axis{"2", 2, &rules::Strides::channel}; }
+
+  /// Queries take the place of rows, and keys that of channels.
+  [[nodiscard]] Form scores() const {
+    return batch + queries.heads + Axis{"Sq", queries.rows.size, &rules::Strides::row} + score_keys();
+  }
+  [[nodiscard]] Axis score_keys() const { return {"Sk", keys.rows.size, &rules::Strides::channel}; }
 };
 
 /// Takes each size from the first tensor that has it. Whether the others agree is left to `Arguments`.

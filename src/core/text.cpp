@@ -1,5 +1,7 @@
 #include "core/text.h"
 
+#include <array>
+#include <charconv>
 #include <utility>
 
 #include "core/problem.h"
@@ -18,6 +20,8 @@ const char* name_of(DType dtype) {
       return "int32";
     case DType::int64:
       return "int64";
+    case DType::boolean:
+      return "bool";
   }
   return "unknown";
 }
@@ -30,6 +34,11 @@ Phrase::Phrase(DType dtype) : text_(name_of(dtype)) {}
 
 Phrase::Phrase(Device device)
     : text_(device.kind == DeviceKind::cpu ? "cpu" : "cuda:" + decimal(device.index)) {}
+
+Phrase::Phrase(float number) {
+  std::array<char, 32> digits{};
+  text_.assign(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr);
+}
 
 std::string Phrase::decimal(long long number) { return std::to_string(number); }
 

@@ -16,6 +16,7 @@ class Phrase {
   Phrase(std::string text);
   Phrase(DType dtype);
   Phrase(Device device);
+  Phrase(float number);
   template <std::integral Number>
   Phrase(Number number) : Phrase(decimal(static_cast<long long>(number))) {}
 
