@@ -5,21 +5,24 @@ from typing import TYPE_CHECKING
 
 from foveal._native import version as __version__
 
-__all__ = ["__version__", "attention", "explain", "use_backend"]
+__all__ = ["__version__", "attention", "explain", "masks", "use_backend"]
 
 # These need torch, which is imported only when one of them is first used.
 _MODULES = {"attention": "_attention", "explain": "_attention", "use_backend": "_backend"}
 
 if TYPE_CHECKING:
+    from foveal import masks
     from foveal._attention import attention, explain
     from foveal._backend import use_backend
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "masks":
+            return importlib.import_module("foveal.masks")
         if name not in _MODULES:
             raise AttributeError(f"module 'foveal' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"foveal.{_MODULES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_MODULES})
+        return sorted({*globals(), *__all__})

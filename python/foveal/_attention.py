@@ -1,12 +1,14 @@
 """foveal.attention and foveal.explain."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from foveal import _calls, _eager, _native, _ops
+from foveal import _calls, _eager, _features, _native, _ops
 from foveal._backend import chosen_backend
+from foveal.masks import ColumnMask
 
 
 def attention(
@@ -25,11 +27,23 @@ def attention(
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     align: Literal["bottom_right", "top_left"] | int | Tensor = "bottom_right",
+    column_mask: ColumnMask | None = None,
+    mask: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    alibi_distance: Literal["linear", "sqrt"] = "linear",
+    bias: Tensor | Sequence[Tensor] | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    rng_state: Tensor | tuple[int, int] | None = None,
     deterministic: bool | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
 ) -> Any:
     """Exact attention, softmax(scale * q @ k^T) @ v, in memory linear in the sequence length.
+
+    In full, a score is (softcap(scale * q.k) + alibi + bias[0]) + bias[1], in float32. Any options combine,
+    and all masks that are given apply together. Positions i and j count from the start of their sequence.
 
     Args:
         q: [B, Sq, Hq, D], or [total_q, Hq, D] with `cu_seqlens_q`.
@@ -44,6 +58,18 @@ def attention(
         window: (left, right). Query i sees key j only if i + d - left <= j <= i + d + right. None: no limit.
         align: The diagonal d. "bottom_right" is Sk - Sq, from each sequence's lengths in use, and "top_left"
             is 0. An int or a [B] tensor is d itself.
+        column_mask: Hides each key from up to two intervals of queries. See `foveal.masks`.
+        mask: bool, broadcastable to [B, Hq, Sq, Sk]. True is visible. For packed sequences Sq and Sk are any
+            sizes that cover the longest one, here and in `bias` and `column_mask`.
+        softcap: Positive. Turns x = scale * q.k into softcap * tanh(x / softcap).
+        alibi_slopes: [Hq] or [B, Hq]. Adds -slope * f(|i + d - j|). Not differentiable.
+        alibi_distance: That f: "linear" or "sqrt".
+        bias: A tensor or two, each broadcastable to [B, Hq, Sq, Sk], in q's dtype or float32. Differentiable.
+        sinks: [Hq] logits that join the softmax's denominator, and so the lse. Differentiable.
+        dropout_p: The share of probabilities to drop, from 0 to 1. It is rounded slightly, and the kept ones
+            are scaled by the rounded value.
+        rng_state: (seed, offset), as an int64 tensor on q's device or as ints. The same state drops the same
+            positions. By default it is drawn from PyTorch's generator.
         deterministic: Makes the backward bit-repeatable, as the forward always is. None follows
             `torch.are_deterministic_algorithms_enabled()`.
         out_dtype: q's dtype (the default) or torch.float32.
@@ -53,35 +79,79 @@ def attention(
 
     Returns:
         out, [B, Sq, Hq, Dv] or [total_q, Hq, Dv]; with `return_lse`, (out, lse), where lse is float32,
-        [B, Hq, Sq] or [Hq, total_q]. Both are differentiable. A row that sees no key has out 0 and lse -inf.
+        [B, Hq, Sq] or [Hq, total_q]. Both are differentiable. A row that sees no key has out 0, and its lse
+        is -inf, or its sink.
 
     Raises:
         TypeError: An argument has the wrong type or dtype.
         ValueError: A shape, device or value is wrong, or the back end cannot serve the call.
     """
-    options = {
+    autocast = torch._C._is_any_autocast_enabled()
+    if autocast:
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    options: _calls.Options = {
         "scale": scale,
-        "cu_seqlens_q": cu_seqlens_q,
-        "cu_seqlens_k": cu_seqlens_k,
-        "max_seqlen_q": max_seqlen_q,
-        "max_seqlen_k": max_seqlen_k,
-        "starts_k": starts_k,
-        "seqlens_q": seqlens_q,
-        "seqlens_k": seqlens_k,
         "causal": causal,
         "window": window,
         "align": align,
         "deterministic": deterministic,
         "backend": chosen_backend(q),
     }
-    if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    # Every later step walks the options, so a group that is not used is left out.
+    if not (
+        cu_seqlens_q is None
+        and cu_seqlens_k is None
+        and max_seqlen_q is None
+        and max_seqlen_k is None
+        and starts_k is None
+        and seqlens_q is None
+        and seqlens_k is None
+    ):
+        options.update(
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_k=max_seqlen_k,
+            starts_k=starts_k,
+            seqlens_q=seqlens_q,
+            seqlens_k=seqlens_k,
+        )
+    if not (
+        column_mask is None
+        and mask is None
+        and softcap is None
+        and alibi_slopes is None
+        and alibi_distance == "linear"
+        and bias is None
+        and sinks is None
+        and rng_state is None
+        and isinstance(dropout_p, float)
+        and dropout_p == 0
+    ):
+        _calls.check_tensor(q, "q")
+        options.update(
+            column_mask=column_mask,
+            mask=mask,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            alibi_distance=alibi_distance,
+            bias=bias,
+            sinks=sinks,
+            dropout_p=dropout_p,
+            rng_state=rng_state,
+        )
+        options = _features.normalised(options, q)
+        if autocast and _autocasts(q):
+            _features.widen_biases(options, q)
+        if _features.lacks_rng_state(options):
+            options["rng_state"] = _features.draw_rng_state(q)
     if not torch.compiler.is_compiling() and _eager.applies(q, k, v):
         return _eager.attention(q, k, v, out_dtype, return_lse, options)
     out, lse, _ = _ops.attention(q, k, v, out_dtype, options)
     return (out, lse) if return_lse else out
 
 
+@torch.enable_grad()
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     """Says how `attention` would run with these arguments: back end, kernels, tiles and copies, and why.
 
@@ -95,11 +165,14 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         )
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
-    with_backward = q.requires_grad or k.requires_grad or v.requires_grad
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
     q, k, v = map(_autocast, (q, k, v))
-    passes = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward)
-    options = _calls.with_determinism({**options, "backend": chosen_backend(q)})
+    options = _features.for_planning({**options, "backend": chosen_backend(q)}, q)
+    if _autocasts(q):
+        _features.widen_biases(options, q)
+    with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(_calls.learned(options))
+    passes = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
+    options = _calls.with_determinism(options)
     explainers = (_native.explain_forward, _native.explain_backward)
     return "\n".join(
         explainer(tensors, options, _calls.to_capsule)
@@ -107,10 +180,14 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     )
 
 
+def _autocasts(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+
+
 def _autocast(tensor: Tensor) -> Tensor:
     """Casts as autocast does for PyTorch's own attention, which leaves float64 alone."""
-    if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        device = tensor.device.type
-        if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-            return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+    narrows = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
+    return (
+        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if narrows and _autocasts(tensor) else tensor
+    )

@@ -1,6 +1,6 @@
 """Calls the extension module with PyTorch's tensors, allocator, stream and thread count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -10,6 +10,9 @@ from foveal import _native
 
 # Keyword arguments by name, as src/python/options.cpp reads and checks them.
 Options: TypeAlias = dict[str, Any]
+
+# The options that have gradients, in the order in which those follow the gradients of q, k and v.
+LEARNABLE = ("bias", "second_bias", "sinks")
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -93,8 +96,27 @@ def new_gradients(
     )
 
 
+def learned(options: Options) -> list[bool]:
+    """For each of LEARNABLE, whether it is given and requires grad."""
+    return [name in options and options[name].requires_grad for name in LEARNABLE]
+
+
+def new_option_gradients(options: Options, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """For each of LEARNABLE, an uninitialised gradient if it is wanted."""
+    return [
+        torch.empty_like(options[name], memory_format=torch.contiguous_format) if is_wanted else None
+        for name, is_wanted in zip(LEARNABLE, wanted, strict=True)
+    ]
+
+
 def tensors_for_planning(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, with_lse: bool, with_backward: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out_dtype: torch.dtype | None,
+    with_lse: bool,
+    with_backward: bool,
+    options: Options,
 ) -> list[tuple[Tensor | None, ...]]:
     """What the forward, and then any backward, would be given. Nothing is initialised."""
     for name, value in (("q", q), ("k", k), ("v", v)):
@@ -102,7 +124,8 @@ def tensors_for_planning(
     out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
     if not with_backward:
         return [(q, k, v, out, lse, stats)]
-    return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *new_gradients(q, k, v))]
+    grads = *new_gradients(q, k, v), *new_option_gradients(options, learned(options))
+    return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *grads)]
 
 
 def _new_workspace(q: Tensor, size: int) -> Tensor:

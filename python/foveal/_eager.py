@@ -33,8 +33,11 @@ def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
-    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
-        return _apply(q, k, v, out_dtype, return_lse, options)
+    if torch.is_grad_enabled():
+        if ("bias" in options or "sinks" in options) and any(_calls.learned(options)):
+            return _apply((out_dtype, return_lse, options), q, k, v, *map(options.get, _calls.LEARNABLE))
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            return _apply((out_dtype, return_lse, options), q, k, v)
     out, lse, _ = _calls.new_results(q, v, out_dtype, return_lse, False)
     _calls.run(_native.forward, (q, k, v, out, lse, None), options)
     return out if lse is None else (out, lse)
@@ -44,13 +47,14 @@ class FovealAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
+        call: tuple[torch.dtype | None, bool, Options],
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        out_dtype: torch.dtype | None,
-        return_lse: bool,
-        options: Options,
+        *learnable: Tensor | None,
     ) -> Tensor | tuple[Tensor, Tensor]:
+        """`learnable` repeats those options for autograd to see, or is empty if none requires grad."""
+        out_dtype, return_lse, options = call
         out, lse, stats = _calls.new_results(q, v, out_dtype, return_lse, True)
         _calls.run(_native.forward, (q, k, v, out, lse, stats), options)
         _ops.save_for_backward(ctx, (q, k, v, out, stats), options)
@@ -62,14 +66,16 @@ class FovealAttention(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         saved, grad_out, options = _ops.restore(ctx, grad_out)
         plain = type(grad_out) is Tensor and (grad_lse is None or type(grad_lse) is Tensor)
+        wanted = ctx.needs_input_grad[4:]
         # Under create_graph the operator leaves a node behind that refuses a second derivative.
         if not plain or torch.is_grad_enabled() or not _nothing_intercepts():
-            return *_ops.attention_backward(saved, grad_out, grad_lse, options), None, None, None
+            return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
         q, k, v, out, stats = saved
-        grads = _calls.new_gradients(q, k, v)
+        option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)
+        grads = *_calls.new_gradients(q, k, v), *option_grads
         tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
         _calls.run(_native.backward, tensors, _calls.with_determinism(options))
-        return *grads, None, None, None
+        return None, *grads
 
 
 # Function.apply only adds support for torch.func, which never reaches this module.

@@ -2,7 +2,7 @@
 
 `options` are those of `foveal.attention`, and also `origin=(batch, head, query, key)`, the place of this call
 within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D]. `out`, `grads` and
-`workspace` (a uint8 vector) are optional buffers that the caller owns.
+`workspace` (a uint8 vector) are optional buffers that the caller owns. Dropout needs an `rng_state`.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal import _calls, _native
+from foveal import _calls, _features, _native
 from foveal._backend import chosen_backend
 
 
@@ -51,10 +51,15 @@ def backward(
     grad_lse: Tensor | None = None,
     grad_dtype: torch.dtype | None = None,
     grads: Sequence[Tensor] | None = None,
+    grad_bias: Sequence[Tensor | None] | None = None,
+    grad_sinks: Tensor | None = None,
     workspace: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of q, k and v. Give exactly one of `stats` and `lse`."""
+    """Returns the gradients of q, k and v. Give exactly one of `stats` and `lse`.
+
+    `grad_bias` (a pair, with None where none is wanted) and `grad_sinks` (float32) are buffers to fill.
+    """
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
     if grads is None:
@@ -64,31 +69,46 @@ def backward(
         raise ValueError(f"grads has {len(grads)} entries; it must hold one buffer each for q, k and v")
     for index, buffer in enumerate(grads):
         _check_buffer(buffer, f"grads[{index}]", grad_dtype, "grad_dtype")
-    tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads)
+    if grad_bias is None:
+        grad_bias = None, None
+    if not isinstance(grad_bias, (tuple, list)):
+        raise TypeError(
+            f"grad_bias has type {type(grad_bias).__name__}; it must be a pair of buffers or Nones"
+        )
+    if len(grad_bias) != 2:
+        raise ValueError(f"grad_bias has {len(grad_bias)} entries; it must be a pair of buffers or Nones")
+    others = {"grad_bias[0]": grad_bias[0], "grad_bias[1]": grad_bias[1], "grad_sinks": grad_sinks}
+    for name, other in others.items():
+        if other is not None:
+            _check_buffer(other, name)
+    tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads, *others.values())
     _calls.run(_native.backward, tensors, _completed(options, q), workspace)
     return grads[0], grads[1], grads[2]
 
 
+@torch.enable_grad()
 def compile_kernels(
     q: Tensor, k: Tensor, v: Tensor, *, backward: bool = False, **options: Any
 ) -> list[Kernel]:
     """Compiles the kernels of the forward pass, or else the backward, as planned for an H100.
 
-    Needs no GPU: only the shapes, strides and dtypes of the tensors count.
+    Needs no GPU: only the shapes, strides and dtypes of the tensors count, and whether a bias or the sinks
+    require grad.
     """
-    tensors = _calls.tensors_for_planning(
-        q, k, v, options.pop("out_dtype", None), options.pop("return_lse", False), with_backward=backward
-    )
+    _calls.check_input(q, "q")
+    out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
+    options = _features.for_planning(options, q)
+    tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options)
     compile_pass = _native.compile_backward if backward else _native.compile_forward
     kernels = compile_pass(tensors[-1], _calls.with_determinism(options), _calls.to_capsule)
     return [Kernel(*kernel) for kernel in kernels]
 
 
 def _completed(options: _calls.Options, q: Tensor) -> _calls.Options:
-    return _calls.with_determinism({"backend": chosen_backend(q), **options})
+    return _calls.with_determinism(_features.normalised({"backend": chosen_backend(q), **options}, q))
 
 
-def _check_buffer(buffer: Tensor, name: str, dtype: torch.dtype | None, dtype_name: str) -> None:
+def _check_buffer(buffer: Tensor, name: str, dtype: torch.dtype | None = None, dtype_name: str = "") -> None:
     _calls.check_tensor(buffer, name)
     if buffer.is_neg():
         raise ValueError(f"{name} is a negated view; a buffer that is written must be a plain tensor")

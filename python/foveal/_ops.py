@@ -14,7 +14,9 @@ from foveal import _calls, _native
 from foveal._calls import Options
 
 # The options as operator arguments. A schema has no pairs or unions, so `window` and `align` are spread out.
+# The learnable ones come first.
 _OPTION_TYPES = {
+    **dict.fromkeys(_calls.LEARNABLE, "Tensor"),
     "scale": "float",
     "cu_seqlens_q": "Tensor",
     "cu_seqlens_k": "Tensor",
@@ -29,6 +31,15 @@ _OPTION_TYPES = {
     "align_corner": "str",
     "align_diagonal": "SymInt",
     "align": "Tensor",
+    "column_mask": "Tensor",
+    "column_causal": "bool",
+    "column_align": "str",
+    "mask": "Tensor",
+    "softcap": "float",
+    "alibi_slopes": "Tensor",
+    "alibi_distance": "str",
+    "dropout_p": "float",
+    "rng_state": "Tensor",
     "deterministic": "bool",
     "backend": "str",
 }
@@ -68,16 +79,25 @@ def attention(
             "foveal.attention does not work under torch.func transforms such as vmap and grad; fold the "
             "mapped axis into the batch axis, and use torch.autograd for gradients"
         )
-    _refuse_tangents(q, k, v)
+    _refuse_tangents(q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, "alibi_slopes")])
     return torch.ops.foveal.attention.default(q, k, v, out_dtype, *_flatten(options))
 
 
 def attention_backward(
-    saved: Sequence[Tensor], grad_out: Tensor, grad_lse: Tensor | None, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`saved` is q, k, v, out and stats."""
+    saved: Sequence[Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
+    options: Options,
+) -> list[Tensor | None]:
+    """The gradients of q, k, v and the learnable options, with None for an option that is not `wanted`.
+
+    `saved` is q, k, v, out and stats.
+    """
     _refuse_tangents(grad_out, grad_lse)
-    return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, *_flatten(options))
+    operator = torch.ops.foveal.attention_backward.default
+    grads = iter(operator(*saved, grad_out, grad_lse, wanted, *_flatten(options)))
+    return [next(grads) if is_wanted else None for is_wanted in (True, True, True, *wanted)]
 
 
 def _refuse_tangents(*tensors: Tensor | None) -> None:
@@ -88,7 +108,7 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
 
 
 def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> None:
-    """`saved` is q, k, v, out and stats. Index tensors join them, so that autograd notices a later write."""
+    """`saved` is q, k, v, out and stats. Option tensors join them, so autograd notices a later write."""
     ctx.set_materialize_grads(False)
     options = _calls.with_determinism(options)
     kept: Options = {}
@@ -107,12 +127,12 @@ def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> 
 
 def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Tensor], Tensor, Options]:
     """What `save_for_backward` was given, and zeros in place of a missing grad_out."""
-    q, k, v, out, stats, *indices = ctx.saved_tensors
+    q, k, v, out, stats, *tensors = ctx.saved_tensors
     if grad_out is None:
         grad_out = out.new_zeros(out.shape[-1]).expand(out.shape)
     options, names = ctx.state
     if names:
-        options = options | dict(zip(names, indices, strict=True))
+        options = options | dict(zip(names, tensors, strict=True))
     return (q, k, v, out, stats), grad_out, options
 
 
@@ -142,16 +162,19 @@ def _backward(
     stats: Tensor,
     grad_out: Tensor,
     grad_lse: Tensor | None,
+    wanted: Sequence[bool],
     *flat: Any,
-) -> tuple[Tensor, ...]:
-    grads = _calls.new_gradients(q, k, v)
-    tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
-    _calls.run(_native.backward, tensors, _calls.with_determinism(_unflatten(flat)))
-    return grads
+) -> list[Tensor]:
+    options = _calls.with_determinism(_unflatten(flat))
+    grads = *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(options, wanted)
+    _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads), options)
+    return [grad for grad in grads if grad is not None]
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return _calls.new_gradients(q, k, v)
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
+    _out, _stats, _grad_out, _grad_lse, wanted, *flat = others
+    grads = *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(_unflatten(flat), wanted)
+    return [grad for grad in grads if grad is not None]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -163,20 +186,22 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     saved, grad_out, options = restore(ctx, grad_out)
-    return *attention_backward(saved, grad_out, grad_lse, options), None, *(None for _ in _OPTION_TYPES)
+    wanted = ctx.needs_input_grad[4:7]
+    grads = attention_backward(saved, grad_out, grad_lse, wanted, options)
+    return *grads[:3], None, *grads[3:], *[None] * (len(_OPTION_TYPES) - len(wanted))
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+def _refuse_second_derivative(ctx: Any, grads: list[Tensor]) -> NoReturn:
     raise NotImplementedError(
         "foveal.attention has no double backward: its gradients cannot be differentiated again"
     )
 
 
 def _define(
-    name: str, arguments: str, real: Any, fake: Any, derivative: Any, setup_context: Any = None
+    name: str, arguments: str, results: str, real: Any, fake: Any, derivative: Any, setup_context: Any = None
 ) -> None:
     options = ", ".join(f"{kind}? {option}" for option, kind in _OPTION_TYPES.items())
-    schema = f"({arguments}, {options}) -> (Tensor, Tensor, Tensor)"
+    schema = f"({arguments}, {options}) -> {results}"
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
     torch.library.impl(name, "CompositeExplicitAutograd", real)
     torch.library.register_fake(name, fake)
@@ -186,6 +211,7 @@ def _define(
 _define(
     "foveal::attention",
     "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype",
+    "(Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
     _differentiate,
@@ -193,7 +219,9 @@ _define(
 )
 _define(
     "foveal::attention_backward",
-    "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse",
+    "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, "
+    "bool[3] wanted",
+    "Tensor[]",
     _backward,
     _fake_backward,
     _refuse_second_derivative,

@@ -54,7 +54,10 @@ BackwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
           .grad_lse = tensors.optional_input(values[7], "grad_lse"),
           .grad_q = tensors.output(values[8], "grad_q"),
           .grad_k = tensors.output(values[9], "grad_k"),
-          .grad_v = tensors.output(values[10], "grad_v")};
+          .grad_v = tensors.output(values[10], "grad_v"),
+          .grad_bias = {tensors.optional_output(values[11], "grad_bias[0]"),
+                        tensors.optional_output(values[12], "grad_bias[1]")},
+          .grad_sinks = tensors.optional_output(values[13], "grad_sinks")};
 }
 
 template <class Pass>

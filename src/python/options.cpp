@@ -22,6 +22,8 @@ class Argument {
 
   [[nodiscard]] TensorView tensor() const { return tensors_->input(value_, name_); }
 
+  [[nodiscard]] TensorView tensor_named(const char* name) const { return tensors_->input(value_, name); }
+
   [[nodiscard]] bool flag() const {
     if (!PyBool_Check(value_.ptr())) refuse_type("True or False");
     return value_.is(Py_True);
@@ -49,9 +51,21 @@ class Argument {
     if (!nb::isinstance<nb::str>(value_)) {
       return is_tensor(value_) ? Alignment(tensor()) : Alignment(integer_in(value_, kWanted));
     }
-    const std::string_view corner = text(kWanted);
-    if (corner == "bottom_right") return Corner::bottom_right;
-    if (corner == "top_left") return Corner::top_left;
+    return corner(kWanted);
+  }
+
+  [[nodiscard]] Corner corner(const char* wanted = R"("bottom_right" or "top_left")") const {
+    const std::string_view name = text(wanted);
+    if (name == "bottom_right") return Corner::bottom_right;
+    if (name == "top_left") return Corner::top_left;
+    refuse_value(wanted);
+  }
+
+  [[nodiscard]] AlibiDistance distance() const {
+    constexpr const char* kWanted = R"("linear" or "sqrt")";
+    const std::string_view name = text(kWanted);
+    if (name == "linear") return AlibiDistance::linear;
+    if (name == "sqrt") return AlibiDistance::sqrt;
     refuse_value(kWanted);
   }
 
@@ -113,6 +127,11 @@ class Argument {
   Tensors* tensors_;
 };
 
+/// Its three fields arrive as separate keywords, in any order.
+ColumnMask& columns(AllOptions& options) {
+  return options.mask.columns ? *options.mask.columns : options.mask.columns.emplace();
+}
+
 struct Reader {
   std::string_view name;
   void (*read)(AllOptions&, const Argument&);
@@ -133,6 +152,18 @@ constexpr auto kReaders = std::to_array<Reader>({
     {"seqlens_k",      [](auto& to, auto& from) { to.sequences.seqlens_k = from.tensor(); }},
     {"deterministic",  [](auto& to, auto& from) { to.deterministic = from.flag(); }},
     {"backend",        [](auto& to, auto& from) { to.backend = from.backend(); }},
+    {"column_mask",    [](auto& to, auto& from) { columns(to).hidden = from.tensor(); }},
+    {"column_causal",  [](auto& to, auto& from) { columns(to).causal = from.flag(); }},
+    {"column_align",   [](auto& to, auto& from) { columns(to).align = from.corner(); }},
+    {"mask",           [](auto& to, auto& from) { to.mask.dense = from.tensor(); }},
+    {"softcap",        [](auto& to, auto& from) { to.score.softcap = from.real(); }},
+    {"alibi_slopes",   [](auto& to, auto& from) { to.score.alibi_slopes = from.tensor(); }},
+    {"alibi_distance", [](auto& to, auto& from) { to.score.alibi_distance = from.distance(); }},
+    {"bias",           [](auto& to, auto& from) { to.score.bias[0] = from.tensor(); }},
+    {"second_bias",    [](auto& to, auto& from) { to.score.bias[1] = from.tensor_named("bias[1]"); }},
+    {"sinks",          [](auto& to, auto& from) { to.score.sinks = from.tensor(); }},
+    {"dropout_p",      [](auto& to, auto& from) { to.dropout.probability = from.real(); }},
+    {"rng_state",      [](auto& to, auto& from) { to.dropout.rng_state = from.tensor(); }},
     {"origin",         [](auto& to, auto& from) { to.private_options.origin = from.origin(); }},
     {"two_batch_axes", [](auto& to, auto& from) { to.private_options.two_batch_axes = from.flag(); }},
 });

@@ -55,8 +55,9 @@ DType dtype_of(const dltensor& tensor, nb::handle value, const char* name) {
   if (holds(tensor, Code::Float, 32)) return DType::float32;
   if (holds(tensor, Code::Int, 32)) return DType::int32;
   if (holds(tensor, Code::Int, 64)) return DType::int64;
+  if (holds(tensor, Code::Bool, 8)) return DType::boolean;
   throw DTypeError(std::string(name) + " has dtype " + attribute_text(value, "dtype") +
-                   "; values must be float16, bfloat16 or float32, and indices int32 or int64");
+                   "; values must be float16, bfloat16 or float32, indices int32 or int64, and a mask bool");
 }
 
 Device device_of(const dltensor& tensor, nb::handle value, const char* name) {
