@@ -1,9 +1,8 @@
-// Runs a problem: cuts it into tasks and hands those to threads.
+// Runs a problem: cuts it into tasks and hands those to threads, the most costly first.
 #include "cpu/backend.h"
 
 #include <algorithm>
 #include <cstddef>
-#include <functional>
 #include <numeric>
 #include <span>
 #include <sstream>
@@ -25,7 +24,7 @@ namespace {
 void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int threads) {
   std::vector<QueryBlock> blocks = cut_into_blocks(problem, threads);
   if (blocks.empty()) return;
-  std::ranges::stable_sort(blocks, std::greater{}, &QueryBlock::cost);
+  std::ranges::sort(blocks, {}, [](const QueryBlock& block) { return std::pair(-block.cost, block.batch); });
   // A bundle of blocks goes head by head before the next begins. In a long sequence the threads then read the
   // same keys at about the same time, and in short ones the heads of a row are read close together.
   constexpr i64 kBundle = 32;
@@ -82,7 +81,7 @@ void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int
   if (parts.empty()) return;
   std::vector<std::size_t> order(parts.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](std::size_t index) { return parts[index].cost; });
+  std::ranges::sort(order, {}, [&](std::size_t index) { return std::pair(-parts[index].cost, index); });
 
   std::vector<KeySums> kept_sums(parts.size());
   parallel_for(std::ssize(parts), parts[order.front()].cost, threads, [&](i64 task) {

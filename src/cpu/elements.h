@@ -1,7 +1,8 @@
-// The element types of tensors. Conversions round to nearest even, and are written as selections among
-// values that are all computed, so that loops over them vectorise.
+// The element types of tensors. Conversions round to nearest even. They compute every case and choose by
+// selections and bit masks, in the forms with which GCC vectorises a loop over them.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -46,9 +47,10 @@ struct Float16 {
     const std::int32_t subnormal = std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
                                    std::bit_cast<std::int32_t>(0.5F);
     const std::int32_t normal = (magnitude - kBiasGap + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
-    const std::int32_t overflow = magnitude > 0x7F80'0000 ? kNan : kInfinity;
-    const std::int32_t large = normal >= kInfinity ? overflow : normal;
-    return static_cast<Stored>((normal < 0x400 ? subnormal : large) | ((bits >> 16) & 0x8000));
+    const std::int32_t is_nan = (0x7F80'0000 - magnitude) >> 31;
+    const std::int32_t large = std::min(normal, kInfinity) | (is_nan & kNan);
+    const std::int32_t is_small = (normal - 0x400) >> 31;
+    return static_cast<Stored>((subnormal & is_small) | (large & ~is_small) | ((bits >> 16) & 0x8000));
   }
 
  private:

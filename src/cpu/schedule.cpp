@@ -11,7 +11,7 @@ namespace {
 /// Packing a query costs about as much as this many more keys would, and the same for a key.
 constexpr double kPackingCost = 16;
 /// No block should exceed this fraction of a thread's share.
-constexpr double kLargestBlockShare = 1.0 / 4;
+constexpr double kLargestBlockShare = 1.0 / 8;
 /// Groups below this fraction of a thread's share even out by themselves, and are never cut.
 constexpr double kSmallGroupShare = 1.0 / 16;
 

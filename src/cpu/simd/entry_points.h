@@ -10,7 +10,7 @@
 
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
-consteval Kernels entry_points(const char* name) {
+consteval Kernels entry_points(const char* name) noexcept {
   return {.name = name,
           .forward = forward<BandRules>,
           .backward = backward<BandRules>,

@@ -98,8 +98,9 @@ void multiply_strip(Left left, Matrix right, int column, Shape shape, const Outp
   // 12 sums in 16 registers, or 24 in 32. Either way there are fewer loads than multiplications.
   constexpr int kRows = kRegisters * 3 / 4 / kPanelVectors;
   int row = 0;
-  // Four rows are the fewest that hide the latency of multiply_add, so 8 is better cut as 4 + 4 than 6 + 2.
-  for (; shape.rows - row >= kRows && shape.rows - row != 8; row += kRows) {
+  for (; shape.rows - row >= kRows; row += kRows) {
+    // It takes four rows to hide the latency of multiply_add, so 8 is better cut as 4 + 4 than 6 + 2.
+    if (shape.rows - row == 8) break;
     lookahead.step();
     multiply_block<kRows, Vectors>(left, right, shape.depth, output, row, column);
   }
