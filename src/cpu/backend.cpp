@@ -6,6 +6,7 @@
 #include <numeric>
 #include <span>
 #include <sstream>
+#include <stdexcept>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -96,10 +97,28 @@ void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int
   join_parts(problem, kernels, parts, kept_sums, threads);
 }
 
+/// Refuses what BandRules would ignore.
+void check_supported(const core::Problem& problem) {
+  const auto refuse_if = [](bool given, const char* option) {
+    if (!given) return;
+    throw std::invalid_argument(std::string(option) +
+                                " is given, but the CPU back end cannot apply it; leave it out");
+  };
+  refuse_if(problem.column_mask.given(), "column_mask");
+  refuse_if(problem.dense_mask.given, "mask");
+  refuse_if(problem.score.softcap != 0, "softcap");
+  refuse_if(problem.score.alibi != rules::Alibi::none, "alibi_slopes");
+  refuse_if(problem.bias[0].given || problem.bias[1].given, "bias");
+  refuse_if(problem.sinks.given(), "sinks");
+  refuse_if(problem.dropout.given(), "dropout_p");
+}
+
 template <class Problem>
 class CpuPlan final : public core::Plan {
  public:
-  explicit CpuPlan(const Problem& problem) : problem_(problem), kernels_(chosen_kernels()) {}
+  explicit CpuPlan(const Problem& problem) : problem_(problem), kernels_(chosen_kernels()) {
+    check_supported(problem);
+  }
 
   /// How much scratch is needed depends on the thread count, so the threads allocate their own.
   [[nodiscard]] std::size_t workspace_bytes() const override { return 0; }
