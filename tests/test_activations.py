@@ -11,12 +11,17 @@ from support.cases import GRADIENTS, Case, run
 pytestmark = pytest.mark.slow
 
 
+def product(a, b):
+    """a @ b, summed in fp32 and rounded once. PyTorch's own does that too, but slowly on most CPUs."""
+    return a @ b if a.is_cuda else (a.float() @ b.float()).to(a.dtype)
+
+
 def plain_pytorch(case):
     inputs = [tensor.detach().requires_grad_() for tensor in case.inputs]
     q, k, v = (tensor.transpose(1, 2) for tensor in inputs)
-    scores = q @ k.mT * q.shape[-1] ** -0.5
+    scores = product(q, k.mT) * q.shape[-1] ** -0.5
     later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-    out = (scores.masked_fill(later, -torch.inf).softmax(-1) @ v).transpose(1, 2)
+    out = product(scores.masked_fill(later, -torch.inf).softmax(-1), v).transpose(1, 2)
     return {"out": out} | dict(zip(GRADIENTS, torch.autograd.grad(out, inputs, case.grad_out), strict=True))
 
 
