@@ -10,6 +10,7 @@ import torch
 from foveal._bench.case import Case
 from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
+from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
 from foveal._bench.throughput import Throughput
 from foveal._bench.workload import Workload, ragged_lengths
 
@@ -39,11 +40,22 @@ def _dense() -> Group:
 
 def _feature() -> Group:
     base = dense(4, 4096, 16, 16, 128, causal=True)
+    yield "feature/dropout0.1-causal", Throughput(replace(base, dropout=0.1))
     yield "feature/deterministic-causal", Throughput(replace(base, deterministic=True))
+    yield "feature/alibi-causal", Throughput(replace(base, alibi=True))
+    yield "feature/dense-bias", Throughput(replace(base, causal=False, bias=True))
     yield "feature/window1024", Throughput(replace(base, lengths=(16384,), window=1024))
     for mean in 256, 2048:
         packed = replace(base, lengths=ragged_lengths(32768, mean), packed=True)
         yield f"feature/varlen-mean{mean}-causal", Throughput(packed)
+
+
+def _mask() -> Group:
+    base, documents = dense(1, 32768, 16, 16, 128, causal=False), ragged_lengths(32768, 4096)
+    yield "mask/causal-document", Throughput(replace(base, mask=CausalDocuments(documents)))
+    yield "mask/shared-question", Throughput(replace(base, mask=SharedQuestions(documents)))
+    yield "mask/sink-window", Throughput(replace(base, mask=SinkWindow(sinks=128, window=1024)))
+    yield "mask/prefix-lm-document", Throughput(replace(base, mask=PrefixDocuments(documents)))
 
 
 def _host() -> Group:
@@ -65,7 +77,7 @@ def _cpu() -> Group:
         yield _named_by_shape("cpu", replace(workload, dtype=torch.float32, device="cpu"))
 
 
-CASES: dict[str, Case] = dict(itertools.chain(_dense(), _feature(), _host(), _memory(), _cpu()))
+CASES: dict[str, Case] = dict(itertools.chain(_dense(), _feature(), _mask(), _host(), _memory(), _cpu()))
 
 
 def select(patterns: Sequence[str]) -> dict[str, Case]:

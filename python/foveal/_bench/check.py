@@ -1,7 +1,7 @@
 """Checks a contender's results on a few whole heads against plain fp32 attention."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,21 +13,30 @@ RESULTS = {"fwd": ("out",), "bwd": ("dq", "dk", "dv")}
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 ROWS_AT_A_TIME = 4096
 
+Sample = tuple[int, int]  # a sequence and a key head
+
 
 class WrongResultError(Exception):
     """A contender's results are not those of attention."""
 
 
-class Reference:
+def samples(workload: Workload) -> list[Sample]:
     """The first, the longest and the last sequence, each on one key head and its query heads."""
+    lengths, heads = workload.lengths, workload.kv_heads
+    return sorted({(0, 0), (lengths.index(max(lengths)), heads // 2), (len(lengths) - 1, heads - 1)})
 
-    def __init__(self, workload: Workload, inputs: Inputs) -> None:
+
+class Reference:
+    """With dropout, `kept` holds each sample's keep mask, [query heads, queries, keys]."""
+
+    def __init__(
+        self, workload: Workload, inputs: Inputs, kept: Mapping[Sample, Tensor] | None = None
+    ) -> None:
         self._workload = workload
-        lengths, heads = workload.lengths, workload.kv_heads
-        samples = {(0, 0), (lengths.index(max(lengths)), heads // 2), (len(lengths) - 1, heads - 1)}
+        self._sees, self._add_terms = workload.visibility(), workload.score_terms()
         self._expected = {
-            sample: _plain_attention(workload, *(self._cut(x, *sample).float() for x in inputs))
-            for sample in sorted(samples)
+            sample: self._plain_attention(inputs, sample, kept[sample] if kept else None)
+            for sample in samples(workload)
         }
 
     def check(self, phase: str, results: Sequence[Tensor]) -> None:
@@ -37,7 +46,7 @@ class Reference:
             if not result.isfinite().all():
                 raise WrongResultError(f"{name} is not finite")
             for (sequence, kv_head), expected in self._expected.items():
-                difference = self._cut(result, sequence, kv_head) - expected[name]
+                difference = self._workload.cut(result, sequence, kv_head) - expected[name]
                 error = float(difference.norm() / expected[name].norm())
                 if error > tolerance:
                     raise WrongResultError(
@@ -45,27 +54,24 @@ class Reference:
                         f"norm; the limit is {tolerance:.0e}"
                     )
 
-    def _cut(self, x: Tensor, sequence: int, kv_head: int) -> Tensor:
-        """The [heads, rows, D] part of x that belongs to one sequence and one key head."""
+    def _plain_attention(self, inputs: Inputs, sample: Sample, kept: Tensor | None) -> dict[str, Tensor]:
         workload = self._workload
-        rows = x[slice(*workload.starts[sequence : sequence + 2])] if workload.packed else x[sequence]
-        return rows.detach().unflatten(1, (workload.kv_heads, -1))[:, kv_head].transpose(0, 1)
-
-
-def _plain_attention(
-    workload: Workload, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor
-) -> dict[str, Tensor]:
-    out, dq, dk, dv = (torch.zeros_like(x) for x in (q, q, k, v))
-    positions = torch.arange(q.shape[1], device=q.device)
-    scale = workload.head_size**-0.5
-    for head, first in itertools.product(range(len(q)), range(0, len(positions), ROWS_AT_A_TIME)):
-        rows = slice(first, first + ROWS_AT_A_TIME)
-        visible = workload.sees(positions[rows, None], positions)
-        weights = (scale * q[head, rows] @ k[0].T).where(visible, -torch.inf).softmax(-1)
-        out[head, rows] = weights @ v[0]
-        row_dot = (grad_out[head, rows] * out[head, rows]).sum(-1, keepdim=True)
-        grad_scores = weights * (grad_out[head, rows] @ v[0].T - row_dot)
-        dq[head, rows] = scale * (grad_scores @ k[0])
-        dk[0] += scale * (grad_scores.T @ q[head, rows])
-        dv[0] += weights.T @ grad_out[head, rows]
-    return {"out": out, "dq": dq, "dk": dk, "dv": dv}
+        q, k, v, grad_out = (workload.cut(x, *sample).float() for x in inputs)
+        out, dq, dk, dv = (torch.zeros_like(x) for x in (q, q, k, v))
+        positions = torch.arange(q.shape[1], device=q.device)
+        heads = torch.arange(len(q), device=q.device) + sample[1] * len(q)
+        scale = workload.head_size**-0.5
+        for head, first in itertools.product(range(len(q)), range(0, len(positions), ROWS_AT_A_TIME)):
+            rows = slice(first, first + ROWS_AT_A_TIME)
+            scores = self._add_terms(
+                scale * q[head, rows] @ k[0].T, heads[head], positions[rows, None], positions
+            )
+            weights = scores.where(self._sees(positions[rows, None], positions), -torch.inf).softmax(-1)
+            used = weights if kept is None else weights * kept[head, rows] / (1 - workload.dropout)
+            out[head, rows] = used @ v[0]
+            row_dot = (grad_out[head, rows] * out[head, rows]).sum(-1, keepdim=True)
+            grad_scores = used * (grad_out[head, rows] @ v[0].T) - weights * row_dot
+            dq[head, rows] = scale * (grad_scores @ k[0])
+            dk[0] += scale * (grad_scores.T @ q[head, rows])
+            dv[0] += used.T @ grad_out[head, rows]
+        return {"out": out, "dq": dq, "dk": dk, "dv": dv}

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._bench.workload import Inputs, Workload
+from foveal.masks import from_flashmask
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -21,13 +22,26 @@ class UnableError(Exception):
     """A peer has no way to express the workload."""
 
 
+def _decline(workload: Workload, peer: str, **features: str) -> None:
+    """`features` maps each field of a workload that the peer cannot express to its name in words."""
+    for field, words in features.items():
+        if getattr(workload, field):
+            raise UnableError(f"{peer} takes no {words}")
+
+
 def _foveal(workload: Workload) -> Attend:
-    return functools.partial(foveal.attention, **workload.options())
+    attend = functools.partial(foveal.attention, **workload.options())
+    if workload.mask is None:
+        return attend
+    # A training step has a new mask, so converting it is part of the call.
+    indices = workload.mask.flashmask_indices(workload.lengths[0], workload.device)
+    causal = workload.mask.causal
+    return lambda q, k, v: attend(q, k, v, column_mask=from_flashmask(indices, causal=causal))
 
 
 def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
-    if workload.packed or workload.window is not None:
-        raise UnableError("scaled_dot_product_attention takes neither packed sequences nor a window")
+    _decline(workload, "SDPA", packed="packed sequences", window="window", mask="column mask", alibi="ALiBi")
+    bias = workload.bias_values() if workload.bias else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
@@ -35,6 +49,8 @@ def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
                 q.transpose(1, 2),
                 k.transpose(1, 2),
                 v.transpose(1, 2),
+                attn_mask=bias,
+                dropout_p=workload.dropout,
                 is_causal=workload.causal,
                 enable_gqa=workload.heads != workload.kv_heads,
             ).transpose(1, 2)
@@ -43,6 +59,7 @@ def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
 
 
 def _flash(workload: Workload) -> Attend:
+    _decline(workload, "PyTorch's flash kernel", mask="column mask", alibi="ALiBi", bias="bias")
     if not workload.packed and workload.window is None:
         return _sdpa(SDPBackend.FLASH_ATTENTION, workload)
     cu_seqlens = workload.cu_seqlens() if workload.packed else None
@@ -52,7 +69,7 @@ def _flash(workload: Workload) -> Attend:
         cum_seq_k=cu_seqlens,
         max_q=max(workload.lengths),
         max_k=max(workload.lengths),
-        dropout_p=0.0,
+        dropout_p=workload.dropout,
         is_causal=workload.causal,
         return_debug_mask=False,
         window_size_left=None if workload.window is None else workload.window - 1,
@@ -64,19 +81,25 @@ def _flash(workload: Workload) -> Attend:
 def _flex(workload: Workload) -> Attend:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+    _decline(workload, "FlexAttention", dropout="dropout")
     torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the unfused version
     torch._functorch.config.donated_buffer = False  # the backward is run many times on one graph
     lengths = torch.tensor(workload.lengths, device=workload.device)
     sequence_of_row = torch.repeat_interleave(lengths)
+    sees, add_terms = workload.visibility(), workload.score_terms()
 
     def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        sees = workload.sees(query, key)
-        return sees & (sequence_of_row[query] == sequence_of_row[key]) if workload.packed else sees
+        seen = sees(query, key)
+        return seen & (sequence_of_row[query] == sequence_of_row[key]) if workload.packed else seen
+
+    def modified(score: Tensor, _batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return add_terms(score, head, query, key)
 
     rows = workload.shape(workload.heads)[-3]
-    masked = workload.causal or workload.packed
+    masked = workload.causal or workload.packed or workload.mask is not None
     flex: Callable[..., Any] = functools.partial(
         torch.compile(flex_attention, dynamic=False),
+        score_mod=modified if workload.alibi or workload.bias else None,
         block_mask=create_block_mask(visible, None, None, rows, rows, workload.device) if masked else None,
         enable_gqa=workload.heads != workload.kv_heads,
     )
@@ -89,6 +112,7 @@ def _flex(workload: Workload) -> Attend:
 
 
 def _fa3(workload: Workload) -> Attend:
+    _decline(workload, "FlashAttention-3", mask="column mask", alibi="ALiBi", bias="bias", dropout="dropout")
     fa3 = importlib.import_module("flash_attn_interface")
     options = workload.options()
     options["window_size"] = options.pop("window", (-1, -1))

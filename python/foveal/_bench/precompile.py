@@ -27,6 +27,4 @@ def _compile(workloads: Iterable[Workload], phase: str) -> None:
         q, kv = (
             torch.empty(workload.shape(n), dtype=workload.dtype) for n in (workload.heads, workload.kv_heads)
         )
-        _explicit.compile_kernels(
-            q, kv, kv, backward=phase == "bwd", **replace(workload, device="cpu").options()
-        )
+        _explicit.compile_kernels(q, kv, kv, backward=phase == "bwd", **workload.planning_options())

@@ -9,6 +9,7 @@ import torch
 from foveal._bench.case import Row
 from foveal._bench.check import Reference
 from foveal._bench.contenders import CONTENDERS, bind, contenders_on
+from foveal._bench.dropout import SEED, read_keep_masks
 from foveal._bench.timing import device_seconds, time_interleaved, wall_seconds
 from foveal._bench.workload import Workload
 
@@ -23,13 +24,18 @@ class Throughput:
         workload = self.workload
         unit, flops_per_unit, clock = _SCALES[workload.device]
         inputs = workload.inputs()
-        reference = Reference(workload, inputs)
+        shared_reference = None if workload.dropout else Reference(workload, inputs)
         for phase in phases:
             row, calls = Row(name, phase, unit), {}
             with _deterministic_peers() if workload.deterministic else contextlib.nullcontext():
                 for contender in contenders_on(workload.device, peers):
                     with row.attempt(contender):
-                        call = bind(CONTENDERS[contender](workload), inputs, phase)
+                        attend = CONTENDERS[contender](workload)
+                        reference = shared_reference or Reference(
+                            workload, inputs, read_keep_masks(workload, inputs, attend, phase)
+                        )
+                        torch.manual_seed(SEED)
+                        call = bind(attend, inputs, phase)
                         reference.check(phase, call())
                         calls[contender] = call
                     if row.error:

@@ -3,11 +3,15 @@
 import itertools
 import math
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from foveal._bench.patterns import Pattern
+from foveal.masks import from_flashmask
 
 BACKWARD_TO_FORWARD_FLOPS = 2.5
 
@@ -30,6 +34,10 @@ class Workload:
     packed: bool = False
     causal: bool = False
     window: int | None = None  # keys that a causal query sees, its own included
+    mask: Pattern | None = None  # in place of packed, causal and window
+    alibi: bool = False
+    bias: bool = False  # [1,H,S,S], with no gradient
+    dropout: float = 0.0
     deterministic: bool = False
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
@@ -45,6 +53,11 @@ class Workload:
         rows = (sum(self.lengths),) if self.packed else (len(self.lengths), self.lengths[0])
         return (*rows, heads, self.head_size)
 
+    def cut(self, x: Tensor, sequence: int, kv_head: int) -> Tensor:
+        """The [heads, rows, D] part of x that belongs to one sequence and one key head."""
+        rows = x[slice(*self.starts[sequence : sequence + 2])] if self.packed else x[sequence]
+        return rows.detach().unflatten(1, (self.kv_heads, -1))[:, kv_head].transpose(0, 1)
+
     def inputs(self) -> Inputs:
         """Standard normal, and the same on every call."""
         generator = torch.Generator(self.device).manual_seed(0)
@@ -53,27 +66,78 @@ class Workload:
             for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
         )
 
-    def options(self) -> dict[str, Any]:
-        """Keyword arguments of `foveal.attention`."""
+    def slopes(self) -> Tensor:
+        """ALiBi's usual geometric series."""
+        return torch.exp2(torch.arange(1, self.heads + 1, device=self.device) * (-8 / self.heads))
+
+    def bias_values(self) -> Tensor:
+        """Standard normal, and the same on every call."""
+        return self._empty_bias().normal_(generator=torch.Generator(self.device).manual_seed(1))
+
+    def _empty_bias(self) -> Tensor:
+        longest = max(self.lengths)
+        return torch.empty(1, self.heads, longest, longest, dtype=self.dtype, device=self.device)
+
+    def options(self, device: str | None = None) -> dict[str, Any]:
+        """Keyword arguments of `foveal.attention`, with tensors on `device` or else on the workload's own."""
+        if device is not None:
+            return replace(self, device=device).options()
         options: dict[str, Any] = {"causal": self.causal, "deterministic": self.deterministic}
         if self.window is not None:
             options["window"] = (self.window - 1, 0)
         if self.packed:
             options["cu_seqlens_q"] = options["cu_seqlens_k"] = self.cu_seqlens()
             options["max_seqlen_q"] = options["max_seqlen_k"] = max(self.lengths)
+        if self.mask is not None:
+            indices = self.mask.flashmask_indices(self.lengths[0], self.device)
+            options["column_mask"] = from_flashmask(indices, causal=self.mask.causal)
+        if self.alibi:
+            options["alibi_slopes"] = self.slopes()
+        if self.bias:
+            options["bias"] = self.bias_values()
+        if self.dropout:
+            options["dropout_p"] = self.dropout
         return options
 
-    def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        """Whether a query sees a key of its own sequence, from their positions."""
-        if self.window is not None:
-            return (key <= query) & (key > query - self.window)
-        return key <= query if self.causal else key >= 0
+    def planning_options(self) -> dict[str, Any]:
+        """Keyword arguments of `_explicit.compile_kernels`, which reads no tensor's values."""
+        options = replace(self, bias=False).options("cpu")
+        if self.bias:
+            options["bias"] = replace(self, device="cpu")._empty_bias()
+        if self.dropout:
+            options["rng_state"] = torch.zeros(2, dtype=torch.int64)
+        return options
+
+    def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """A function of their positions that says whether a query sees a key of its own sequence."""
+        if self.mask is not None:
+            first, end = (row.clone() for row in self.mask.bounds(self.lengths[0], self.device))
+            if self.mask.causal:
+                return lambda query, key: (key <= query) & (query < end[key])
+            return lambda query, key: (first[key] <= query) & (query < end[key])
+        if (window := self.window) is not None:
+            return lambda query, key: (key <= query) & (key > query - window)
+        return (lambda query, key: key <= query) if self.causal else (lambda _, key: key >= 0)
+
+    def score_terms(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """A function (scaled scores, head, query, key) that adds ALiBi and the bias."""
+        slopes = self.slopes() if self.alibi else None
+        bias = self.bias_values()[0] if self.bias else None
+
+        def add(scores: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            if slopes is not None:
+                scores = scores - slopes[head] * (query - key).abs()
+            return scores if bias is None else scores + bias[head, query, key]
+
+        return add
 
     def flops(self, phase: str) -> float:
         forward = 4 * self.head_size * self.heads * sum(map(self._visible_pairs, self.lengths))
         return forward * BACKWARD_TO_FORWARD_FLOPS if phase == "bwd" else forward
 
     def _visible_pairs(self, length: int) -> float:
+        if self.mask is not None:
+            return sum(map(len, self.mask.viewers(length)))
         if not self.causal:
             return length**2
         if self.window is None and not self.packed:
