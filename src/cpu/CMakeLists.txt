@@ -1,8 +1,11 @@
 # Instruction sets are switched on inside the sources (simd/target.h says why), so there are no -m flags here.
 set(kernel_sources simd/baseline.cpp simd/avx2.cpp simd/avx512.cpp)
-target_sources(foveal PRIVATE backend.cpp dispatch.cpp padding.cpp parallel.cpp schedule.cpp ${kernel_sources})
+target_sources(foveal PRIVATE
+  backend.cpp dispatch.cpp grid_sums.cpp masks.cpp padding.cpp parallel.cpp schedule.cpp waves.cpp
+  ${kernel_sources})
 
 # Contraction would fuse score * scale - largest, which leaves a huge residue when the scores are huge.
-# Without traps the compiler may vectorise selections. -O3 is what keeps a block of sums in registers.
+# Without traps and errno the compiler may vectorise selections and square roots. -O3 is what keeps a block of
+# sums in registers.
 set_source_files_properties(${kernel_sources} TARGET_DIRECTORY foveal PROPERTIES
-  COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;$<$<NOT:$<CONFIG:Debug>>:-O3>")
+  COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;-fno-math-errno;$<$<NOT:$<CONFIG:Debug>>:-O3>")

@@ -2,28 +2,32 @@
 #include "cpu/backend.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <numeric>
 #include <span>
 #include <sstream>
-#include <stdexcept>
 #include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "cpu/grid_sums.h"
 #include "cpu/kernels.h"
 #include "cpu/key_sums.h"
+#include "cpu/masks.h"
 #include "cpu/padding.h"
 #include "cpu/parallel.h"
 #include "cpu/schedule.h"
 #include "cpu/tiling.h"
+#include "cpu/waves.h"
 
 namespace foveal::cpu {
 namespace {
 
 void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int threads) {
-  std::vector<QueryBlock> blocks = cut_into_blocks(problem, threads);
+  const MaskSummary masks(problem, threads);
+  std::vector<QueryBlock> blocks = cut_into_blocks(problem, masks, threads);
   if (blocks.empty()) return;
   std::ranges::sort(blocks, {}, [](const QueryBlock& block) { return std::pair(-block.cost, block.batch); });
   // A bundle of blocks goes head by head before the next begins. In a long sequence the threads then read the
@@ -34,18 +38,8 @@ void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int 
     const i64 first = task / (kBundle * heads) * kBundle;
     const i64 size = std::min<i64>(kBundle, std::ssize(blocks) - first);
     const i64 within = task - first * heads;
-    kernels.forward(problem, blocks[first + within % size], static_cast<int>(within / size));
+    kernels.forward(problem, masks, blocks[first + within % size], static_cast<int>(within / size));
   });
-}
-
-KeySums run_part(const core::BackwardProblem& problem, const Kernels& kernels, const GroupPart& part) {
-  KeySums sums(problem, part.keys);
-  const int group_size = problem.group_size();
-  for (i64 step = part.first_step; step < part.end_step; ++step) {
-    const int head = part.group.key_head * group_size + static_cast<int>(step % group_size);
-    kernels.backward(problem, part.blocks[step / group_size], head, sums);
-  }
-  return sums;
 }
 
 Interval keys_of(const core::Problem& problem, Group group) {
@@ -76,49 +70,83 @@ void join_parts(const core::BackwardProblem& problem, const Kernels& kernels,
   });
 }
 
-void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int threads) {
-  const std::vector<QueryBlock> blocks = cut_into_blocks(problem, threads);
-  const std::vector<GroupPart> parts = cut_into_parts(problem, blocks, threads);
-  if (parts.empty()) return;
-  std::vector<std::size_t> order(parts.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::sort(order, {}, [&](std::size_t index) { return std::pair(-parts[index].cost, index); });
+class BackwardPass {
+ public:
+  BackwardPass(const core::BackwardProblem& problem, const Kernels& kernels, int threads)
+      : problem_(problem),
+        kernels_(kernels),
+        threads_(threads),
+        masks_(problem, threads),
+        waves_(problem, threads),
+        grids_{GridSums(problem, problem.grad_bias[0], waves_, threads),
+               GridSums(problem, problem.grad_bias[1], waves_, threads),
+               GridSums(problem, problem.grad_sinks, waves_, threads)} {}
 
-  std::vector<KeySums> kept_sums(parts.size());
-  parallel_for(std::ssize(parts), parts[order.front()].cost, threads, [&](i64 task) {
-    const GroupPart& part = parts[order[task]];
-    KeySums sums = run_part(problem, kernels, part);
-    if (part.end_step - part.first_step == std::ssize(part.blocks) * problem.group_size()) {
-      kernels.store_key_gradients(problem, part.group, keys_of(problem, part.group), {&sums, 1});
-    } else {
-      kept_sums[order[task]] = std::move(sums);
+  void run() const {
+    const i64 wave_count = std::max<i64>(std::ssize(waves_.groups()), 1);
+    const std::vector<QueryBlock> blocks = cut_into_blocks(problem_, masks_, threads_, wave_count);
+    for (const std::vector<Group>& groups : waves_.groups()) {
+      run_wave(cut_into_parts(problem_, blocks, groups, waves_.heads_together(), threads_));
     }
-  });
-  join_parts(problem, kernels, parts, kept_sums, threads);
-}
+    for (const GridSums& grid : grids_) grid.finish(threads_);
+  }
 
-/// Refuses what BandRules would ignore.
-void check_supported(const core::Problem& problem) {
-  const auto refuse_if = [](bool given, const char* option) {
-    if (!given) return;
-    throw std::invalid_argument(std::string(option) +
-                                " is given, but the CPU back end cannot apply it; leave it out");
-  };
-  refuse_if(problem.column_mask.given(), "column_mask");
-  refuse_if(problem.dense_mask.given, "mask");
-  refuse_if(problem.score.softcap != 0, "softcap");
-  refuse_if(problem.score.alibi != rules::Alibi::none, "alibi_slopes");
-  refuse_if(problem.bias[0].given || problem.bias[1].given, "bias");
-  refuse_if(problem.sinks.given(), "sinks");
-  refuse_if(problem.dropout.given(), "dropout_p");
+ private:
+  /// Two biases and the sinks.
+  static constexpr int kGrids = 3;
+  using OwnSums = std::array<GridSums::Own, kGrids>;
+
+  void run_wave(const std::vector<GroupPart>& parts) const {
+    std::vector<std::size_t> order(parts.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, [&](std::size_t index) { return std::pair(-parts[index].cost, index); });
+
+    std::vector<KeySums> kept_sums(parts.size());
+    std::vector<OwnSums> own_sums(parts.size());
+    parallel_for(std::ssize(parts), parts[order.front()].cost, threads_, [&](i64 task) {
+      const GroupPart& part = parts[order[task]];
+      KeySums sums = run_part(part, own_sums[order[task]]);
+      if (part.end_step - part.first_step == std::ssize(part.blocks) * problem_.group_size()) {
+        kernels_.store_key_gradients(problem_, part.group, keys_of(problem_, part.group), {&sums, 1});
+      } else {
+        kept_sums[order[task]] = std::move(sums);
+      }
+    });
+    join_parts(problem_, kernels_, parts, kept_sums, threads_);
+    for (std::size_t index = 0; index < parts.size(); ++index) {
+      for (int grid = 0; grid < kGrids; ++grid) grids_[grid].add(parts[index].group, own_sums[index][grid]);
+    }
+  }
+
+  KeySums run_part(const GroupPart& part, OwnSums& own) const {
+    KeySums sums(problem_, part.keys);
+    for (int grid = 0; grid < kGrids; ++grid) own[grid] = grids_[grid].make_own(part.group);
+    const int group_size = problem_.group_size();
+    for (i64 step = part.first_step; step < part.end_step; ++step) {
+      const int head = part.group.key_head * group_size + static_cast<int>(step % group_size);
+      const auto target = [&](int grid) { return grids_[grid].target(part.group, head, own[grid]); };
+      kernels_.backward(problem_, masks_, part.blocks[step / group_size], head,
+                        {.keys = sums, .bias = {target(0), target(1)}, .sinks = target(2)});
+    }
+    return sums;
+  }
+
+  const core::BackwardProblem& problem_;
+  const Kernels& kernels_;
+  int threads_;
+  MaskSummary masks_;
+  Waves waves_;
+  std::array<GridSums, kGrids> grids_;
+};
+
+void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int threads) {
+  BackwardPass(problem, kernels, threads).run();
 }
 
 template <class Problem>
 class CpuPlan final : public core::Plan {
  public:
-  explicit CpuPlan(const Problem& problem) : problem_(problem), kernels_(chosen_kernels()) {
-    check_supported(problem);
-  }
+  explicit CpuPlan(const Problem& problem) : problem_(problem), kernels_(chosen_kernels()) {}
 
   /// How much scratch is needed depends on the thread count, so the threads allocate their own.
   [[nodiscard]] std::size_t workspace_bytes() const override { return 0; }

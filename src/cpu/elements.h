@@ -6,6 +6,8 @@
 #include <bit>
 #include <cstdint>
 
+#include "foveal/tensor.h"
+
 namespace foveal::cpu {
 
 struct Float32 {
@@ -13,6 +15,13 @@ struct Float32 {
 
   static float widen(float value) { return value; }
   static float narrow(float value) { return value; }
+};
+
+/// Is read as 0 for false.
+struct Boolean {
+  using Stored = std::uint8_t;
+
+  static float widen(Stored value) { return value; }
 };
 
 struct BFloat16 {
@@ -59,5 +68,13 @@ struct Float16 {
   static constexpr std::int32_t kInfinity = 0x7C00;
   static constexpr std::int32_t kNan = 0x7E00;
 };
+
+/// Calls `function` with the floating-point element type that `dtype` names.
+template <class Function>
+[[gnu::always_inline]] inline void with_element(DType dtype, Function function) {
+  if (dtype == DType::float16) return function(Float16{});
+  if (dtype == DType::bfloat16) return function(BFloat16{});
+  function(Float32{});
+}
 
 }  // namespace foveal::cpu

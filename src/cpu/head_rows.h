@@ -19,6 +19,12 @@ struct HeadRows {
            (first + row * tensor.strides.row + channel * tensor.strides.channel);
   }
 
+  [[nodiscard]] HeadRows from_channel(int channel) const {
+    HeadRows rest = *this;
+    rest.first += channel * tensor.strides.channel;
+    return rest;
+  }
+
   [[nodiscard]] bool given() const { return tensor.data != nullptr; }
 
   const core::BasicRows<Memory>& tensor;

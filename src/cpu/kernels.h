@@ -1,22 +1,34 @@
 // What is compiled once for each instruction set, and the choice among them.
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "core/problem.h"
 #include "cpu/key_sums.h"
+#include "cpu/masks.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 
 namespace foveal::cpu {
 
+/// What one head's backward pass adds to. No other thread touches the same elements meanwhile.
+struct SharedSums {
+  /// Covers the block's keys.
+  const KeySums& keys;
+  /// Rows are queries and channels are keys. `data` is null where no gradient is wanted.
+  std::array<core::OutputRows, 2> bias;
+  core::OutputRows sinks;
+};
+
 struct Kernels {
   const char* name;
   /// Writes the block's rows of out, lse and stats.
-  void (*forward)(const core::ForwardProblem& problem, const QueryBlock& block, int head);
-  /// Writes the block's rows of dQ, and adds to `sums`, which must cover the block's keys.
-  void (*backward)(const core::BackwardProblem& problem, const QueryBlock& block, int head,
-                   const KeySums& sums);
+  void (*forward)(const core::ForwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
+                  int head);
+  /// Writes the block's rows of dQ, and adds to `sums`.
+  void (*backward)(const core::BackwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
+                   int head, const SharedSums& sums);
   /// Adds up `parts` in order and writes those keys' rows of dK and dV. A key in no part gets zeros.
   void (*store_key_gradients)(const core::BackwardProblem& problem, Group group, Interval keys,
                               std::span<const KeySums> parts);

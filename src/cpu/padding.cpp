@@ -15,14 +15,17 @@ class Side {
   Side(const rules::Sequences& sequences, const rules::Layout& layout, int heads, int threads)
       : sequences_(sequences), layout_(layout), heads_(heads), threads_(threads) {}
 
-  /// Sets some channels of every padding row to `value`.
-  template <class Element>
-  void fill(const core::OutputRows& tensor, Interval channels, Element value) const {
+  /// Sets some channels of every padding row to value_of(head).
+  template <class ValueOf>
+  void fill(const core::OutputRows& tensor, Interval channels, ValueOf value_of) const {
+    using Element = decltype(value_of(0));
     if (tensor.data == nullptr || !layout_.ragged()) return;
     const double cost = static_cast<double>(layout_.rows) * channels.size();
     parallel_for(i64{sequences_.batch_size} * heads_, cost, threads_, [&](i64 task) {
       const auto batch = static_cast<int>(task / heads_);
-      const OutputHead head(tensor, sequences_[batch], {}, static_cast<int>(task % heads_));
+      const auto head_index = static_cast<int>(task % heads_);
+      const OutputHead head(tensor, sequences_[batch], {}, head_index);
+      const Element value = value_of(head_index);
       for (const Interval rows :
            {layout_.padding_before(batch), layout_.padding_after(batch, sequences_.batch_size)}) {
         for (int row = rows.begin; row < rows.end; ++row) {
@@ -34,9 +37,9 @@ class Side {
     });
   }
 
-  void zero(const core::OutputRows& tensor, int channels) const {
-    if (tensor.dtype == DType::float32) return fill(tensor, {0, channels}, 0.F);
-    fill(tensor, {0, channels}, std::uint16_t{0});
+  void zero(const core::OutputRows& tensor, Interval channels) const {
+    if (tensor.dtype == DType::float32) return fill(tensor, channels, [](int /*head*/) { return 0.F; });
+    fill(tensor, channels, [](int /*head*/) { return std::uint16_t{0}; });
   }
 
  private:
@@ -49,20 +52,22 @@ class Side {
 }  // namespace
 
 void fill_padding(const core::ForwardProblem& problem, int threads) {
-  constexpr float kEmpty = -std::numeric_limits<float>::infinity();
+  const auto sink_of = [&](int head) {
+    return problem.sinks.given() ? problem.sinks.at(0, head) : -std::numeric_limits<float>::infinity();
+  };
   const Side queries(problem.sequences, problem.sequences.queries, problem.query_heads, threads);
-  queries.zero(problem.out, problem.value_size);
-  queries.fill(problem.lse, {0, 1}, kEmpty);
-  queries.fill(problem.stats, {0, 1}, kEmpty);
-  queries.fill(problem.stats, {1, 2}, 0.F);
+  queries.zero(problem.out, {0, problem.value_size});
+  queries.fill(problem.lse, {0, 1}, sink_of);
+  queries.fill(problem.stats, {0, 1}, sink_of);
+  queries.zero(problem.stats, {1, 2});
 }
 
 void fill_padding(const core::BackwardProblem& problem, int threads) {
   const Side queries(problem.sequences, problem.sequences.queries, problem.query_heads, threads);
   const Side keys(problem.sequences, problem.sequences.keys, problem.key_heads, threads);
-  queries.zero(problem.grad_q, problem.head_size);
-  keys.zero(problem.grad_k, problem.head_size);
-  keys.zero(problem.grad_v, problem.value_size);
+  queries.zero(problem.grad_q, {0, problem.head_size});
+  keys.zero(problem.grad_k, {0, problem.head_size});
+  keys.zero(problem.grad_v, {0, problem.value_size});
 }
 
 }  // namespace foveal::cpu

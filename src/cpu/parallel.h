@@ -9,6 +9,9 @@
 
 namespace foveal::cpu {
 
+/// A few dozen scalar instructions cost about this many vectorised multiplications.
+inline constexpr double kScalarCost = 128;
+
 int thread_count(const Resources& resources);
 
 /// Runs task(0) to task(count - 1), handing them out in order to whichever thread is free. `largest_cost`

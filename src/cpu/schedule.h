@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "cpu/masks.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 
@@ -14,8 +15,9 @@ namespace foveal::cpu {
 int largest_block(const core::Problem& problem);
 
 /// The blocks of all sequences, in order; each stands for one task per query head. They are made smaller
-/// than the largest where that is needed to share the work out evenly.
-std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, int threads);
+/// than the largest where that is needed to share out each of `waves` equal parts of the work evenly.
+std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, const MaskSummary& masks, int threads,
+                                        i64 waves = 1);
 
 /// A task of the backward pass: all or some of a group's work. Its steps go through the group's heads for
 /// the first block, then for the second, and so on.
@@ -30,9 +32,9 @@ struct GroupPart {
   double cost = 0;
 };
 
-/// The parts of all groups, in order. A large group is cut where one thread's equal share of all the work
-/// ends, so there are fewer cuts than threads.
+/// The parts of `groups`, in order. A large group is cut where one thread's equal share of their work ends,
+/// so there are fewer cuts than threads. With `heads_together` the cuts fall between blocks.
 std::vector<GroupPart> cut_into_parts(const core::Problem& problem, std::span<const QueryBlock> blocks,
-                                      int threads);
+                                      std::span<const Group> groups, bool heads_together, int threads);
 
 }  // namespace foveal::cpu

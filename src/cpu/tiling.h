@@ -1,6 +1,8 @@
 // The units that work is cut into, whatever the instruction set.
 #pragma once
 
+#include <vector>
+
 #include "rules/portable.h"
 
 namespace foveal::cpu {
@@ -15,14 +17,23 @@ inline constexpr int kCacheLineFloats = kCacheLineBytes / sizeof(float);
 /// The distance between rows of floats: an odd number of cache lines, so that a column uses every cache set.
 constexpr int pitch_for(int columns) { return (ceil_div(columns, kCacheLineFloats) | 1) * kCacheLineFloats; }
 
+/// A tile's keys, which end with the sequence.
+constexpr Interval keys_of_tile(int tile, int key_count) {
+  return {tile * kTileKeys, lesser((tile + 1) * kTileKeys, key_count)};
+}
+
 /// Consecutive queries of one sequence. They go through the key tiles together and share each tile's copy.
 struct QueryBlock {
   int batch = 0;
   Interval queries{};
-  /// From the first key tile that it visits to the last.
+  /// From the first key tile that any head visits to the last.
   Interval keys{};
-  /// Roughly the multiplications of one head's forward pass.
+  /// Roughly the multiplications of one head's forward pass, on average.
   double cost = 0;
+  /// The same for each head. Empty if all have the same masks.
+  std::vector<float> head_costs{};
+
+  [[nodiscard]] double cost_of(int head) const { return head_costs.empty() ? cost : head_costs[head]; }
 };
 
 /// The query heads of one sequence that share a key head, and so add to the same dK and dV.

@@ -4,7 +4,8 @@
 #ifdef __CUDACC__
 #define FOVEAL_PORTABLE __host__ __device__ __forceinline__
 #else
-#define FOVEAL_PORTABLE inline
+// Forced, so that a rule takes on the instruction set of the CPU kernel that calls it.
+#define FOVEAL_PORTABLE __attribute__((always_inline)) inline
 #endif
 
 namespace foveal {

@@ -3,19 +3,23 @@
 //   dP = dO V^T    delta = rowsum(dO * O) - dLSE    dS = P * (dP - delta)
 //   dV = P^T dO    dK = scale * dS^T Q              dQ = scale * dS K
 //
-// The block's dQ is finished here. Its share of dK and dV is added to sums that belong to the calling thread.
+// Dropout multiplies dP, and the P of dV. A bias's gradient is dS, and a sink's is -delta times its
+// probability. The block's dQ is finished here. Its share of the other gradients is added to sums.
 #pragma once
 
 #include <algorithm>
 
 #include "core/problem.h"
 #include "cpu/head_rows.h"
+#include "cpu/kernels.h"
 #include "cpu/key_sums.h"
 #include "cpu/lookahead.h"
+#include "cpu/masks.h"
 #include "cpu/parallel.h"
-#include "cpu/simd/lane_rules.h"
+#include "cpu/simd/dropout.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/pack.h"
+#include "cpu/simd/scores.h"
 #include "cpu/simd/tile_walk.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
@@ -43,34 +47,41 @@ struct BackwardScratch {
   /// [channel, query] of one panel.
   Floats<std::size_t{core::kMaxHeadSize} * kPanelQueries> out;
   Floats<std::size_t{kPanelQueries} * KeyRows::kPitch> staging;
+  ScoreScratch scores;
 };
 
-template <class Rules>
 class Backward {
  public:
-  Backward(const core::BackwardProblem& problem, const QueryBlock& block, int head)
+  Backward(const core::BackwardProblem& problem, const MaskSummary& masks, const QueryBlock& block, int head)
       : problem_(problem),
         sequence_(problem.sequences[block.batch]),
         block_(block.queries),
         head_(head),
         key_head_(head / problem.group_size()),
-        rules_(problem, sequence_, head),
+        mask_(problem, masks, sequence_, head),
+        dropout_(problem, sequence_, head),
         lookahead_(problem, sequence_, key_head_),
-        scratch_(thread_scratch<BackwardScratch>()) {}
+        scratch_(thread_scratch<BackwardScratch>()),
+        scores_(problem, sequence_, head, mask_, scratch_.scores) {}
 
-  void run(const KeySums& sums) {
+  void run(const SharedSums& sums) {
     const int panels = Panel::count(block_);
     scratch_.grad_q.clear(panels, problem_.head_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
+    if (sums.sinks.data != nullptr) *OutputHead(sums.sinks, sequence_, {}, head_).at<float>(0) += grad_sink();
 
-    for (TileWalk walk(rules_.mask, block_, sequence_.keys.length); walk.advance();) {
+    for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
       load_keys(walk.keys());
       lookahead_.aim_at(walk.next_keys());
-      for (int index = walk.panels().begin; index < walk.panels().end; ++index) {
-        const Panel panel(block_, index);
-        add_to_grad_q(panel, walk.keys(), walk.partial(panel));
+      for (const Interval run : walk.panel_runs()) {
+        for (int index = run.begin; index < run.end; ++index) {
+          const Panel panel(block_, index);
+          compute_grad_scores(panel, walk.keys(), walk.classes(panel));
+          add_to_grad_bias(panel, walk.keys(), sums);
+          add_to_grad_q(panel, walk.keys());
+        }
+        add_to_key_sums(run, walk.keys(), sums.keys);
       }
-      add_to_key_sums(walk.panels(), walk.keys(), sums);
     }
 
     for (int index = 0; index < panels; ++index) store_grad_q(Panel(block_, index));
@@ -145,7 +156,21 @@ class Backward {
     scratch_.delta[slot] = 0;
     std::fill_n(q_rows(slot).data, problem_.head_size, 0.F);
     std::fill_n(grad_out_rows(slot).data, problem_.value_size, 0.F);
+    for (int channel = 0; channel < problem_.head_size; ++channel) *q(panel).at(channel, lane) = 0;
     for (int channel = 0; channel < problem_.value_size; ++channel) *grad_out(panel).at(channel, lane) = 0;
+  }
+
+  [[nodiscard]] float grad_sink() const {
+    const float sink = problem_.sinks.at(sequence_.batch, head_);
+    Vector sums{};
+    for (int slot = 0; slot < block_.size(); slot += kLanes) {
+      const Vector probability =
+          exp(sink - load(&scratch_.reference[slot])) * load(&scratch_.normaliser[slot]);
+      sums -= probability * load(&scratch_.delta[slot]);
+    }
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    return sum;
   }
 
   void load_keys(Interval keys) {
@@ -153,44 +178,54 @@ class Backward {
     load_rows(key_rows(problem_.v, sequence_, key_head_), keys, problem_.value_size, scratch_.v.matrix());
   }
 
-  /// Leaves the panel's P and dS behind for add_to_key_sums.
-  void add_to_grad_q(const Panel& panel, Interval keys, bool partial) {
+  /// Leaves the panel's dS behind, and its P after dropout.
+  void compute_grad_scores(const Panel& panel, Interval keys, TileClasses classes) {
     multiply(Upright(scratch_.k.matrix()), q(panel),
              {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()},
              Assign{probabilities(panel.offset)}, lookahead_);
     multiply(Upright(scratch_.v.matrix()), grad_out(panel),
              {.rows = keys.size(), .depth = problem_.value_size, .columns = panel.lanes()},
              Assign{grad_scores(panel.offset)}, lookahead_);
-    for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_gradient(panel, lane, keys, partial);
+    const float factor = scores_.make(probabilities(panel.offset), panel, keys, classes);
+    dropout_.draw(panel, keys);
+    dropout_.apply(grad_scores(panel.offset), panel, keys);
+    for (int lane = 0; lane < panel.lanes(); lane += kLanes)
+      softmax_gradient(panel.offset + lane, keys, factor);
+    dropout_.apply(probabilities(panel.offset), panel, keys);
+  }
+
+  void add_to_grad_bias(const Panel& panel, Interval keys, const SharedSums& sums) {
+    for (const core::OutputRows& bias : sums.bias) {
+      if (bias.data == nullptr) continue;
+      scratch_.scores.grids.add(grad_scores(panel.offset), panel, keys,
+                                OutputHead(bias, sequence_, {}, head_));
+    }
+  }
+
+  /// Leaves the gradients of the dot products in place of dS, for add_to_key_sums.
+  void add_to_grad_q(const Panel& panel, Interval keys) {
+    scores_.chain_to_dots(grad_scores(panel.offset), panel, keys);
     multiply(Transposed(scratch_.k.matrix()), grad_scores(panel.offset),
              {.rows = problem_.head_size, .depth = keys.size(), .columns = panel.lanes()}, Add{grad_q(panel)},
              lookahead_);
   }
 
-  /// Turns dot products into P, and dP into dS, for one vector of queries.
-  void softmax_gradient(const Panel& panel, int lane, Interval keys, bool partial) {
-    const Rules rules = rules_;  // A copy can stay in registers while the loop writes to memory.
-    const int query = panel.queries.begin + lane;
-    const int slot = panel.offset + lane;
-    const Matrix dots = probabilities(slot);
+  /// Turns scores into P, and dP into dS, for one vector of queries.
+  void softmax_gradient(int slot, Interval keys, float factor) {
+    const Matrix scores = probabilities(slot);
     const Matrix grads = grad_scores(slot);
     const Vector reference = load(&scratch_.reference[slot]);
     const Vector normaliser = load(&scratch_.normaliser[slot]);
     const Vector delta = load(&scratch_.delta[slot]);
 
     for (int row = 0; row < keys.size(); ++row) {
-      const int key = keys.begin + row;
-      const Vector probability =
-          exp(scores_of(rules, dots.at(row), query, key, partial) - reference) * normaliser;
-      const Vector kept = dropout_factors(rules, query, key);
-      const Vector grad_score = probability * (load(grads.at(row)) * kept - delta);
-      store(grads.at(row), grad_score * slopes_of(rules, dots.at(row)));
-      store(dots.at(row), probability * kept);
+      const Vector probability = exp(load(scores.at(row)) * factor - reference) * normaliser;
+      store(grads.at(row), probability * (load(grads.at(row)) - delta));
+      store(scores.at(row), probability);
     }
   }
 
   void add_to_key_sums(Interval panels, Interval keys, const KeySums& sums) {
-    if (panels.size() == 0) return;
     const int first = panels.begin * kPanelQueries;
     const int queries = lesser(panels.end * kPanelQueries, block_.size()) - first;
     multiply(Upright(probabilities(first)), grad_out_rows(first),
@@ -214,14 +249,16 @@ class Backward {
   Interval block_;
   int head_;
   int key_head_;
-  Rules rules_;
+  HeadMask mask_;
+  TileDropout dropout_;
   Lookahead lookahead_;
   BackwardScratch& scratch_;
+  Scores scores_;
 };
 
-template <class Rules>
-void backward(const core::BackwardProblem& problem, const QueryBlock& block, int head, const KeySums& sums) {
-  Backward<Rules>(problem, block, head).run(sums);
+inline void backward(const core::BackwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
+                     int head, const SharedSums& sums) {
+  Backward(problem, masks, block, head).run(sums);
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

@@ -1,7 +1,6 @@
 // Gathers one instruction set's kernels.
 #pragma once
 
-#include "cpu/head_rules.h"
 #include "cpu/kernels.h"
 #include "cpu/simd/backward.h"
 #include "cpu/simd/forward.h"
@@ -11,10 +10,7 @@
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
 consteval Kernels entry_points(const char* name) noexcept {
-  return {.name = name,
-          .forward = forward<BandRules>,
-          .backward = backward<BandRules>,
-          .store_key_gradients = store_key_gradients};
+  return {.name = name, .forward = forward, .backward = backward, .store_key_gradients = store_key_gradients};
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

@@ -7,10 +7,12 @@
 #include "core/problem.h"
 #include "cpu/head_rows.h"
 #include "cpu/lookahead.h"
+#include "cpu/masks.h"
 #include "cpu/parallel.h"
-#include "cpu/simd/lane_rules.h"
+#include "cpu/simd/dropout.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/pack.h"
+#include "cpu/simd/scores.h"
 #include "cpu/simd/tile_walk.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
@@ -30,35 +32,39 @@ struct ForwardScratch {
   PerQuery rescale;
   KeyRows k;
   KeyRows v;
-  /// [key, query] of one panel: first dot products, then scores, then weights.
-  Floats<std::size_t{kTileKeys} * kPanelQueries> weights;
+  /// First dot products, then scores, then weights.
+  PanelTile weights;
   Floats<std::size_t{kPanelQueries} * KeyRows::kPitch> staging;
+  ScoreScratch scores;
 };
 
-template <class Rules>
 class Forward {
  public:
-  Forward(const core::ForwardProblem& problem, const QueryBlock& block, int head)
+  Forward(const core::ForwardProblem& problem, const MaskSummary& masks, const QueryBlock& block, int head)
       : problem_(problem),
         sequence_(problem.sequences[block.batch]),
         block_(block.queries),
         head_(head),
         key_head_(head / problem.group_size()),
-        rules_(problem, sequence_, head),
+        mask_(problem, masks, sequence_, head),
+        dropout_(problem, sequence_, head),
         lookahead_(problem, sequence_, key_head_),
-        scratch_(thread_scratch<ForwardScratch>()) {}
+        scratch_(thread_scratch<ForwardScratch>()),
+        scores_(problem, sequence_, head, mask_, scratch_.scores) {}
 
   void run() {
     const int panels = Panel::count(block_);
     scratch_.out.clear(panels, problem_.value_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
 
-    for (TileWalk walk(rules_.mask, block_, sequence_.keys.length); walk.advance();) {
+    for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
       load_keys(walk.keys());
       lookahead_.aim_at(walk.next_keys());
-      for (int index = walk.panels().begin; index < walk.panels().end; ++index) {
-        const Panel panel(block_, index);
-        attend(panel, walk.keys(), walk.partial(panel));
+      for (const Interval run : walk.panel_runs()) {
+        for (int index = run.begin; index < run.end; ++index) {
+          const Panel panel(block_, index);
+          attend(panel, walk.keys(), walk.classes(panel));
+        }
       }
     }
 
@@ -71,13 +77,15 @@ class Forward {
  private:
   Matrix q(const Panel& panel) { return scratch_.q.panel(panel.index, problem_.head_size); }
   Matrix out(const Panel& panel) { return scratch_.out.panel(panel.index, problem_.value_size); }
-  Matrix weights() { return {scratch_.weights.data(), kPanelQueries}; }
+  Matrix weights() { return scratch_.weights.matrix(); }
   Matrix staging() { return {scratch_.staging.data(), KeyRows::kPitch}; }
 
   void start(const Panel& panel) {
     load_panel(query_rows(problem_.q, sequence_, head_), panel, problem_.head_size, staging(), q(panel));
-    std::fill_n(&scratch_.largest[panel.offset], kPanelQueries, -kInfinity);
-    std::fill_n(&scratch_.total[panel.offset], kPanelQueries, 0.F);
+    // A sink is a first key whose value is zero.
+    const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head_) : -kInfinity;
+    std::fill_n(&scratch_.largest[panel.offset], kPanelQueries, sink);
+    std::fill_n(&scratch_.total[panel.offset], kPanelQueries, sink == -kInfinity ? 0.F : 1.F);
   }
 
   void load_keys(Interval keys) {
@@ -85,27 +93,28 @@ class Forward {
     load_rows(key_rows(problem_.v, sequence_, key_head_), keys, problem_.value_size, scratch_.v.matrix());
   }
 
-  void attend(const Panel& panel, Interval keys, bool partial) {
+  void attend(const Panel& panel, Interval keys, TileClasses classes) {
     multiply(Upright(scratch_.k.matrix()), q(panel),
              {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()}, Assign{weights()},
              lookahead_);
-    for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_step(panel, lane, keys, partial);
+    const float factor = scores_.make(weights(), panel, keys, classes);
+    for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_step(panel, lane, keys, factor);
+    dropout_.draw(panel, keys);
+    dropout_.apply(weights(), panel, keys);
     multiply(Transposed(scratch_.v.matrix()), weights(),
              {.rows = problem_.value_size, .depth = keys.size(), .columns = panel.lanes()},
              RescaleAndAdd{out(panel), &scratch_.rescale[panel.offset]}, lookahead_);
   }
 
-  /// One step of the online softmax for one vector of queries: turns their dot products into weights.
-  void softmax_step(const Panel& panel, int lane, Interval keys, bool partial) {
-    const Rules rules = rules_;  // A copy can stay in registers while the loops write to memory.
+  /// One step of the online softmax for one vector of queries: turns their scores into weights.
+  void softmax_step(const Panel& panel, int lane, Interval keys, float factor) {
     const Matrix column = weights().from(0, lane);
-    const int query = panel.queries.begin + lane;
     const int slot = panel.offset + lane;
 
     const Vector earlier = load(&scratch_.largest[slot]);
     Vector largest = earlier;
     for (int row = 0; row < keys.size(); ++row) {
-      const Vector scores = scores_of(rules, column.at(row), query, keys.begin + row, partial);
+      const Vector scores = load(column.at(row)) * factor;
       store(column.at(row), scores);
       largest = max(scores, largest);
     }
@@ -116,7 +125,7 @@ class Forward {
     for (int row = 0; row < keys.size(); ++row) {
       const Vector weight = exp(load(column.at(row)) - reference);
       total += weight;
-      store(column.at(row), weight * dropout_factors(rules, query, keys.begin + row));
+      store(column.at(row), weight);
     }
 
     const Vector rescale = exp(earlier - reference);
@@ -158,14 +167,16 @@ class Forward {
   Interval block_;
   int head_;
   int key_head_;
-  Rules rules_;
+  HeadMask mask_;
+  TileDropout dropout_;
   Lookahead lookahead_;
   ForwardScratch& scratch_;
+  Scores scores_;
 };
 
-template <class Rules>
-void forward(const core::ForwardProblem& problem, const QueryBlock& block, int head) {
-  Forward<Rules>(problem, block, head).run();
+inline void forward(const core::ForwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
+                    int head) {
+  Forward(problem, masks, block, head).run();
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

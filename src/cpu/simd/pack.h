@@ -46,16 +46,38 @@ void store_rows_of(Matrix from, int channels, const OutputHead& to, Interval row
   }
 }
 
+template <class Element>
+void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows) {
+  const i64 stride = to.tensor.strides.channel;
+  for (int row = 0; row < rows.size(); ++row) {
+    const float* const source = from.at(row);
+    auto* const target = to.at<typename Element::Stored>(rows.begin + row);
+    if (stride == 1) {
+#pragma omp simd
+      for (int at = 0; at < channels; ++at)
+        target[at] = Element::narrow(Element::widen(target[at]) + source[at]);
+    } else {
+      for (int at = 0; at < channels; ++at) {
+        target[at * stride] = Element::narrow(Element::widen(target[at * stride]) + source[at]);
+      }
+    }
+  }
+}
+
 [[gnu::noinline]] inline void load_rows(const InputHead& from, Interval rows, int channels, Matrix to) {
-  if (from.tensor.dtype == DType::float16) return load_rows_of<Float16>(from, rows, channels, to);
-  if (from.tensor.dtype == DType::bfloat16) return load_rows_of<BFloat16>(from, rows, channels, to);
-  load_rows_of<Float32>(from, rows, channels, to);
+  if (from.tensor.dtype == DType::boolean) return load_rows_of<Boolean>(from, rows, channels, to);
+  with_element(from.tensor.dtype,
+               [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
 }
 
 [[gnu::noinline]] inline void store_rows(Matrix from, int channels, const OutputHead& to, Interval rows) {
-  if (to.tensor.dtype == DType::float16) return store_rows_of<Float16>(from, channels, to, rows);
-  if (to.tensor.dtype == DType::bfloat16) return store_rows_of<BFloat16>(from, channels, to, rows);
-  store_rows_of<Float32>(from, channels, to, rows);
+  with_element(to.tensor.dtype,
+               [&]<class Element>(Element) { store_rows_of<Element>(from, channels, to, rows); });
+}
+
+[[gnu::noinline]] inline void add_rows(Matrix from, int channels, const OutputHead& to, Interval rows) {
+  with_element(to.tensor.dtype,
+               [&]<class Element>(Element) { add_rows_of<Element>(from, channels, to, rows); });
 }
 
 /// Works in squares of 4, so both matrices need room for sizes rounded up to that.

@@ -2,72 +2,65 @@
 #pragma once
 
 #include <array>
-#include <utility>
+#include <cstddef>
+#include <span>
 
+#include "cpu/masks.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/tiling.h"
+#include "rules/mask.h"
 #include "rules/portable.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
-template <class Mask>
 class TileWalk {
  public:
-  TileWalk(const Mask& mask, Interval block, int key_count)
-      : key_count_(key_count), panel_count_(Panel::count(block)), tiles_(mask.key_tiles(block, kTileKeys)) {
-    for (int index = 0; index < panel_count_; ++index) {
-      cursors_[index].tiles = mask.key_tiles(Panel(block, index).queries, kTileKeys);
+  TileWalk(const HeadMask& mask, Interval block, int key_count)
+      : mask_(mask),
+        block_(block),
+        key_count_(key_count),
+        band_tiles_(mask.band().key_tiles(block, kTileKeys)),
+        next_tile_(mask.next_tile(block, band_tiles_, band_tiles_.tiles.begin)) {
+    for (int index = 0; index < Panel::count(block); ++index) {
+      panel_band_tiles_[index] = mask.band().key_tiles(Panel(block, index).queries, kTileKeys);
     }
   }
 
   /// Moves on to the next tile, if there is one.
   bool advance() {
-    if (step_ + 1 == tiles_.steps()) return false;
-    const int tile = tiles_.tile(++step_);
-    panels_ = {panel_count_, 0};
-    for (int index = 0; index < panel_count_; ++index) {
-      Cursor& cursor = cursors_[index];
-      const bool visits = cursor.step < cursor.tiles.steps() && cursor.tiles.tile(cursor.step) == tile;
-      cursor.partial = !visits || cursor.tiles.partial(cursor.step);
-      if (!visits) continue;
-      ++cursor.step;
-      panels_ = {lesser(panels_.begin, index), index + 1};
+    if (next_tile_ >= band_tiles_.tiles.end) return false;
+    tile_ = next_tile_;
+    next_tile_ = mask_.next_tile(block_, band_tiles_, tile_ + 1);
+    run_count_ = 0;
+    for (int index = 0; index < Panel::count(block_); ++index) {
+      classes_[index] = mask_.classify(Panel(block_, index).queries, panel_band_tiles_[index], tile_);
+      if (classes_[index].together() == rules::TileClass::hidden) continue;
+      if (run_count_ == 0 || runs_[run_count_ - 1].end != index) runs_[run_count_++].begin = index;
+      runs_[run_count_ - 1].end = index + 1;
     }
     return true;
   }
 
-  /// The tile's keys, which end with the sequence.
-  [[nodiscard]] Interval keys() const { return keys_at(step_); }
+  [[nodiscard]] Interval keys() const { return keys_of_tile(tile_, key_count_); }
   [[nodiscard]] Interval next_keys() const {
-    return step_ + 1 < tiles_.steps() ? keys_at(step_ + 1) : Interval{};
+    return next_tile_ < band_tiles_.tiles.end ? keys_of_tile(next_tile_, key_count_) : Interval{};
   }
-  /// From the first panel that visits the tile to the last.
-  [[nodiscard]] Interval panels() const { return panels_; }
-  /// Whether a panel needs the element test in this tile.
-  [[nodiscard]] bool partial(const Panel& panel) const { return cursors_[panel.index].partial; }
+  /// The panels that visit the tile, as runs of neighbours.
+  [[nodiscard]] std::span<const Interval> panel_runs() const { return {runs_.data(), run_count_}; }
+  [[nodiscard]] TileClasses classes(const Panel& panel) const { return classes_[panel.index]; }
 
  private:
-  using Tiles = decltype(std::declval<const Mask&>().key_tiles(Interval{}, kTileKeys));
-
-  /// A panel's place among its own tiles, which are some of the block's.
-  struct Cursor {
-    Tiles tiles{};
-    int step = 0;
-    bool partial = false;
-  };
-
-  [[nodiscard]] Interval keys_at(int step) const {
-    const int first = tiles_.tile(step) * kTileKeys;
-    return {first, lesser(first + kTileKeys, key_count_)};
-  }
-
+  const HeadMask& mask_;
+  Interval block_;
   int key_count_;
-  int panel_count_;
-  Tiles tiles_;
-  int step_ = -1;
-  std::array<Cursor, kMaxPanels> cursors_{};
-  Interval panels_{};
+  rules::TileRange band_tiles_;
+  std::array<rules::TileRange, kMaxPanels> panel_band_tiles_;
+  int tile_ = 0;
+  int next_tile_;
+  std::array<TileClasses, kMaxPanels> classes_;
+  std::array<Interval, kMaxPanels> runs_;
+  std::size_t run_count_ = 0;
 };
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

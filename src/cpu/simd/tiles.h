@@ -49,6 +49,15 @@ class KeyRows {
   Floats<std::size_t{kTileKeys} * kPitch> floats_;
 };
 
+/// [key, query] of one panel.
+class PanelTile {
+ public:
+  Matrix matrix() { return {floats_.data(), kPanelQueries}; }
+
+ private:
+  Floats<std::size_t{kTileKeys} * kPanelQueries> floats_;
+};
+
 /// A row of channels for each query of a block.
 class QueryRows {
  public:
@@ -89,6 +98,15 @@ struct Panel {
   /// Within the sequence.
   Interval queries;
 };
+
+/// Replaces each vector of a panel's [key, query] tile with function(vector, row, first lane).
+template <class Function>
+[[gnu::always_inline]] inline void update(Matrix tile, const Panel& panel, Interval keys, Function function) {
+  for (int lane = 0, lanes = panel.lanes(); lane < lanes; lane += kLanes) {
+    for (int row = 0; row < keys.size(); ++row)
+      store(tile.at(row, lane), function(load(tile.at(row, lane)), row, lane));
+  }
+}
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME
 FOVEAL_SIMD_END

@@ -1,0 +1,106 @@
+#include "cpu/grid_sums.h"
+
+#include "cpu/elements.h"
+#include "cpu/grids.h"
+#include "cpu/parallel.h"
+
+namespace foveal::cpu {
+namespace {
+
+/// Whether each element is the gradient of just one score.
+bool needs_no_sum(const core::Problem& problem, const rules::GridShape& shape) {
+  return i64{shape.outer} * shape.inner == problem.sequences.batch_size &&
+         shape.heads == problem.query_heads && shape.queries > 1 && shape.keys > 1;
+}
+
+/// Sets each row of `grid` to the floats that row_values(row index) points to.
+template <class RowValues>
+void write_rows(const core::OutputGrid& grid, double row_cost, int threads, RowValues row_values) {
+  with_element(grid.dtype, [&]<class Element>(Element) {
+    parallel_for(row_count(grid.shape), row_cost, threads, [&](i64 row) {
+      const float* const from = row_values(row);
+      auto* const to =
+          static_cast<typename Element::Stored*>(grid.data) + GridRow(grid.shape, row).offset(grid.strides);
+      const i64 stride = grid.strides.key;
+      for (int key = 0, keys = grid.shape.keys; key < keys; ++key)
+        to[key * stride] = Element::narrow(from[key]);
+    });
+  });
+}
+
+void fill_with_zeros(const core::OutputGrid& grid, int threads) {
+  const std::vector<float> zeros(grid.shape.keys);
+  write_rows(grid, kScalarCost + grid.shape.keys, threads, [&](i64 /*row*/) { return zeros.data(); });
+}
+
+}  // namespace
+
+GridSums::GridSums(const core::Problem& problem, const core::OutputGrid& gradient, const Waves& waves,
+                   int threads)
+    : problem_(problem),
+      gradient_(gradient),
+      waves_(waves),
+      copies_(groups_share_rows(problem, gradient) ? waves.copies() : 1),
+      sums_(gradient) {
+  if (!gradient.given) return;
+  if (copies_ == 1 && (gradient.dtype == DType::float32 || needs_no_sum(problem, gradient.shape))) {
+    fill_with_zeros(gradient, threads);
+    return;
+  }
+  floats_ = std::make_unique_for_overwrite<float[]>(copies_ * gradient.shape.size());
+  sums_.data = floats_.get();
+  sums_.dtype = DType::float32;
+  sums_.strides = contiguous_strides(gradient.shape);
+
+  core::OutputGrid all_copies = sums_;
+  all_copies.shape.outer *= copies_;
+  all_copies.strides = contiguous_strides(all_copies.shape);
+  fill_with_zeros(all_copies, threads);
+}
+
+int GridSums::own_keys(Group group) const {
+  if (!gradient_.given || gradient_.shape.queries != 1) return 0;
+  return gradient_.shape.keys == 1 ? 1 : problem_.sequences.keys.span(group.batch).length;
+}
+
+GridSums::Own GridSums::make_own(Group group) const {
+  return Own(i64{problem_.group_size()} * own_keys(group));
+}
+
+core::OutputRows GridSums::target(Group group, int head, Own& own) const {
+  if (!gradient_.given) return {};
+  if (gradient_.shape.queries == 1) {
+    return {.data = own.data() + i64{head % problem_.group_size()} * own_keys(group),
+            .strides = {.channel = gradient_.shape.keys == 1 ? 0 : 1}};
+  }
+  core::OutputRows rows = as_rows(sums_);
+  if (copies_ > 1) rows.data = floats_.get() + waves_.copy_for(group) * gradient_.shape.size();
+  return rows;
+}
+
+void GridSums::add(Group group, const Own& own) const {
+  if (own.empty()) return;
+  const rules::Sequence sequence = problem_.sequences[group.batch];
+  const int group_size = problem_.group_size();
+  const i64 keys = own_keys(group);
+  for (int member = 0; member < group_size; ++member) {
+    float* const sums = static_cast<float*>(sums_.data) +
+                        sums_.strides.offset(sequence, group.key_head * group_size + member);
+    for (i64 key = 0; key < keys; ++key) sums[key * sums_.strides.key] += own[member * keys + key];
+  }
+}
+
+void GridSums::finish(int threads) const {
+  if (floats_ == nullptr) return;
+  const int keys = gradient_.shape.keys;
+  write_rows(gradient_, kScalarCost + 1.0 * copies_ * keys, threads, [&](i64 row) {
+    float* const sums = floats_.get() + row * keys;
+    for (int copy = 1; copy < copies_; ++copy) {
+      const float* const more = sums + copy * gradient_.shape.size();
+      for (int key = 0; key < keys; ++key) sums[key] += more[key];
+    }
+    return sums;
+  });
+}
+
+}  // namespace foveal::cpu

@@ -1,0 +1,42 @@
+// The fp32 sums behind the gradient of a bias or of the sinks.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/problem.h"
+#include "cpu/tiling.h"
+#include "cpu/waves.h"
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+class GridSums {
+ public:
+  /// A task's own sums, [head of the group, key], for a gradient with no query axis. Otherwise empty.
+  using Own = std::vector<float>;
+
+  /// Starts at zero. Everything here does nothing if `gradient` is not given.
+  GridSums(const core::Problem& problem, const core::OutputGrid& gradient, const Waves& waves, int threads);
+
+  [[nodiscard]] Own make_own(Group group) const;
+  /// Where a task adds one head's share. Rows are queries and channels are keys.
+  [[nodiscard]] core::OutputRows target(Group group, int head, Own& own) const;
+  /// For one thread at a time.
+  void add(Group group, const Own& own) const;
+  /// Writes every element of the gradient.
+  void finish(int threads) const;
+
+ private:
+  [[nodiscard]] int own_keys(Group group) const;
+
+  const core::Problem& problem_;
+  const core::OutputGrid& gradient_;
+  const Waves& waves_;
+  int copies_;
+  /// The first copy, or the gradient itself where adding to it in place loses nothing.
+  core::OutputGrid sums_;
+  std::unique_ptr<float[]> floats_;
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,119 @@
+#include "cpu/masks.h"
+
+#include <algorithm>
+
+#include "cpu/grids.h"
+#include "cpu/parallel.h"
+
+namespace foveal::cpu {
+namespace {
+
+/// A cell of the dense mask is this many queries by a tile of keys.
+constexpr int kCellQueries = 16;
+constexpr std::uint8_t kSomeVisible = 1;
+constexpr std::uint8_t kSomeHidden = 2;
+
+std::uint8_t values_among(const std::uint8_t* visible, int count, i64 stride) {
+  std::uint8_t least = 0xFF;
+  std::uint8_t most = 0;
+  for (int at = 0; at < count; ++at) {
+    least = std::min(least, visible[at * stride]);
+    most = std::max(most, visible[at * stride]);
+  }
+  return (most != 0 ? kSomeVisible : 0) | (least == 0 ? kSomeHidden : 0);
+}
+
+/// An axis that was expanded holds no more than one of size 1.
+rules::GridShape stored_shape(const core::InputGrid& grid) {
+  const auto stored = [](int size, i64 stride) { return stride == 0 ? std::min(size, 1) : size; };
+  return {stored(grid.shape.outer, grid.strides.outer), stored(grid.shape.inner, grid.strides.inner),
+          stored(grid.shape.heads, grid.strides.head), stored(grid.shape.queries, grid.strides.query),
+          stored(grid.shape.keys, grid.strides.key)};
+}
+
+}  // namespace
+
+MaskSummary::MaskSummary(const core::Problem& problem, int threads) : heads_alike_(problem.query_heads) {
+  if (problem.column_mask.given()) {
+    sum_up_columns(problem, threads);
+    heads_alike_ /= problem.column_mask.heads;
+  }
+  if (problem.dense_mask.given) {
+    sum_up_dense(problem.dense_mask, threads);
+    if (cell_strides_.head != 0) heads_alike_ = 1;
+  }
+}
+
+void MaskSummary::sum_up_columns(const core::Problem& problem, int threads) {
+  const rules::ColumnMask& mask = problem.column_mask;
+  const int tiles = ceil_div(mask.keys, kTileKeys);
+  const i64 slices = i64{mask.batches} * mask.heads;
+  columns_.resize(slices * mask.keys);
+  bounds_.resize(slices * tiles);
+  parallel_for(slices * tiles, kTileKeys * kScalarCost, threads, [&](i64 task) {
+    const i64 slice = task / tiles;
+    const auto batch = static_cast<int>(slice / mask.heads);
+    const auto head = static_cast<int>(slice % mask.heads);
+    const Interval keys = keys_of_tile(static_cast<int>(task % tiles), mask.keys);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      const rules::HiddenQueries column = mask.hidden(problem.sequences.origin, batch, head, key);
+      columns_[slice * mask.keys + key] = column;
+      bounds_[task].include(rules::ColumnBounds::of(column));
+    }
+  });
+}
+
+void MaskSummary::sum_up_dense(const core::InputGrid& mask, int threads) {
+  const rules::GridShape stored = stored_shape(mask);
+  rules::GridShape shape = stored;
+  shape.queries = ceil_div(stored.queries, kCellQueries);
+  shape.keys = ceil_div(stored.keys, kTileKeys);
+  cells_.resize(shape.size());
+  cell_strides_ = contiguous_strides(shape);
+  parallel_for(row_count(shape), 1.0 * kCellQueries * stored.keys, threads, [&](i64 task) {
+    const GridRow strip(shape, task);
+    std::uint8_t* const cells = cells_.data() + strip.offset(cell_strides_);
+    GridRow row = strip;
+    const int end = std::min((strip.query + 1) * kCellQueries, stored.queries);
+    for (row.query = strip.query * kCellQueries; row.query < end; ++row.query) {
+      const auto* const visible = static_cast<const std::uint8_t*>(mask.data) + row.offset(mask.strides);
+      for (int tile = 0; tile < shape.keys; ++tile) {
+        if (cells[tile] == (kSomeVisible | kSomeHidden)) continue;
+        const Interval keys = keys_of_tile(tile, stored.keys);
+        cells[tile] |= values_among(visible + keys.begin * mask.strides.key, keys.size(), mask.strides.key);
+      }
+    }
+  });
+}
+
+HeadMask::HeadMask(const core::Problem& problem, const MaskSummary& summary, const rules::Sequence& sequence,
+                   int head)
+    : band_(problem.column_mask.band(problem.band, problem.sequences.origin, sequence)),
+      cell_strides_(summary.cell_strides_) {
+  if (!summary.bounds_.empty()) {
+    const rules::ColumnMask& mask = problem.column_mask;
+    const i64 batch = mask.batches == 1 ? 0 : sequence.batch;
+    const i64 slice = batch * mask.heads + head / (problem.query_heads / mask.heads);
+    columns_ = &summary.columns_[slice * mask.keys];
+    bounds_ = &summary.bounds_[slice * ceil_div(mask.keys, kTileKeys)];
+  }
+  if (!summary.cells_.empty()) cells_ = &summary.cells_[cell_strides_.offset(sequence, head)];
+}
+
+int HeadMask::next_tile(Interval queries, const rules::TileRange& band_tiles, int tile) const {
+  for (; tile < band_tiles.tiles.end; ++tile) {
+    if (classify(queries, band_tiles, tile).together() != rules::TileClass::hidden) break;
+  }
+  return tile;
+}
+
+rules::TileClass HeadMask::classify_dense(Interval queries, int tile) const {
+  std::uint8_t values = 0;
+  for (int strip = queries.begin / kCellQueries; strip < ceil_div(queries.end, kCellQueries); ++strip) {
+    values |= cells_[strip * cell_strides_.query + tile * cell_strides_.key];
+  }
+  if (values == kSomeHidden) return rules::TileClass::hidden;
+  return values == kSomeVisible ? rules::TileClass::whole : rules::TileClass::partial;
+}
+
+}  // namespace foveal::cpu

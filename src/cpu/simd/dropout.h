@@ -1,0 +1,78 @@
+// Applies dropout to a panel's tile.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/problem.h"
+#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
+#include "cpu/tiling.h"
+#include "rules/dropout.h"
+#include "rules/portable.h"
+#include "rules/sequences.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+/// Does nothing if the call has no dropout.
+class TileDropout {
+ public:
+  TileDropout(const core::Problem& problem, const rules::Sequence& sequence, int head) {
+    if (!problem.dropout.given()) return;
+    rule_.emplace(problem.dropout, problem.sequences.origin, sequence, head);
+    gain_ = problem.dropout.gain();
+  }
+
+  /// Draws the keep bits for `apply`. Panels narrower than a word's square share their draw.
+  void draw(const Panel& panel, Interval keys) {
+    const int first_query = panel.queries.begin / kQueries * kQueries;
+    if (!rule_ || (first_query == first_query_ && keys.begin == first_key_)) return;
+    first_query_ = first_query;
+    first_key_ = keys.begin;
+    draw_words(*rule_);
+  }
+
+  /// Zeroes what is dropped and scales the rest.
+  void apply(Matrix tile, const Panel& panel, Interval keys) const {
+    if (!rule_) return;
+    const float gain = gain_;
+    const int first = panel.queries.begin - first_query_;
+    update(tile, panel, keys, [=, this](Vector values, int row, int lane) {
+      const auto bits = load_bits(&bits_[row / kSide][first + lane]);
+      return (bits & 1U << rules::Dropout::bit_of(0, row)) != 0 ? values * gain : Vector{};
+    });
+  }
+
+ private:
+  /// A word lies in a square of this side, and holds two of its queries, half a side apart.
+  static constexpr int kSide = 16;
+  static constexpr int kHalf = kSide / 2;
+  static constexpr int kQueries = round_up(kPanelQueries, kSide);
+  static constexpr int kKeySquares = kTileKeys / kSide;
+  static constexpr int kWords = kKeySquares * kQueries / 2;
+
+  [[gnu::flatten]] void draw_words(const rules::Dropout rule) {
+    const auto query_of = [](int word) { return word / kHalf / kKeySquares * kSide + word % kHalf; };
+    const auto square_of = [](int word) { return word / kHalf % kKeySquares; };
+    // One flat loop, which the compiler vectorises.
+    std::array<u32, kWords> words;
+    for (int word = 0; word < kWords; ++word) {
+      words[word] = rule.word(first_query_ + query_of(word), first_key_ + square_of(word) * kSide);
+    }
+    for (int word = 0; word < kWords; word += kHalf) {
+      u32* const bits = &bits_[square_of(word)][query_of(word)];
+      for (int at = 0; at < kSide; ++at) bits[at] = words[word + at % kHalf] >> rules::Dropout::bit_of(at, 0);
+    }
+  }
+
+  std::optional<rules::Dropout> rule_;
+  float gain_ = 1;
+  int first_query_ = -1;
+  int first_key_ = -1;
+  /// Each query's word for each 16 keys, shifted so that its bits lie where those of query 0 do.
+  std::array<std::array<u32, kQueries>, kKeySquares> bits_;
+};
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

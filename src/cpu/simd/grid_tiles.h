@@ -1,0 +1,70 @@
+// Moves a panel's tile of a bias, a dense mask or a bias gradient. The caller's tensor is [query, key], the
+// tile is [key, query], and nothing outside those queries and keys is touched.
+#pragma once
+
+#include <cstddef>
+
+#include "core/problem.h"
+#include "cpu/head_rows.h"
+#include "cpu/simd/pack.h"
+#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+class GridTiles {
+ public:
+  /// The result lasts until the next call.
+  Matrix read(const InputHead& grid, const Panel& panel, Interval keys) {
+    const InputHead from = grid.from_channel(keys.begin);
+    const Matrix tile = tile_.matrix();
+    if (grid.tensor.strides.row != 0) {
+      load_panel(from, panel, keys.size(), rows(), tile);
+      return tile;
+    }
+    load_rows(from, {0, 1}, keys.size(), rows());
+    for (int row = 0; row < keys.size(); ++row) {
+      const Vector same = broadcast(rows_[row]);
+      for (int lane = 0; lane < kPanelQueries; lane += kLanes) store(tile.at(row, lane), same);
+    }
+    return tile;
+  }
+
+  /// Adds `tile` to `grid`, after summing it along the axes that `grid` is broadcast over.
+  void add(Matrix tile, const Panel& panel, Interval keys, const OutputHead& grid) {
+    Interval queries = panel.queries;
+    int key_count = keys.size();
+    if (grid.tensor.strides.channel == 0) {
+      sum_rows(tile, key_count, panel.lanes(), tile_.matrix());
+      tile = tile_.matrix();
+      key_count = 1;
+    }
+    transpose(tile, key_count, queries.size(), rows());
+    if (grid.tensor.strides.row == 0) {
+      sum_rows(rows(), queries.size(), key_count, rows());
+      queries = {0, 1};
+    }
+    add_rows(rows(), key_count, grid.from_channel(keys.begin), queries);
+  }
+
+ private:
+  Matrix rows() { return {rows_.data(), kTileKeys}; }
+
+  /// Writes the first row of `to`, in whole vectors.
+  static void sum_rows(Matrix from, int rows, int columns, Matrix to) {
+    for (int column = 0; column < columns; column += kLanes) {
+      Vector sum{};
+      for (int row = 0; row < rows; ++row) sum += load(from.at(row, column));
+      store(to.at(0, column), sum);
+    }
+  }
+
+  Floats<std::size_t{kPanelQueries} * kTileKeys> rows_;
+  PanelTile tile_;
+};
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END
