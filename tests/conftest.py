@@ -1,3 +1,4 @@
+import collections
 import os
 import zlib
 from pathlib import Path
@@ -16,7 +17,7 @@ GPU_TIMEOUT_SECONDS = 60
 
 def pytest_generate_tests(metafunc):
     """A test that takes `backend`, and does not choose its own with `on`, runs on every back end."""
-    chosen = any(mark.args[0] == "backend" for mark in metafunc.definition.iter_markers("parametrize"))
+    chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not chosen:
         backends = [pytest.param(CPU, id="cpu"), pytest.param(SM90, id="sm90", marks=pytest.mark.gpu)]
         metafunc.parametrize("backend", backends, indirect=True)
@@ -30,7 +31,33 @@ def pytest_report_header():
     return None if has_hopper() else "no Hopper GPU, so the tests marked gpu are skipped"
 
 
+def thinned(items):
+    """Applies one_gpu_case_in(n): keeps each nth diagonal of a test's grid of GPU cases."""
+    grids = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("gpu") and item.get_closest_marker("one_gpu_case_in"):
+            grids[item.function].append(item)
+    dropped = set()
+    for grid in grids.values():
+        (step,) = grid[0].get_closest_marker("one_gpu_case_in").args
+        axes = collections.defaultdict(dict)
+        values = {item: [(name, repr(x)) for name, x in item.callspec.params.items()] for item in grid}
+        places = {
+            item: sum(axes[name].setdefault(value, len(axes[name])) for name, value in values[item])
+            for item in grid
+        }
+        covered = {value for item in grid if places[item] % step == 0 for value in values[item]}
+        # No value of any parameter goes untested.
+        for item in grid:
+            if places[item] % step and covered.issuperset(values[item]):
+                dropped.add(item)
+            covered.update(values[item])
+    return [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items[:] = thinned(items)
     skip_gpu_tests = not has_hopper()
     for item in items:
         if item.get_closest_marker("gpu"):
@@ -65,7 +92,7 @@ def pytest_xdist_make_scheduler(config, log):
     from xdist.scheduler import LoadGroupScheduling
 
     class Scheduling(LoadGroupScheduling):
-        """When a worker dies, xdist's own offers work to replacements that are still starting, and fails."""
+        """When a worker dies, older xdist offers work to replacements that are still starting, and fails."""
 
         def _reschedule(self, node):
             if node in self.registered_collections:

@@ -19,6 +19,7 @@ from support.backends import (
     on,
 )
 from support.cases import GRADIENTS, check, run
+from support.features import KERNELS, on_pairs, with_features
 
 UNEQUAL_SIZES = [(192, 128), (64, 128), (128, 64), (64, 256), (256, 64), (24, 40)]
 SM90_VARIANTS = dict.fromkeys(
@@ -38,7 +39,17 @@ TILE_EDGES = [
 ]
 
 
-# This comes first so that parallel workers each compile different kernels, which later tests then share.
+# These two come first so that parallel workers each compile different kernels, which later tests then share.
+@on_pairs(KERNELS)
+def test_each_combination_of_features(backend, features):
+    cases = [
+        backend.case((2, 200), (2, 264), heads=(4, 2), lse_gradient=True),
+        backend.packed([300, 3, 65], [281, 70, 7], causal=True),
+    ]
+    for seed, case in enumerate(cases):
+        check(with_features(case, features, seed).with_padding(torch.nan))
+
+
 @on(*SM90_VARIANTS, *(CPU.but(head_size=size, value_size=value_size) for size, value_size in UNEQUAL_SIZES))
 def test_head_sizes(backend):
     check(backend.case((1, 384), (1, 384), heads=(1, 1)))
@@ -86,6 +97,7 @@ def test_dtypes(backend, causal):
 
 @each_tiling
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.one_gpu_case_in(2)
 def test_lengths_round_tile_edges(backend, causal):
     for length in TILE_EDGES:
         check(backend.case((1, length), (1, length), heads=(1, 1), causal=causal))
@@ -96,12 +108,14 @@ def test_lengths_round_tile_edges(backend, causal):
     ("queries", "keys"),
     [(1, 1), (1, 2), (2, 1), (1, 700), (700, 1), (3, 129), (129, 3), (193, 511), (511, 193)],
 )
+@pytest.mark.one_gpu_case_in(2)
 def test_unequal_lengths(backend, queries, keys):
     check(backend.case((2, queries), (2, keys)))
 
 
 @each_tiling
 @pytest.mark.parametrize("heads", [(4, 2), (6, 2), (7, 1), (16, 1), (5, 5)], ids=str)
+@pytest.mark.one_gpu_case_in(2)
 def test_grouped_heads(backend, heads):
     check(backend.case((2, 135), (2, 200), heads, causal=True))
 
@@ -116,6 +130,7 @@ def test_grouped_heads(backend, heads):
         pytest.param((40, 197), (12, 12), (4, 4), {}, id="short"),
     ],
 )
+@pytest.mark.one_gpu_case_in(2)
 def test_blocks_take_several_tiles_each(backend, rows, heads, fewer_heads, options):
     """There are about twice as many tiles as an H100 has multiprocessors, or more."""
     check(backend.case(rows, rows, heads if backend.head_size < 256 else fewer_heads, **options))
@@ -130,6 +145,7 @@ def test_long_sums(backend, causal):
 @each_tiling
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("ramp", ["slow", "steep", "steps", "last-key"])
+@pytest.mark.one_gpu_case_in(2)
 def test_scores_that_keep_growing(backend, ramp, causal):
     """The running maximum moves in every tile, by less or more than makes a lazy kernel rescale."""
     case = backend.case((1, 200), (1, 1100), scale=0.125, causal=causal)

@@ -10,6 +10,7 @@ from support.accuracy import Expected
 from support.backends import each_gpu_backward, gpu_only
 from support.cases import GRADIENTS, check, run
 from support.explicit import both_passes, workspace_bytes
+from support.features import D64, DENSE, column_mask, dense_mask, normal, on_kernels
 from support.strides import Guarded
 
 CUTS = [0, 20, 50, 90]
@@ -73,6 +74,23 @@ def test_backward_through_shared_keys_is_refused(backend):
         run(shared_keys(backend))
 
 
+@pytest.mark.usefixtures("_checked")
+@pytest.mark.parametrize("name", ["mask", "bias", "column_mask"])
+def test_a_packed_sequence_longer_than_its_mask_or_bias_is_named(backend, name):
+    make = {"mask": dense_mask, "bias": lambda case: normal(case, "QK"), "column_mask": column_mask}[name]
+    option = make(backend.case((2, 60), (2, 39)))
+    case = backend.packed([20, 30], [40, 9], **{name: option})
+    with pytest.raises(ValueError, match=rf"{name} covers 39 .* 40 .*sequence 0"):
+        foveal.attention(*case.inputs, **case.options)
+
+
+@on_kernels(DENSE, cpu=[], where=lambda backend: backend == D64)
+def test_unchecked_packed_sequences_stop_at_the_end_of_the_mask(backend):
+    case = backend.packed([300, 70], [90, 400], mask=dense_mask(backend.case((2, 140), (2, 200))))
+    cut = case.but(seqlens_q=backend.indices([140, 70]), seqlens_k=backend.indices([90, 200]))
+    Expected(cut).check(run(case))
+
+
 @each_gpu_backward
 @pytest.mark.parametrize("long", [False, True], ids=["short", "long"])
 def test_unchecked_backward_through_shared_keys_gives_nan(backend, long):
@@ -110,6 +128,7 @@ def test_the_check_is_read_on_each_call(backend, monkeypatch):
 @each_gpu_backward
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 @pytest.mark.parametrize("packed", ["", "q", "k", "qk"])
+@pytest.mark.one_gpu_case_in(2)
 def test_garbage_indices_touch_nothing_outside_the_tensors(backend, packed, dtype):
     batch, rows = 4, 1300
     draw = random.Random(packed)

@@ -8,6 +8,18 @@ import foveal
 from support.accuracy import Expected
 from support.backends import BF16, CPU, FP32, SM90_TILINGS, cpu_only, on
 from support.cases import differentiate
+from support.features import (
+    D64,
+    D128_DETERMINISTIC,
+    DROPOUT,
+    EVERYTHING,
+    EVOFORMER,
+    dropout_revealed,
+    kept_by,
+    on_kernels,
+    with_features,
+    with_sinks,
+)
 from support.strides import STRIDES
 
 # One worker takes all of these, and takes them first, since loading the compiler is slow.
@@ -24,6 +36,8 @@ KINDS = {
     "diagonal": lambda backend, n: backend.case(
         (2, n), (2, n + 7), align=n // 2, window=(n // 3, None), scale=0.2
     ),
+    "features": lambda backend, n: with_sinks(with_features(KINDS["dense"](backend, n), EVERYTHING)),
+    "one-bias-learned": lambda backend, n: with_features(KINDS["packed"](backend, n), EVOFORMER),
 }
 
 
@@ -58,13 +72,54 @@ def test_inductor(backend):
     check_compiled(compiled, [KINDS["padded"](backend, length) for length in (70, 131)])
 
 
+@on_kernels(EVERYTHING, where=lambda backend: backend == D64)
+def test_inductor_with_features(backend):
+    compiled = torch.compile(foveal.attention, fullgraph=True, dynamic=True)
+    check_compiled(compiled, [KINDS["features"](backend, length) for length in (70, 131)])
+
+
+def checkpointed(*inputs, **options):
+    return torch.utils.checkpoint.checkpoint(foveal.attention, *inputs, use_reentrant=False, **options)
+
+
+def check_drawn_dropout(backend, attend, compiler):
+    compiled = torch.compile(attend, fullgraph=True, backend=compiler)
+    case = dropout_revealed(backend, causal=True)
+    masks = []
+    for seed in (1, None, 1):
+        if seed:
+            torch.manual_seed(seed)
+        results = differentiate(case, compiled)
+        masks.append(kept_by(results))
+        Expected(case, masks[-1]).check(results)
+    assert not torch.equal(masks[0], masks[1])
+    assert torch.equal(masks[0], masks[2])
+
+
+@on_kernels(DROPOUT, where=lambda backend: backend == D64)
+def test_dropout_draws_a_state_in_each_compiled_call(backend):
+    check_drawn_dropout(backend, foveal.attention, "inductor")
+
+
+@cpu_only
+def test_dropout_under_checkpointing_inside_a_compiled_function(backend):
+    check_drawn_dropout(backend, checkpointed, "aot_eager")
+
+
+@cpu_only
+def test_two_equal_calls_with_dropout_are_not_merged(backend):
+    def twice(*inputs):
+        return [foveal.attention(*inputs, dropout_p=0.5) for _ in range(2)]
+
+    inputs = backend.case((1, 9), (1, 9)).with_leaves().inputs
+    assert not torch.equal(*torch.compile(twice, fullgraph=True, backend="aot_eager")(*inputs))
+
+
 @cpu_only
 def test_autocast_checkpointing_and_use_backend_inside_a_compiled_function(backend):
     def attend(*inputs, **options):
         with torch.autocast("cpu", BF16), foveal.use_backend("cpu"):
-            return torch.utils.checkpoint.checkpoint(
-                foveal.attention, *inputs, use_reentrant=False, **options
-            )
+            return checkpointed(*inputs, **options)
 
     case = KINDS["dense"](backend.but(dtype=BF16), 70)
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
@@ -96,11 +151,14 @@ def check_operators(case):
         results = differentiate(case)
     Expected(case).check(results)
     forward, backward = recorded.calls
-    for (operator, args), differentiable in ((forward, 3), (backward, 0)):
+    for (operator, args), differentiable in ((forward, True), (backward, False)):
         args = [
-            arg.detach().requires_grad_(at < differentiable) if isinstance(arg, torch.Tensor) else arg
-            for at, arg in enumerate(args)
+            arg.detach().requires_grad_(differentiable and arg.requires_grad)
+            if isinstance(arg, torch.Tensor)
+            else arg
+            for arg in args
         ]
+        assert args[0].requires_grad == differentiable
         torch.library.opcheck(operator, tuple(args))
 
 
@@ -114,6 +172,11 @@ def test_opcheck(backend, kind):
 def test_opcheck_with_odd_strides_and_fp32_output(backend):
     case = backend.case((2, 20), (2, 30), heads=(4, 2), causal=True, out_dtype=FP32)
     check_operators(case.but(q=STRIDES["heads-first"](case.q), k=STRIDES["channels-first"](case.k)))
+
+
+@on(D128_DETERMINISTIC)
+def test_opcheck_with_features(backend):
+    check_operators(KINDS["features"](backend, 20))
 
 
 def test_meta_tensors_give_shapes_and_dtypes():

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from foveal import _explicit
+from foveal.masks import ColumnMask
 from support import reference
 from support.accuracy import Expected, assert_identical
 from support.backends import BF16, CPU, FP32, SM90, SM90_TILINGS, each_backward, each_dtype, on
 from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations, repeatable
 from support.explicit import both_passes, workspace_bytes
+from support.features import D64, D128, EVERYTHING, on_kernels, with_biases, with_features, with_sinks
 from support.strides import STRIDES, Guarded, restride
 
 
@@ -64,6 +66,7 @@ def test_fp32_gradients(backend):
 
 @on(CPU, CPU.but(dtype=BF16), SM90, SM90_TILINGS[4], SM90.but(dtype=BF16, head_size=20))
 @pytest.mark.parametrize("strides", STRIDES)
+@pytest.mark.one_gpu_case_in(2)
 def test_callers_buffers_are_filled_and_nothing_between_their_elements(backend, strides):
     for case in typical_cases(backend):
         out, *grads = (STRIDES[strides](nan_like(tensor)) for tensor in (case.grad_out, *case.inputs))
@@ -142,6 +145,7 @@ def test_a_stale_workspace_is_as_good_as_a_fresh_one(backend):
     ids=["causal", "window", "diagonals"],
 )
 @pytest.mark.parametrize(("first_query", "first_key"), [(0, 70), (130, 0), (150, 101)])
+@pytest.mark.one_gpu_case_in(2)
 def test_origin_moves_the_mask(backend, mask, first_query, first_key):
     case = backend.case((2, 300), (2, 350), **mask)
     align = 0 if mask["align"] == "top_left" else case.options["align"]
@@ -179,6 +183,7 @@ def test_shards_add_up_to_the_whole(backend):
 @each_backward
 @pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (1, 0, 2, 3, 4), (0, 2, 1, 3, 4)], ids=str)
 @pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
+@pytest.mark.one_gpu_case_in(2)
 def test_two_batch_axes(backend, order, ragged):
     lengths = {"seqlens_q": [300, 0, 5, 129, 64, 1], "seqlens_k": [3, 70, 150, 0, 131, 150]} if ragged else {}
     flat = backend.case((6, 300), (6, 150), heads=(4, 2), causal=True, lse_gradient=True, **lengths)
@@ -204,10 +209,55 @@ def test_keys_expanded_over_one_of_two_batch_axes(backend, shared_axis):
     expected.check({name: results[name].flatten(0, 1) for name in FORWARD + GRADIENTS})
 
 
+@on_kernels(EVERYTHING, where=lambda backend: backend.head_size == 128)
+@pytest.mark.parametrize("saved", ["stats", "lse"])
+def test_features_in_a_dirty_workspace_of_the_least_size(backend, saved):
+    for seed, case in enumerate(typical_cases(backend)[:2]):
+        case = with_sinks(with_features(case, EVERYTHING, seed))
+        size = workspace_bytes(case)
+        workspace = Guarded(torch.full((size,), 0xFF, dtype=torch.uint8, device=backend.device), 0xA5)
+        Expected(case).check(both_passes(case, saved=saved, workspace=workspace.tensor))
+        assert workspace.intact()
+
+
+@on_kernels(EVERYTHING, where=lambda backend: backend in (D64, D128))
+def test_a_shard_with_features_computes_its_part_of_the_whole(backend):
+    """The whole's mask hides the keys before the shard, and no gradient comes from the queries before it."""
+    whole = backend.case((2, 400), (2, 350), heads=(4, 2), window=(200, None), align=-30)
+    whole = with_biases(with_features(whole, EVERYTHING), EVERYTHING.biases, ["BH", "BH"])
+    i, j = 144, 48
+    mask = torch.ones(400, 350, dtype=torch.bool, device=backend.device)
+    mask[:, :j] = False
+    whole.grad_out[:, :i] = 0
+    hidden = whole.options["column_mask"].hidden[:1, :1]
+    slopes = whole.options["alibi_slopes"].expand(2, 4)
+    whole = whole.but(mask=mask, column_mask=ColumnMask(hidden, causal=True), alibi_slopes=slopes, sinks=None)
+
+    queries, keys = (slice(1, 2), slice(i, None), slice(2, 4)), (slice(1, 2), slice(j, None), slice(1, 2))
+    scores = (slice(1, 2), slice(2, 4), slice(i, None), slice(j, None))
+    key_bias = (*scores[:2], slice(None), scores[3])
+    shard = whole.but(
+        q=whole.q[queries],
+        k=whole.k[keys],
+        v=whole.v[keys],
+        grad_out=whole.grad_out[queries],
+        mask=mask[i:, j:],
+        column_mask=ColumnMask(hidden[:, :, j:], causal=True),
+        alibi_slopes=slopes[scores[:2]],
+        bias=(whole.biases[0][scores], whole.biases[1][key_bias]),
+    )
+    results = both_passes(whole)
+    places = {"lse": scores[:3], "dk": keys, "dv": keys, "dbias0": scores, "dbias1": key_bias}
+    for name, part in both_passes(shard, origin=(1, 2, i, j)).items():
+        results[name][places.get(name, queries)] = part
+    Expected(whole).check(results)
+
+
 def test_refusals(backend):
     case = backend.case((2, 20), (2, 30))
     out, lse, stats = _explicit.forward(*case.inputs)
     grads = [torch.empty_like(tensor) for tensor in case.inputs]
+    bias = case.q.new_zeros(20, 30)
 
     def forward(**options):
         _explicit.forward(*case.inputs, **options)
@@ -229,6 +279,15 @@ def test_refusals(backend):
         (backward, {"lse": lse, "grad_lse": lse.mT}, ValueError, "grad_lse has shape"),
         (backward, {"lse": lse, "grad_out": out[:1]}, ValueError, "grad_out has shape"),
         (backward, {"lse": lse, "grads": (grads[0], grads[1], grads[1])}, ValueError, "shares memory"),
+        (backward, {"lse": lse, "grad_bias": (lse, None)}, ValueError, "no bias[0]"),
+        (
+            backward,
+            {"lse": lse, "bias": bias, "grad_bias": (bias[:1].clone(), None)},
+            ValueError,
+            "grad_bias[0]",
+        ),
+        (backward, {"lse": lse, "bias": bias, "grad_bias": (bias, None)}, ValueError, "shares memory"),
+        (backward, {"lse": lse, "grad_sinks": lse.new_empty(2)}, ValueError, "no sinks"),
     ]:
         with pytest.raises(error, match=re.escape(words)):
             call(**options)

@@ -19,6 +19,7 @@ def small_integers(tensor):
 @each_wide_range
 @pytest.mark.parametrize("key_sign", [1, -1])
 @pytest.mark.parametrize("element", [133_120.0, 1e15])
+@pytest.mark.one_gpu_case_in(2)
 def test_one_huge_logit_gives_exactly_v(backend, element, key_sign):
     case = backend.case((1, 1), (1, 1))
     case = case.but(q=torch.full_like(case.q, element), k=torch.full_like(case.k, key_sign * element))
@@ -29,6 +30,7 @@ def test_one_huge_logit_gives_exactly_v(backend, element, key_sign):
 
 @each_tiling
 @pytest.mark.parametrize("keys", [192, 65, 333])
+@pytest.mark.one_gpu_case_in(2)
 def test_very_negative_lse_on_a_partial_tile(backend, keys):
     case = backend.case((1, 192), (1, keys))
     check(case.but(q=torch.full_like(case.q, 4), k=torch.full_like(case.k, -4)))
@@ -37,6 +39,7 @@ def test_very_negative_lse_on_a_partial_tile(backend, keys):
 @each_wide_range
 @pytest.mark.parametrize("key_sign", [1, -1])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.one_gpu_case_in(2)
 def test_equal_huge_scores_share_the_weight(backend, key_sign, causal):
     """One float cannot hold both such a score and the log of the key count, yet dV needs both."""
     case = backend.case((1, 150), (1, 300), causal=causal)

@@ -9,6 +9,7 @@ from cuda.bindings import nvrtc
 
 from foveal import _explicit
 from support.backends import BF16, FP16, FP32
+from support.features import visible_between
 
 # ptxas reports lost asynchrony as mere information.
 SERIALISED = re.compile(r"Potential Performance Loss|is injected|\bC75\d\d\b")
@@ -31,6 +32,27 @@ def call(rows, heads, head_size, value_size=None, dtype=BF16, **options):
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.empty(17, dtype=torch.int32))
     shapes = [(heads[0], head_size), (heads[1], head_size), (heads[1], value_size or head_size)]
     return [(*rows, *shape) for shape in shapes], dtype, options
+
+
+def grid(*shape, dtype=BF16, learned=False):
+    return torch.empty(shape, dtype=dtype, requires_grad=learned)
+
+
+def columns(length):
+    return visible_between(torch.arange(length), torch.tensor(length), causal=True)
+
+
+def everything(length, head_size, value_size=None, **options):
+    features = {
+        "column_mask": columns(length),
+        "mask": grid(length, length, dtype=torch.bool),
+        "softcap": 30.0,
+        "alibi_slopes": grid(2, dtype=FP32),
+        "bias": (grid(2, length, length, learned=True), grid(2, 1, 1, length, dtype=FP32, learned=True)),
+        "sinks": grid(2, dtype=FP32, learned=True),
+        "dropout_p": 0.1,
+    }
+    return call((2, length), (2, 1), head_size, value_size, **features | options)
 
 
 def compile_both_passes(shapes, dtype, options):
@@ -64,6 +86,10 @@ BENCHMARKED = {
     "packed": call((32768,), (16, 16), 128, causal=True),
     "packed-short": call((32768,), (16, 16), 128, causal=True, max_seqlen_q=1400, max_seqlen_k=1400),
     "deterministic": call((4, 4096), (16, 16), 128, causal=True, deterministic=True),
+    "dropout": call((4, 4096), (16, 16), 128, causal=True, dropout_p=0.1),
+    "alibi": call((4, 4096), (16, 16), 128, causal=True, alibi_slopes=grid(16, dtype=FP32)),
+    "bias": call((4, 4096), (16, 16), 128, bias=grid(1, 16, 4096, 4096)),
+    "column-mask": call((1, 16384), (16, 16), 128, column_mask=columns(16384)),
 }
 OTHERS = {
     "d16-fp16": call((2, 300), (2, 2), 16, dtype=FP16),
@@ -76,6 +102,22 @@ OTHERS = {
     "d64v256": call((2, 300), (2, 2), 64, 256),
     "d224": call((2, 300), (2, 2), 224),
     "d256-deterministic": call((2, 300), (2, 2), 256, deterministic=True),
+    # With those above, each count of 64-channel panels comes full and partly filled, on either side.
+    "d112": call((2, 300), (2, 2), 112),
+    "d192": call((2, 300), (2, 2), 192),
+    "d128v48": call((2, 300), (2, 2), 128, 48),
+    "d256v64": call((2, 300), (2, 2), 256, 64),
+    "d64-everything": everything(4096, 64),
+    "d128-everything": everything(300, 128),
+    "d128-everything-deterministic": everything(300, 128, deterministic=True, alibi_distance="sqrt"),
+    "d192v128-everything": everything(300, 192, 128),
+    "d256-everything": everything(300, 256),
+    "d64-softcap": call((2, 300), (2, 2), 64, dtype=FP16, softcap=30.0),
+    "d128-dense-mask": call((2, 300), (2, 2), 128, mask=grid(300, 300, dtype=torch.bool)),
+    "d128-learned-fp32-bias": call((2, 300), (2, 2), 128, bias=grid(2, 300, 300, dtype=FP32, learned=True)),
+    "d32-row-and-head-biases": call(
+        (2, 300), (2, 2), 32, bias=(grid(300, 1, learned=True), grid(2, 1, 1, learned=True))
+    ),
 }
 
 
@@ -102,6 +144,17 @@ def test_lengths_and_batch_sizes_choose_among_few_kernels():
     }
     of_one_call = compile_both_passes(*call((1, 640), (2, 2), 64, causal=True))
     assert len(sources) <= 2 * len(of_one_call)
+
+
+@pytest.mark.slow
+def test_only_the_kind_of_a_feature_chooses_kernels():
+    def sources(*arguments):
+        return {kernel.source for kernel in compile_both_passes(*arguments)}
+
+    other = everything(
+        701, 128, softcap=2.0, dropout_p=0.013, window=(9, 9), alibi_slopes=grid(2, 2, dtype=FP32), sinks=None
+    )
+    assert sources(*other) <= sources(*everything(300, 128))
 
 
 PRODUCT_IN_FLIGHT = r"""

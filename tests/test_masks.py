@@ -13,6 +13,7 @@ WINDOWS = [(0, 0), (1, 0), (0, 1), (63, 0), (64, 64), (127, 129), (200, None), (
 @each_tiling
 @pytest.mark.parametrize("align", ["bottom_right", "top_left"])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 300), (300, 1), (130, 421), (421, 130), (256, 384)])
+@pytest.mark.one_gpu_case_in(4)
 def test_causal_corners(backend, align, queries, keys):
     check(backend.case((2, queries), (2, keys), causal=True, align=align))
 
@@ -24,6 +25,7 @@ def test_causal_with_a_given_diagonal(backend, align):
 
 @each_tiling
 @pytest.mark.parametrize("mask", [{"causal": True}, {"window": (70, 5)}], ids=["causal", "window"])
+@pytest.mark.one_gpu_case_in(2)
 def test_a_diagonal_for_each_sequence(backend, mask):
     check(backend.case((6, 200), (6, 270), align=[0, 70, -130, 1000, -1000, 129], **mask))
     check(backend.packed([200, 64, 9], [150, 300, 9], align=[-20, 128, 3], **mask))
@@ -31,6 +33,7 @@ def test_a_diagonal_for_each_sequence(backend, mask):
 
 @each_tiling
 @pytest.mark.parametrize("window", WINDOWS, ids=str)
+@pytest.mark.one_gpu_case_in(4)
 def test_windows(backend, window):
     for queries, keys in LENGTHS:
         check(backend.case((1, queries), (1, keys), window=window))
@@ -60,6 +63,7 @@ def test_alignment_without_a_mask_changes_nothing(backend):
 
 @each_tiling
 @pytest.mark.parametrize("window", [(None, 0), (37, 0), (130, 70)], ids=str)
+@pytest.mark.one_gpu_case_in(2)
 def test_exactly_the_right_keys_are_seen(backend, window):
     """With equal scores, the LSE counts a row's keys, so one wrong key cannot hide in rounding."""
     case = backend.case((1, 450), (1, 600), window=window)

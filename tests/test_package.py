@@ -25,7 +25,7 @@ def python(*arguments, **environment):
 
 
 def test_the_public_names():
-    assert sorted(foveal.__all__) == ["__version__", "attention", "explain", "use_backend"]
+    assert sorted(foveal.__all__) == ["__version__", "attention", "explain", "masks", "use_backend"]
     assert all(getattr(foveal, name) for name in foveal.__all__)
 
 
@@ -60,6 +60,8 @@ def test_each_instruction_set(name):
             "tests/test_accuracy.py::test_scores_that_keep_growing",
             "tests/test_extreme_scores.py",
             "tests/test_properties.py",
+            "tests/test_score_terms.py::test_softcap",
+            "tests/test_biases.py::test_a_finite_bias_across_a_row_is_a_number",
         ]
         options = ["-q", "-x", "-m", "not gpu and not slow", "-p", "no:cacheprovider"]
         result = python("-m", "pytest", *options, *files, FOVEAL_CPU_ISA=name)

@@ -7,9 +7,10 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, on
+from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, cpu_only, gpu_only, on
 from support.cases import check
-from support.strides import STRIDES
+from support.features import EVERYTHING, EVERYTHING_ELSE, KERNELS, Bias, Features, on_pairs, with_features
+from support.strides import GRID_STRIDES, STRIDES
 
 # On a GPU, these would each cost a compile.
 CPU_ONLY_CHOICES = st.fixed_dictionaries(
@@ -19,6 +20,16 @@ CPU_ONLY_CHOICES = st.fixed_dictionaries(
         "value_size": st.none() | st.integers(1, 80),
         "deterministic": st.booleans(),
     }
+)
+BIASES = st.builds(Bias, st.sampled_from(["QK", "1K", "Q1", "11"]), st.booleans(), st.booleans())
+ANY_FEATURES = st.builds(
+    Features,
+    columns=st.booleans(),
+    dense=st.booleans(),
+    softcap=st.booleans(),
+    alibi=st.sampled_from([None, "linear", "sqrt"]),
+    dropout=st.booleans(),
+    biases=st.lists(BIASES, max_size=2).map(tuple),
 )
 LENGTHS = (
     st.integers(0, 9)
@@ -30,7 +41,7 @@ WINDOW_SIDES = st.none() | st.integers(0, 200)
 
 
 @st.composite
-def sides(draw, side, batch):
+def sides(draw, side, batch, least_rows):
     """The row axes and index lists of one side."""
     lengths = draw(st.lists(LENGTHS, min_size=batch, max_size=batch))
     packed, cut_short = draw(st.booleans()), draw(st.booleans())
@@ -44,14 +55,14 @@ def sides(draw, side, batch):
     if left_padded:
         indices["starts_k"] = starts
     if not packed:
-        return (batch, max(slots)), indices
+        return (batch, max(least_rows, *slots)), indices
     before, after = draw(st.tuples(st.integers(0, 40), st.integers(0, 40)))
     indices[f"cu_seqlens_{side}"] = [before + sum(slots[:count]) for count in range(batch + 1)]
     return (before + sum(slots) + after,), indices
 
 
 @st.composite
-def cases(draw, backend):
+def cases(draw, backend, features=None):
     scales = st.none() | st.floats(0.01, 0.5)
     out_dtype = None
     if not backend.is_gpu:
@@ -60,8 +71,10 @@ def cases(draw, backend):
         out_dtype = draw(st.sampled_from([None, FP32]))
 
     batch, key_heads, group = (draw(st.integers(1, most)) for most in (4, 2, 3))
-    query_rows, query_indices = draw(sides("q", batch))
-    key_rows, key_indices = draw(sides("k", batch))
+    # A bias of one row or column would be constant along it, and so of another kind.
+    least_rows = 2 if features and backend.is_gpu else 0
+    query_rows, query_indices = draw(sides("q", batch, least_rows))
+    key_rows, key_indices = draw(sides("k", batch, least_rows))
     per_sequence = st.lists(DIAGONALS, min_size=batch, max_size=batch)
     options = {
         "scale": draw(scales),
@@ -80,11 +93,39 @@ def cases(draw, backend):
 
     heads = (key_heads * group, key_heads)
     case = backend.case(query_rows, key_rows, heads, lse_gradient=draw(st.booleans()), **options)
+    if features:
+        case = with_features(case, features, draw(st.integers(0, 10_000)))
     case = case.with_padding(torch.nan)
+
+    def restrided(grid):
+        kind = draw(st.none() | st.sampled_from(list(GRID_STRIDES)))
+        return GRID_STRIDES[kind](grid) if kind else grid
+
+    case = case.with_biases(restrided)
+    if "mask" in case.options:
+        case = case.but(mask=restrided(case.options["mask"]))
     strides = draw(
         st.dictionaries(st.sampled_from(["q", "k", "v", "grad_out"]), st.sampled_from(list(STRIDES)))
     )
     return case.but(**{name: STRIDES[kind](getattr(case, name)) for name, kind in strides.items()})
+
+
+def check_drawn(strategy, name, count, is_gpu):
+    @seed(zlib.crc32(name.encode()))
+    @settings(
+        max_examples=count,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+        # Shrinking takes hundreds of calls, and the failure already describes its case.
+        phases=[Phase.generate] if is_gpu else [Phase.generate, Phase.shrink],
+    )
+    @given(strategy)
+    def holds(case):
+        check(case)
+
+    holds()
 
 
 @on(
@@ -94,19 +135,27 @@ def cases(draw, backend):
     SM90.but(dtype=BF16, head_size=33),
 )
 @pytest.mark.parametrize("part", range(2))
-def test_any_combination(backend, part):
-    @seed(zlib.crc32(f"{backend} {part}".encode()))
-    @settings(
-        max_examples=12 if backend.is_gpu else 80,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        report_multiple_bugs=False,
-        # Shrinking takes hundreds of calls, and the failure already describes its case.
-        phases=[Phase.generate] if backend.is_gpu else [Phase.generate, Phase.shrink],
-    )
-    @given(cases(backend))
-    def holds(case):
-        check(case)
+@pytest.mark.one_gpu_case_in(2)
+def test_any_sequences_and_band(backend, part):
+    check_drawn(cases(backend), f"{backend} {part}", 12 if backend.is_gpu else 80, backend.is_gpu)
 
-    holds()
+
+@cpu_only
+@pytest.mark.parametrize("part", range(4))
+def test_any_features(backend, part):
+    drawn = ANY_FEATURES.flatmap(lambda features: cases(backend, features))
+    check_drawn(drawn, f"features {part}", 60, is_gpu=False)
+
+
+@gpu_only
+@pytest.mark.parametrize("part", range(6))
+def test_any_compiled_features(backend, part):
+    pairs = st.sampled_from([(variant, features) for features in KERNELS for variant in KERNELS[features]])
+    check_drawn(pairs.flatmap(lambda pair: cases(*pair)), f"compiled {part}", 12, is_gpu=True)
+
+
+@on_pairs([EVERYTHING, EVERYTHING_ELSE])
+def test_every_feature_at_once(backend, features):
+    check_drawn(
+        cases(backend, features), f"{backend} {features}", 8 if backend.is_gpu else 30, backend.is_gpu
+    )

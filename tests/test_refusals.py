@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import foveal
-from support.backends import FP32, gpu_only
+from foveal.masks import ColumnMask
+from support.backends import FP32, cpu_only, gpu_only
 
 
 def zeros(*shape, dtype=None):
@@ -16,6 +17,18 @@ def zeros(*shape, dtype=None):
 
 def indices(*shape):
     return zeros(*shape, dtype=torch.int32)
+
+
+def flags(*shape):
+    return zeros(*shape, dtype=torch.bool)
+
+
+def columns(*shape):
+    return lambda q: ColumnMask(indices(*shape)(q))
+
+
+def biases(*shapes):
+    return lambda q: [q.new_zeros(shape) for shape in shapes]
 
 
 # Changes to a good call with q [2,5,4,8] and k, v [2,7,2,8], and words that the message must hold.
@@ -53,6 +66,35 @@ WRONG_VALUES = {
         {"k": zeros(7, 2, 8), "v": zeros(7, 2, 8), "cu_seqlens_k": indices(2)},
         ["cu_seqlens_k", "[2]", "[3]"],
     ),
+    "columns-keys": ({"column_mask": columns(1, 1, 6, 4)}, ["column_mask", "[1, 1, 6, 4]", "7"]),
+    "columns-batch": ({"column_mask": columns(3, 1, 7, 4)}, ["column_mask", "[3, 1, 7, 4]", "2"]),
+    "columns-heads": ({"column_mask": columns(1, 3, 7, 4)}, ["column_mask", "3", "4"]),
+    "mask-shape": ({"mask": flags(7, 5)}, ["mask", "[7, 5]", "[2, 4, 5, 7]"]),
+    "mask-by-batch": ({"mask": flags(2, 5, 7)}, ["mask", "[2, 5, 7]", "[2, 4, 5, 7]"]),
+    "mask-rank-5": ({"mask": flags(1, 2, 4, 5, 7)}, ["mask", "[1, 2, 4, 5, 7]", "[2, 4, 5, 7]"]),
+    "bias-key-heads": ({"bias": zeros(2, 2, 5, 7)}, ["bias", "[2, 2, 5, 7]", "[2, 4, 5, 7]"]),
+    "bias-too-long": ({"bias": zeros(5, 8)}, ["bias", "[5, 8]", "[2, 4, 5, 7]"]),
+    "second-bias": ({"bias": biases((7,), (6,))}, ["bias[1]", "[6]", "[2, 4, 5, 7]"]),
+    "three-biases": ({"bias": biases((7,), (7,), (7,))}, ["bias", "3", "two"]),
+    "bias-on-meta": ({"bias": lambda q: q.new_zeros(7, device="meta")}, ["bias", "meta"]),
+    "softcap-zero": ({"softcap": 0.0}, ["softcap", "0", "positive"]),
+    "softcap-negative": ({"softcap": -1.0}, ["softcap", "-1", "positive"]),
+    "softcap-infinite": ({"softcap": float("inf")}, ["softcap", "inf", "finite"]),
+    "slopes-key-heads": ({"alibi_slopes": zeros(2, dtype=FP32)}, ["alibi_slopes", "[2]", "[4]"]),
+    "slopes-batch": ({"alibi_slopes": zeros(3, 4, dtype=FP32)}, ["alibi_slopes", "[3, 4]", "[2, 4]"]),
+    "slopes-learned": ({"alibi_slopes": lambda q: q.new_zeros(4).requires_grad_()}, ["alibi_slopes", "grad"]),
+    "distance-unknown": (
+        {"alibi_slopes": zeros(4), "alibi_distance": "log"},
+        ["alibi_distance", "log", "linear", "sqrt"],
+    ),
+    "sinks-length": ({"sinks": zeros(2)}, ["sinks", "[2]", "[4]"]),
+    "dropout-negative": ({"dropout_p": -0.1}, ["dropout_p", "-0.1", "0 to 1"]),
+    "dropout-above-one": ({"dropout_p": 1.5}, ["dropout_p", "1.5", "0 to 1"]),
+    "dropout-nan": ({"dropout_p": float("nan")}, ["dropout_p", "nan", "0 to 1"]),
+    "state-length": (
+        {"dropout_p": 0.1, "rng_state": zeros(3, dtype=torch.int64)},
+        ["rng_state", "[3]", "[2]"],
+    ),
 }
 WRONG_TYPES = {
     "q-list": ({"q": [1.0]}, ["q", "list", "Tensor"]),
@@ -73,6 +115,17 @@ WRONG_TYPES = {
     "align-float": ({"align": 1.5}, ["align", "int"]),
     "causal-text": ({"causal": "no"}, ["causal"]),
     "hint-float": ({"max_seqlen_q": 5.5}, ["max_seqlen_q", "int"]),
+    "columns-tensor": ({"column_mask": indices(1, 1, 7, 4)}, ["column_mask", "Tensor", "ColumnMask"]),
+    "mask-float": ({"mask": zeros(5, 7, dtype=FP32)}, ["mask", "float32", "bool"]),
+    "mask-bytes": ({"mask": zeros(5, 7, dtype=torch.uint8)}, ["mask", "uint8", "bool"]),
+    "bias-bool": ({"bias": flags(5, 7)}, ["bias", "bool", "float32"]),
+    "bias-other-dtype": ({"bias": zeros(5, 7, dtype=torch.bfloat16)}, ["bias", "bfloat16", "float32"]),
+    "bias-number": ({"bias": 1.0}, ["bias", "float", "Tensor"]),
+    "softcap-text": ({"softcap": "30"}, ["softcap"]),
+    "slopes-integer": ({"alibi_slopes": indices(4)}, ["alibi_slopes", "int32", "float"]),
+    "sinks-list": ({"sinks": [0.0] * 4}, ["sinks", "list", "Tensor"]),
+    "dropout-text": ({"dropout_p": "0.1"}, ["dropout_p"]),
+    "state-int32": ({"dropout_p": 0.1, "rng_state": indices(2)}, ["rng_state", "int32", "int64"]),
     "unknown-option": ({"is_causal": True}, ["is_causal"]),
 }
 
@@ -92,16 +145,25 @@ def assert_refused(backend, changes, error, words):
         assert missing == [], str(refusal.value)
 
 
+@cpu_only
 @pytest.mark.parametrize("name", WRONG_VALUES)
 def test_wrong_values(backend, name):
     changes, words = WRONG_VALUES[name]
     assert_refused(backend, changes, ValueError, words)
 
 
+@cpu_only
 @pytest.mark.parametrize("name", WRONG_TYPES)
 def test_wrong_types(backend, name):
     changes, words = WRONG_TYPES[name]
     assert_refused(backend, changes, TypeError, words)
+
+
+@gpu_only
+def test_a_gpu_refuses_the_same(backend):
+    for error, faults in ((ValueError, WRONG_VALUES), (TypeError, WRONG_TYPES)):
+        for changes, words in faults.values():
+            assert_refused(backend, changes, error, words)
 
 
 @gpu_only
@@ -113,8 +175,14 @@ def test_fp32_on_a_gpu(backend):
 @gpu_only
 @pytest.mark.parametrize(
     ("name", "tensor"),
-    [("v", torch.zeros(2, 7, 2, 8, dtype=torch.float16)), ("seqlens_k", torch.tensor([7, 7]))],
-    ids=["v", "seqlens_k"],
+    [
+        ("v", torch.zeros(2, 7, 2, 8, dtype=torch.float16)),
+        ("seqlens_k", torch.tensor([7, 7])),
+        ("column_mask", ColumnMask(torch.zeros(1, 1, 7, 4, dtype=torch.int32))),
+        ("mask", torch.ones(7, dtype=torch.bool)),
+        ("sinks", torch.zeros(4)),
+    ],
+    ids=["v", "seqlens_k", "column_mask", "mask", "sinks"],
 )
 def test_tensor_left_on_the_cpu(backend, name, tensor):
     assert_refused(backend, {name: tensor}, ValueError, [name, "cpu", "cuda:0"])

@@ -6,7 +6,16 @@ import torch
 import foveal
 from support.accuracy import Expected, assert_identical
 from support.backends import BF16, CPU, SM90_TILINGS, cpu_only, on
-from support.cases import differentiate, repeatable, run
+from support.cases import check, differentiate, repeatable, run
+from support.features import (
+    EVERYTHING,
+    KERNELS,
+    on_kernels,
+    on_pairs,
+    with_biases,
+    with_features,
+    with_sinks,
+)
 
 
 def contended_cases(backend):
@@ -25,6 +34,46 @@ def test_repeated_calls_agree(backend):
         first = run(case)
         for _ in range(3):
             assert_identical(run(case), first, repeatable(case))
+
+
+each_deterministic_kernel = on_pairs(
+    KERNELS, cpu=[CPU.but(deterministic=True)], where=lambda backend: backend.deterministic
+)
+
+
+@each_deterministic_kernel
+def test_repeated_calls_with_features_agree(backend, features):
+    """Many sequences and heads add to each element of a broadcast bias's gradient, and to each sink's."""
+    batch, length = (12, 300) if backend.is_gpu else (5, 70)
+    dense = backend.case((batch, length), (batch, length + 4), heads=(6, 2), lse_gradient=True)
+    lengths = [length - 11 * index for index in range(batch)]
+    packed = backend.packed(lengths, lengths[::-1], heads=(6, 3), causal=True)
+    calls = [(dense, "11"), (packed, "1H"), (dense, "B1"), (dense, "BH")]
+    for seed, (case, leading) in enumerate(calls if features.biases else calls[:2]):
+        case = with_sinks(with_features(case, features, seed))
+        if features.biases:
+            case = with_biases(case, features.biases, [leading] * len(features.biases))
+        first = run(case) if seed else check(case)
+        for _ in range(2):
+            assert_identical(run(case), first)
+
+
+@on_kernels(EVERYTHING, cpu=[], where=lambda backend: backend.deterministic)
+def test_other_work_on_the_gpu_changes_nothing(backend):
+    """With the multiprocessors shared, blocks that waited for one another could wait for ever."""
+    case = with_features(backend.case((6, 700), (6, 704), heads=(8, 2)), EVERYTHING)
+    case = with_sinks(with_biases(case, EVERYTHING.biases, ["1H", "11"]))
+    alone = run(case)
+    matrix = torch.ones(4096, 4096, dtype=BF16, device=backend.device)
+    torch.cuda.synchronize()
+    results = []
+    for priority in (0, -1, 0, -1):
+        with torch.cuda.stream(torch.cuda.Stream(priority=priority)):
+            matrix.cumsum(0)
+            results.append(run(case))
+    torch.cuda.synchronize()
+    for result in results:
+        assert_identical(result, alone)
 
 
 @on(SM90_TILINGS[4])
@@ -49,8 +98,11 @@ def test_pytorchs_switch_is_the_default(backend):
 @cpu_only
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("heads", [(1, 1), (4, 1), (6, 3)], ids=str)
-def test_any_number_of_threads(backend, heads, deterministic):
+@pytest.mark.parametrize("featured", [False, True], ids=["plain", "featured"])
+def test_any_number_of_threads(backend, heads, deterministic, featured):
     case = backend.case((1, 500), (1, 600), heads, causal=True, deterministic=deterministic)
+    if featured:
+        case = with_sinks(with_biases(with_features(case, EVERYTHING), EVERYTHING.biases, ["11", "1H"]))
     original = torch.get_num_threads()
     results = []
     try:

@@ -78,12 +78,14 @@ def with_indices(case, convert):
 @each_backward
 @each_layout
 @pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.one_gpu_case_in(2)
 def test_layouts(backend, layout, mask):
     check(laid_out(backend, layout, heads=(4, 2) if mask == "causal" else (2, 2), **MASKS[mask]))
 
 
 @each_tiling
 @each_layout
+@pytest.mark.one_gpu_case_in(2)
 def test_nan_in_padding_changes_nothing(backend, layout):
     case = laid_out(backend, layout, lse_gradient=True)
     check_same(case.with_padding(0), case.with_padding(torch.nan))
@@ -92,6 +94,7 @@ def test_nan_in_padding_changes_nothing(backend, layout):
 @each_backward
 @pytest.mark.parametrize("value", [torch.inf, -6e4])
 @pytest.mark.parametrize("layout", ["padded", "padded-on-both-ends", "gaps"])
+@pytest.mark.one_gpu_case_in(2)
 def test_large_values_in_padding_change_nothing(backend, layout, value):
     case = laid_out(backend, layout, heads=(4, 1), causal=True)
     check_same(case.with_padding(0), case.with_padding(value))
@@ -100,6 +103,7 @@ def test_large_values_in_padding_change_nothing(backend, layout, value):
 @each_tiling
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.one_gpu_case_in(2)
 def test_nan_in_other_sequences_changes_nothing(backend, packed, causal):
     if packed:
         case = backend.packed([70, 331, 800], [90, 150, 200], causal=causal)
@@ -144,6 +148,7 @@ def test_unused_tail_of_a_pack_after_nan_buffers_were_freed(backend):
     ],
     ids=str,
 )
+@pytest.mark.one_gpu_case_in(2)
 def test_empty_sequences_in_a_pack(backend, queries, keys):
     check(backend.packed(queries, keys, heads=(1, 1), causal=True))
 
@@ -164,6 +169,7 @@ def test_many_short_sequences(backend, count):
 
 @on(*SM90_TILINGS)
 @pytest.mark.parametrize("mask", ["full", "causal", "window"])
+@pytest.mark.one_gpu_case_in(2)
 def test_ragged_batch_with_more_tiles_than_multiprocessors(backend, mask):
     lengths = [1100, 17, 0, 640, 1025, 900]
     check(
@@ -182,6 +188,7 @@ def test_ragged_batch_with_more_tiles_than_multiprocessors(backend, mask):
         pytest.param(lambda indices: indices.long() if len(indices) == 3 else indices, id="mixed"),
     ],
 )
+@pytest.mark.one_gpu_case_in(2)
 def test_index_tensor_forms(backend, layout, convert):
     case = laid_out(backend, layout, causal=True, align=[5, -3, 40])
     check_same(case, with_indices(case, convert))
@@ -194,6 +201,7 @@ def test_expanded_lengths(backend):
 
 @each_backward
 @pytest.mark.parametrize("hints", [(400, 530), (1, 1), (0, 0), (64, 10**6), (2**40, 100), (None, 7)], ids=str)
+@pytest.mark.one_gpu_case_in(2)
 def test_length_hints_never_change_the_answer(backend, hints):
     hinted = {"causal": True, "max_seqlen_q": hints[0], "max_seqlen_k": hints[1]}
     check(backend.packed([400, 3, 150], [530, 70, 150], **hinted))

@@ -7,6 +7,7 @@ import foveal
 from support.accuracy import Expected
 from support.backends import BF16, CPU, SM90, SM90_TILINGS, each_backward, on
 from support.cases import Case, check, check_same, run
+from support.features import D64, D128, DENSE, EVERYTHING, FROZEN_BIAS, on_kernels, on_pairs, with_features
 
 # These need up to 35 GB of GPU memory each, so one worker runs them in turn.
 needs_much_memory = pytest.mark.xdist_group("memory")
@@ -31,11 +32,41 @@ def check_entries(case, results, entries):
     Expected(alone).check({name: tensor[entries] for name, tensor in results.items()})
 
 
+def check_last_rows(case):
+    """Only the last rows get a gradient, so they decide dK and dV."""
+    __tracebackhide__ = True
+    last = slice(-40, None)
+    case.grad_out[:, : last.start] = 0
+    results = run(case)
+    results |= {
+        "out": results["out"][:, last],
+        "lse": results["lse"][..., last],
+        "dq": results["dq"][:, last],
+    }
+    grids = {name: case.options[name][last] for name in ("mask", "bias") if name in case.options}
+    Expected(case.but(q=case.q[:, last], grad_out=case.grad_out[:, last], **grids)).check(results)
+
+
 @each_backward
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 7), (2, 0, 150), (2, 150, 0), (2, 0, 0)])
 def test_zero_sizes(backend, batch, queries, keys, causal):
     check(backend.case((batch, queries), (batch, keys), heads=(4, 2), causal=causal, lse_gradient=True))
+
+
+@on_kernels(EVERYTHING, where=lambda backend: backend == D64)
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 7), (2, 0, 150), (2, 150, 0)])
+def test_zero_sizes_with_features(backend, batch, queries, keys):
+    case = backend.case((batch, queries), (batch, keys), heads=(4, 2), lse_gradient=True)
+    check(with_features(case, EVERYTHING))
+
+
+@on_kernels(EVERYTHING, cpu=[CPU.but(head_size=2)], where=lambda backend: backend == D64)
+@pytest.mark.parametrize("many", ["sequences", "heads"])
+@pytest.mark.xdist_group("grid with features")
+def test_features_with_more_than_a_grid_axis_holds(backend, many):
+    batch, heads = (65_540, 1) if many == "sequences" else (1, 65_540)
+    check(with_features(backend.case((batch, 3), (batch, 4), heads=(heads, heads)), EVERYTHING, seed=1))
 
 
 @each_backward
@@ -118,17 +149,20 @@ def test_packed_tensors_past_2_31_elements(backend):
 @each_bf16_backward
 @needs_much_memory
 def test_one_very_long_sequence(backend):
-    """Its scores would not fit in the GPU. Only the last rows get a gradient, so they decide dK and dV."""
-    length, last = 200_000, slice(-40, None)
-    case = backend.case((1, length), (1, length), heads=(1, 1), causal=True)
-    case.grad_out[:, : last.start] = 0
-    results = run(case)
-    results |= {
-        "out": results["out"][:, last],
-        "lse": results["lse"][..., last],
-        "dq": results["dq"][:, last],
-    }
-    Expected(case.but(q=case.q[:, last], grad_out=case.grad_out[:, last])).check(results)
+    """Its scores would not fit in the GPU."""
+    check_last_rows(backend.case((1, 200_000), (1, 200_000), heads=(1, 1), causal=True))
+
+
+@on_pairs([DENSE, FROZEN_BIAS], cpu=[], where=lambda backend: backend == D128)
+@needs_much_memory
+def test_mask_and_bias_offsets_past_32_bits(backend, features):
+    length = 73_728
+    case = backend.case((1, length), (1, length), heads=(1, 1))
+    values = torch.randn(2 * length, generator=torch.Generator().manual_seed(0)).to(backend.device)
+    values = values > 0 if features.dense else values.to(backend.dtype)
+    # Each row is the one before it, moved by a key.
+    grid = values.as_strided((length, length), (1, 1)).contiguous()
+    check_last_rows(case.but(mask=grid) if features.dense else case.but(bias=grid, frozen=("dbias0",)))
 
 
 def test_more_rows_than_the_limit_are_refused_at_once(backend):

@@ -8,6 +8,19 @@ import torch
 from support.accuracy import Expected
 from support.backends import each_gpu_backward
 from support.cases import differentiate, run
+from support.features import (
+    COLUMNS,
+    D64,
+    DROPOUT,
+    EVERYTHING,
+    column_mask,
+    dropout_revealed,
+    kept_by,
+    on_kernels,
+    on_pairs,
+    with_features,
+    with_sinks,
+)
 from support.strides import STRIDES
 
 CYCLES_PER_MILLISECOND = 2_000_000
@@ -145,6 +158,52 @@ def test_graph_replays_read_new_lengths(backend, rows, replays, hint):
             case.options[name].copy_(backend.indices(values))
         graph.replay()
         Expected(case).check(results)
+
+
+each_masked_backward = on_pairs([COLUMNS, EVERYTHING], cpu=[], where=lambda backend: backend.head_size == 128)
+
+
+@each_masked_backward
+def test_a_new_mask_each_step_neither_waits_nor_compiles(backend, features):
+    """A compile would outlast the delay."""
+    cases = [with_features(case_of_kind(backend, "dense"), features, seed) for seed in range(4)]
+    steps = [case.but(column_mask=column_mask(case, run=99, seed=9)) for case in cases]
+    if features.dropout:
+        steps[0], steps[1] = steps[0].but(rng_state=None), steps[1].but(rng_state=(1, 2))
+    for case in (*cases, *steps[:2]):
+        differentiate(case)
+    torch.cuda._sleep(500 * CYCLES_PER_MILLISECOND)
+    awake = torch.cuda.Event()
+    awake.record()
+    results = [differentiate(case) for case in steps]
+    assert not awake.query()
+    Expected(steps[-1]).check(results[-1])
+
+
+@each_masked_backward
+def test_graph_replays_read_new_masks_biases_and_states(backend, features):
+    case = with_sinks(with_features(case_of_kind(backend, "dense"), features))
+    graph, results = captured(case)
+    for seed in range(1, 3):
+        hidden = case.options["column_mask"].hidden
+        hidden.copy_(column_mask(case, *hidden.shape[:2], run=128, seed=seed).hidden)
+        options = [case.options.get(name) for name in ("mask", "alibi_slopes", "sinks", "rng_state")]
+        for tensor in (*case.biases, *(option for option in options if option is not None)):
+            tensor.copy_(tensor.roll(1))
+        graph.replay()
+        Expected(case).check(results)
+
+
+@on_kernels(DROPOUT, cpu=[], where=lambda backend: backend == D64)
+def test_each_graph_replay_draws_a_new_dropout_mask(backend):
+    case = dropout_revealed(backend)
+    graph, results = captured(case)
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        masks.append(kept_by(results))
+        Expected(case, masks[-1]).check(results)
+    assert not torch.equal(*masks)
 
 
 def test_calls_from_several_threads(backend):

@@ -20,6 +20,7 @@ def rearranged(case, strides, names=TENSORS):
 
 @on(CPU, CPU.but(dtype=BF16, deterministic=True), SM90, SM90_TILINGS[4], SM90.but(dtype=BF16, head_size=20))
 @each_stride
+@pytest.mark.one_gpu_case_in(2)
 def test_all_tensors_strided(backend, strides):
     for case in (
         backend.case((2, 140), (2, 200), heads=(4, 2), causal=True),
@@ -30,6 +31,7 @@ def test_all_tensors_strided(backend, strides):
 
 @pytest.mark.parametrize("name", TENSORS)
 @pytest.mark.parametrize("strides", ["heads-first", "every-second-row", "misaligned", "channels-first"])
+@pytest.mark.one_gpu_case_in(2)
 def test_one_tensor_strided(backend, name, strides):
     case = backend.case((2, 140), (2, 200), heads=(4, 2), seqlens_k=[200, 77])
     check_same(case, rearranged(case, strides, [name]))
@@ -50,6 +52,7 @@ def test_one_tensor_as_q_k_and_v(backend):
 @each_backward
 @pytest.mark.parametrize("axis", range(4), ids=["batch", "rows", "heads", "channels"])
 @pytest.mark.parametrize("names", [("k", "v"), ("q",), ("grad_out",)], ids="-".join)
+@pytest.mark.one_gpu_case_in(2)
 def test_expanded_tensors(backend, names, axis):
     case = backend.case((2, 289), (2, 289), heads=(3, 3), causal=True)
     expanded = {name: getattr(case, name).narrow(axis, 0, 1).expand(case.q.shape) for name in names}

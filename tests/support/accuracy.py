@@ -3,7 +3,7 @@
 Against the fp64 reference, no element of the output may be further off than twice the largest error of plain
 PyTorch in the same dtype (gradients: three times), plus that element's rounding floor. The LSE must be within
 1e-3 plus 1e-6 relative. Rows with huge scores are judged apart, against fp32. Rows that see no key and keys
-that no row sees have exact results. NaN never passes.
+that no row sees have exact results, and so have bias entries that no row sees. NaN never passes.
 """
 
 import math
@@ -14,13 +14,17 @@ import torch
 from support import reference
 
 PLAIN_ERROR_FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3}
+SUMMED_GRADIENT_FACTOR = 3
 LSE_ABSOLUTE, LSE_RELATIVE = 1e-3, 1e-6
 
+ROW_AXES = ("outer batch", "batch", "row", "head", "channel")
+GRID_AXES = ("outer batch", "batch", "head", "query", "key")
+
 # Heads are taken a few at a time to keep each fp64 score matrix near this many elements.
-_SCORES_AT_ONCE = 1 << 23
+_SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 23}
 
 
-def rounding_floors(q, k, v, grad_out, visible, scale, exact, dtype):
+def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
     """What rounding alone can cost each element, for which plain PyTorch's luck is no guide on small inputs.
 
     A fused kernel has to round P, dS and O to the inputs' dtype, each by at most eps / 2 of its size, and to
@@ -29,59 +33,79 @@ def rounding_floors(q, k, v, grad_out, visible, scale, exact, dtype):
     `Expected` adds one more eps of the result, for rounding the result itself.
 
     It follows that dQ and dK have a floor even where they are exactly 0 (a row with one key), because
-    dS = P * (dP - rowsum(dO * O)) is formed from the rounded O.
+    dS = P * (dP - rowsum(dO * O)) is formed from the rounded O. That error is common to a row's keys, so it
+    adds up along them in full. The slope of a softcap, 1 - tanh^2, is only good to an absolute eps.
+
+    `summed` maps the names of bias and sink gradients to the shapes that they are summed to.
     """
     eps, eps32 = torch.finfo(dtype).eps, torch.finfo(torch.float32).eps
 
     def through(errors, matrix):
         return (errors.square() @ matrix.square()).sqrt()
 
-    score_size = ((q.abs() @ k.abs().mT) * visible).amax(-1, keepdim=True) * abs(scale)
+    scale, kept = abs(batch.scale), exact.weights_after_dropout
+    score_size = ((q.abs() @ k.abs().mT) * exact.visible).amax(-1, keepdim=True) * scale
     # Huge rows get no such allowance: the reference has already rounded their scores to fp32.
-    relative = eps + eps32 * score_size.masked_fill(exact.huge, 0)
-    weights_error = relative * exact.weights
+    relative = row_relative = eps + eps32 * score_size.masked_fill(exact.huge, 0)
+    for addend in batch.addends():
+        relative = relative + eps32 * torch.where(exact.visible & ~exact.huge, addend.double().abs(), 0)
+    weights_error = relative * kept
     out_floor = through(weights_error, v)
 
     row_sum_error = (grad_out * (out_floor + eps * exact.out.abs())).norm(dim=-1, keepdim=True)
-    row_sum_error += eps32 * (grad_out.abs() * (exact.weights @ v.abs())).sum(-1, keepdim=True)
+    row_sum_error += eps32 * (grad_out.abs() * (kept @ v.abs())).sum(-1, keepdim=True)
     grad_scores_error = relative * exact.grad_scores.abs()
-    return {
+    capped_weights = exact.weights * exact.softcap_slope
+    floors = {
         "out": out_floor,
-        "dq": abs(scale) * (through(grad_scores_error, k) + row_sum_error * (exact.weights @ k).abs()),
-        "dk": abs(scale) * through((grad_scores_error + row_sum_error * exact.weights).mT, q),
+        "dq": scale * (through(grad_scores_error, k) + row_sum_error * (capped_weights @ k).abs()),
+        "dk": scale * through((grad_scores_error + row_sum_error * capped_weights).mT, q),
         "dv": through(weights_error.mT, grad_out),
     }
+    for name, shape in summed.items():
+        if name == "dsinks":
+            error = row_relative * exact.grad_sink_by_row.abs() + row_sum_error * exact.sink_weight
+        elif shape[-1] == 1:
+            error = grad_scores_error.norm(dim=-1, keepdim=True) + row_sum_error * (1 - exact.sink_weight)
+        else:
+            error = grad_scores_error + row_sum_error * exact.weights
+        floors[name] = reference.sum_like(error.square(), shape).sqrt()
+    return floors
 
 
 @dataclass
 class Target:
-    """What one result is judged by. All are shaped, or broadcast, like [B,S,H,C] or [total,H,C]."""
+    """What one result is judged by. All broadcast to [B,S,H,C] or [total,H,C], or else to [B,H,Sq,Sk]."""
 
     exact: torch.Tensor
     allowed: torch.Tensor
     plain_error: torch.Tensor
     empty: torch.Tensor
+    axes: tuple = ROW_AXES
 
 
 class Expected:
     """The reference results of a case, and how far from them each element may be."""
 
-    def __init__(self, case):
+    def __init__(self, case, keep=None):
+        """`keep` is dropout's mask, for a case with no rng_state."""
         self.description = repr(case)
         queries, keys = reference.layouts(case.q, case.k, case.options)
         self.sequence_count = len(queries.lengths)
-        visible = reference.visibility(queries, keys, case.options)
-        exact, plain, floors = _evaluate(case, queries, keys, visible)
+        self._learned = case.learned()
+        batch = reference.Batch.of(case.q, queries, keys, case.options, keep)
+        exact, plain, floors = _evaluate(case, queries, keys, batch)
 
         self.top_score = queries.scatter(exact["top_score"], -math.inf)
         huge = queries.scatter(exact["huge"], False)
-        empty_queries = queries.scatter(~visible.any(-1, keepdim=True), True)
-        unseen_keys = keys.scatter(~visible.mT.any(-1, keepdim=True), True)
+        empty_queries = self.top_score.isneginf()
+        unseen_keys = keys.scatter(exact["viewers"] == 0, True)
         number = torch.finfo(case.q.dtype)
 
-        lse = queries.scatter(exact["lse"], -math.inf)
-        allowed = (LSE_ABSOLUTE + LSE_RELATIVE * lse.abs()).masked_fill(empty_queries, 0)
-        plain_error = _distance(queries.scatter(plain["lse"], -math.inf), lse)
+        sinks = batch.sinks.view(-1, 1)
+        lse = queries.scatter(exact["lse"], sinks)
+        allowed = (LSE_ABSOLUTE + LSE_RELATIVE * lse.abs()).masked_fill(lse.isneginf(), 0)
+        plain_error = _distance(queries.scatter(plain["lse"], sinks), lse)
         self.targets = {"lse": Target(lse, allowed, plain_error, empty_queries)}
         for name, factor in PLAIN_ERROR_FACTORS.items():
             by_query = name in ("out", "dq")
@@ -95,8 +119,16 @@ class Expected:
             allowed = (factor * yardstick + floor).masked_fill(empty, 0)
             self.targets[name] = Target(value, allowed, plain_error, empty)
 
+        for name, tensor in self._learned.items():
+            value, number = exact[name], torch.finfo(tensor.dtype)
+            plain_error = _distance(plain[name].to(tensor.dtype), value)
+            floor = floors[name] + number.eps * value.abs().clamp(min=number.tiny)
+            unused = exact[f"{name} terms"] == 0
+            allowed = (SUMMED_GRADIENT_FACTOR * _largest(plain_error) + floor).masked_fill(unused, 0)
+            self.targets[name] = Target(value, allowed, plain_error, unused, GRID_AXES)
+
     def check(self, results, remark=""):
-        """Applies the rule to `results`, which maps some of out, lse, dq, dk and dv to tensors."""
+        """Applies the rule to `results`, which maps some of the names in `targets` to tensors."""
         __tracebackhide__ = True
         assert results, "nothing to check"
         values = {name: self._as_rows(name, tensor) for name, tensor in results.items()}
@@ -111,15 +143,20 @@ class Expected:
                 _report(name, values[name], self.targets[name], wrong[name]) if bad else f"{name}: right"
                 for name, bad in zip(wrong, failed, strict=True)
             ]
-            raise AssertionError(
-                "\n".join([_headline(wrong, failed), f"{self.description} {remark}", *lines])
+            headline = "; ".join(
+                f"{name} wrong at {_locate(mask, self.targets[name].axes, most_ranges=2)}"
+                for (name, mask), bad in zip(wrong.items(), failed, strict=True)
+                if bad
             )
+            raise AssertionError("\n".join([headline, f"{self.description} {remark}", *lines]))
 
     def largest_error(self, name, tensor):
         return _largest(_distance(self._as_rows(name, tensor), self.targets[name].exact)).item()
 
     def _as_rows(self, name, tensor):
         rows = reference.lse_as_rows(tensor) if name == "lse" else tensor
+        if name in self._learned and tensor.shape == self._learned[name].shape:
+            rows = tensor.reshape(self.targets[name].exact.shape)
         assert rows.shape == self.targets[name].exact.shape, f"{name} has shape {tuple(tensor.shape)}"
         return rows.detach().double()
 
@@ -133,47 +170,69 @@ def assert_identical(first, second, names=None):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), name
         if (differs := a != b).any():
             largest = _distance(a.double(), b.double()).max().item()
-            lines.append(f"{name}: {_count(differs)} differ, by up to {largest:.3g}, at {_locate(differs)}")
+            place = _locate(differs, ROW_AXES if name in ("lse", *PLAIN_ERROR_FACTORS) else GRID_AXES)
+            lines.append(f"{name}: {_count(differs)} differ, by up to {largest:.3g}, at {place}")
     if lines:
         raise AssertionError("\n".join(lines))
 
 
-def _evaluate(case, queries, keys, visible):
+def _evaluate(case, queries, keys, batch):
     """The reference, plain PyTorch and the floors, each as a mapping from names to dense tensors."""
     query_heads, key_heads = case.q.shape[-2], case.k.shape[-2]
-    group = query_heads // key_heads
-    scale = reference.scale_of(case.q, case.options)
     q, grad_out = (queries.gather(tensor) for tensor in (case.q, case.grad_out))
-    k, v = (keys.gather(tensor).repeat_interleave(group, 1) for tensor in (case.k, case.v))
+    k, v = (keys.gather(tensor).repeat_interleave(query_heads // key_heads, 1) for tensor in (case.k, case.v))
     grad_lse = torch.zeros_like(q[..., :1])
     if case.grad_lse is not None:
         grad_lse = queries.gather(reference.lse_as_rows(case.grad_lse))
 
-    exact, plain, floors = {}, {}, {}
+    shapes = {
+        name: reference.four_axes((*tensor.shape, 1, 1) if name == "dsinks" else tensor.shape)
+        for name, tensor in case.learned().items()
+    }
+    # Sums over heads come last, so until then that axis may have any size but 1.
+    by_head = {name: (shape[0], None, *shape[2:]) for name, shape in shapes.items()}
 
-    def keep(whole, heads, parts, names):
-        for name in names:
-            part = parts[name]
-            if name not in whole:
-                whole[name] = part.new_empty(len(part), query_heads, *part.shape[2:])
-            whole[name][:, heads] = part
+    def results(terms):
+        parts = {name: getattr(terms, name) for name in ("lse", *PLAIN_ERROR_FACTORS)}
+        for name, shape in by_head.items():
+            grad = terms.grad_sink_by_row if name == "dsinks" else terms.grad_scores
+            parts[name] = reference.sum_like(grad, shape)
+        return parts
 
-    step = max(1, _SCORES_AT_ONCE // max(1, visible.numel()))
+    def usage(terms):
+        parts = {"top_score": terms.top_score, "huge": terms.huge, "viewers": terms.visible.sum(2)[..., None]}
+        for name, shape in by_head.items():
+            used = torch.ones_like(terms.lse) if name == "dsinks" else terms.visible
+            parts[f"{name} terms"] = reference.sum_like(used.int(), shape)
+        return parts
+
+    chunks = []
+    step = max(1, _SCORES_AT_ONCE[q.device.type] // max(1, batch.visible[:, :1].numel()))
     for first in range(0, query_heads, step):
         heads = slice(first, first + step)
         inputs = [tensor[:, heads].double() for tensor in (q, k, v, grad_out)]
-        terms = reference.formula(*inputs, grad_lse[:, heads], visible, scale, case.q.dtype)
-        keep(plain, heads, vars(terms), ("lse", *PLAIN_ERROR_FACTORS))
-        terms = reference.formula(*inputs, grad_lse[:, heads], visible, scale, torch.float64)
-        keep(exact, heads, vars(terms), ("lse", "top_score", "huge", *PLAIN_ERROR_FACTORS))
-        keep(
-            floors, heads, rounding_floors(*inputs, visible, scale, terms, case.q.dtype), PLAIN_ERROR_FACTORS
-        )
+        part = batch.of_heads(heads)
+        plain = results(reference.formula(*inputs, grad_lse[:, heads], part, case.q.dtype))
+        terms = reference.formula(*inputs, grad_lse[:, heads], part, torch.float64)
+        floors = rounding_floors(*inputs, part, terms, case.q.dtype, by_head)
+        chunks.append((results(terms) | usage(terms), plain, floors))
+    exact, plain, floors = (
+        {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]} if parts[1:] else parts[0]
+        for parts in zip(*chunks, strict=True)
+    )
 
-    for name in ("dk", "dv"):
-        exact[name] = exact[name].unflatten(1, (key_heads, group)).sum(2)
-        plain[name] = plain[name].unflatten(1, (key_heads, group)).sum(2).to(case.q.dtype)
-        floors[name] = floors[name].unflatten(1, (key_heads, group)).norm(dim=2)
+    def over_heads(tensor, heads):
+        return tensor.unflatten(1, (heads, query_heads // heads))
+
+    exact["viewers"] = over_heads(exact["viewers"], key_heads).sum(2)
+    for name, heads in ({"dk": key_heads, "dv": key_heads} | {n: s[1] for n, s in shapes.items()}).items():
+        exact[name] = over_heads(exact[name], heads).sum(2)
+        plain[name] = over_heads(plain[name], heads).sum(2)
+        floors[name] = over_heads(floors[name], heads).norm(dim=2)
+        if name in shapes:
+            exact[f"{name} terms"] = over_heads(exact[f"{name} terms"], heads).sum(2)
+        else:
+            plain[name] = plain[name].to(case.q.dtype)
     return exact, plain, floors
 
 
@@ -186,20 +245,12 @@ def _largest(tensor):
     return tensor.max() if tensor.numel() else tensor.new_zeros(())
 
 
-def _headline(wrong, failed):
-    return "; ".join(
-        f"{name} wrong at {_locate(mask, most_ranges=2)}"
-        for (name, mask), bad in zip(wrong.items(), failed, strict=True)
-        if bad
-    )
-
-
 def _report(name, value, target, wrong):
     error = _distance(value, target.exact)
     excess = (error / target.allowed).nan_to_num(nan=0, posinf=1e300).masked_fill(~wrong, -1)
     worst = tuple(index.item() for index in torch.unravel_index(excess.argmax(), excess.shape))
     lines = [
-        f"{name}: {_count(wrong)} wrong, at {_locate(wrong)}",
+        f"{name}: {_count(wrong)} wrong, at {_locate(wrong, target.axes)}",
         f"  largest finite error {error.nan_to_num(nan=0, posinf=0).max():.3g},"
         f" plain PyTorch's {target.plain_error.max():.3g}",
         f"  worst at {list(worst)}: got {value[worst]:.6g}, expected {target.exact[worst]:.6g}"
@@ -212,7 +263,7 @@ def _report(name, value, target, wrong):
         "in padding or empty rows": target.empty,
     }
     lines += [
-        f"  {int(mask.sum())} of them {kind}, at {_locate(mask)}"
+        f"  {int(mask.sum())} of them {kind}, at {_locate(mask, target.axes)}"
         for kind, condition in kinds.items()
         if (mask := wrong & condition).any()
     ]
@@ -223,11 +274,12 @@ def _count(mask):
     return f"{int(mask.sum())} of {mask.numel()} elements"
 
 
-def _locate(mask, most_ranges=10):
+def _locate(mask, axes, most_ranges=10):
     """Such as "batch 1, row 64-127,192, head all, channel 0-7"."""
     places = []
-    for axis, name in enumerate(("outer batch", "batch", "row", "head", "channel")[-mask.ndim :]):
-        hit = mask.movedim(axis, 0).flatten(1).any(1).cpu()
+    mask = torch.atleast_1d(mask)
+    for axis, name in enumerate(axes[-mask.ndim :]):
+        hit = mask.movedim(axis, 0).reshape(mask.shape[axis], -1).any(1).cpu()
         edges = torch.nn.functional.pad(hit.int(), (1, 1)).diff().nonzero().view(-1, 2).tolist()
         ranges = [str(begin) if end == begin + 1 else f"{begin}-{end - 1}" for begin, end in edges]
         if len(ranges) > most_ranges:

@@ -18,14 +18,44 @@ LONG = 2048
 
 
 class Case:
-    def __init__(self, q, k, v, grad_out, grad_lse, options):
+    def __init__(self, q, k, v, grad_out, grad_lse, options, frozen=()):
+        """Biases and sinks get gradients, named dbias0, dbias1 and dsinks, unless those are `frozen`."""
         self.q, self.k, self.v = q, k, v
         self.grad_out, self.grad_lse = grad_out, grad_lse
-        self.options = options
+        self.options, self.frozen = options, frozen
 
     @property
     def inputs(self):
         return self.q, self.k, self.v
+
+    @property
+    def biases(self):
+        return reference.biases_of(self.options)
+
+    def learned(self):
+        """The options' tensors that get a gradient, by the name of that gradient."""
+        tensors = {f"dbias{index}": bias for index, bias in enumerate(self.biases)}
+        tensors["dsinks"] = self.options.get("sinks")
+        return {name: x for name, x in tensors.items() if x is not None and name not in self.frozen}
+
+    def with_biases(self, change):
+        """A copy with change(bias) for each bias."""
+        bias = self.options.get("bias")
+        if bias is None:
+            return self
+        return self.but(
+            bias=change(bias) if isinstance(bias, torch.Tensor) else type(bias)(map(change, bias))
+        )
+
+    def with_leaves(self):
+        """A copy in which whatever gets a gradient is a new leaf that requires one."""
+        learned = self.learned()
+        wanted = iter(f"dbias{index}" in learned for index in range(2))
+        case = self.with_biases(lambda bias: bias.detach().requires_grad_(next(wanted)))
+        tensors = dict(zip("qkv", self.inputs, strict=True))
+        if "dsinks" in learned:
+            tensors["sinks"] = learned["dsinks"]
+        return case.but(**{name: tensor.detach().requires_grad_() for name, tensor in tensors.items()})
 
     def but(self, **changes):
         """A copy with some tensors or options changed."""
@@ -33,10 +63,16 @@ class Case:
         return Case(**vars(self) | {"options": self.options | changes} | tensors)
 
     def with_padding(self, value):
-        """A copy with `value` in every row that no sequence uses, the incoming gradients' rows included."""
-        queries, keys = (rows.padding() for rows in reference.layouts(self.q, self.k, self.options))
+        """A copy with `value` in every row and bias entry that no sequence uses, gradients' rows too."""
+        layouts = reference.layouts(self.q, self.k, self.options)
+        queries, keys = (rows.padding() for rows in layouts)
         lse_padding = reference.rows_as_lse(queries)
-        return self.but(
+
+        def padded(bias):
+            uses = reference.sum_like(reference.in_use(*layouts).int(), bias.shape)
+            return torch.where(uses == 0, value, bias).reshape(bias.shape)
+
+        return self.with_biases(padded).but(
             q=self.q.masked_fill(queries, value),
             k=self.k.masked_fill(keys, value),
             v=self.v.masked_fill(keys, value),
@@ -46,29 +82,43 @@ class Case:
 
     def lengthened(self):
         """A copy with padding rows after the queries, so that the sequences look long to the planner."""
-        options = self.options
-        if "cu_seqlens_q" in options:
-            extra = LONG * (len(options["cu_seqlens_q"]) - 1)
+        if "cu_seqlens_q" in self.options:
+            case, extra = self, LONG * (len(self.options["cu_seqlens_q"]) - 1)
         else:
             extra = LONG
-            options = {
-                "seqlens_q": self.q.new_full(self.q.shape[:1], self.q.shape[1], dtype=torch.int32)
-            } | options
+
+            def longer(grid):
+                if grid is None or reference.four_axes(grid.shape)[2] == 1:
+                    return grid
+                return pad(grid, (0, 0, 0, extra), value=math.nan if grid.is_floating_point() else True)
+
+            case = self.with_biases(longer).but(mask=longer(self.options.get("mask")))
+            if "seqlens_q" not in self.options:
+                case = case.but(
+                    seqlens_q=self.q.new_full(self.q.shape[:1], self.q.shape[1], dtype=torch.int32)
+                )
         q, grad_out = (pad(tensor, (0, 0, 0, 0, 0, extra)) for tensor in (self.q, self.grad_out))
         grad_lse = None if self.grad_lse is None else pad(self.grad_lse, (0, extra))
-        return Case(q, self.k, self.v, grad_out, grad_lse, options)
+        return case.but(q=q, grad_out=grad_out, grad_lse=grad_lse)
 
     def __repr__(self):
-        tensors = [
-            f"{name} {list(tensor.shape)}" + ("" if tensor.is_contiguous() else f" strides {tensor.stride()}")
-            for name, tensor in vars(self).items()
-            if isinstance(tensor, torch.Tensor)
-        ]
-        options = [
-            f"{name}={value[:16].tolist() if isinstance(value, torch.Tensor) else value}"
-            for name, value in self.options.items()
-        ]
-        return ", ".join([str(self.q.dtype), *tensors, *options])
+        tensors = [f"{name} {_layout(x)}" for name, x in vars(self).items() if isinstance(x, torch.Tensor)]
+        options = [f"{name}={_summary(value)}" for name, value in self.options.items() if value is not None]
+        return ", ".join([str(self.q.dtype), *tensors, *options, *(f"no {name}" for name in self.frozen)])
+
+
+def _layout(tensor):
+    return str(list(tensor.shape)) + ("" if tensor.is_contiguous() else f" strides {tensor.stride()}")
+
+
+def _summary(value):
+    if isinstance(value, torch.Tensor):
+        return str(value[:16].tolist()) if value.ndim == 1 else f"{value.dtype} {_layout(value)}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_summary, value))})"
+    if hasattr(value, "hidden"):
+        return _summary((value.hidden, value.causal, value.align))
+    return str(value)
 
 
 @contextlib.contextmanager
@@ -87,13 +137,14 @@ def poisoned_allocations():
 
 def differentiate(case, attend=None):
     """Both passes through the public call, or through `attend` in its place."""
-    inputs = [tensor.detach().requires_grad_() for tensor in case.inputs]
-    out, lse = (attend or foveal.attention)(*inputs, return_lse=True, **case.options)
+    case = case.with_leaves()
+    leaves = dict(zip(GRADIENTS, case.inputs, strict=True)) | case.learned()
+    out, lse = (attend or foveal.attention)(*case.inputs, return_lse=True, **case.options)
     if case.grad_lse is None:
-        grads = torch.autograd.grad(out, inputs, case.grad_out)
+        grads = torch.autograd.grad(out, list(leaves.values()), case.grad_out)
     else:
-        grads = torch.autograd.grad((out, lse), inputs, (case.grad_out, case.grad_lse))
-    return dict(zip(FORWARD + GRADIENTS, (out.detach(), lse.detach(), *grads), strict=True))
+        grads = torch.autograd.grad((out, lse), list(leaves.values()), (case.grad_out, case.grad_lse))
+    return dict(zip((*FORWARD, *leaves), (out.detach(), lse.detach(), *grads), strict=True))
 
 
 def run(case, backward=True):
@@ -104,6 +155,7 @@ def run(case, backward=True):
             outputs = foveal.attention(*case.inputs, return_lse=True, **case.options)
             results = dict(zip(FORWARD, outputs, strict=True))
     dtypes = {"out": case.options.get("out_dtype") or case.q.dtype, "lse": torch.float32}
+    dtypes |= {name: tensor.dtype for name, tensor in case.learned().items()}
     for name, tensor in results.items():
         assert (tensor.dtype, tensor.device) == (dtypes.get(name, case.q.dtype), case.q.device), name
     return results
@@ -122,6 +174,10 @@ def check(case, backward=True):
         rows = case.q.shape[-3]
         longer = run(case.lengthened(), backward)
         longer |= {name: longer[name][..., :rows, :, :] for name in ("out", "dq") if name in longer}
+        for name in {"dbias0", "dbias1"} & longer.keys():
+            if longer[name].shape != results[name].shape:
+                assert not longer[name][..., rows:, :].any(), f"{name} is not 0 in padding"
+                longer[name] = longer[name][..., :rows, :]
         expected.check(longer | {"lse": longer["lse"][..., :rows]}, "with padding that makes it look long")
     return results
 
@@ -134,7 +190,7 @@ def check_same(case, twin):
 
 
 def repeatable(case):
-    return FORWARD + GRADIENTS if case.options["deterministic"] else FORWARD
+    return (*FORWARD, *GRADIENTS, *case.learned()) if case.options["deterministic"] else FORWARD
 
 
 def nan_like(tensor, dtype=None):

@@ -5,11 +5,13 @@ import re
 import torch
 
 from foveal import _explicit
-from support.cases import FORWARD, GRADIENTS, poisoned_allocations
+from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations
 
 
-def both_passes(case, *, saved="stats", out=None, grads=None, grad_dtype=None, **shared):
+def both_passes(case, *, saved="stats", out=None, grads=None, grad_dtype=None, arrange=torch.clone, **shared):
+    """`arrange` lays out the buffers for the gradients of biases and sinks."""
     options = case.options | shared
+    learned = {name: arrange(nan_like(tensor, grad_dtype)) for name, tensor in case.learned().items()}
     with poisoned_allocations():
         out, lse, stats = _explicit.forward(*case.inputs, out=out, **options)
         options.pop("out_dtype", None)
@@ -21,9 +23,11 @@ def both_passes(case, *, saved="stats", out=None, grads=None, grad_dtype=None, *
             grad_lse=case.grad_lse,
             grads=grads,
             grad_dtype=grad_dtype,
+            grad_bias=(learned.get("dbias0"), learned.get("dbias1")),
+            grad_sinks=learned.get("dsinks"),
             **options,
         )
-    return dict(zip(FORWARD + GRADIENTS, (out, lse, *grads), strict=True))
+    return dict(zip(FORWARD + GRADIENTS, (out, lse, *grads), strict=True)) | learned
 
 
 def workspace_bytes(case):

@@ -1,13 +1,16 @@
 """Attention from its formulas, in ordinary PyTorch. It shares no code with foveal.
 
 Sequences are first copied into a dense [B,H,S,C] batch, in which positions count from each sequence's start.
-A new mask goes in `visibility`, and a new score term or dropout in `formula`; autograd does the rest.
+A new mask goes in `visibility`, and a new score term in `Batch` and `formula`; autograd does the rest.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from torch.nn.functional import pad
+
+from support import dropout
 
 # Beyond this, a row's scores are what fp32 makes of them.
 HUGE_SCORE = 1e4
@@ -45,7 +48,8 @@ class Rows:
         return dense.transpose(1, 2)
 
     def scatter(self, dense, padding=0):
-        tensor = dense.new_full((*self.shape, dense.shape[1], dense.shape[3]), padding)
+        tensor = dense.new_empty(*self.shape, dense.shape[1], dense.shape[3])
+        tensor[...] = padding
         tensor[self._stored] = dense.transpose(1, 2)[self._dense]
         return tensor
 
@@ -71,19 +75,57 @@ def rows_as_lse(rows):
     return rows.squeeze(-1).transpose(-1, -2)
 
 
-def visibility(queries, keys, options):
-    """[B,1,Sq,Sk]: whether query i sees key j."""
-    device = queries.lengths.device
-    i = torch.arange(queries.longest, device=device).view(-1, 1)
-    j = torch.arange(keys.longest, device=device)
-    query_count, key_count = queries.lengths.view(-1, 1, 1, 1), keys.lengths.view(-1, 1, 1, 1)
-    visible = (i < query_count) & (j < key_count)
+def biases_of(options):
+    bias = options.get("bias")
+    return () if bias is None else (bias,) if isinstance(bias, torch.Tensor) else tuple(bias)
 
-    align = options.get("align", "bottom_right")
+
+def four_axes(shape):
+    return (1,) * (4 - len(shape)) + tuple(shape)
+
+
+def resized(grid, rows, columns):
+    """The last two axes cut or filled with zeros to these sizes."""
+    return pad(grid, (0, columns - grid.shape[-1], 0, rows - grid.shape[-2]))
+
+
+def gather_grid(grid, queries, keys):
+    """A mask or a bias with four axes, the last two broadcast or as long as the longest sequences."""
+    grid = grid.detach().reshape(four_axes(grid.shape))
+    rows, columns = grid.shape[2:]
+    return resized(grid, 1 if rows == 1 else queries.longest, 1 if columns == 1 else keys.longest)
+
+
+def sum_like(dense, shape):
+    """Sums [B,H,Sq,Sk] along the axes that `shape` broadcasts, and gives it the other sizes of `shape`."""
+    shape = four_axes(shape)
+    axes = [axis for axis in range(4) if shape[axis] == 1]
+    return resized(dense.sum(axes, keepdim=True) if axes else dense, *shape[2:])
+
+
+def _positions(queries, keys):
+    device = queries.lengths.device
+    return torch.arange(queries.longest, device=device).view(-1, 1), torch.arange(keys.longest, device=device)
+
+
+def _diagonal(queries, keys, align):
     if isinstance(align, str):
-        diagonal = {"bottom_right": key_count - query_count, "top_left": 0}[align]
-    else:
-        diagonal = align.long().reshape(-1, 1, 1, 1) if isinstance(align, torch.Tensor) else align
+        return {"bottom_right": (keys.lengths - queries.lengths).view(-1, 1, 1, 1), "top_left": 0}[align]
+    return align.long().reshape(-1, 1, 1, 1) if isinstance(align, torch.Tensor) else align
+
+
+def in_use(queries, keys):
+    """[B,1,Sq,Sk]: whether neither query i nor key j is padding."""
+    i, j = _positions(queries, keys)
+    return (i < queries.lengths.view(-1, 1, 1, 1)) & (j < keys.lengths.view(-1, 1, 1, 1))
+
+
+def visibility(queries, keys, heads, options):
+    """[B,1 or H,Sq,Sk]: whether the masks let query i see key j."""
+    i, j = _positions(queries, keys)
+    visible = in_use(queries, keys)
+
+    diagonal = _diagonal(queries, keys, options.get("align", "bottom_right"))
     left, right = options.get("window") or (None, None)
     if options.get("causal"):
         visible &= j - i <= diagonal
@@ -91,12 +133,76 @@ def visibility(queries, keys, options):
         visible &= j - i - diagonal >= -left
     if right is not None:
         visible &= j - i - diagonal <= right
+
+    if (columns := options.get("column_mask")) is not None:
+        if columns.causal:
+            visible &= j - i <= _diagonal(queries, keys, columns.align)
+        bounds = resized(columns.hidden, keys.longest, 4)[:, :, None].unbind(-1)
+        hidden = ((bounds[0] <= i) & (i < bounds[1])) | ((bounds[2] <= i) & (i < bounds[3]))
+        visible = visible & ~hidden.repeat_interleave(heads // hidden.shape[1], 1)
+    if (mask := options.get("mask")) is not None:
+        visible = visible & gather_grid(mask, queries, keys)
     return visible
 
 
 def scale_of(q, options):
     scale = options.get("scale")
     return q.shape[-1] ** -0.5 if scale is None else scale
+
+
+@dataclass
+class Batch:
+    """All that a call gives besides q, k and v. Tensors broadcast to [B,H,Sq,Sk]."""
+
+    visible: torch.Tensor
+    scale: float
+    softcap: float | None
+    slopes: torch.Tensor | None
+    distance: torch.Tensor | None
+    biases: list[torch.Tensor]
+    sinks: torch.Tensor
+    keep: torch.Tensor | None
+    gain: float
+
+    @classmethod
+    def of(cls, q, queries, keys, options, keep=None):
+        heads = q.shape[-2]
+        slopes, distance = options.get("alibi_slopes"), None
+        if slopes is not None:
+            i, j = _positions(queries, keys)
+            diagonal = _diagonal(queries, keys, options.get("align", "bottom_right"))
+            distance = (i + diagonal - j).abs().double()
+            distance = distance.sqrt() if options.get("alibi_distance") == "sqrt" else distance
+            slopes = slopes.float().reshape(-1, heads, 1, 1)
+
+        sinks = options.get("sinks")
+        sinks = q.new_full((heads,), -math.inf) if sinks is None else sinks.detach()
+        probability = options.get("dropout_p", 0.0)
+        if probability and keep is None:
+            shape = (len(queries.lengths), heads, queries.longest, keys.longest)
+            keep = dropout.keep_mask(shape, probability, options["rng_state"], q.device)
+        return cls(
+            visible=visibility(queries, keys, heads, options),
+            scale=scale_of(q, options),
+            softcap=options.get("softcap"),
+            slopes=slopes,
+            distance=distance,
+            biases=[gather_grid(bias, queries, keys) for bias in biases_of(options)],
+            sinks=sinks.float().view(1, heads, 1, 1),
+            keep=keep,
+            gain=dropout.gain_for(probability),
+        )
+
+    def of_heads(self, heads):
+        def part(tensor):
+            return tensor if tensor is None or tensor.shape[1] == 1 else tensor[:, heads]
+
+        parts = {name: part(getattr(self, name)) for name in ("visible", "slopes", "sinks", "keep")}
+        return replace(self, biases=list(map(part, self.biases)), **parts)
+
+    def addends(self):
+        """What is added to the scores, in order."""
+        return self.biases if self.slopes is None else [-self.slopes * self.distance, *self.biases]
 
 
 @dataclass
@@ -107,41 +213,63 @@ class Terms:
     lse: torch.Tensor
     top_score: torch.Tensor
     huge: torch.Tensor
+    # The masks' choice, less the scores that a bias made -inf.
+    visible: torch.Tensor
     weights: torch.Tensor
+    weights_after_dropout: torch.Tensor
+    sink_weight: torch.Tensor
+    softcap_slope: torch.Tensor | float
     grad_scores: torch.Tensor
+    grad_sink_by_row: torch.Tensor
     dq: torch.Tensor
     dk: torch.Tensor
     dv: torch.Tensor
 
 
-def formula(q, k, v, grad_out, grad_lse, visible, scale, dtype):
+def formula(q, k, v, grad_out, grad_lse, batch, dtype):
     """Both passes, with the result of every step stored in `dtype`.
 
     With fp64 this is the reference. With the inputs' dtype it is plain PyTorch, softmax(q @ k.T * scale) @ v,
-    whose operators compute in at least fp32 and round once. Either way, huge rows keep fp32 scores.
+    whose operators compute in at least fp32 and round once; ALiBi and an fp32 bias promote the scores to
+    fp32. Either way, huge rows keep fp32 scores.
     """
     wide = torch.promote_types(dtype, torch.float32)
 
-    def stored(tensor):
+    def stored(tensor, dtype=dtype):
         return tensor.to(dtype).to(wide)
 
+    def scores_in(dtype, scaled):
+        scores = stored(scaled, dtype)
+        if batch.softcap:
+            scores = stored(batch.softcap * (scores / batch.softcap).tanh(), dtype)
+        for addend in batch.addends():
+            dtype = dtype if addend.element_size() == 2 else torch.promote_types(dtype, torch.float32)
+            scores = stored(scores + addend.to(wide), dtype)
+        return scores
+
     q, k, v = (tensor.detach().to(wide).requires_grad_() for tensor in (q, k, v))
-    empty = ~visible.any(-1, keepdim=True)
+    sink = batch.sinks.to(wide).expand_as(q[..., :1]).clone().requires_grad_()
     with torch.enable_grad():
         dots = q @ k.mT
-        top_score = (dots.detach() * scale).masked_fill(~visible, -math.inf).amax(-1, keepdim=True)
-        huge = ~empty & (top_score.abs() > HUGE_SCORE)
-        scores = torch.where(huge, (dots * scale).float().to(wide), stored(stored(dots) * scale))
-        # An empty row keeps finite scores, or its softmax would put NaN in the gradients.
-        masked = scores.masked_fill(~visible, -math.inf).masked_fill(empty, 0)
-        weights = stored(masked.softmax(-1)).masked_fill(empty, 0)
-        out = stored(weights @ v)
+        in_fp32 = scores_in(torch.float32, dots * batch.scale)
+        visible = batch.visible & ~in_fp32.isneginf()
+        top_score = in_fp32.detach().masked_fill(~visible, -math.inf).amax(-1, keepdim=True)
+        huge = top_score.isfinite() & (top_score.abs() > HUGE_SCORE)
+        scores = torch.where(huge, in_fp32, scores_in(dtype, stored(dots) * batch.scale))
+
+        # The sink is one more column. A row with nothing at all keeps finite scores, or it would give NaN.
+        nothing = top_score.isneginf() & sink.isneginf()
+        logits = torch.cat([scores.masked_fill(~visible, -math.inf), sink], -1).masked_fill(nothing, 0)
+        with_sink = stored(logits.softmax(-1)).masked_fill(nothing, 0)
+        weights = with_sink[..., :-1]
+        kept = weights if batch.keep is None else stored(weights * batch.keep * batch.gain)
+        out = stored(kept @ v)
         # Not logsumexp, whose derivative goes through the sum of the maximum and the log, rounded.
-        shift = masked.detach().amax(-1, keepdim=True)
-        lse = (shift + (masked - shift).exp().sum(-1, keepdim=True).log()).masked_fill(empty, -math.inf)
-    grad_scores, *grads = torch.autograd.grad(
-        (out, lse), (scores, q, k, v), (grad_out.to(wide), grad_lse.to(wide))
+        shift = logits.detach().amax(-1, keepdim=True)
+        lse = (shift + (logits - shift).exp().sum(-1, keepdim=True).log()).masked_fill(nothing, -math.inf)
+    grad_scores, grad_sink, *grads = torch.autograd.grad(
+        (out, lse), (scores, sink, q, k, v), (grad_out.to(wide), grad_lse.to(wide))
     )
-    return Terms(
-        out.detach(), lse.detach(), top_score, huge, weights.detach(), grad_scores, *map(stored, grads)
-    )
+    slope = 1 - (dots.detach() * batch.scale / batch.softcap).tanh().square() if batch.softcap else 1.0
+    forward = (out, lse, top_score, huge, visible, weights, kept, with_sink[..., -1:])
+    return Terms(*(x.detach() for x in forward), slope, grad_scores, grad_sink, *map(stored, grads))

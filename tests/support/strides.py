@@ -1,4 +1,4 @@
-"""The same values at other places in memory. What lies between and around them is NaN."""
+"""The same values at other places in memory. What lies between and around them is NaN, or 1 in a mask."""
 
 import math
 
@@ -15,7 +15,7 @@ def restride(tensor, order=None, steps=None, margins=None, offset=0):
         from_end = axis - tensor.ndim
         strides[axis] = extent * steps.get(from_end, 1)
         extent = strides[axis] * (max(tensor.shape[axis], 1) + margins.get(from_end, 0))
-    memory = tensor.new_full((offset + extent,), math.nan)
+    memory = tensor.new_full((offset + extent,), math.nan if tensor.is_floating_point() else 1)
     return memory.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
@@ -41,6 +41,16 @@ ODD = {
     "channels-first": lambda tensor: restride(tensor, list(reversed(range(tensor.ndim)))),
 }
 STRIDES = USUAL | ODD
+
+# For masks and biases, of two axes or more.
+GRID_STRIDES = {
+    "transposed": lambda tensor: _swapped(tensor, -2, -1),
+    "reversed-axes": ODD["channels-first"],
+    "misaligned": ODD["misaligned"],
+    "odd-pitch": ODD["odd-pitch"],
+    "wide-pitch": lambda tensor: restride(tensor, margins={-1: 16, -2: 3}, offset=16),
+    "every-second-key": lambda tensor: restride(tensor, steps={-1: 2}),
+}
 
 
 class Guarded:
