@@ -6,7 +6,12 @@ namespace foveal::cuda {
 namespace {
 
 void append(std::string& text, std::initializer_list<std::string_view> pieces) {
-  for (const std::string_view piece : pieces) text += piece;
+  std::size_t end = text.size();
+  std::size_t added = 0;
+  for (const std::string_view piece : pieces) added += piece.size();
+  // Every warm call writes its configuration, so grow the string once and not for each piece.
+  text.resize(end + added);
+  for (const std::string_view piece : pieces) end += piece.copy(text.data() + end, piece.size());
 }
 
 }  // namespace
@@ -22,6 +27,15 @@ KernelConfig& KernelConfig::number(std::string_view name, int value) {
 
 KernelConfig& KernelConfig::flag(std::string_view name, bool value) {
   return member("static constexpr bool", name, value ? "true" : "false");
+}
+
+KernelConfig& KernelConfig::constant(std::string_view name, std::string_view value) {
+  return member("static constexpr auto", name, value);
+}
+
+KernelConfig& KernelConfig::nested(std::string_view name, const KernelConfig& members) {
+  append(members_, {"  struct ", name, " {\n", members.members_, "  };\n"});
+  return *this;
 }
 
 KernelConfig& KernelConfig::type(std::string_view name, std::string_view value) {

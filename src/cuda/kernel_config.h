@@ -20,6 +20,8 @@ class KernelConfig {
  public:
   KernelConfig& number(std::string_view name, int value);
   KernelConfig& flag(std::string_view name, bool value);
+  KernelConfig& constant(std::string_view name, std::string_view value);
+  KernelConfig& nested(std::string_view name, const KernelConfig& members);
   KernelConfig& type(std::string_view name, std::string_view value);
   KernelConfig& type(std::string_view name, DType value);
 

@@ -1,6 +1,6 @@
 #include "cuda/padding.h"
 
-#include "cuda/kernel_config.h"
+#include "cuda/support_launch.h"
 
 namespace foveal::cuda {
 namespace {
@@ -13,21 +13,21 @@ constexpr KernelTemplate kFillPadding{"foveal_fill_padding", "kernels/support/fi
 template <class MakeParams>
 void launch(LaunchPlan& plan, const DeviceTensor& tensor, MakeParams make_params) {
   const i64 blocks = i64{tensor.extent.batch_size} * ceil_div(tensor.extent.rows, FillPaddingParams::kRows);
-  plan.launch(KernelConfig().type("Result", tensor.dtype).instantiate(kFillPadding, support::kThreads),
-              {.blocks = blocks, .threads = support::kThreads}, make_params);
+  launch_support(plan, kFillPadding, KernelConfig().type("Result", tensor.dtype), blocks, make_params);
 }
 
 }  // namespace
 
-void fill_query_padding(LaunchPlan& plan, const rules::Sequences& sequences, const DeviceTensor& values,
+void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& values,
                         const Rows& lse, const Rows& stats) {
+  const rules::Sequences& sequences = problem.sequences;
   if (!sequences.queries.ragged()) return;
-  launch(plan, values, [=](void* workspace) {
+  launch(plan, values, [=, sinks = problem.sinks](void* workspace) {
     return FillPaddingParams{.sequences = sequences,
                              .heads = values.extent.heads,
                              .values = {values.in(workspace), {}},
                              .lse = lse,
-                             .stats = stats};
+                             .stats = stats, .sinks = sinks};
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace foveal::cuda {
 
-void fill_query_padding(LaunchPlan& plan, const rules::Sequences& sequences, const DeviceTensor& values,
+void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& values,
                         const Rows& lse = {}, const Rows& stats = {});
 
 /// `schedule` is one that owns the keys; it knows whether sequences overlap.

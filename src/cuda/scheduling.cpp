@@ -1,13 +1,35 @@
 #include "cuda/scheduling.h"
 
-#include "cuda/kernel_config.h"
+#include "cuda/support_launch.h"
 #include "cuda/tune.h"
-#include "kernels/support/params.h"
 
 namespace foveal::cuda {
 namespace {
 
+constexpr KernelTemplate kSurveyTiles{"foveal_survey_tiles", "kernels/support/survey_tiles.cuh",
+                                      "support::SurveyTiles"};
 constexpr KernelTemplate kPlanWork{"foveal_plan_work", "kernels/support/plan_work.cuh", "support::PlanWork"};
+
+/// Enough to even out the blocks' finishing times, but few enough that their heads fit in L2 together.
+int sorted_items(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape) {
+  if (!problem.band.limited() && !problem.column_mask.causal) return 0;
+  // A row of Q and dO, and of dQ in fp32, for each head of the group; or a row of K and V.
+  const i64 channels = problem.head_size + problem.value_size;
+  const i64 row_bytes = shape.owner == Owner::keys ? 4 * channels * greater(problem.group_size(), 1) : 2 * channels;
+  const i64 fitting = static_cast<i64>(device.l2_bytes) * 2 / 3 / (row_bytes * shape.owned_rows());
+  return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 3LL * device.multiprocessors));
+}
+
+void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, i64 tile_numbers,
+                 PlannedSchedule& planned) {
+  Schedule& schedule = planned.schedule;
+  const bool varies_by_head = problem.column_mask.heads > 1 || problem.dense_mask.strides.head != 0;
+  Survey& survey = schedule.survey;
+  survey.heads = varies_by_head ? schedule.heads : 1;
+  survey.tile_count = static_cast<int>(tile_numbers) * survey.heads;
+  survey.blocks = device.multiprocessors;
+  planned.surveyed = plan.reserve(survey.tile_count * sizeof(SurveyedTile));
+}
 
 }  // namespace
 
@@ -15,42 +37,71 @@ Schedule PlannedSchedule::in(void* workspace) const {
   Schedule placed = schedule;
   placed.state = state.in<ScheduleState>(workspace);
   placed.list = list.in<ListEntry>(workspace);
+  placed.survey.tiles = surveyed.in<SurveyedTile>(workspace);
+  placed.survey.heavy = heavy.in<HeavyItem>(workspace);
   return placed;
 }
 
 const char* PlannedSchedule::describe() const {
+  if (schedule.links > 1) return "tiles that share a bias go to one block, to be deterministic";
+  if (heavy.in_workspace) return "hidden tiles skipped, and heavy ones taken first";
   if (list.in_workspace) return "tiles listed on the device, longest sequence first";
   return state.in_workspace ? "tiles claimed as blocks come free" : "tiles dealt out evenly";
 }
 
 PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
-                              Owner owner, int tile_rows) {
+                              const TileShape& shape, const PlannedAttention& attention,
+                              const std::optional<Chains>& chains) {
   const rules::Sequences& sequences = problem.sequences;
-  const bool owns_keys = owner == Owner::keys;
+  const bool owns_keys = shape.owner == Owner::keys;
   const rules::Layout& layout = owns_keys ? sequences.keys : sequences.queries;
   const int heads = owns_keys ? problem.key_heads : problem.query_heads;
-  const i64 all_tiles = QueryTiles{tile_rows}.first(layout, sequences.batch_size, layout.rows);
-  check_count(all_tiles * heads);
-  const auto items = static_cast<int>(layout.rows == 0 ? 0 : all_tiles * heads);
-  if (items == 0) return {};
+  const i64 tile_numbers = TileNumbers{shape.owned_rows()}.count(layout, sequences.batch_size);
+  const int longest = lesser(layout.rows, layout.longest);
+  if (longest == 0 || tile_numbers * heads == 0) return {};
+
+  const Chains all{sequences.batch_size / sequences.inner_size, sequences.inner_size, heads};
+  const Chains chosen = chains.value_or(all);
+  const bool listed = sequences.ragged() && !chains;
+  const i64 tiles = listed ? tile_numbers : ceil_div(longest, shape.owned_rows());
+  const i64 items = tiles * (listed ? heads : chosen.count());
+  check_count(greater(items, tile_numbers * heads));
 
   // Later queries see more keys under a limit on the right; for keys it is the other way round.
-  const bool limited_right = problem.band.right < problem.band.left;
+  const bool limited_right = problem.band.right <= problem.band.left;
   PlannedSchedule planned{
-      .schedule = {.tiles = sequences.ragged() ? static_cast<int>(all_tiles) : ceil_div(layout.rows, tile_rows),
+      .schedule = {.chains = chosen,
+                   .links = ceil_div(all.outer, chosen.outer) * ceil_div(all.inner, chosen.inner) *
+                            ceil_div(all.heads, chosen.heads),
+                   .tiles = static_cast<int>(tiles),
                    .heads = heads,
-                   .tile_rows = tile_rows,
+                   .tile_rows = shape.owned_rows(),
                    .owns_keys = owns_keys,
-                   .last_first = problem.band.limited() && limited_right != owns_keys,
-                   .sorted_items = problem.band.limited() ? tune("T_SORTED", 3) * device.multiprocessors : 0},
-      .blocks = lesser(items, device.multiprocessors)};
+                   .last_first = limited_right != owns_keys,
+                   .sorted_items = tune("T_SORTED", sorted_items(problem, device, shape))},
+      .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
+  const bool uneven = problem.band.limited() && items > planned.blocks;
+  if (!sequences.ragged() && !is_sparse(problem) && !uneven) return planned;
 
-  const bool uneven = tune("T_DYNAMIC", problem.band.limited()) && items > planned.blocks;
-  if (!sequences.ragged() && !uneven) return planned;
   planned.state = plan.reserve(sizeof(ScheduleState));
-  if (sequences.ragged()) planned.list = plan.reserve(static_cast<std::size_t>(all_tiles) * sizeof(ListEntry));
-  plan.launch(KernelConfig().instantiate(kPlanWork, support::kThreads), {.threads = support::kThreads},
-              [=](void* workspace) { return support::PlanWorkParams{sequences, planned.in(workspace)}; });
+  if (listed) planned.list = plan.reserve(tiles * sizeof(ListEntry));
+  if (is_sparse(problem)) plan_survey(plan, problem, device, tile_numbers, planned);
+  if (is_sparse(problem) && !chains) {
+    planned.heavy = plan.reserve(sizeof(HeavyItem) * Survey::kHeavyItemsPerBlock * device.multiprocessors);
+    const int streamed = (owns_keys ? sequences.queries : sequences.keys).rows;
+    const i64 most_steps = i64{ceil_div(streamed, shape.streamed_rows())} * problem.group_size();
+    planned.schedule.survey.splits = owns_keys && most_steps > Survey::kLeastPartLimit;
+    if (planned.schedule.survey.splits) planned.blocks = device.multiprocessors;
+  }
+
+  const auto params = [=](void* workspace) {
+    return support::PlanWorkParams{attention.in(workspace), planned.in(workspace)};
+  };
+  if (is_sparse(problem)) {
+    launch_support(plan, kSurveyTiles, mask_config(problem, shape),
+                   ceil_div(planned.schedule.survey.tile_count, support::kWarps), params);
+  }
+  launch_support(plan, kPlanWork, {}, 1, params);
   return planned;
 }
 

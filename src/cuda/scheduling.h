@@ -1,28 +1,29 @@
 // Plans how the blocks of a persistent kernel share its work.
 #pragma once
 
-#include "core/problem.h"
+#include <optional>
+
 #include "cuda/device.h"
-#include "cuda/launch_plan.h"
+#include "cuda/mask_tables.h"
 #include "kernels/schedule.h"
 
 namespace foveal::cuda {
-
-/// The side of which a block owns one tile while it streams the other.
-enum class Owner : std::uint8_t { queries, keys };
 
 struct PlannedSchedule {
   Schedule schedule{};
   Address state{};
   Address list{};
+  Address surveyed{};
+  Address heavy{};
   int blocks = 0;
 
   [[nodiscard]] Schedule in(void* workspace) const;
   [[nodiscard]] const char* describe() const;
 };
 
-/// Adds the planning kernel if the schedule needs one.
+/// Adds the planning kernels that the schedule needs, if any.
 PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
-                              Owner owner, int tile_rows);
+                              const TileShape& shape, const PlannedAttention& attention,
+                              const std::optional<Chains>& chains);
 
 }  // namespace foveal::cuda

@@ -35,8 +35,11 @@ Rows scalar_rows(const core::BasicRows<Memory>& rows) {
   return {const_cast<void*>(rows.data), rows.strides};
 }
 
+/// The copy engine can stop at any width, but threads take 8 channels at a time.
+enum class Reader : std::uint8_t { copy_engine, threads };
+
 /// The tensor itself, or a copy of it in `dtype` that the plan now makes.
-DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype);
+DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype, Reader reader);
 
 class StagedOutput {
  public:

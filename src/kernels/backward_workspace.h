@@ -41,16 +41,18 @@ struct GradQSums {
   }
 };
 
-/// Numbers query tiles so that a sequence finds its own without a prefix sum. Packed sequences leave gaps.
-struct QueryTiles {
-  int tile_queries = 0;
+/// The fp32 sums of one bias's gradient, [outer, inner, heads, queries or 1, keys]. Along an axis that the bias
+/// is broadcast over there may be several partial sums, which coordinates share by their remainder.
+struct BiasSums {
+  float* data = nullptr;
+  rules::GridShape shape{};
+  /// How many adjacent query heads count as one.
+  int heads_together = 1;
 
-  [[nodiscard]] FOVEAL_PORTABLE i64 count(const rules::Sequences& sequences) const {
-    return first(sequences.queries, sequences.batch_size, sequences.queries.rows);
-  }
-
-  [[nodiscard]] FOVEAL_PORTABLE i64 first(const rules::Layout& layout, int batch, int start) const {
-    return layout.packed() ? start / tile_queries + batch : i64{batch} * ceil_div(layout.rows, tile_queries);
+  [[nodiscard]] FOVEAL_PORTABLE float* head(const rules::Sequence& sequence, int head_index) const {
+    const int entry = sequence.outer % shape.outer * shape.inner + sequence.inner % shape.inner;
+    const i64 plane = i64{entry} * shape.heads + head_index / heads_together % shape.heads;
+    return data + plane * shape.queries * shape.keys;
   }
 };
 
@@ -58,12 +60,14 @@ struct BackwardWorkspace {
   void* terms = nullptr;
   /// Null unless the kernel that owns the keys computes dQ too.
   GradQSums* grad_q_sums = nullptr;
+  BiasSums bias_sums[2] = {};
 
-  /// The index, in both arrays, of a sequence's tile 0 for head 0. Heads are adjacent.
+  /// The index, in both arrays, of the tile that holds a query.
   template <int kQueries>
-  [[nodiscard]] FOVEAL_PORTABLE static int first_record(const Attention& attention, const rules::Sequence& sequence) {
-    const i64 tile = QueryTiles{kQueries}.first(attention.sequences.queries, sequence.batch, sequence.queries.start);
-    return static_cast<int>(tile) * attention.query_heads;
+  [[nodiscard]] FOVEAL_PORTABLE static int record(const Attention& attention, const rules::Sequence& sequence,
+                                                  int head, int query) {
+    const i64 first = TileNumbers{kQueries}.first(attention.sequences.queries, sequence.batch, sequence.queries.start);
+    return (static_cast<int>(first) + query / kQueries) * attention.query_heads + head;
   }
 
   template <int kQueries>

@@ -42,15 +42,20 @@ class OnlineSoftmax {
     if (moved_) out.scale_rows(shrink_);
   }
 
-  /// Completes the row sums and divides by them. An empty row stays zero.
+  /// Completes the row sums, adds the sink (-inf for none) and divides by them. An empty row stays zero.
   template <int kColumns>
-  FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, float gain) {
+  FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, float sink, float gain) {
+    float factors[2];
     FOVEAL_UNROLL
-    for (float& sum : sum_) {
-      sum = quad_sum(sum);
-      if (sum == 0) sum = 1;
+    for (int half = 0; half < 2; ++half) {
+      const float previous = reference_[half];
+      reference_[half] = ptx::max(previous, sink);
+      const float shrink = ptx::exp2((previous - finite_reference(half)) * kLog2E);
+      const float sum = quad_sum(sum_[half]) * shrink + ptx::exp2((sink - finite_reference(half)) * kLog2E);
+      sum_[half] = sum == 0 ? 1 : sum;
+      factors[half] = gain * shrink * ptx::reciprocal(sum_[half]);
     }
-    out.scale_rows({gain * ptx::reciprocal(sum_[0]), gain * ptx::reciprocal(sum_[1])});
+    out.scale_rows(factors);
   }
 
   /// After `normalise`, these two add up to the LSE.
@@ -81,7 +86,7 @@ class OnlineSoftmax {
       const float current = finite_reference(half);
       shrink_[half] = ptx::exp2((previous - current) * kLog2E);
       sum_[half] *= shrink_[half];
-      huge |= ptx::max(current, -current) > kHugeScore;
+      huge |= ptx::abs(current) > kHugeScore;
     }
     huge_ = ptx::any_lane(huge);
   }

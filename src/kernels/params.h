@@ -1,6 +1,9 @@
 // Kernel arguments that every GPU back end shares. The host fills them in, so this is plain C++.
 #pragma once
 
+#include "rules/column_mask.h"
+#include "rules/dropout.h"
+#include "rules/grid.h"
 #include "rules/mask.h"
 #include "rules/portable.h"
 #include "rules/score.h"
@@ -20,14 +23,56 @@ struct Rows {
   }
 };
 
-/// The part of the problem that says what to compute, apart from the tensors.
+/// A tensor that is broadcast to the scores.
+struct Grid {
+  void* data = nullptr;
+  rules::GridStrides strides{};
+
+  template <class Element>
+  [[nodiscard]] FOVEAL_PORTABLE Element* head(const rules::Sequence& sequence, int head_index) const {
+    return static_cast<Element*>(data) + strides.offset(sequence, head_index);
+  }
+};
+
+/// What a pre-pass has found out about the masks, for one shape of tile.
+struct MaskTables {
+  /// The column mask in clean form, [batches, heads, keys], and its summaries, [batches, heads, key tiles].
+  rules::HiddenQueries* hidden = nullptr;
+  rules::ColumnBounds* bounds = nullptr;
+  /// The dense mask's rules::TileClass, with tiles in place of queries and keys.
+  Grid classes{};
+};
+
+/// The part of the problem that says what to compute, apart from q, k and v.
 struct Attention {
   rules::Sequences sequences{};
-  rules::Band band{};
-  rules::ScoreTerms score{};
   int query_heads = 0;
   /// Query heads for each key head.
   int group_size = 1;
+  rules::Band band{};
+  rules::ColumnMask column_mask{};
+  Grid dense_mask{};
+  MaskTables mask_tables{};
+  rules::ScoreTerms score{};
+  Grid bias[2] = {};
+  rules::HeadValues sinks{};
+  rules::DropoutTerms dropout{};
+  float dropout_gain = 1;
+};
+
+/// Numbers the tiles of one side so that a sequence finds its own without a prefix sum. Packed sequences leave
+/// gaps.
+struct TileNumbers {
+  int tile_rows = 0;
+
+  /// The number of a sequence's tile 0.
+  [[nodiscard]] FOVEAL_PORTABLE i64 first(const rules::Layout& layout, int batch, int start) const {
+    return layout.packed() ? start / tile_rows + batch : i64{batch} * ceil_div(layout.rows, tile_rows);
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 count(const rules::Layout& layout, int batch_size) const {
+    return first(layout, batch_size, layout.rows);
+  }
 };
 
 /// A natural-log score above which exp2(score * log2(e) - shift) is no longer safe as one fused multiply-add:

@@ -10,9 +10,10 @@ namespace foveal {
 template <int kQueries>
 class ColumnTerms {
  public:
-  FOVEAL_DEVICE explicit ColumnTerms(const QueryTerms<kQueries>& terms) : terms_(terms) {}
+  FOVEAL_DEVICE explicit ColumnTerms(const QueryTerms<kQueries>& terms)
+      : terms_(terms), any_huge_(terms.any_huge != 0) {}
 
-  [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return terms_.any_huge != 0; }
+  [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return any_huge_; }
   [[nodiscard]] FOVEAL_DEVICE float shift(int /*half*/, int slot) const { return at(terms_.shift, slot); }
   [[nodiscard]] FOVEAL_DEVICE float mean(int /*half*/, int slot) const { return at(terms_.mean, slot); }
   [[nodiscard]] FOVEAL_DEVICE float reference(int /*half*/, int slot) const { return at(terms_.reference, slot); }
@@ -24,6 +25,7 @@ class ColumnTerms {
   }
 
   const QueryTerms<kQueries>& terms_;
+  bool any_huge_;
 };
 
 /// The terms of the two queries that are a thread's rows, kept in registers.
@@ -32,12 +34,11 @@ class RowTerms {
  public:
   FOVEAL_DEVICE RowTerms(const Attention& attention, const BackwardWorkspace& workspace,
                          const rules::Sequence& sequence, int head, int row) {
-    const int first_record = BackwardWorkspace::first_record<kQueries>(attention, sequence) + head;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int query = row + 8 * half;
       if (query >= sequence.queries.length) continue;
-      const auto& terms = workspace.query_terms<kQueries>(first_record + query / kQueries * attention.query_heads);
+      const auto& terms = workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, query));
       const int position = QueryTerms<kQueries>::position(query % kQueries);
       shift_[half] = terms.shift[position];
       mean_[half] = terms.mean[position];

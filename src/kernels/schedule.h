@@ -1,16 +1,29 @@
 // The order in which persistent blocks take their work. One item is one tile of one head of one sequence.
 #pragma once
 
-#include "rules/portable.h"
-#include "rules/sequences.h"
+#include "kernels/params.h"
 
 namespace foveal {
 
+/// A tile with too many steps for one block is split: part i takes steps i, i + count, i + 2 * count, ...
+struct Part {
+  int index = 0;
+  int count = 1;
+  /// Where a part leaves its partial sums. The parts of a tile have consecutive numbers.
+  int number = 0;
+};
+
 struct Work {
+  static constexpr int kNoneLeft = -1;
+  static constexpr int kSkip = -2;
+
   rules::Sequence sequence{};
   int head = 0;
-  /// The tile's first row within its sequence; negative when no work is left.
-  int first_row = -1;
+  /// The tile's first row within its sequence, or one of the two marks above.
+  int first_row = kNoneLeft;
+  /// How many tiles of the other side it streams.
+  int steps = 0;
+  Part part{};
 
   [[nodiscard]] FOVEAL_PORTABLE bool exists() const { return first_row >= 0; }
 };
@@ -19,9 +32,12 @@ struct Work {
 struct ScheduleState {
   /// How many items have been claimed beyond each block's first.
   int claimed;
-  /// Ragged batches only: the entries of the list in use, and whether any two sequences share rows.
+  /// Ragged batches: the entries of the list in use, and whether any two sequences share rows.
   int entries;
   int overlapping;
+  /// Sparse masks: the heavy items, and the steps above which a tile is among them.
+  int heavy_items;
+  int heavy_above;
 };
 
 /// A ragged batch is listed longest sequence first, with one entry for each tile.
@@ -31,11 +47,56 @@ struct ListEntry {
   int first;
 };
 
+/// Under a sparse mask a tile's cost cannot be told from its place, so a pre-pass counts its steps.
+struct SurveyedTile {
+  int batch;
+  int first_row;
+  int steps;
+};
+
+struct HeavyItem {
+  SurveyedTile tile;
+  int head;
+  Part part;
+};
+
+struct Survey {
+  /// A tile is heavy if it has over an eighth of a block's share of all steps, and is split into parts of at
+  /// most two thirds of that share. So these bound the items and the parts for each block.
+  static constexpr int kHeavyItemsPerBlock = 8 + 3;
+  static constexpr int kPartsPerBlock = 3;
+  /// Fewer steps would not repay a part's trip through memory.
+  static constexpr int kLeastPartLimit = 16;
+
+  /// [TileNumbers, heads]; null if the mask is not sparse.
+  SurveyedTile* tiles = nullptr;
+  int tile_count = 0;
+  /// 1 if all heads have the same masks.
+  int heads = 0;
+  /// Heavy tiles are taken before all others. Null leaves them in their places.
+  HeavyItem* heavy = nullptr;
+  int blocks = 0;
+  bool splits = false;
+};
+
+/// Coordinates that are equal modulo these sizes form a chain, which one block works through in order. That
+/// makes the sums of a broadcast bias's gradient repeatable. At full size, every chain has one link.
+struct Chains {
+  int outer = 1;
+  int inner = 1;
+  int heads = 1;
+
+  [[nodiscard]] FOVEAL_PORTABLE int count() const { return outer * inner * heads; }
+};
+
 struct Schedule {
   /// Null: blocks take every grid-th item, which suits work of equal sizes.
   ScheduleState* state = nullptr;
-  /// Null: every sequence has `tiles` tiles. Otherwise `tiles` is the list's capacity.
+  /// Null: no sequence has more than `tiles` tiles. Otherwise `tiles` is the list's capacity.
   ListEntry* list = nullptr;
+  Survey survey{};
+  Chains chains{};
+  int links = 1;
   int tiles = 0;
   int heads = 0;
   int tile_rows = 0;
@@ -49,22 +110,40 @@ struct Schedule {
     return owns_keys ? sequences.keys : sequences.queries;
   }
 
-  [[nodiscard]] FOVEAL_PORTABLE int tiles_of(const rules::Sequence& sequence) const {
-    return ceil_div((owns_keys ? sequence.keys : sequence.queries).length, tile_rows);
+  [[nodiscard]] FOVEAL_PORTABLE rules::Span owned(const rules::Sequence& sequence) const {
+    return owns_keys ? sequence.keys : sequence.queries;
   }
 
-  [[nodiscard]] FOVEAL_PORTABLE Work work(const rules::Sequences& sequences, int item) const {
-    if (list == nullptr) {
-      const int all_heads = sequences.batch_size * heads;
-      if (item >= all_heads * tiles) return {};
-      const Pick pick = order(item, all_heads, tiles);
-      return {sequences[pick.head / heads], pick.head % heads, pick.tile * tile_rows};
+  [[nodiscard]] FOVEAL_PORTABLE int tiles_of(const rules::Sequence& sequence) const {
+    return ceil_div(owned(sequence).length, tile_rows);
+  }
+
+  /// Leaves `steps` to the caller.
+  [[nodiscard]] FOVEAL_PORTABLE Work work(const rules::Sequences& sequences, int item, int link) const {
+    return list != nullptr ? listed_work(sequences, item) : chained_work(sequences, item, link);
+  }
+
+  /// The same under a sparse mask, with `steps`.
+  [[nodiscard]] FOVEAL_PORTABLE Work surveyed_work(const rules::Sequences& sequences, int item, int link) const {
+    if (item < state->heavy_items) {
+      const HeavyItem heavy = survey.heavy[item];
+      return {.sequence = sequences[heavy.tile.batch],
+              .head = heavy.head,
+              .first_row = heavy.tile.first_row,
+              .steps = ceil_div(heavy.tile.steps - heavy.part.index, heavy.part.count),
+              .part = heavy.part};
     }
-    if (item / heads >= state->entries) return {};
-    const ListEntry entry = list[item / heads];
-    const rules::Sequence sequence = sequences[entry.batch];
-    const Pick pick = order(item - entry.first * heads, heads, tiles_of(sequence));
-    return {sequence, pick.head, pick.tile * tile_rows};
+    Work light = work(sequences, item - state->heavy_items, link);
+    if (!light.exists()) return light;
+    const rules::Sequence& sequence = light.sequence;
+    const i64 number = TileNumbers{tile_rows}.first(owned(sequences), sequence.batch, owned(sequence).start) +
+                       light.first_row / tile_rows;
+    const SurveyedTile tile = survey.tiles[number * survey.heads + light.head % survey.heads];
+    light.steps = tile.steps;
+    // Sequences that overlap, which is the caller's fault, share numbers. Another's count would hang the block.
+    const bool foreign = tile.batch != sequence.batch || tile.first_row != light.first_row;
+    if (foreign || tile.steps > state->heavy_above) light.first_row = Work::kSkip;
+    return light;
   }
 
  private:
@@ -72,6 +151,38 @@ struct Schedule {
     int head;
     int tile;
   };
+
+  [[nodiscard]] FOVEAL_PORTABLE Work listed_work(const rules::Sequences& sequences, int item) const {
+    if (item / heads >= state->entries) return {};
+    const ListEntry entry = list[item / heads];
+    const rules::Sequence sequence = sequences[entry.batch];
+    const Pick pick = order(item - entry.first * heads, heads, tiles_of(sequence));
+    return {sequence, pick.head, pick.tile * tile_rows};
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE Work chained_work(const rules::Sequences& sequences, int item, int link) const {
+    if (item >= chains.count() * tiles) return {};
+    Pick pick = order(item, chains.count(), tiles);
+    bool inside = true;
+    // Peels one axis off the chain's number and off the link's.
+    const auto coordinate = [&](int modulus, int size) {
+      int value = pick.head % modulus;
+      pick.head /= modulus;
+      if (modulus == size) return value;
+      const int axis_links = ceil_div(size, modulus);
+      value += link % axis_links * modulus;
+      link /= axis_links;
+      inside &= value < size;
+      return value;
+    };
+    const int head = coordinate(chains.heads, heads);
+    const int inner = coordinate(chains.inner, sequences.inner_size);
+    const int outer = coordinate(chains.outer, sequences.batch_size / sequences.inner_size);
+    if (!inside) return {.first_row = Work::kSkip};
+    const rules::Sequence sequence = sequences[outer * sequences.inner_size + inner];
+    const int first_row = pick.tile * tile_rows;
+    return {sequence, head, first_row < owned(sequence).length ? first_row : Work::kSkip};
+  }
 
   /// Heads go one after another, so that blocks running together share their streamed tiles in L2. Only the
   /// last few go side by side, costliest tiles first, so that all blocks finish together.

@@ -3,46 +3,53 @@
 #include "cuda/tune.h"
 
 namespace foveal::cuda::sm90 {
+namespace {
+
+/// To the copy engine a bias is one more tensor, whose channels are keys.
+DeviceTensor stage_bias(LaunchPlan& plan, const core::Problem& problem) {
+  const std::optional<int> index = staged_bias(problem);
+  if (!index) return {};
+  const core::InputGrid& bias = problem.bias[*index];
+  const rules::GridShape shape = stored_shape(bias);
+  const rules::GridStrides& strides = bias.strides;
+  const DeviceTensor tensor{.address = {.pointer = bias.data},
+                            .dtype = bias.dtype,
+                            .strides = {strides.outer, strides.inner, strides.query, strides.head, strides.key},
+                            .extent = {shape.outer * shape.inner, shape.inner, shape.queries, shape.heads},
+                            .width = shape.keys};
+  return stage_input(plan, "bias", tensor, bias.dtype, Reader::copy_engine);
+}
+
+}  // namespace
 
 Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem) {
-  const DType dtype = problem.q.dtype;
-  return {stage_input(plan, "q", device_tensor(problem.q, query_extent(problem), problem.head_size), dtype),
-          stage_input(plan, "k", device_tensor(problem.k, key_extent(problem), problem.head_size), dtype),
-          stage_input(plan, "v", device_tensor(problem.v, key_extent(problem), problem.value_size), dtype)};
+  const auto stage = [&](const char* name, const core::InputRows& rows, const support::Extent& extent, int width) {
+    return stage_input(plan, name, device_tensor(rows, extent, width), rows.dtype, Reader::copy_engine);
+  };
+  return {stage("q", problem.q, query_extent(problem), problem.head_size),
+          stage("k", problem.k, key_extent(problem), problem.head_size),
+          stage("v", problem.v, key_extent(problem), problem.value_size), stage_bias(plan, problem)};
 }
 
-Attention attention_of(const core::Problem& problem) {
-  return {.sequences = problem.sequences,
-          .band = problem.band,
-          .score = problem.score,
-          .query_heads = problem.query_heads,
-          .group_size = problem.key_heads == 0 ? 1 : problem.group_size()};
-}
-
-KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result) {
-  // Folding the scale needs a positive factor that survives multiplication by log2(e) and flushing to zero.
-  const bool proportional = problem.score.scale > 1e-30F && problem.score.scale < 1e30F;
-  KernelConfig config;
+KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
+                              const std::array<std::optional<rules::GridShape>, 2>& bias_sums) {
+  KernelConfig config = mask_config(problem, tiling);
+  const std::optional<int> staged = staged_bias(problem);
+  add_score_config(config, problem, {BiasUse{staged == 0, bias_sums[0]}, BiasUse{staged == 1, bias_sums[1]}});
   config.type("Element", problem.q.dtype)
       .type("Result", result)
-      .type("Mask", "rules::BandMask")
-      .type("Score", proportional ? "rules::PositivelyScaledScore" : "rules::ScaledScore")
-      .type("Dropout", "rules::NoDropout")
       .number("kHeadSize", compiled_size(problem.head_size))
       .number("kValueSize", compiled_size(problem.value_size))
-      .number("kTileQueries", tiling.queries)
-      .number("kTileKeys", tiling.keys)
       .number("kOwnedStages", tiling.owned_stages)
-      .number("kStreamedStages", tiling.streamed_stages)
-      .number("kPrefetch", tune("T_PREFETCH", 0))
+      .number("kBiasStages", tiling.bias_stages)
+      .number("kOrder", tune("T_ORDER", 0))
       .number("kX", tune("T_X", 0));
   return config;
 }
 
-std::string describe(const Tiling& tiling, const PlannedSchedule& schedule) {
-  return "tiles of " + std::to_string(tiling.queries) + " queries x " + std::to_string(tiling.keys) + " keys in " +
-         std::to_string(tiling.streamed_stages) + " stages, " + std::to_string(schedule.blocks) + " blocks, " +
-         schedule.describe();
+std::string AttentionKernel::describe(std::string_view entry, const Tiling& tiling, const PlannedSchedule& schedule) {
+  return std::string(entry) + ": tiles of " + std::to_string(tiling.queries) + " queries x " +
+         std::to_string(tiling.keys) + " keys, " + std::to_string(schedule.blocks) + " blocks, " + schedule.describe();
 }
 
 }  // namespace foveal::cuda::sm90

@@ -1,46 +1,69 @@
 // What the launches of the Hopper attention kernels have in common.
 #pragma once
 
+#include <optional>
 #include <string>
 
-#include "cuda/kernel_config.h"
+#include "cuda/scheduling.h"
+#include "cuda/sm90/tensor_map.h"
 #include "cuda/sm90/tiling.h"
 #include "cuda/staging.h"
 #include "kernels/sm90/params.h"
 
 namespace foveal::cuda::sm90 {
 
+/// What both passes read through the copy engine.
 struct Inputs {
   DeviceTensor q;
   DeviceTensor k;
   DeviceTensor v;
+  /// Has no rows unless a bias is staged.
+  DeviceTensor bias;
 };
 
 Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem);
 
-Attention attention_of(const core::Problem& problem);
+/// The members that every attention kernel's configuration has. `bias_sums` are those that it adds to.
+KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
+                              const std::array<std::optional<rules::GridShape>, 2>& bias_sums = {});
 
-/// The members that every attention kernel's configuration has.
-KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result);
+/// One attention kernel, once the pre-passes that it needs are in the plan.
+class AttentionKernel {
+ public:
+  AttentionKernel(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, const Tiling& tiling,
+                  const std::optional<Chains>& chains = {})
+      : tiling_(tiling),
+        attention_(plan, problem, tiling),
+        schedule_(plan_schedule(plan, problem, device, tiling, attention_, chains)) {}
 
-std::string describe(const Tiling& tiling, const PlannedSchedule& schedule);
+  [[nodiscard]] const PlannedSchedule& schedule() const { return schedule_; }
 
-/// `make_params(workspace)` need not fill in the schedule.
-template <class MakeParams>
-PlannedSchedule launch_persistent(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
-                                  const KernelTemplate& kernel, const KernelConfig& config, const Tiling& tiling,
-                                  MakeParams make_params) {
-  const PlannedSchedule schedule = plan_schedule(plan, problem, device, tiling.owner, tiling.owned_rows());
-  // One warpgroup for every 64 owned rows, and one more to feed them.
-  const int threads = 128 * (tiling.owned_rows() / 64 + 1);
-  plan.note([=] { return std::string(kernel.entry) + ": " + describe(tiling, schedule); });
-  plan.launch(config.instantiate(kernel, threads), {schedule.blocks, threads, foveal::sm90::kSharedBytes},
-              [=](void* workspace) {
-                auto params = make_params(workspace);
-                params.schedule = schedule.in(workspace);
-                return params;
-              });
-  return schedule;
-}
+  /// `make_params(workspace)` need only fill in the members that its own pass has.
+  template <class MakeParams>
+  void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config, const Inputs& inputs,
+              MakeParams make_params) const {
+    // One warpgroup for every 64 owned rows, and one more to feed them.
+    const int threads = 128 * (tiling_.owned_rows() / 64 + 1);
+    plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] { return describe(entry, tiling, schedule); });
+    plan.launch(config.instantiate(kernel, threads), {schedule_.blocks, threads, foveal::sm90::kSharedBytes},
+                [*this, inputs, make_params](void* workspace) {
+                  auto params = make_params(workspace);
+                  params.q = tile_source(inputs.q, tiling_.queries, workspace);
+                  params.k = tile_source(inputs.k, tiling_.keys, workspace);
+                  params.v = tile_source(inputs.v, tiling_.keys, workspace);
+                  params.bias = tile_source(inputs.bias, tiling_.queries, workspace);
+                  params.attention = attention_.in(workspace);
+                  params.schedule = schedule_.in(workspace);
+                  return params;
+                });
+  }
+
+ private:
+  static std::string describe(std::string_view entry, const Tiling& tiling, const PlannedSchedule& schedule);
+
+  Tiling tiling_;
+  PlannedAttention attention_;
+  PlannedSchedule schedule_;
+};
 
 }  // namespace foveal::cuda::sm90

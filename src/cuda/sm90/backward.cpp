@@ -1,8 +1,9 @@
+#include "cuda/bias_gradients.h"
 #include "cuda/padding.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
-#include "cuda/sm90/tensor_map.h"
-#include "cuda/tune.h"
+#include "cuda/split_tiles.h"
+#include "cuda/support_launch.h"
 
 namespace foveal::cuda::sm90 {
 namespace {
@@ -16,117 +17,157 @@ constexpr KernelTemplate kQueries{"foveal_backward_queries", "kernels/sm90/backw
 constexpr KernelTemplate kFinish{"foveal_finish_grad_q", "kernels/support/finish_grad_q.cuh",
                                  "support::FinishGradQ"};
 
-/// Everything that the kernels of one backward pass read and write.
-struct Operands {
-  Attention attention;
-  Inputs inputs;
-  DeviceTensor out;
-  DeviceTensor grad_out;
-  StagedOutput grad_q;
-  StagedOutput grad_k;
-  StagedOutput grad_v;
-  /// The workspace has one record for each head of each query tile.
+/// Where the arrays of a BackwardWorkspace will be.
+struct PlannedWorkspace {
+  /// One for each head of each query tile.
   i64 records;
   Address terms;
   Address grad_q_sums;
+  PlannedBiasSums bias_sums;
 
-  [[nodiscard]] BackwardWorkspace records_in(void* workspace) const {
-    return {terms.in(workspace), grad_q_sums.in<GradQSums>(workspace)};
+  [[nodiscard]] BackwardWorkspace in(void* workspace) const {
+    return {terms.in(workspace), grad_q_sums.in<GradQSums>(workspace),
+            {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)}};
   }
 };
 
-Operands stage_operands(LaunchPlan& plan, const core::BackwardProblem& problem, const BackwardTiling& tiling) {
-  const support::Extent queries = query_extent(problem);
-  const support::Extent keys = key_extent(problem);
-  const i64 records = QueryTiles{tiling.grad_k.queries}.count(problem.sequences) * problem.query_heads;
-  check_count(records);
-  return {
-      .attention = attention_of(problem),
-      .inputs = stage_inputs(plan, problem),
-      .out = stage_input(plan, "out", device_tensor(problem.out, queries, problem.value_size), problem.out.dtype),
-      .grad_out = stage_input(plan, "grad_out", device_tensor(problem.grad_out, queries, problem.value_size),
-                              problem.q.dtype),
-      .grad_q = {plan, "grad_q", device_tensor(problem.grad_q, queries, problem.head_size)},
-      .grad_k = {plan, "grad_k", device_tensor(problem.grad_k, keys, problem.head_size)},
-      .grad_v = {plan, "grad_v", device_tensor(problem.grad_v, keys, problem.value_size)},
-      .records = records,
-      .terms = plan.reserve(records * query_terms_bytes(tiling.grad_k.queries)),
-      .grad_q_sums = tiling.grad_q ? Address{} : plan.reserve(records * sizeof(GradQSums))};
-}
+/// Adds one backward pass to a plan. The constructor stages the tensors, and `plan_kernels` does the rest.
+class BackwardPlanner {
+ public:
+  BackwardPlanner(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device)
+      : plan_(plan),
+        problem_(problem),
+        device_(device),
+        tiling_(choose_backward_tiling(problem)),
+        inputs_(stage_inputs(plan, problem)),
+        out_(stage_input(plan, "out", like_out(problem.out), problem.out.dtype, Reader::threads)),
+        grad_out_(stage_input(plan, "grad_out", like_out(problem.grad_out), problem.q.dtype, Reader::threads)),
+        grad_q_(plan, "grad_q", device_tensor(problem.grad_q, query_extent(problem), problem.head_size)),
+        grad_k_(plan, "grad_k", device_tensor(problem.grad_k, key_extent(problem), problem.head_size)),
+        grad_v_(plan, "grad_v", device_tensor(problem.grad_v, key_extent(problem), problem.value_size)),
+        workspace_(reserve_workspace()) {}
 
-void prepare(LaunchPlan& plan, const core::BackwardProblem& problem, const Operands& operands, int tile_queries) {
-  KernelConfig config;
-  config.type("Element", problem.q.dtype)
-      .type("Out", problem.out.dtype)
-      .number("kValueSize", round_up(problem.value_size, 64))
-      .number("kTileQueries", tile_queries);
-  plan.launch(config.instantiate(kPrepare, support::kThreads), {operands.records, support::kThreads},
-              [=, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats),
-               grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
-                return support::PrepareBackwardParams{.attention = operands.attention,
-                                                      .workspace = operands.records_in(workspace),
-                                                      .out = operands.out.in(workspace),
-                                                      .grad_out = operands.grad_out.in(workspace),
-                                                      .lse = lse,
-                                                      .stats = stats,
-                                                      .grad_lse = grad_lse};
-              });
-}
+  void plan_kernels() {
+    plan_.note([reason = tiling_.reason] { return reason; });
+    prepare();
+    plan_row_gradients(plan_, problem_, workspace_.terms, tile_queries());
 
-void finish_grad_q(LaunchPlan& plan, const Operands& operands, int tile_queries) {
-  KernelConfig config;
-  config.type("Result", operands.grad_q.target().dtype).number("kTileQueries", tile_queries);
-  plan.launch(config.instantiate(kFinish, support::kThreads), {operands.records, support::kThreads},
-              [=](void* workspace) {
-                return support::FinishGradQParams{operands.attention, operands.records_in(workspace),
-                                                  operands.grad_q.target().in(workspace)};
-              });
-}
+    const PlannedSchedule key_schedule = own_keys(kKeys, tiling_.grad_k, true);
+    if (tiling_.grad_v) own_keys(kValues, *tiling_.grad_v, false);
+    if (tiling_.grad_q) {
+      own_queries(*tiling_.grad_q);
+    } else {
+      finish_grad_q();
+    }
+    workspace_.bias_sums.finish(plan_, problem_);
 
-auto params_for(const Operands& operands, const Tiling& tiling) {
-  return [=](void* workspace) {
-    return foveal::sm90::BackwardParams{.q = tile_source(operands.inputs.q, tiling.queries, workspace),
-                                        .k = tile_source(operands.inputs.k, tiling.keys, workspace),
-                                        .v = tile_source(operands.inputs.v, tiling.keys, workspace),
-                                        .grad_out = tile_source(operands.grad_out, tiling.queries, workspace),
-                                        .attention = operands.attention,
-                                        .workspace = operands.records_in(workspace),
-                                        .grad_q = operands.grad_q.target().in(workspace),
-                                        .grad_k = operands.grad_k.target().in(workspace),
-                                        .grad_v = operands.grad_v.target().in(workspace)};
-  };
-}
+    fill_query_padding(plan_, problem_, grad_q_.target());
+    fill_key_padding(plan_, problem_.sequences, grad_k_.target(), grad_v_.target(), key_schedule);
+    for (const StagedOutput* gradient : {&grad_q_, &grad_k_, &grad_v_}) gradient->deliver(plan_);
+  }
+
+ private:
+  [[nodiscard]] int tile_queries() const { return tiling_.grad_k.queries; }
+
+  [[nodiscard]] DeviceTensor like_out(const core::InputRows& rows) const {
+    return device_tensor(rows, query_extent(problem_), problem_.value_size);
+  }
+
+  [[nodiscard]] PlannedWorkspace reserve_workspace() const {
+    const rules::Sequences& sequences = problem_.sequences;
+    const i64 records = TileNumbers{tile_queries()}.count(sequences.queries, sequences.batch_size) * problem_.query_heads;
+    check_count(records);
+    return {.records = records,
+            .terms = plan_.reserve(records * query_terms_bytes(tile_queries())),
+            .grad_q_sums = tiling_.grad_q ? Address{} : plan_.reserve(records * sizeof(GradQSums)),
+            .bias_sums = {plan_, problem_, device_, tiling_.grad_k.keys}};
+  }
+
+  void prepare() {
+    KernelConfig config;
+    config.type("Element", problem_.q.dtype)
+        .type("Out", problem_.out.dtype)
+        .number("kValueSize", round_up(problem_.value_size, 64))
+        .number("kTileQueries", tile_queries());
+    const support::PrepareBackwardParams fixed{.attention = attention_of(problem_),
+                                               .lse = scalar_rows(problem_.lse),
+                                               .stats = scalar_rows(problem_.stats),
+                                               .grad_lse = scalar_rows(problem_.grad_lse)};
+    launch_support(plan_, kPrepare, config, workspace_.records,
+                   [fixed, arrays = workspace_, out = out_, grad_out = grad_out_](void* workspace) {
+                     support::PrepareBackwardParams params = fixed;
+                     params.workspace = arrays.in(workspace);
+                     params.out = out.in(workspace);
+                     params.grad_out = grad_out.in(workspace);
+                     return params;
+                   });
+  }
+
+  /// The kernel for dK and whatever it takes along, or else that for dV alone.
+  PlannedSchedule own_keys(const KernelTemplate& kernel, const Tiling& tiling, bool grad_k) {
+    const bool grad_v = !grad_k || !tiling_.grad_v;
+    const PlannedBiasSums& sums = workspace_.bias_sums;
+    KernelConfig config = grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
+                                 : attention_config(problem_, tiling, problem_.grad_k.dtype);
+    config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
+
+    const AttentionKernel planned(plan_, problem_, device_, tiling, grad_k ? sums.chains() : std::nullopt);
+    const PlannedSchedule& schedule = planned.schedule();
+    const std::array partials{grad_k ? reserve_partial(plan_, schedule, grad_k_.target()) : DeviceTensor{},
+                              grad_v ? reserve_partial(plan_, schedule, grad_v_.target()) : DeviceTensor{}};
+    launch(planned, kernel, config, tiling, partials);
+    merge_parts(plan_, problem_.sequences, schedule, partials, {grad_k_.target(), grad_v_.target()});
+    return schedule;
+  }
+
+  void own_queries(const Tiling& tiling) {
+    KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
+    config.number("kTermsQueries", tile_queries());
+    launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
+  }
+
+  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
+              const Tiling& tiling, const std::array<DeviceTensor, 2>& partials) {
+    const std::array results{grad_q_.target(), grad_k_.target(), grad_v_.target()};
+    planned.launch(plan_, kernel, config, inputs_,
+                   [results, partials, tiling, grad_out = grad_out_, arrays = workspace_](void* workspace) {
+                     return foveal::sm90::BackwardParams{.grad_out = tile_source(grad_out, tiling.queries, workspace),
+                                                         .workspace = arrays.in(workspace),
+                                                         .grad_q = results[0].in(workspace),
+                                                         .grad_k = results[1].in(workspace),
+                                                         .grad_v = results[2].in(workspace),
+                                                         .partial_k = partials[0].in(workspace),
+                                                         .partial_v = partials[1].in(workspace)};
+                   });
+  }
+
+  void finish_grad_q() {
+    KernelConfig config;
+    config.type("Result", problem_.grad_q.dtype).number("kTileQueries", tile_queries());
+    launch_support(plan_, kFinish, config, workspace_.records,
+                   [attention = attention_of(problem_), arrays = workspace_, grad_q = grad_q_.target()](void* workspace) {
+                     return support::FinishGradQParams{attention, arrays.in(workspace), grad_q.in(workspace)};
+                   });
+  }
+
+  LaunchPlan& plan_;
+  const core::BackwardProblem& problem_;
+  const DeviceInfo& device_;
+  BackwardTiling tiling_;
+  Inputs inputs_;
+  DeviceTensor out_;
+  DeviceTensor grad_out_;
+  StagedOutput grad_q_;
+  StagedOutput grad_k_;
+  StagedOutput grad_v_;
+  PlannedWorkspace workspace_;
+};
 
 }  // namespace
 
 std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, const DeviceInfo& device) {
   auto plan = std::make_unique<LaunchPlan>(device.index);
-  const BackwardTiling tiling = choose_backward_tiling(problem);
-  plan->note([reason = tiling.reason] { return reason; });
-  const Operands operands = stage_operands(*plan, problem, tiling);
-  const int tile_queries = tiling.grad_k.queries;
-  prepare(*plan, problem, operands, tile_queries);
-
-  const auto launch = [&](const KernelTemplate& kernel, const Tiling& shape, const KernelConfig& config) {
-    return launch_persistent(*plan, problem, device, kernel, config, shape, params_for(operands, shape));
-  };
-  const auto config_for = [&](const Tiling& shape) { return attention_config(problem, shape, problem.grad_q.dtype).number("kOrder", tune("T_ORDER", 0)); };
-  const PlannedSchedule key_schedule = launch(
-      kKeys, tiling.grad_k,
-      config_for(tiling.grad_k).flag("kGradQ", !tiling.grad_q).flag("kGradK", true).flag("kGradV", !tiling.grad_v));
-  if (tiling.grad_v) {
-    launch(kValues, *tiling.grad_v,
-           config_for(*tiling.grad_v).flag("kGradQ", false).flag("kGradK", false).flag("kGradV", true));
-  }
-  if (tiling.grad_q) {
-    launch(kQueries, *tiling.grad_q, config_for(*tiling.grad_q).number("kTermsQueries", tile_queries));
-  } else {
-    finish_grad_q(*plan, operands, tile_queries);
-  }
-
-  fill_query_padding(*plan, problem.sequences, operands.grad_q.target());
-  fill_key_padding(*plan, problem.sequences, operands.grad_k.target(), operands.grad_v.target(), key_schedule);
-  for (const StagedOutput& gradient : {operands.grad_q, operands.grad_k, operands.grad_v}) gradient.deliver(*plan);
+  BackwardPlanner(*plan, problem, device).plan_kernels();
   return plan;
 }
 

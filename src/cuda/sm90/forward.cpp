@@ -1,7 +1,6 @@
 #include "cuda/padding.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
-#include "cuda/sm90/tensor_map.h"
 
 namespace foveal::cuda::sm90 {
 namespace {
@@ -17,21 +16,17 @@ std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const
   const Rows lse = scalar_rows(problem.lse);
   const Rows stats = scalar_rows(problem.stats);
 
-  const ForwardTiling tiling = choose_forward_tiling(problem, device);
+  const ForwardTiling tiling = choose_forward_tiling(problem);
   KernelConfig config = attention_config(problem, tiling, problem.out.dtype);
-  config.flag("kQueriesInRegisters", tiling.queries_in_registers).flag("kTakeTurns", tiling.take_turns);
-  launch_persistent(*plan, problem, device, kForward, config, tiling,
-                    [=, attention = attention_of(problem)](void* workspace) {
-                      return foveal::sm90::ForwardParams{.q = tile_source(inputs.q, tiling.queries, workspace),
-                                                         .k = tile_source(inputs.k, tiling.keys, workspace),
-                                                         .v = tile_source(inputs.v, tiling.keys, workspace),
-                                                         .attention = attention,
-                                                         .out = out.target().in(workspace),
-                                                         .lse = lse,
-                                                         .stats = stats};
-                    });
+  config.flag("kQueriesInRegisters", tiling.queries_in_registers)
+      .flag("kTakesTurns", tiling.takes_turns)
+      .flag("kOverlapsExponentials", tiling.overlaps_exponentials);
+  const AttentionKernel kernel(*plan, problem, device, tiling);
+  kernel.launch(*plan, kForward, config, inputs, [=, target = out.target()](void* workspace) {
+    return foveal::sm90::ForwardParams{.out = target.in(workspace), .lse = lse, .stats = stats};
+  });
 
-  fill_query_padding(*plan, problem.sequences, out.target(), lse, stats);
+  fill_query_padding(*plan, problem, out.target(), lse, stats);
   out.deliver(*plan);
   return plan;
 }

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "cuda/driver.h"
-#include "cuda/tune.h"
 
 namespace foveal::cuda::sm90 {
 
@@ -13,14 +12,14 @@ using foveal::sm90::TileSource;
 TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspace) {
   constexpr i64 kElementBytes = 2;
   const rules::Strides& strides = tensor.strides;
-  // A lone row may come with stride 0, and any other will do.
-  const i64 row_bytes = greater<i64>(strides.row * kElementBytes, 16);
+  // A lone row's stride means nothing, but the driver wants a valid one.
+  const i64 row_bytes = tensor.extent.rows > 1 ? strides.row * kElementBytes : 16;
   TileSource source{.strides = {.outer = strides.outer * kElementBytes,
                                 .inner = strides.inner * kElementBytes,
                                 .row = row_bytes,
                                 .head = strides.head * kElementBytes},
                     .rows = tensor.extent.rows};
-  if (tensor.extent.rows == 0 || tensor.extent.heads == 0) return source;
+  if (tensor.extent.batch_size == 0 || tensor.extent.rows == 0 || tensor.extent.heads == 0) return source;
 
   constexpr cuuint64_t kAxisSize = cuuint64_t{1} << TileSource::kAxisBits;
   const std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(tensor.width),
@@ -35,7 +34,7 @@ TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspac
   check(driver().cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(),
                                         tensor.address.in(workspace), sizes.data(), byte_strides.data(),
                                         box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                        CU_TENSOR_MAP_SWIZZLE_128B, static_cast<CUtensorMapL2promotion>(tune("T_PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_128B)),
+                                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to the copy engine");
   std::ranges::copy(map.opaque, source.map);

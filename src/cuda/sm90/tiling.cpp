@@ -6,80 +6,118 @@
 namespace foveal::cuda::sm90 {
 namespace {
 
-/// What is left for tiles beside barriers, the work queue and the queries' terms.
-constexpr int kTileBudget = foveal::sm90::kSharedBytes - 3 * 1024;
+using foveal::sm90::kStreamedStages;
+
+/// What is left for tiles beside the barriers and the work queue.
+constexpr int kTileBudget = foveal::sm90::kSharedBytes - 768;
+/// A thread's registers that its tiles may fill, with two consumer warpgroups and with three.
+constexpr int kTileRegisters = 192;
+constexpr int kTileRegistersOfThree = 128;
 
 /// One row of a tile in shared memory, which holds whole panels of 64 columns.
-int row_bytes(int head_size) { return 2 * round_up(head_size, 64); }
+int row_bytes(int columns) { return 2 * round_up(columns, 64); }
 
 struct Footprint {
   int owned_row;
   int streamed_row;
+  bool staged_bias;
   int other = 0;
 };
 
-/// A second stage for the owned tiles comes first, since it hides the gap between items.
-void choose_stages(Tiling& tiling, const Footprint& bytes, bool wants_second_owned) {
+/// Spends what two streamed stages leave: on the bias first, then on a second stage for the owned tiles, which
+/// hides the gap between items. Returns whether the least that is needed fits.
+bool choose_stages(Tiling& tiling, const Footprint& bytes) {
   const int owned = tiling.owned_rows() * bytes.owned_row;
-  const int streamed = (tiling.owner == Owner::keys ? tiling.queries : tiling.keys) * bytes.streamed_row;
-  const int budget = kTileBudget - bytes.other;
-  tiling.owned_stages = tune("T_OWNED", wants_second_owned && 2 * owned + 2 * streamed <= budget ? 2 : 1);
-  tiling.streamed_stages = lesser((budget - tiling.owned_stages * owned) / streamed, tune("T_STAGES", 2));
+  const int terms = tiling.owner == Owner::keys ? static_cast<int>(query_terms_bytes(tiling.queries)) : 0;
+  const int bias = tiling.queries * row_bytes(tiling.keys);
+  int spare = kTileBudget - bytes.other - owned - kStreamedStages * (tiling.streamed_rows() * bytes.streamed_row + terms);
+  tiling.bias_stages = bytes.staged_bias ? clamped(spare / bias, 1, 2) : 0;
+  spare -= tiling.bias_stages * bias;
+  tiling.owned_stages = spare >= owned ? 2 : 1;
+  return spare >= 0;
 }
 
-int typical_length(const rules::Sequences& sequences, const rules::Layout& layout, int hint) {
-  return layout.packed() ? lesser(hint, layout.rows / greater(sequences.batch_size, 1)) : hint;
+/// Narrows the streamed tile until everything fits in shared memory.
+void fit(Tiling& tiling, const Footprint& bytes) {
+  int& streamed = tiling.owner == Owner::keys ? tiling.queries : tiling.keys;
+  while (!choose_stages(tiling, bytes)) streamed -= 16;
 }
+
+int typical_queries(const core::Problem& problem) {
+  const rules::Layout& layout = problem.sequences.queries;
+  const int mean = layout.rows / greater(problem.sequences.batch_size, 1);
+  return layout.packed() ? lesser(problem.likely_queries, mean) : problem.likely_queries;
+}
+
+/// These hold a value for each score besides the score itself, which costs registers.
+bool has_wide_terms(const core::Problem& problem) { return problem.score.softcap != 0 || has_bias(problem); }
 
 }  // namespace
 
-ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& /*device*/) {
+std::optional<int> staged_bias(const core::Problem& problem) {
+  for (int i = 0; i < 2; ++i) {
+    const core::InputGrid& bias = problem.bias[i];
+    if (bias.given && bias.dtype != DType::float32 && bias.strides.query != 0 && bias.strides.key != 0) return i;
+  }
+  return std::nullopt;
+}
+
+ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   const int head = compiled_size(problem.head_size);
   const int value = compiled_size(problem.value_size);
-  const int queries = typical_length(problem.sequences, problem.sequences.queries, problem.likely_queries);
-  const Footprint bytes{.owned_row = row_bytes(head), .streamed_row = row_bytes(head) + row_bytes(value)};
+  // At small head sizes the softmax outlasts the products, and a third warpgroup fills the gaps.
+  const bool plain = folds_scale(problem) && !problem.dropout.given() && !is_sparse(problem);
+  const bool three_groups = head <= 64 && value <= 64 && plain && typical_queries(problem) >= 2048;
+  const int registers = three_groups ? kTileRegistersOfThree : kTileRegisters;
 
   ForwardTiling tiling;
-  tiling.queries = tune("T_FQ", head <= 64 && value <= 64 && queries >= 2048 ? 192 : 128);
-  // The widest key tile for which two stages fit shared memory, and scores, weights and output fit registers.
-  const int registers = tiling.queries == 192 ? 128 : 192;
-  const int by_registers = (registers - value / 2) * 4 / 3;
-  const int by_memory = (kTileBudget - tiling.queries * bytes.owned_row) / (2 * bytes.streamed_row);
-  tiling.keys = tune("T_FK", lesser(lesser(by_registers, by_memory), 128) / 16 * 16);
-  tiling.queries_in_registers = tune("T_QREG", tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers);
-  tiling.take_turns = tune("T_TURNS", value <= 128);
-  choose_stages(tiling, bytes, !tiling.queries_in_registers);
+  tiling.queries = three_groups ? 192 : 128;
+  // A key costs half a register for its score and a quarter for its weight.
+  tiling.keys = tune("T_FK", lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16);
+  fit(tiling, {row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()});
+  tiling.queries_in_registers =
+      tune("T_QREG", !has_wide_terms(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers);
+  if (tiling.queries_in_registers) tiling.owned_stages = 1;
+  // Measured: between these sizes, one warpgroup's softmax fits under the other's products unaided.
+  const bool balanced = value > 64 && value <= 128 && plain;
+  tiling.takes_turns = tune("T_TURNS", !balanced);
+  tiling.overlaps_exponentials = tune("T_OVERLAP", !balanced);
   return tiling;
 }
 
 BackwardTiling choose_backward_tiling(const core::Problem& problem) {
   const int head = row_bytes(problem.head_size);
   const int value = row_bytes(problem.value_size);
-  const int both = head + value;
-  const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
-  const int queries = typical_length(problem.sequences, problem.sequences.queries, problem.likely_queries);
+  const Footprint bytes{head + value, head + value, staged_bias(problem).has_value()};
+  const bool narrow = head + value == 2 * row_bytes(64);
+  const bool wide_terms = has_wide_terms(problem);
 
-  BackwardTiling tiling{.grad_k = {.owner = Owner::keys, .queries = tune("T_BQ", both <= 256 ? 128 : both <= 768 ? 64 : 48), .keys = 128}};
+  BackwardTiling tiling;
+  tiling.grad_k = {{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128}};
   if (problem.deterministic) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
-  } else if (head != value || head > 256) {
-    tiling.reason = "dQ has a kernel of its own at these head sizes";
-  } else if (tune("T_SPLIT", queries < 256)) {
+  } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
+    tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
+  } else if (tune("T_SPLIT", typical_queries(problem) < 512)) {
     tiling.reason = "dQ has a kernel of its own, since short sequences would not repay an fp32 buffer";
   } else {
     tiling.reason = "one kernel computes all gradients, and adds up dQ in fp32";
-    const int exchange = 2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries);
-    choose_stages(tiling.grad_k, {both, both, exchange + static_cast<int>(sizeof(GradQSums))}, true);
+    Footprint fused = bytes;
+    fused.other = 2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries) + static_cast<int>(sizeof(GradQSums));
+    choose_stages(tiling.grad_k, fused);
     return tiling;
   }
 
-  choose_stages(tiling.grad_k, {both, both}, true);
-  if (channels > 256) {
+  fit(tiling.grad_k, bytes);
+  // dK and dV take half a register for each channel, and a query one for its score and its gradient.
+  const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
+  if (channels / 2 + tiling.grad_k.queries > kTileRegisters) {
     tiling.grad_v = tiling.grad_k;
-    choose_stages(*tiling.grad_v, {head, both}, true);
+    choose_stages(*tiling.grad_v, {head, bytes.streamed_row, bytes.staged_bias});
   }
-  tiling.grad_q = Tiling{.queries = 128, .keys = tune("T_BK", head <= 256 && both <= 512 ? 128 : both <= 768 ? 64 : 48)};
-  choose_stages(*tiling.grad_q, {both, both}, true);
+  const bool roomy = head <= row_bytes(128) && value <= row_bytes(128) && !wide_terms;
+  tiling.grad_q = Tiling{{.owner = Owner::queries, .queries = 128, .keys = roomy ? 128 : 64}};
+  fit(*tiling.grad_q, bytes);
   return tiling;
 }
 

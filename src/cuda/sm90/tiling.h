@@ -1,31 +1,29 @@
-// Chooses tile shapes. Head sizes decide most; lengths only pick among a few shapes for each.
+// Chooses tile shapes. Head sizes and features decide most; lengths only pick among a few shapes for each.
 #pragma once
 
 #include <optional>
 
 #include "core/problem.h"
-#include "cuda/device.h"
-#include "cuda/scheduling.h"
+#include "cuda/attention.h"
 
 namespace foveal::cuda::sm90 {
 
 /// Kernels are compiled for head sizes in steps of 16; the copy engine fills the difference with zeros.
 constexpr int compiled_size(int head_size) { return round_up(head_size, 16); }
 
-struct Tiling {
-  Owner owner = Owner::queries;
-  int queries = 0;
-  int keys = 0;
-  /// Buffers in shared memory for the tiles that a block owns, and for those that it streams.
-  int owned_stages = 1;
-  int streamed_stages = 2;
+/// Which bias comes through shared memory: the first with 16-bit elements that varies by query and by key.
+std::optional<int> staged_bias(const core::Problem& problem);
 
-  [[nodiscard]] int owned_rows() const { return owner == Owner::keys ? keys : queries; }
+struct Tiling : TileShape {
+  /// Buffers in shared memory for the tiles that a block owns, and for the staged bias.
+  int owned_stages = 1;
+  int bias_stages = 0;
 };
 
 struct ForwardTiling : Tiling {
   bool queries_in_registers = false;
-  bool take_turns = false;
+  bool takes_turns = false;
+  bool overlaps_exponentials = false;
 };
 
 /// The kernels of a backward pass. The two that own keys have the same tile shape.
@@ -37,7 +35,7 @@ struct BackwardTiling {
   const char* reason = "";
 };
 
-ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device);
+ForwardTiling choose_forward_tiling(const core::Problem& problem);
 BackwardTiling choose_backward_tiling(const core::Problem& problem);
 
 }  // namespace foveal::cuda::sm90

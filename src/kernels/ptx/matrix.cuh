@@ -13,9 +13,23 @@ FOVEAL_DEVICE void load_matrices(u32 (&pairs)[4], u32 row_address) {
                : "memory");
 }
 
+FOVEAL_DEVICE void load_transposed_matrices(u32 (&pairs)[4], u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 FOVEAL_DEVICE void store_matrices(u32 row_address, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+/// A plain store of 16 bytes to shared memory.
+FOVEAL_DEVICE void store_floats(u32 address, const float* four) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
+               "f"(four[3])
                : "memory");
 }
 

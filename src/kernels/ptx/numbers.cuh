@@ -49,6 +49,16 @@ FOVEAL_DEVICE float reciprocal(float x) {
   return x;
 }
 
+FOVEAL_DEVICE float sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FOVEAL_DEVICE float abs(float x) {
+  asm("abs.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// Ignores a NaN.
 FOVEAL_DEVICE float max(float a, float b) {
   asm("max.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -59,6 +69,35 @@ FOVEAL_DEVICE float max(float a, float b) {
 FOVEAL_DEVICE float rounded_product(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+}
+
+/// A sum that is never fused with a product before it.
+FOVEAL_DEVICE float rounded_sum(float a, float b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+/// a * b + c with one rounding.
+FOVEAL_DEVICE float fused(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
+
+/// Adds atomically, without waiting for the old value.
+FOVEAL_DEVICE void add_to_global(float* place, float value) {
+  asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(place), "f"(value) : "memory");
+}
+
+/// Each nibble of `choice` picks one byte of the result: 0 to 3 from `low`, 4 to 7 from `high`.
+FOVEAL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));
+  return low;
+}
+
+FOVEAL_DEVICE int count_bits(u32 bits) {
+  int count = 0;
+  asm("popc.b32 %0, %1;" : "=r"(count) : "r"(bits));
+  return count;
 }
 
 /// A word whose lowest `count` bits are set; `count` may be 32.
@@ -87,6 +126,16 @@ FOVEAL_DEVICE float widen(f16 x) {
   float wide = 0;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
+}
+
+/// Element 0 or 1 of a pair that `pack` made.
+template <class Element>
+FOVEAL_DEVICE float unpack(u32 pair, int index) {
+  if constexpr (kSame<Element, bf16>) {
+    return __int_as_float(static_cast<int>(index == 0 ? pair << 16 : pair & 0xffff0000));
+  } else {
+    return widen(f16{static_cast<unsigned short>(pair >> (16 * index))});
+  }
 }
 
 template <class Element>

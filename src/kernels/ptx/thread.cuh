@@ -16,14 +16,14 @@ FOVEAL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 FOVEAL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 FOVEAL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-FOVEAL_DEVICE int broadcast(int value) {
-  asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+FOVEAL_DEVICE int value_of_lane(int value, int source) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(source));
   return value;
 }
 
 /// The shuffle shows the compiler that the whole warp agrees, so what follows from the index (matrix
 /// descriptors above all) can live in uniform registers.
-FOVEAL_DEVICE int warp_index() { return broadcast(static_cast<int>(threadIdx.x / kWarpSize)); }
+FOVEAL_DEVICE int warp_index() { return value_of_lane(static_cast<int>(threadIdx.x / kWarpSize), 0); }
 
 /// The value held by the lane whose index differs from this one's in `lane_bits`.
 FOVEAL_DEVICE u32 exchange(u32 value, int lane_bits) {
@@ -37,6 +37,9 @@ FOVEAL_DEVICE float exchange(float value, int lane_bits) {
 }
 
 FOVEAL_DEVICE bool any_lane(bool condition) { return __any_sync(~0U, static_cast<int>(condition)) != 0; }
+
+/// Bit l is lane l's condition.
+FOVEAL_DEVICE u32 lanes_where(bool condition) { return __ballot_sync(~0U, static_cast<int>(condition)); }
 
 FOVEAL_DEVICE void sync_warp() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 

@@ -5,10 +5,6 @@
 
 namespace foveal::ptx {
 
-FOVEAL_DEVICE void prefetch_tensor_map(const void* map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
-}
-
 /// Copies the box at coordinates (c0, c1, c2, c3) to shared memory, with zeros for what is out of bounds.
 FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier, int c0, int c1, int c2,
                             int c3) {
@@ -17,13 +13,6 @@ FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier,
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
       "l"(map), "r"(barrier.address()), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
       : "memory");
-}
-
-/// Brings that box as far as L2.
-FOVEAL_DEVICE void prefetch_box(const void* map, int c0, int c1, int c2, int c3) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(c0),
-               "r"(c1), "r"(c2), "r"(c3)
-               : "memory");
 }
 
 /// Addresses and size are multiples of 16 bytes, here and in add_floats.

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "kernels/probabilities.cuh"
+#include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/persistent.cuh"
-#include "kernels/tile_rules.cuh"
+#include "kernels/sm90/staged_bias.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal::sm90 {
@@ -15,81 +16,77 @@ struct BackwardQueries {
   using Element = typename Config::Element;
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;
-  static constexpr int kTileKeys = Config::kTileKeys;
 
-  using KTile = SharedTile<Element, kTileKeys, Config::kHeadSize>;
-  using VTile = SharedTile<Element, kTileKeys, Config::kValueSize>;
+  using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
+  using VTile = SharedTile<Element, Config::kTileKeys, Config::kValueSize>;
 
   struct Owned {
     SharedTile<Element, Config::kTileQueries, Config::kHeadSize> q;
     SharedTile<Element, Config::kTileQueries, Config::kValueSize> grad_out;
   };
 
-  struct Tiles {
+  struct Tiles : StagedBias<Config>::Tiles {
     Owned owned[Config::kOwnedStages];
-    KTile k[Config::kStreamedStages];
-    VTile v[Config::kStreamedStages];
+    KTile k[kStreamedStages];
+    VTile v[kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> owned;
-    RingBarriers<Config::kStreamedStages> k, v;
+    RingBarriers<kStreamedStages> k, v;
+    typename StagedBias<Config>::Barriers bias;
+    /// Travels with K.
+    Step steps[kStreamedStages];
 
-    FOVEAL_DEVICE void init(int warps) { owned.init(warps), k.init(warps), v.init(warps); }
+    FOVEAL_DEVICE void init(int warps) { owned.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
 
-  /// What the loader and the consumers must agree on.
+  /// The rings, as the loader and each consumer warp see them.
   struct Role {
     const Params& params;
+    Step* steps;
     Ring<Owned, Config::kOwnedStages> owned;
-    Ring<KTile, Config::kStreamedStages> k;
-    Ring<VTile, Config::kStreamedStages> v;
+    Ring<KTile, kStreamedStages> k;
+    Ring<VTile, kStreamedStages> v;
+    StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
-        : params(params), owned(tiles.owned, barriers.owned), k(tiles.k, barriers.k), v(tiles.v, barriers.v) {}
-
-    [[nodiscard]] FOVEAL_DEVICE auto key_tiles(const Work& work) const {
-      const typename Config::Mask mask(params.attention.band, work.sequence);
-      return mask.key_tiles({work.first_row, work.first_row + Config::kTileQueries}, kTileKeys);
-    }
+        : params(params),
+          steps(barriers.steps),
+          owned(tiles.owned, barriers.owned),
+          k(tiles.k, barriers.k),
+          v(tiles.v, barriers.v),
+          bias(tiles, barriers.bias) {}
   };
 
   struct Loader : Role {
-    using Role::Role, Role::params, Role::owned, Role::k, Role::v;
+    using Role::Role, Role::params, Role::steps, Role::owned, Role::k, Role::v, Role::bias;
 
-    FOVEAL_DEVICE void load(const Work& work, NextItemRequest next) {
-      const auto tiles = Role::key_tiles(work);
-      if (tiles.steps() == 0) return next.send();
+    FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
-      if constexpr (Config::kPrefetch) {
-        prefetch_tile<decltype(Owned::q)>(params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
-        prefetch_tile<decltype(Owned::grad_out)>(params.grad_out, params.grad_out.origin(sequence, sequence.queries, work.head), work.first_row);
-      }
       const int key_head = work.head / params.attention.group_size;
-#pragma unroll 1
-      for (int step = 0; step < tiles.steps(); ++step) {
-        next.send_near_end(step, tiles.steps());
-        load_tile(k, params.k, params.k.origin(sequence, sequence.keys, key_head), tiles.tile(step) * kTileKeys);
-        load_tile(v, params.v, params.v.origin(sequence, sequence.keys, key_head), tiles.tile(step) * kTileKeys);
-        // The previous item frees a stage of keys before it frees its queries.
-        if (step == 0) load_queries(work);
-      }
+      load_step(k, steps, step, params.k, params.k.origin(sequence, sequence.keys, key_head));
+      load_tile(v, params.v, params.v.origin(sequence, sequence.keys, key_head), step.first_row);
+      // The previous item frees a stage of keys before it frees its queries.
+      if (index == 0) load_queries(work);
+      bias.load(params.bias, work, step);
     }
 
    private:
     FOVEAL_DEVICE void load_queries(const Work& work) {
       const rules::Sequence& sequence = work.sequence;
-      ptx::Mbarrier& filled = owned.claim();
-      filled.arrive_expecting(sizeof(Owned));
-      copy_tile(owned.stage().q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row, filled);
-      copy_tile(owned.stage().grad_out, params.grad_out, params.grad_out.origin(sequence, sequence.queries, work.head),
-                work.first_row, filled);
-      owned.advance();
+      const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, work.head);
+      const TileOrigin grad_out_origin = params.grad_out.origin(sequence, sequence.queries, work.head);
+      Owned& stage = owned.claim();
+      owned.publish_copies(sizeof(Owned), [&](ptx::Mbarrier& barrier) {
+        copy_tile(stage.q, params.q, q_origin, work.first_row, barrier);
+        copy_tile(stage.grad_out, params.grad_out, grad_out_origin, work.first_row, barrier);
+      });
     }
   };
 
   struct Consumer : Role {
-    using Role::params, Role::owned, Role::k, Role::v;
+    using Role::params, Role::steps, Role::owned, Role::k, Role::v, Role::bias;
     using GradQ = Accumulator<Config::kHeadSize>;
 
     Seat seat;
@@ -99,7 +96,7 @@ struct BackwardQueries {
 
     FOVEAL_DEVICE void compute(const Work& work) {
       GradQ grad_q{};
-      accumulate(work, grad_q);
+      if (work.steps > 0) accumulate(work, grad_q);
       grad_q.scale(params.attention.score.scale);
       store_rows<typename Config::Result>(params.grad_q, work.sequence, work.sequence.queries, work.head,
                                           work.first_row + seat.row(), grad_q);
@@ -109,39 +106,38 @@ struct BackwardQueries {
 
    private:
     FOVEAL_DEVICE void accumulate(const Work& work, GradQ& grad_q) {
-      const auto tiles = Role::key_tiles(work);
-      if (tiles.steps() == 0) return;
       const int row = work.first_row + seat.row();
-      const TileRules<Config> rules(params.attention, work.sequence, work.head);
       const RowTerms<Config::kTermsQueries> terms(params.attention, params.workspace, work.sequence, work.head, row);
       const Owned& mine = owned.wait();
 #pragma unroll 1
-      for (int step = 0; step < tiles.steps(); ++step) {
-        Accumulator<kTileKeys> scores;
-        Accumulator<kTileKeys> grad_scores;
+      for (int steps_left = work.steps; steps_left > 0; --steps_left) {
+        Accumulator<Config::kTileKeys> scores;
+        Accumulator<Config::kTileKeys> grad_scores;
         start_product(scores, rows_of(mine.q, seat.group_row()), rows_of(k.wait()));
+        const Step step = steps[k.index()];
         start_product(grad_scores, rows_of(mine.grad_out, seat.group_row()), rows_of(v.wait()));
+        TileRules<Config, false> rules(params.attention, work.sequence, work.head, {row, step.first_row},
+                                       step.partial != 0);
 
         finish<1>(scores);
-        const auto dots = scores;
-        const TilePlace<false> place{row, tiles.tile(step) * kTileKeys};
-        rules.make_logits(scores, place, tiles.partial(step));
-        make_probabilities(scores, rules.unit(), terms);
-        pin(scores);
+        rules.make_logits(scores, bias.reader(seat));
+        bias.release();
+        make_probabilities(scores, logit_unit<Config>(params.attention), terms);
 
         finish(grad_scores);
         v.release();
-        if (step == tiles.steps() - 1) owned.release();
-        rules.differentiate(grad_scores, scores, dots, place, [&](int half, int slot) { return terms.mean(half, slot); });
-        auto narrow_grad_scores = to_operand<Element>(grad_scores);
-        start_adding_product(grad_q, narrow_grad_scores, columns_of(k.stage()));
+        if (steps_left == 1) owned.release();
+        rules.differentiate_softmax(grad_scores, scores, terms);
+        rules.differentiate_score(grad_scores);
+        auto grad_dots = to_operand<Element>(grad_scores);
+        start_adding_product(grad_q, grad_dots, columns_of(k.stage()));
         finish(grad_q);
         k.release();
       }
     }
   };
 
-  FOVEAL_DEVICE static void run(const Params& params) { run_persistent<BackwardQueries>(params); }
+  FOVEAL_DEVICE static void run(const Params& params) { run_persistent<Config, BackwardQueries>(params); }
 };
 
 }  // namespace foveal::sm90

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/online_softmax.cuh"
+#include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/persistent.cuh"
-#include "kernels/tile_rules.cuh"
+#include "kernels/sm90/staged_bias.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal::sm90 {
@@ -14,69 +15,67 @@ struct Forward {
   using Element = typename Config::Element;
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;
-  static constexpr int kTileKeys = Config::kTileKeys;
 
   using QTile = SharedTile<Element, Config::kTileQueries, Config::kHeadSize>;
-  using KTile = SharedTile<Element, kTileKeys, Config::kHeadSize>;
-  using VTile = SharedTile<Element, kTileKeys, Config::kValueSize>;
+  using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
+  using VTile = SharedTile<Element, Config::kTileKeys, Config::kValueSize>;
 
-  struct Tiles {
+  struct Tiles : StagedBias<Config>::Tiles {
     QTile q[Config::kOwnedStages];
-    KTile k[Config::kStreamedStages];
-    VTile v[Config::kStreamedStages];
+    KTile k[kStreamedStages];
+    VTile v[kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> q;
-    RingBarriers<Config::kStreamedStages> k, v;
+    RingBarriers<kStreamedStages> k, v;
+    typename StagedBias<Config>::Barriers bias;
+    /// Travels with K.
+    Step steps[kStreamedStages];
 
-    FOVEAL_DEVICE void init(int warps) { q.init(warps), k.init(warps), v.init(warps); }
+    FOVEAL_DEVICE void init(int warps) { q.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
 
-  /// What the loader and the consumers must agree on.
+  /// The rings, as the loader and each consumer warp see them.
   struct Role {
     const Params& params;
+    Step* steps;
     Ring<QTile, Config::kOwnedStages> q;
-    Ring<KTile, Config::kStreamedStages> k;
-    Ring<VTile, Config::kStreamedStages> v;
+    Ring<KTile, kStreamedStages> k;
+    Ring<VTile, kStreamedStages> v;
+    StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
-        : params(params), q(tiles.q, barriers.q), k(tiles.k, barriers.k), v(tiles.v, barriers.v) {}
-
-    /// These are visited last to first. Near keys tend to score highest, so the softmax settles early.
-    [[nodiscard]] FOVEAL_DEVICE auto key_tiles(const Work& work) const {
-      const typename Config::Mask mask(params.attention.band, work.sequence);
-      return mask.key_tiles({work.first_row, work.first_row + Config::kTileQueries}, kTileKeys);
-    }
+        : params(params),
+          steps(barriers.steps),
+          q(tiles.q, barriers.q),
+          k(tiles.k, barriers.k),
+          v(tiles.v, barriers.v),
+          bias(tiles, barriers.bias) {}
   };
 
   struct Loader : Role {
-    using Role::Role, Role::params, Role::q, Role::k, Role::v;
+    using Role::Role, Role::params, Role::steps, Role::q, Role::k, Role::v, Role::bias;
 
-    FOVEAL_DEVICE void load(const Work& work, NextItemRequest next) {
-      const auto tiles = Role::key_tiles(work);
-      const int steps = tiles.steps();
-      if (steps == 0) return next.send();
+    int previous_row = 0;
+
+    /// K runs one tile ahead of V, as in the consumers.
+    FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
       const int key_head = work.head / params.attention.group_size;
       const TileOrigin k_origin = params.k.origin(sequence, sequence.keys, key_head);
-      const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, work.head);
-      if constexpr (Config::kPrefetch) prefetch_tile<QTile>(params.q, q_origin, work.first_row);
-      load_tile(k, params.k, k_origin, tiles.tile(steps - 1) * kTileKeys);
-      load_tile(q, params.q, q_origin, work.first_row);
       const TileOrigin v_origin = params.v.origin(sequence, sequence.keys, key_head);
-#pragma unroll 1
-      for (int step = steps - 1; step >= 0; --step) {
-        next.send_near_end(steps - 1 - step, steps);
-        // K runs one tile ahead of V, as in the consumers.
-        if (step > 0) load_tile(k, params.k, k_origin, tiles.tile(step - 1) * kTileKeys);
-        load_tile(v, params.v, v_origin, tiles.tile(step) * kTileKeys);
-      }
+      load_step(k, steps, step, params.k, k_origin);
+      if (index == 0) load_tile(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
+      bias.load(params.bias, work, step);
+      if (index > 0) load_tile(v, params.v, v_origin, previous_row);
+      if (index == work.steps - 1) load_tile(v, params.v, v_origin, step.first_row);
+      previous_row = step.first_row;
     }
   };
 
   struct Consumer : Role {
-    using Role::params, Role::q, Role::k, Role::v;
+    using Role::params, Role::steps, Role::q, Role::k, Role::v, Role::bias;
     using Out = Accumulator<Config::kValueSize>;
 
     Seat seat;
@@ -87,11 +86,12 @@ struct Forward {
     }
 
     FOVEAL_DEVICE void compute(const Work& work) {
-      const TileRules<Config> rules(params.attention, work.sequence, work.head);
-      OnlineSoftmax softmax(rules.unit());
+      const Attention& attention = params.attention;
+      const float sink = attention.sinks.given() ? attention.sinks.at(0, work.head) : -ptx::infinity();
+      OnlineSoftmax softmax(logit_unit<Config>(attention));
       Out out{};
-      attend(work, rules, softmax, out);
-      softmax.normalise(out, rules.dropout_gain());
+      if (work.steps > 0) attend(work, softmax, out);
+      softmax.normalise(out, sink, dropout_gain<Config>(attention));
       store(work, softmax, out);
     }
 
@@ -101,36 +101,40 @@ struct Forward {
 
    private:
     /// The softmax of one key tile runs while the tensor cores multiply the previous tile's weights by V.
-    FOVEAL_DEVICE void attend(const Work& work, const TileRules<Config>& rules, OnlineSoftmax& softmax, Out& out) {
-      const auto tiles = Role::key_tiles(work);
-      int step = tiles.steps() - 1;
-      if (step < 0) return;
+    FOVEAL_DEVICE void attend(const Work& work, OnlineSoftmax& softmax, Out& out) {
+      int steps_left = work.steps;
       const int row = work.first_row + seat.row();
       const auto queries = take_queries();
-      Accumulator<kTileKeys> scores;
-      const auto weigh = [&] {
+      Accumulator<Config::kTileKeys> scores;
+      const auto weigh = [&]<int kStillRunning>(Step step) {
+        TileRules<Config, false> rules(params.attention, work.sequence, work.head, {row, step.first_row},
+                                       step.partial != 0);
+        finish<kStillRunning>(scores);
         k.release();
-        if (!Config::kQueriesInRegisters && step == 0) q.release();
-        const TilePlace<false> place{row, tiles.tile(step) * kTileKeys};
-        rules.make_logits(scores, place, tiles.partial(step));
+        --steps_left;
+        if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
+        rules.make_logits(scores, bias.reader(seat));
+        bias.release();
         softmax.weigh(scores);
-        rules.drop(scores, place);
+        rules.drop(scores);
       };
 
       start_product(scores, queries, rows_of(k.wait()));
-      finish(scores);
-      weigh();
+      weigh.template operator()<0>(steps[k.index()]);
       auto weights = to_operand<Element>(scores);
+      if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
 #pragma unroll 1
-      while (--step >= 0) {
-        k.wait();
+      while (steps_left > 0) {
+        if (!Config::kOverlapsExponentials) k.wait();
+        const Step step = steps[k.index()];
         wait_turn();
         start_product(scores, queries, rows_of(k.stage()));
         start_adding_product(out, weights, columns_of(v.wait()));
         pass_turn();
-        finish<1>(scores);
-        weigh();
+        weigh.template operator()<1>(step);
         pin(scores);
+        // Left alone, ptxas waits for the product before the exponentials. It moves nothing across a wait.
+        if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
         finish(out);
         v.release();
         weights = to_operand<Element>(scores);
@@ -141,7 +145,7 @@ struct Forward {
       v.release();
     }
 
-    /// Queries in registers halve a product's reads of shared memory, and let the next ones load early.
+    /// Queries in registers cut a product's reads of shared memory, and let the next ones load early.
     FOVEAL_DEVICE auto take_queries() {
       if constexpr (Config::kQueriesInRegisters) {
         const auto queries = q.wait().read_rows(seat.warp_row());
@@ -155,12 +159,12 @@ struct Forward {
 
     /// Warpgroups take turns to start their products, which puts one's softmax under another's products.
     FOVEAL_DEVICE void wait_turn() const {
-      if constexpr (Config::kTakeTurns) ptx::sync_threads(1 + seat.group(), 2 * ptx::kWarpgroupSize);
+      if constexpr (Config::kTakesTurns) ptx::sync_threads(1 + seat.group(), 2 * ptx::kWarpgroupSize);
     }
 
     FOVEAL_DEVICE void pass_turn() const {
       const int next = seat.group() + 1 == kConsumers ? 0 : seat.group() + 1;
-      if constexpr (Config::kTakeTurns) ptx::arrive_threads(1 + next, 2 * ptx::kWarpgroupSize);
+      if constexpr (Config::kTakesTurns) ptx::arrive_threads(1 + next, 2 * ptx::kWarpgroupSize);
     }
 
     FOVEAL_DEVICE void store(const Work& work, const OnlineSoftmax& softmax, const Out& out) const {
@@ -172,19 +176,13 @@ struct Forward {
       // Every lane of a quad knows both rows' terms, so lanes 0 and 1 store a row each.
       const int half = lane_in_quad();
       if (half >= 2 || row + 8 * half >= sequence.queries.length) return;
-      const int tensor_row = sequence.queries.start + row + 8 * half;
-      const float reference = half == 0 ? softmax.reference(0) : softmax.reference(1);
-      const float log_sum = half == 0 ? softmax.log_sum(0) : softmax.log_sum(1);
-      if (params.lse.data != nullptr) *params.lse.template row<float>(sequence, head, tensor_row) = reference + log_sum;
-      if (params.stats.data != nullptr) {
-        float* stats = params.stats.template row<float>(sequence, head, tensor_row);
-        stats[0] = reference;
-        stats[params.stats.strides.channel] = log_sum;
-      }
+      store_stats(params.lse, params.stats, sequence, head, sequence.queries.start + row + 8 * half,
+                  half == 0 ? softmax.reference(0) : softmax.reference(1),
+                  half == 0 ? softmax.log_sum(0) : softmax.log_sum(1));
     }
   };
 
-  FOVEAL_DEVICE static void run(const Params& params) { run_persistent<Forward>(params); }
+  FOVEAL_DEVICE static void run(const Params& params) { run_persistent<Config, Forward>(params); }
 };
 
 }  // namespace foveal::sm90

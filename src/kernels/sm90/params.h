@@ -11,10 +11,15 @@ namespace foveal::sm90 {
 /// All that a block may have.
 inline constexpr int kSharedBytes = 227 * 1024;
 
+/// Buffers for each streamed tile. A third gains nothing.
+inline constexpr int kStreamedStages = 2;
+
 struct ForwardParams {
   TileSource q{};
   TileSource k{};
   TileSource v{};
+  /// The bias that comes through shared memory, if one does.
+  TileSource bias{};
   Attention attention{};
   Schedule schedule{};
   Rows out{};
@@ -27,12 +32,16 @@ struct BackwardParams {
   TileSource k{};
   TileSource v{};
   TileSource grad_out{};
+  TileSource bias{};
   Attention attention{};
   Schedule schedule{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
   Rows grad_k{};
   Rows grad_v{};
+  /// Where the parts of a split tile leave their fp32 sums; a part's number stands for the head.
+  Rows partial_k{};
+  Rows partial_v{};
 };
 
 }  // namespace foveal::sm90

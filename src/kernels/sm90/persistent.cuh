@@ -1,15 +1,15 @@
 // The frame that every Hopper attention kernel runs in: one block for each multiprocessor, which takes one item
 // of work after another. Its warps have three roles:
 //
-//   scheduler   one thread    claims the next item and works out where it lies
-//   loader      one thread    keeps the rings of tiles filled, running ahead into the next item
+//   scheduler   one warp      claims the next item and works out where it lies
+//   loader      one warp      walks the mask and keeps the rings of tiles filled, running ahead into the next item
 //   consumers   warpgroups    do the arithmetic, 64 rows each
 #pragma once
 
-#include "kernels/schedule.h"
 #include "kernels/sm90/params.h"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/product.cuh"
+#include "kernels/tile_walk.cuh"
 
 namespace foveal::sm90 {
 
@@ -26,32 +26,13 @@ struct WorkQueue {
   ptx::Mbarrier next_wanted;
 };
 
-/// Given to Loader::load, which must call it once for each item.
-class NextItemRequest {
- public:
-  FOVEAL_DEVICE explicit NextItemRequest(WorkQueue& queue) : queue_(queue) {}
+/// A base class for members that only some configurations have. NVRTC 13.0 misplaces the members that follow
+/// an empty [[no_unique_address]] one.
+template <bool kPresent, class Members>
+struct IfPresent : Members {};
 
-  FOVEAL_DEVICE void send() const { queue_.next_wanted.arrive(); }
-
-  /// Sends the request when step number `step` is among the last few.
-  FOVEAL_DEVICE void send_near_end(int step, int steps) const {
-    if (step == greater(steps - kStepsAhead, 0)) send();
-  }
-
- private:
-  static constexpr int kStepsAhead = 2;
-
-  WorkQueue& queue_;
-};
-
-/// A member that only some configurations have. Mark it [[no_unique_address]].
-template <bool kPresent, class T>
-struct Optional {
-  T value;
-};
-
-template <class T>
-struct Optional<false, T> {};
+template <class Members>
+struct IfPresent<false, Members> {};
 
 /// A consumer thread's place in its block's tile.
 struct Seat {
@@ -63,23 +44,72 @@ struct Seat {
   [[nodiscard]] FOVEAL_DEVICE int row() const { return warp_row() + row_in_warp(); }
 };
 
-FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, const rules::Sequences& sequences) {
-  Ring ring(queue.slots, queue.barriers);
-  int item = ptx::block_index();
-  for (u32 parity = 0;; parity ^= 1) {
-    ptx::Mbarrier& filled = ring.claim();
-    ring.stage() = schedule.work(sequences, item);
-    filled.arrive();
-    if (!ring.stage().exists()) return;
-    ring.advance();
-    queue.next_wanted.wait(parity);
-    item = ptx::block_count() + (schedule.state != nullptr ? atomicAdd(&schedule.state->claimed, 1) : item);
+/// Fills a ring's next stage with a step's tile, and tells the consumers which step it is.
+template <class Tile, int kStages>
+FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, const TileSource& source,
+                             TileOrigin origin) {
+  Tile& tile = ring.claim();
+  ring.publish_copies(sizeof(Tile), steps, step,
+                      [&](ptx::Mbarrier& barrier) { copy_tile(tile, source, origin, step.first_row, barrier); });
+}
+
+template <class Config>
+FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
+  if constexpr (Mask<Config>::kSparse) {
+    return schedule.surveyed_work(attention.sequences, item, link);
+  } else {
+    Work work = schedule.work(attention.sequences, item, link);
+    work.steps = TileWalk<Config>(attention, work).candidates();
+    return work;
   }
 }
 
-/// Kernel supplies Params, Shared (with init), Loader (with load), Consumer (with compute and retire) and
-/// kConsumers.
-template <class Kernel>
+template <class Config>
+FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, const Attention& attention) {
+  Ring ring(queue.slots, queue.barriers);
+  u32 parity = 0;
+  for (int item = ptx::block_index();;) {
+#pragma unroll 1
+    for (int link = 0; link < schedule.links; ++link) {
+      Work& slot = ring.claim();
+      if (ptx::elect_one()) slot = find_work<Config>(schedule, attention, item, link);
+      ptx::sync_warp();
+      const int first_row = slot.first_row;
+      ptx::sync_warp();
+      if (first_row == Work::kSkip) continue;
+      ring.publish();
+      if (first_row == Work::kNoneLeft) return;
+      queue.next_wanted.wait(parity);
+      parity ^= 1;
+    }
+    if (schedule.state != nullptr && ptx::lane() == 0) item = atomicAdd(&schedule.state->claimed, 1);
+    item = ptx::block_count() + ptx::value_of_lane(item, 0);
+  }
+}
+
+/// The scheduler is never more than an item ahead of the loader, so the loader need not release its slots.
+template <class Config, class Loader>
+FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Attention& attention, Loader loader) {
+  constexpr int kStepsAhead = 2;
+  const auto ask_for_next = [&] {
+    if (ptx::elect_one()) queue.next_wanted.arrive();
+  };
+  for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.advance()) {
+    const Work& work = ring.stage();
+    if (work.steps == 0) {
+      ask_for_next();
+      continue;
+    }
+    TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
+      if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+      loader.load(work, step, index);
+    });
+  }
+}
+
+/// Kernel supplies its shared memory (Tiles and Barriers), a Loader that is called for each step of an item,
+/// and a Consumer that is called for each item.
+template <class Config, class Kernel>
 FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   struct Block {
     typename Kernel::Tiles tiles;
@@ -101,23 +131,22 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   ptx::follow_previous_kernel();
 
   // The first warpgroup needs few registers and gives the rest of its share to the consumers.
-  constexpr int kProducerRegisters = Kernel::kConsumers == 3 ? 32 : 24;
-  constexpr int kConsumerRegisters = Kernel::kConsumers == 3 ? 160 : 240;
+  constexpr int kProducerRegisters = Kernel::kConsumers == 3 ? 32 : Config::kX & 256 ? 24 : 40;
+  constexpr int kConsumerRegisters = Kernel::kConsumers == 3 ? 160 : Config::kX & 256 ? 240 : 232;
   const int warp = ptx::warp_index();
-  Ring queue(block.queue.slots, block.queue.barriers);
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
-    if (warp == 0 && ptx::elect_one()) {
-      // The scheduler is never more than an item ahead of the loader, so the loader need not release slots.
-      typename Kernel::Loader loader(params, block.tiles, block.barriers);
-      for (; queue.wait().exists(); queue.advance()) loader.load(queue.stage(), NextItemRequest(block.queue));
-    } else if (warp == 1 && ptx::elect_one()) {
-      run_scheduler(block.queue, params.schedule, params.attention.sequences);
+    if (warp == 0) {
+      run_loader<Config>(block.queue, params.attention, typename Kernel::Loader(params, block.tiles, block.barriers));
+    } else if (warp == 1) {
+      run_scheduler<Config>(block.queue, params.schedule, params.attention);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     typename Kernel::Consumer consumer(params, block.tiles, block.barriers, Seat{warp - kWarpsInGroup});
-    for (; queue.wait().exists(); queue.release()) consumer.compute(queue.stage());
+    for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {
+      consumer.compute(queue.stage());
+    }
     consumer.retire();
   }
 }

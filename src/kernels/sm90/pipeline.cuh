@@ -1,4 +1,4 @@
-// Rings of shared-memory stages between one producing thread and the warps that consume them.
+// Rings of shared-memory stages between a producing warp and the warps that consume them.
 #pragma once
 
 #include "kernels/ptx/tma.cuh"
@@ -13,37 +13,60 @@ struct RingBarriers {
   ptx::Mbarrier filled[kStages];
   ptx::Mbarrier drained[kStages];
 
-  FOVEAL_DEVICE void init(int consumer_warps) {
+  FOVEAL_DEVICE void init(int consumer_warps, int producer_warps = 1) {
     FOVEAL_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(producer_warps);
       drained[stage].init(consumer_warps);
     }
   }
 };
 
-/// One party's position in a ring. The producer repeats claim, fill, advance; each consumer warp repeats wait,
-/// use, release.
+/// One warp's position in a ring. A producer repeats claim, fill, publish; a consumer repeats wait, use,
+/// release. All lanes make every call.
 template <class Stage, int kStages>
 class Ring {
+  static_assert((kStages & (kStages - 1)) == 0, "the count must wrap round on a whole lap");
+
  public:
-  FOVEAL_DEVICE Ring(Stage (&stages)[kStages], RingBarriers<kStages>& barriers)
+  FOVEAL_DEVICE Ring(Stage* stages, RingBarriers<kStages>& barriers)
       : stages_(stages), barriers_(barriers) {}
 
   [[nodiscard]] FOVEAL_DEVICE u32 index() const { return count_ % kStages; }
   [[nodiscard]] FOVEAL_DEVICE Stage& stage() const { return stages_[index()]; }
 
-  /// Waits until the stage is free, and returns the barrier on which to announce its new contents.
-  FOVEAL_DEVICE ptx::Mbarrier& claim() {
+  /// Waits until the stage is free.
+  FOVEAL_DEVICE Stage& claim() {
     barriers_.drained[index()].wait(lap() ^ 1);
-    return barriers_.filled[index()];
+    return stage();
   }
 
-  FOVEAL_DEVICE void advance() {
-    ++count_;
-    // Other ring sizes do not divide 2^32.
-    if constexpr ((kStages & (kStages - 1)) != 0) count_ = count_ == 2 * kStages ? 0 : count_;
+  /// Announces what this warp has written to the stage.
+  FOVEAL_DEVICE void publish() {
+    ptx::sync_warp();
+    if (ptx::elect_one()) barriers_.filled[index()].arrive();
+    advance();
   }
+
+  /// One lane calls start_copies(barrier), and the stage is announced when that many bytes have landed.
+  template <class StartCopies>
+  FOVEAL_DEVICE void publish_copies(u32 bytes, StartCopies start_copies) {
+    ptx::sync_warp();
+    if (ptx::elect_one()) {
+      barriers_.filled[index()].arrive_expecting(bytes);
+      start_copies(barriers_.filled[index()]);
+    }
+    advance();
+  }
+
+  /// The same, with a note for the consumers that goes into this stage's entry of `notes`.
+  template <class Note, class StartCopies>
+  FOVEAL_DEVICE void publish_copies(u32 bytes, Note* notes, const Note& note, StartCopies start_copies) {
+    if (ptx::elect_one()) notes[index()] = note;
+    publish_copies(bytes, start_copies);
+  }
+
+  FOVEAL_DEVICE void advance() { ++count_; }
 
   FOVEAL_DEVICE Stage& wait() {
     barriers_.filled[index()].wait(lap());
@@ -51,6 +74,7 @@ class Ring {
   }
 
   FOVEAL_DEVICE void release() {
+    ptx::sync_warp();
     if (ptx::elect_one()) barriers_.drained[index()].arrive();
     advance();
   }
@@ -66,10 +90,10 @@ class Ring {
 /// Starts copying the rows from `first_row` of a sequence. The barrier must expect sizeof(tile) bytes.
 template <class Tile>
 FOVEAL_DEVICE void copy_tile(Tile& tile, const TileSource& source, TileOrigin origin, int first_row,
-                             ptx::Mbarrier& barrier) {
+                             ptx::Mbarrier& barrier, int first_column = 0) {
   FOVEAL_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::load_box(tile.address() + panel * Tile::kPanelBytes, source.map, barrier, panel * Tile::kPanelColumns,
+    ptx::load_box(tile.address() + panel * Tile::kPanelBytes, source.map, barrier, first_column + panel * Tile::kPanelColumns,
                   origin.row + first_row, origin.fine, origin.coarse);
   }
 }
@@ -77,20 +101,11 @@ FOVEAL_DEVICE void copy_tile(Tile& tile, const TileSource& source, TileOrigin or
 /// Fills a ring's next stage with one tile.
 template <class Tile, int kStages>
 FOVEAL_DEVICE void load_tile(Ring<Tile, kStages>& ring, const TileSource& source, TileOrigin origin,
-                             int first_row) {
-  ptx::Mbarrier& filled = ring.claim();
-  filled.arrive_expecting(sizeof(Tile));
-  copy_tile(ring.stage(), source, origin, first_row, filled);
-  ring.advance();
-}
-
-/// Brings a tile into L2 while its stage is still in use.
-template <class Tile>
-FOVEAL_DEVICE void prefetch_tile(const TileSource& source, TileOrigin origin, int first_row) {
-  FOVEAL_UNROLL
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::prefetch_box(source.map, panel * Tile::kPanelColumns, origin.row + first_row, origin.fine, origin.coarse);
-  }
+                             int first_row, int first_column = 0) {
+  Tile& tile = ring.claim();
+  ring.publish_copies(sizeof(Tile), [&](ptx::Mbarrier& barrier) {
+    copy_tile(tile, source, origin, first_row, barrier, first_column);
+  });
 }
 
 }  // namespace foveal::sm90

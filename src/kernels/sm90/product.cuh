@@ -44,7 +44,7 @@ FOVEAL_DEVICE auto columns_of(const SharedTile<Element, kRows, kColumns>& tile, 
 template <int kColumns>
 FOVEAL_DEVICE void pin(Accumulator<kColumns>& tile) {
   FOVEAL_UNROLL
-  for (float& value : tile.values) ptx::pin(value);
+  for (int i = 0; i < kColumns / 2; ++i) ptx::pin(tile.values[i]);
 }
 
 template <class Element, int kColumns>

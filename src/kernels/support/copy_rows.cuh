@@ -3,6 +3,7 @@
 
 #include "kernels/ptx/numbers.cuh"
 #include "kernels/support/params.h"
+#include "kernels/support/search.cuh"
 
 namespace foveal::support {
 
@@ -15,17 +16,12 @@ struct CopyRows {
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
     const Extent& extent = params.extent;
-    u64 index = u64{blockIdx.x} * kThreads + threadIdx.x;
-    const auto peel = [&](int size) {
-      const int coordinate = static_cast<int>(index % size);
-      index /= size;
-      return coordinate;
-    };
-    const int first_channel = peel(ceil_div(params.destination.width, Params::kChannels)) * Params::kChannels;
-    const int head = peel(extent.heads);
-    const int row = peel(extent.rows);
-    if (index >= static_cast<u64>(extent.batch_size)) return;
-    const int batch = static_cast<int>(index);
+    Unravel unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
+    const int first_channel = unravel(ceil_div(params.destination.width, Params::kChannels)) * Params::kChannels;
+    const int head = unravel(extent.heads);
+    const int row = unravel(extent.rows);
+    if (unravel.rest >= static_cast<u64>(extent.batch_size)) return;
+    const int batch = static_cast<int>(unravel.rest);
     const rules::Sequence entry{.outer = batch / extent.inner_size, .inner = batch % extent.inner_size};
 
     const Source* source = params.source.row<Source>(entry, head, row);

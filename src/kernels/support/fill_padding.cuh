@@ -4,6 +4,7 @@
 #include "kernels/ptx/numbers.cuh"
 #include "kernels/support/params.h"
 #include "kernels/support/search.cuh"
+#include "kernels/tiles/store.cuh"
 
 namespace foveal::support {
 
@@ -25,7 +26,7 @@ struct FillPadding {
     const bool refused = params.state != nullptr && params.state->overlapping != 0;
 
     // Each warp takes a few rows: its first lanes test one each, then all lanes fill them in turn.
-    constexpr int kWarpShare = Params::kRows / (kThreads / ptx::kWarpSize);
+    constexpr int kWarpShare = Params::kRows / kWarps;
     const int first_row = ptx::block_index() % blocks_in_entry * Params::kRows + ptx::warp_index() * kWarpShare;
     const int row = first_row + ptx::lane();
     const bool chosen = ptx::lane() < kWarpShare && row < layout.rows &&
@@ -53,11 +54,8 @@ struct FillPadding {
       }
     }
     for (int head = ptx::lane(); head < params.heads; head += ptx::kWarpSize) {
-      if (params.lse.data != nullptr) *params.lse.row<float>(place, head, row) = -ptx::infinity();
-      if (params.stats.data == nullptr) continue;
-      float* stats = params.stats.row<float>(place, head, row);
-      stats[0] = -ptx::infinity();
-      stats[params.stats.strides.channel] = 0;
+      const float sink = params.sinks.given() ? params.sinks.at(0, head) : -ptx::infinity();
+      store_stats(params.lse, params.stats, place, head, row, sink, 0);
     }
   }
 };

@@ -17,7 +17,7 @@ struct FinishGradQ {
     ptx::follow_previous_kernel();
     // Last first: the sums written last are still in L2.
     const int record = ptx::block_count() - 1 - ptx::block_index();
-    const RecordPlace<kQueries> place(params.attention, record);
+    const NumberedTile place(params.attention, kQueries, record);
     if (!place.exists()) return;
 
     const int warp = ptx::warp_index();

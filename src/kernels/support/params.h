@@ -8,10 +8,34 @@
 namespace foveal::support {
 
 inline constexpr int kThreads = 256;
+inline constexpr int kWarps = kThreads / 32;
+
+struct SummariseColumnsParams {
+  rules::ColumnMask mask{};
+  rules::Origin origin{};
+  int tile_keys = 0;
+  MaskTables tables{};
+};
+
+struct ClassifyDenseParams {
+  Grid mask{};
+  rules::GridShape shape{};
+  int tile_queries = 0;
+  int tile_keys = 0;
+  rules::TileClass* classes = nullptr;
+};
 
 struct PlanWorkParams {
+  Attention attention{};
+  Schedule schedule{};
+};
+
+struct MergePartsParams {
   rules::Sequences sequences{};
   Schedule schedule{};
+  /// A partial of width 0 is not there.
+  Rows partials[2] = {};
+  Rows results[2] = {};
 };
 
 /// The extent of a tensor. A packed one has a single batch entry.
@@ -44,6 +68,7 @@ struct FillPaddingParams {
   Rows values[2] = {};
   Rows lse{};
   Rows stats{};
+  rules::HeadValues sinks{};
 };
 
 struct PrepareBackwardParams {
@@ -60,6 +85,23 @@ struct FinishGradQParams {
   Attention attention{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
+};
+
+struct FinishBiasGradientParams {
+  BiasSums sums{};
+  Grid gradient{};
+  rules::GridShape shape{};
+};
+
+struct RowGradientParams {
+  static constexpr int kThreads = 1024;
+
+  Attention attention{};
+  BackwardWorkspace workspace{};
+  Rows grad_lse{};
+  bool of_sinks = false;
+  Grid gradient{};
+  rules::GridShape shape{};
 };
 
 }  // namespace foveal::support

@@ -1,4 +1,5 @@
-// Resets a schedule and, for a ragged batch, lists its tiles with the costliest sequences first. One block.
+// Sets up a schedule: resets its counter, lists the tiles of a ragged batch, and picks out the heavy tiles of a
+// sparse mask. One block. Orders within a size class vary from run to run, which changes no result.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -12,12 +13,25 @@ struct PlanWork {
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
-    if (ptx::thread_index() == 0) params.schedule.state->claimed = 0;
-    if (params.schedule.list != nullptr) list_tiles(params.sequences, params.schedule);
+    const rules::Sequences& sequences = params.attention.sequences;
+    const Schedule& schedule = params.schedule;
+    ScheduleState state{.heavy_above = 0x7fffffff};
+    if (schedule.owned(sequences).packed()) state.overlapping = any_overlap(sequences, schedule);
+    if (schedule.list != nullptr) list_tiles(sequences, schedule, state);
+    if (schedule.survey.heavy != nullptr) list_heavy_items(schedule, state);
+    if (ptx::thread_index() == 0) *schedule.state = state;
   }
 
  private:
   static constexpr int kBuckets = 64;
+
+  FOVEAL_DEVICE static int any_overlap(const rules::Sequences& sequences, const Schedule& schedule) {
+    bool overlapping = false;
+    for (int batch = ptx::thread_index(); batch < sequences.batch_size; batch += kThreads) {
+      overlapping |= schedule.owned(sequences).overlaps_previous(batch);
+    }
+    return __syncthreads_or(static_cast<int>(overlapping));
+  }
 
   /// A tile's cost goes with the length that it streams. Buckets are half an octave wide, longest first.
   FOVEAL_DEVICE static int bucket(const Schedule& schedule, const rules::Sequence& sequence) {
@@ -25,21 +39,20 @@ struct PlanWork {
     return kBuckets - 1 - static_cast<int>(2 * ptx::log2(static_cast<float>(streamed + 2)));
   }
 
-  /// A counting sort. The order within a bucket varies from run to run, which changes no result.
-  FOVEAL_DEVICE static void list_tiles(const rules::Sequences& sequences, const Schedule& schedule) {
+  /// A counting sort of the sequences.
+  FOVEAL_DEVICE static void list_tiles(const rules::Sequences& sequences, const Schedule& schedule,
+                                       ScheduleState& state) {
     __shared__ u64 bucket_tiles[kBuckets];
     __shared__ u32 cursors[kBuckets];
     const int thread = ptx::thread_index();
     if (thread < kBuckets) bucket_tiles[thread] = 0;
     __syncthreads();
 
-    bool overlapping = false;
     for (int batch = thread; batch < sequences.batch_size; batch += kThreads) {
       const rules::Sequence sequence = sequences[batch];
       atomicAdd(&bucket_tiles[bucket(schedule, sequence)], static_cast<u64>(schedule.tiles_of(sequence)));
-      overlapping |= schedule.owned(sequences).overlaps_previous(batch);
     }
-    overlapping = __syncthreads_or(static_cast<int>(overlapping)) != 0;
+    __syncthreads();
 
     u64 total = 0;
     for (int i = 0; i < kBuckets; ++i) {
@@ -47,12 +60,8 @@ struct PlanWork {
       total += bucket_tiles[i];
     }
     // Only overlapping sequences, which are the caller's fault, can overflow the list.
-    const bool fits = total <= static_cast<u64>(schedule.tiles);
-    if (thread == 0) {
-      schedule.state->entries = fits ? static_cast<int>(total) : 0;
-      schedule.state->overlapping = static_cast<int>(overlapping);
-    }
-    if (!fits) return;
+    if (total > static_cast<u64>(schedule.tiles)) return;
+    state.entries = static_cast<int>(total);
     __syncthreads();
 
     for (int batch = thread; batch < sequences.batch_size; batch += kThreads) {
@@ -61,6 +70,44 @@ struct PlanWork {
       const int first = static_cast<int>(atomicAdd(&cursors[bucket(schedule, sequence)], static_cast<u32>(tiles)));
       for (int tile = 0; tile < tiles; ++tile) schedule.list[first + tile] = {batch, first};
     }
+  }
+
+  /// Lists heavy tiles in three size classes, largest first.
+  FOVEAL_DEVICE static void list_heavy_items(const Schedule& schedule, ScheduleState& state) {
+    __shared__ u64 total_steps;
+    __shared__ int items;
+    __shared__ int parts;
+    const Survey& survey = schedule.survey;
+    const int thread = ptx::thread_index();
+    if (thread == 0) total_steps = 0, items = 0, parts = 0;
+    __syncthreads();
+
+    const int copies = schedule.heads / survey.heads;
+    u64 own_steps = 0;
+    for (int i = thread; i < survey.tile_count; i += kThreads) own_steps += survey.tiles[i].steps;
+    if (own_steps > 0) atomicAdd(&total_steps, own_steps * copies);
+    __syncthreads();
+
+    const i64 share = ceil_div<i64>(static_cast<i64>(total_steps), survey.blocks);
+    const i64 part_limit = greater<i64>(ceil_div<i64>(2 * share, 3), Survey::kLeastPartLimit);
+    i64 ceiling = state.heavy_above;
+    for (int divisor = 2; divisor <= 8; divisor *= 2) {
+      const i64 floor = lesser(ceil_div<i64>(share, divisor), ceiling);
+      for (int i = thread; i < survey.tile_count; i += kThreads) {
+        const SurveyedTile tile = survey.tiles[i];
+        if (tile.steps <= floor || tile.steps > ceiling) continue;
+        const int count = survey.splits ? static_cast<int>(ceil_div<i64>(tile.steps, part_limit)) : 1;
+        const int first_item = atomicAdd(&items, copies * count);
+        const int first_part = count > 1 ? atomicAdd(&parts, copies * count) : 0;
+        for (int j = 0; j < copies * count; ++j) {
+          survey.heavy[first_item + j] = {tile, i % survey.heads + j / count, {j % count, count, first_part + j}};
+        }
+      }
+      ceiling = floor;
+      __syncthreads();
+    }
+    state.heavy_items = items;
+    state.heavy_above = static_cast<int>(ceiling);
   }
 };
 

@@ -12,12 +12,12 @@ struct PrepareBackward {
   using Params = PrepareBackwardParams;
 
   static constexpr int kQueries = Config::kTileQueries;
-  using Place = RecordPlace<kQueries>;
+  using Place = NumberedTile;
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
     const int record = ptx::block_index();
-    const Place place(params.attention, record);
+    const Place place(params.attention, kQueries, record);
     if (!place.exists()) return;
     QueryTerms<kQueries>& terms = params.workspace.query_terms<kQueries>(record);
 
@@ -29,7 +29,7 @@ struct PrepareBackward {
     if (params.workspace.grad_q_sums != nullptr) clear(params.workspace.grad_q_sums[record]);
 
     const bool empty = stats.reference == -ptx::infinity();
-    const bool huge = !empty && ptx::max(stats.reference, -stats.reference) > kHugeScore;
+    const bool huge = !empty && ptx::abs(stats.reference) > kHugeScore;
     const int any_huge = __syncthreads_or(static_cast<int>(huge));
     if (own_query >= kQueries) return;
     const int position = QueryTerms<kQueries>::position(own_query);
@@ -114,7 +114,7 @@ struct PrepareBackward {
       if constexpr (kSame<Element, float>) {
         return __int_as_float(static_cast<int>(vectors[i / 4].values[i % 4]));
       } else {
-        return ptx::widen(Element{static_cast<unsigned short>(vectors[0].values[i / 2] >> (i % 2 * 16))});
+        return ptx::unpack<Element>(vectors[0].values[i / 2], i % 2);
       }
     }
   };

@@ -1,7 +1,7 @@
 // Finds the sequence that a row or a tile of a packed tensor belongs to.
 #pragma once
 
-#include "kernels/backward_workspace.h"
+#include "kernels/params.h"
 #include "kernels/ptx/thread.cuh"
 
 namespace foveal::support {
@@ -17,29 +17,45 @@ FOVEAL_DEVICE int last_batch_where(int batch_size, Predicate starts_in_time) {
   return low;
 }
 
-/// The query tile and head that a record of the backward workspace describes.
-template <int kQueries>
-struct RecordPlace {
+/// The tile and head at an index of an array [TileNumbers, heads].
+struct NumberedTile {
   rules::Sequence sequence;
   int head;
   int first_row;
 
-  FOVEAL_DEVICE RecordPlace(const Attention& attention, int record) : head(record % attention.query_heads) {
-    const rules::Layout& layout = attention.sequences.queries;
-    const int tile = record / attention.query_heads;
-    const auto first_tile = [&](int batch) {
-      return static_cast<int>(QueryTiles{kQueries}.first(layout, batch, layout.span(batch).start));
+  /// `layout` is one of the two in `sequences`.
+  FOVEAL_DEVICE NumberedTile(const rules::Sequences& sequences, const rules::Layout& layout, int tile_rows,
+                             int heads, int index)
+      : head(index % heads) {
+    const int number = index / heads;
+    const auto first_number = [&](int batch) {
+      return static_cast<int>(TileNumbers{tile_rows}.first(layout, batch, layout.span(batch).start));
     };
-    const int batch = layout.packed() ? last_batch_where(attention.sequences.batch_size,
-                                                         [&](int other) { return first_tile(other) <= tile; })
-                                      : tile / ceil_div(layout.rows, kQueries);
-    sequence = attention.sequences[batch];
-    const int own_tile = tile - first_tile(batch);
-    first_row = own_tile >= 0 && own_tile < ceil_div(sequence.queries.length, kQueries) ? own_tile * kQueries : -1;
+    const auto starts_in_time = [&](int batch) { return first_number(batch) <= number; };
+    const int batch = layout.packed() ? last_batch_where(sequences.batch_size, starts_in_time)
+                                      : number / ceil_div(layout.rows, tile_rows);
+    sequence = sequences[batch];
+    const int tile = number - first_number(batch);
+    first_row = tile >= 0 && tile < ceil_div(layout.span(batch).length, tile_rows) ? tile * tile_rows : -1;
   }
 
-  /// False for a record in a gap between sequences.
+  /// The query tile that a record of the backward workspace describes.
+  FOVEAL_DEVICE NumberedTile(const Attention& attention, int tile_queries, int record)
+      : NumberedTile(attention.sequences, attention.sequences.queries, tile_queries, attention.query_heads, record) {}
+
+  /// False for a number in a gap between sequences.
   [[nodiscard]] FOVEAL_DEVICE bool exists() const { return first_row >= 0; }
+};
+
+/// Splits a flat index into coordinates, fastest axis first.
+struct Unravel {
+  u64 rest;
+
+  FOVEAL_DEVICE int operator()(int size) {
+    const int coordinate = static_cast<int>(rest % size);
+    rest /= size;
+    return coordinate;
+  }
 };
 
 }  // namespace foveal::support

@@ -58,6 +58,10 @@ struct Operand {
   static constexpr int kBlocks = kColumns / 16;
 
   u32 blocks[kBlocks][4];
+
+  FOVEAL_DEVICE float operator()(int half, int slot) const {
+    return ptx::unpack<Element>(blocks[slot / 4][slot % 4 / 2 * 2 + half], slot % 2);
+  }
 };
 
 /// The two layouts agree, so one product's result feeds the next without leaving its thread.
@@ -69,6 +73,20 @@ FOVEAL_DEVICE Operand<Element, kColumns> to_operand(const Accumulator<kColumns>&
     operand.blocks[i / 4][i % 4] = ptx::pack<Element>(tile.values[2 * i], tile.values[2 * i + 1]);
   }
   return operand;
+}
+
+/// Takes the eight lanes that share a place in their quads as the rows of an 8x8 matrix of nibbles, and
+/// transposes it.
+FOVEAL_DEVICE u32 transpose_nibbles(u32 word) {
+  FOVEAL_UNROLL
+  for (int bit = 0; bit < 3; ++bit) {
+    const int distance = 4 << bit;
+    const u32 low = bit == 0 ? 0x0f0f0f0f : bit == 1 ? 0x00ff00ff : 0x0000ffff;
+    const u32 other = ptx::exchange(word, distance);
+    word = (ptx::lane() & distance) == 0 ? (word & low) | (other << distance & ~low)
+                                         : (word & ~low) | (other >> distance & low);
+  }
+  return word;
 }
 
 /// Bit `slot` is set if that element's column lies in `columns`.

@@ -30,6 +30,20 @@ struct alignas(1024) SharedTile {
     return operand;
   }
 
+  /// Reads the 16 columns from `first_column` as if they were rows.
+  [[nodiscard]] FOVEAL_DEVICE Operand<Element, kRows> read_columns(int first_column) const {
+    const int lane = ptx::lane();
+    const int piece = (first_column % kPanelColumns / 8 + lane / 8 % 2) ^ (lane % 8);
+    const u32 top = address() + first_column / kPanelColumns * kPanelBytes +
+                    (lane / 16 * 8 + lane % 8) * kRowBytes + piece * 16;
+    Operand<Element, kRows> operand;
+    FOVEAL_UNROLL
+    for (int block = 0; block < kRows / 16; ++block) {
+      ptx::load_transposed_matrices(operand.blocks[block], top + block * 16 * kRowBytes);
+    }
+    return operand;
+  }
+
   FOVEAL_DEVICE void write_rows(int first_row, const Operand<Element, kColumns>& operand) {
     FOVEAL_UNROLL
     for (int block = 0; block < kColumns / 16; ++block) {

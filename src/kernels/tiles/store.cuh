@@ -60,4 +60,14 @@ FOVEAL_DEVICE void store_rows(const Rows& tensor, const rules::Sequence& sequenc
   }
 }
 
+/// Stores whichever of a row's LSE and stats are wanted.
+FOVEAL_DEVICE void store_stats(const Rows& lse, const Rows& stats, const rules::Sequence& sequence, int head,
+                               int tensor_row, float reference, float log_sum) {
+  if (lse.data != nullptr) *lse.row<float>(sequence, head, tensor_row) = reference + log_sum;
+  if (stats.data == nullptr) return;
+  auto* pair = stats.row<float>(sequence, head, tensor_row);
+  pair[0] = reference;
+  pair[stats.strides.channel] = log_sum;
+}
+
 }  // namespace foveal

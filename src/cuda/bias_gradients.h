@@ -1,0 +1,37 @@
+// Plans the gradients of the biases and the sinks.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cuda/attention.h"
+#include "cuda/device.h"
+#include "kernels/backward_workspace.h"
+#include "kernels/schedule.h"
+
+namespace foveal::cuda {
+
+/// The fp32 sums that the kernel owning the keys adds to, for each bias that varies by key and needs a gradient.
+class PlannedBiasSums {
+ public:
+  /// Adds the kernels that clear the sums.
+  PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device, int tile_keys);
+
+  /// Given if blocks must keep out of each other's sums.
+  [[nodiscard]] const std::optional<Chains>& chains() const { return chains_; }
+  [[nodiscard]] std::optional<rules::GridShape> shape(int bias) const;
+  [[nodiscard]] BiasSums in(void* workspace, int bias) const;
+
+  /// Adds the kernels that turn the sums into gradients.
+  void finish(LaunchPlan& plan, const core::BackwardProblem& problem) const;
+
+ private:
+  std::optional<Chains> chains_;
+  std::array<BiasSums, 2> sums_{};
+  std::array<Address, 2> addresses_{};
+};
+
+/// Adds the kernels for the gradients that need no such sums. They read the queries' terms at `terms`.
+void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms, int tile_queries);
+
+}  // namespace foveal::cuda

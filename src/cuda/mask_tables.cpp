@@ -1,0 +1,66 @@
+#include "cuda/mask_tables.h"
+
+#include "cuda/support_launch.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr KernelTemplate kSummariseColumns{"foveal_summarise_columns", "kernels/support/summarise_columns.cuh",
+                                           "support::SummariseColumns"};
+constexpr KernelTemplate kClassifyDense{"foveal_classify_dense", "kernels/support/classify_dense.cuh",
+                                        "support::ClassifyDense"};
+
+/// Row-major, with 0 for axes of size 1 so that they broadcast.
+rules::GridStrides broadcast_strides(const rules::GridShape& shape) {
+  i64 next = 1;
+  const auto stride = [&](int size) { return size == 1 ? 0 : std::exchange(next, next * size); };
+  const i64 key = stride(shape.keys);
+  const i64 query = stride(shape.queries);
+  const i64 head = stride(shape.heads);
+  const i64 inner = stride(shape.inner);
+  return {.outer = stride(shape.outer), .inner = inner, .head = head, .query = query, .key = key};
+}
+
+}  // namespace
+
+PlannedAttention::PlannedAttention(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape)
+    : attention_(attention_of(problem)) {
+  if (problem.column_mask.given()) summarise_columns(plan, shape);
+  if (problem.dense_mask.given) classify_dense(plan, problem.dense_mask, shape);
+}
+
+Attention PlannedAttention::in(void* workspace) const {
+  Attention attention = attention_;
+  attention.mask_tables.hidden = hidden_.in<rules::HiddenQueries>(workspace);
+  attention.mask_tables.bounds = bounds_.in<rules::ColumnBounds>(workspace);
+  attention.mask_tables.classes.data = classes_.in(workspace);
+  return attention;
+}
+
+void PlannedAttention::summarise_columns(LaunchPlan& plan, const TileShape& shape) {
+  const rules::ColumnMask& mask = attention_.column_mask;
+  const i64 entries = i64{mask.batches} * mask.heads;
+  const i64 tiles = entries * ceil_div(mask.keys, shape.keys);
+  hidden_ = plan.reserve(entries * mask.keys * sizeof(rules::HiddenQueries));
+  bounds_ = plan.reserve(tiles * sizeof(rules::ColumnBounds));
+  launch_support(plan, kSummariseColumns, {}, ceil_div<i64>(tiles, support::kWarps), [*this, shape](void* workspace) {
+    const Attention attention = in(workspace);
+    return support::SummariseColumnsParams{attention.column_mask, attention.sequences.origin, shape.keys,
+                                           attention.mask_tables};
+  });
+}
+
+void PlannedAttention::classify_dense(LaunchPlan& plan, const core::InputGrid& mask, const TileShape& shape) {
+  const rules::GridShape stored = stored_shape(mask);
+  rules::GridShape tiles = stored;
+  tiles.queries = ceil_div(stored.queries, shape.queries);
+  tiles.keys = ceil_div(stored.keys, shape.keys);
+  classes_ = plan.reserve(tiles.size());
+  attention_.mask_tables.classes.strides = broadcast_strides(tiles);
+  launch_support(plan, kClassifyDense, {}, tiles.size(), [=, classes = classes_](void* workspace) {
+    return support::ClassifyDenseParams{grid_of(mask), stored, shape.queries, shape.keys,
+                                        classes.in<rules::TileClass>(workspace)};
+  });
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,140 @@
+// All the masks of a call as one: the band, and a column mask and a dense mask if Config has them.
+#pragma once
+
+#include "kernels/params.h"
+#include "kernels/scores/place.cuh"
+
+namespace foveal {
+
+/// Bit `slot` of word `half` tells whether that element of a thread's is visible. One instruction (R2P) turns
+/// several bits into predicates, which makes this cheaper than comparing each position.
+struct VisibleSlots {
+  u32 rows[2] = {~0U, ~0U};
+};
+
+template <class Config>
+class Mask {
+ public:
+  static constexpr bool kSparse = Config::kColumnMask || Config::kDenseMask;
+
+  FOVEAL_DEVICE Mask(const Attention& attention, const rules::Sequence& sequence)
+      : attention_(attention), sequence_(sequence) {}
+
+  [[nodiscard]] FOVEAL_DEVICE rules::BandMask band() const {
+    if constexpr (Config::kColumnMask) {
+      return attention_.column_mask.band(attention_.band, attention_.sequences.origin, sequence_);
+    } else {
+      return {attention_.band, sequence_};
+    }
+  }
+
+  /// The class of a tile under the masks other than the band.
+  [[nodiscard]] FOVEAL_DEVICE rules::TileClass classify(int head, int query_tile, int key_tile) const {
+    const MaskTables& tables = attention_.mask_tables;
+    rules::TileClass result = rules::TileClass::whole;
+    if constexpr (Config::kColumnMask) {
+      const int first = query_tile * Config::kTileQueries;
+      const int key_tiles = ceil_div(attention_.column_mask.keys, Config::kTileKeys);
+      const rules::ColumnBounds bounds = tables.bounds[column_mask_entry(head) * key_tiles + key_tile];
+      result = bounds.classify({first, lesser(first + Config::kTileQueries, sequence_.queries.length)});
+    }
+    if constexpr (Config::kDenseMask) {
+      const rules::GridStrides& strides = tables.classes.strides;
+      const auto* classes = tables.classes.head<rules::TileClass>(sequence_, head);
+      result = lesser(result, classes[query_tile * strides.query + key_tile * strides.key]);
+    }
+    return result;
+  }
+
+  /// The element test for a partial tile. All lanes take part.
+  template <int kColumns, bool kTransposed>
+  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place) const {
+    VisibleSlots slots;
+    const rules::BandMask in_band = band();
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = place.row + 8 * half;
+      slots.rows[half] = slots_of<kColumns>(kTransposed ? in_band.queries_of(row) : in_band.keys_of(row), place);
+    }
+    if constexpr (Config::kColumnMask) hide_columns<kColumns>(slots, head, place);
+    if constexpr (Config::kDenseMask) hide_dense<kColumns>(slots, head, place);
+    return slots;
+  }
+
+ private:
+  template <int kColumns, bool kTransposed>
+  FOVEAL_DEVICE static u32 slots_of(Interval columns, TilePlace<kTransposed> place) {
+    return slots_within<kColumns>({columns.begin - place.column, columns.end - place.column});
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE i64 column_mask_entry(int head) const {
+    const rules::ColumnMask& mask = attention_.column_mask;
+    const int mask_head = mask.heads == 1 ? 0 : head / (attention_.query_heads / mask.heads);
+    return i64{mask.batches == 1 ? 0 : sequence_.batch} * mask.heads + mask_head;
+  }
+
+  /// The band already hides the keys past the end, so any entry will do for them.
+  [[nodiscard]] FOVEAL_DEVICE rules::HiddenQueries hidden_from(i64 entry, int key) const {
+    const int keys = attention_.column_mask.keys;
+    return attention_.mask_tables.hidden[entry * keys + lesser(key, keys - 1)];
+  }
+
+  /// With keys as rows, each row loses two intervals of columns.
+  template <int kColumns>
+  FOVEAL_DEVICE void hide_columns(VisibleSlots& slots, int head, TilePlace<true> place) const {
+    const i64 entry = column_mask_entry(head);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const rules::HiddenQueries hidden = hidden_from(entry, place.key(half, 0));
+      slots.rows[half] &= ~(slots_of<kColumns>(hidden.intervals[0], place) |
+                            slots_of<kColumns>(hidden.intervals[1], place));
+    }
+  }
+
+  /// With keys as columns, the eight lanes that hold the same keys take four keys each and work out a nibble
+  /// for every row. A transposition then gives each lane its own rows.
+  template <int kColumns>
+  FOVEAL_DEVICE void hide_columns(VisibleSlots& slots, int head, TilePlace<false> place) const {
+    const i64 entry = column_mask_entry(head);
+    u32 nibbles[2] = {};
+    FOVEAL_UNROLL
+    for (int bit = 0; bit < 4; ++bit) {
+      const rules::HiddenQueries hidden = hidden_from(entry, place.key(0, 4 * row_in_warp() + bit));
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int first_row = place.first_row_of_warp() + 8 * half;
+        const auto before = [&](int query) { return ptx::low_bits(4 * clamped(query - first_row, 0, 8)); };
+        const auto within = [&](Interval queries) { return before(queries.end) & ~before(queries.begin); };
+        nibbles[half] |= (within(hidden.intervals[0]) | within(hidden.intervals[1])) & (0x11111111U << bit);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) slots.rows[half] &= ~transpose_nibbles(nibbles[half]);
+  }
+
+  template <int kColumns, bool kTransposed>
+  FOVEAL_DEVICE void hide_dense(VisibleSlots& slots, int head, TilePlace<kTransposed> place) const {
+    const Grid& mask = attention_.dense_mask;
+    const auto* flags = mask.head<unsigned char>(sequence_, head);
+    const int last_query = sequence_.queries.length - 1;
+    const int last_key = sequence_.keys.length - 1;
+    u32 shown[2] = {};
+    // Registers are scarce here, so only a few loads may be in flight.
+#pragma unroll 4
+    for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const i64 offset = lesser(place.query(half, slot), last_query) * mask.strides.query +
+                           lesser(place.key(half, slot), last_key) * mask.strides.key;
+        shown[half] |= (flags[offset] != 0 ? 1U : 0U) << slot;
+      }
+    }
+    slots.rows[0] &= shown[0];
+    slots.rows[1] &= shown[1];
+  }
+
+  const Attention& attention_;
+  const rules::Sequence& sequence_;
+};
+
+}  // namespace foveal

@@ -1,0 +1,32 @@
+// Where a thread's part of a score tile lies.
+#pragma once
+
+#include "kernels/tiles/fragment.cuh"
+
+namespace foveal {
+
+/// The tile is transposed when its rows are keys. Positions count from the sequence's start.
+template <bool kTransposed>
+struct TilePlace {
+  /// The upper of this thread's two rows, and the tile's first column.
+  int row;
+  int column;
+
+  [[nodiscard]] FOVEAL_DEVICE int first_row_of_warp() const { return row - row_in_warp(); }
+
+  [[nodiscard]] FOVEAL_DEVICE int query(int half, int slot) const {
+    return kTransposed ? column + column_of(slot) : row + 8 * half;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int key(int half, int slot) const {
+    return kTransposed ? row + 8 * half : column + column_of(slot);
+  }
+
+  /// query - key of an element, less that of element (0, 0). It is the same in every thread.
+  FOVEAL_DEVICE static constexpr int distance_from_first(int half, int slot) {
+    const int down_less_across = 8 * half - (slot / 2 * 8 + slot % 2);
+    return kTransposed ? -down_less_across : down_less_across;
+  }
+};
+
+}  // namespace foveal

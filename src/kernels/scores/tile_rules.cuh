@@ -1,0 +1,136 @@
+// Everything that happens to one tile of scores between the matrix products: score terms, biases, masks and
+// dropout. Kernels call these few functions; Config decides what is in them.
+#pragma once
+
+#include "kernels/scores/bias.cuh"
+#include "kernels/scores/dropout.cuh"
+#include "kernels/scores/mask.cuh"
+
+namespace foveal {
+
+/// What rules::Score computes with on a GPU.
+struct ScoreMath {
+  FOVEAL_DEVICE static float product(float a, float b) { return ptx::rounded_product(a, b); }
+  FOVEAL_DEVICE static float fused(float a, float b, float c) { return ptx::fused(a, b, c); }
+  FOVEAL_DEVICE static float abs(float x) { return ptx::abs(x); }
+  FOVEAL_DEVICE static float sqrt(float x) { return ptx::sqrt(x); }
+
+  /// The tanh instruction has only 11 bits, and a softcap multiplies its error.
+  FOVEAL_DEVICE static float tanh(float x) {
+    const float large = fused(-2, ptx::reciprocal(ptx::rounded_sum(ptx::exp2(product(x, 2 * kLog2E)), 1)), 1);
+    const float small = fused(product(x, x), product(x, -1.0F / 3), x);
+    return abs(x) < 0.0625F ? small : large;
+  }
+};
+
+/// A score is a logit times this. Leaving a plain scale to the softmax saves a multiplication for each score.
+template <class Config>
+FOVEAL_DEVICE float logit_unit(const Attention& attention) {
+  return Config::kFoldsScale ? attention.score.scale : 1;
+}
+
+template <class Config>
+FOVEAL_DEVICE float dropout_gain(const Attention& attention) {
+  return Config::kDropout ? attention.dropout_gain : 1;
+}
+
+template <class Config, bool kTransposed>
+class TileRules {
+ public:
+  static constexpr int kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys;
+  using Tile = Accumulator<kColumns>;
+
+  /// Does the work that needs no scores, so make it while their product runs. All lanes take part.
+  FOVEAL_DEVICE TileRules(const Attention& attention, const rules::Sequence& sequence, int head,
+                          TilePlace<kTransposed> place, bool partial)
+      : attention_(attention),
+        sequence_(sequence),
+        head_(head),
+        place_(place),
+        partial_(partial),
+        score_(attention.score, sequence, head) {
+    if constexpr (Config::kDropout) kept_.draw({attention.dropout, attention.sequences.origin, sequence, head}, place);
+    if (partial) visible_ = Mask<Config>(attention, sequence).template visible<kColumns>(head, place);
+  }
+
+  /// Turns dot products into logits in place, with -inf for hidden pairs. `staged_bias()` gives this thread's
+  /// part of the bias that the kernel stages itself, if there is one.
+  template <class StagedBias>
+  FOVEAL_DEVICE void make_logits(Tile& tile, StagedBias staged_bias) {
+    if constexpr (!Config::kFoldsScale) {
+      apply_score_terms(tile);
+      add<typename Config::FirstBias>(tile, attention_.bias[0], staged_bias);
+      add<typename Config::SecondBias>(tile, attention_.bias[1], staged_bias);
+    }
+    if (!partial_) return;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      FOVEAL_UNROLL
+      for (int slot = 0; slot < Tile::kSlots; ++slot) {
+        if ((visible_.rows[half] & (1U << slot)) == 0) tile(half, slot) = -ptx::infinity();
+      }
+    }
+  }
+
+  FOVEAL_DEVICE void drop(Tile& tile) const {
+    if constexpr (Config::kDropout) kept_.drop(tile);
+  }
+
+  /// Turns the gradient of the weights into that of the scores, in place.
+  template <class Terms>
+  FOVEAL_DEVICE void differentiate_softmax(Tile& gradient, const Tile& probabilities, const Terms& terms) const {
+    drop(gradient);
+    gradient.for_each([&](float& value, int half, int slot) {
+      value = probabilities(half, slot) * (value * dropout_gain<Config>(attention_) - terms.mean(half, slot));
+    });
+  }
+
+  /// A bias's gradient is that of the scores.
+  FOVEAL_DEVICE void add_bias_gradients(const Tile& gradient, const BiasSums (&sums)[2]) const {
+    using First = typename Config::FirstBias;
+    using Second = typename Config::SecondBias;
+    if constexpr (First::kSummed) add_bias_gradient<First>(gradient, sums[0], sequence_, head_, place_);
+    if constexpr (Second::kSummed) add_bias_gradient<Second>(gradient, sums[1], sequence_, head_, place_);
+  }
+
+  /// Turns the gradient of the scores into that of the dot products, less the scale.
+  FOVEAL_DEVICE void differentiate_score(Tile& gradient) const {
+    if constexpr (Config::kSoftcap) {
+      gradient.for_each([&](float& value, int half, int slot) { value *= slopes_(half, slot); });
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE void apply_score_terms(Tile& tile) {
+    const auto first_distance = static_cast<float>(place_.query(0, 0) - place_.key(0, 0) + sequence_.diagonal);
+    Tile slopes;
+    tile.for_each([&](float& dot, int half, int slot) {
+      const float distance = first_distance + static_cast<float>(place_.distance_from_first(half, slot));
+      dot = score_.apply(dot, distance, slopes(half, slot));
+    });
+    if constexpr (Config::kSoftcap) slopes_ = to_operand<f16>(slopes);
+  }
+
+  template <class Bias, class StagedBias>
+  FOVEAL_DEVICE void add(Tile& tile, const Grid& bias, StagedBias staged_bias) const {
+    if constexpr (Bias::kStaged) {
+      const auto values = staged_bias();
+      tile.for_each([&](float& score, int half, int slot) { score = ptx::rounded_sum(score, values(half, slot)); });
+    } else if constexpr (Bias::kGiven) {
+      add_bias<Bias>(tile, bias, sequence_, head_, place_);
+    }
+  }
+
+  const Attention& attention_;
+  const rules::Sequence& sequence_;
+  int head_;
+  TilePlace<kTransposed> place_;
+  bool partial_;
+  rules::Score<Config::kSoftcap, Config::kAlibi, ScoreMath> score_;
+  VisibleSlots visible_;
+  KeptSlots<kColumns, kTransposed> kept_;
+  /// The softcap's derivative lies in [0, 1], so fp16 holds it well, in half the registers.
+  Operand<f16, kColumns> slopes_;
+};
+
+}  // namespace foveal

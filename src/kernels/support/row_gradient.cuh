@@ -1,0 +1,87 @@
+// Gradients that follow from each query's terms alone, with no product: that of the sinks, and that of a bias
+// which is the same for all keys. One block sums one element, in a fixed order.
+//
+// A sink's gradient is -P_sink * mean, like that of any key whose value is 0. Adding one number to every logit,
+// the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's.
+#pragma once
+
+#include "kernels/ptx/numbers.cuh"
+#include "kernels/support/params.h"
+#include "kernels/support/search.cuh"
+
+namespace foveal::support {
+
+template <class Config>
+struct RowGradient {
+  using Params = RowGradientParams;
+  using Result = typename Config::Result;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const rules::GridShape& shape = params.shape;
+    const rules::Sequences& sequences = params.attention.sequences;
+    Unravel unravel{blockIdx.x};
+    const int query = unravel(shape.queries);
+    const int head = unravel(shape.heads);
+    const int inner = unravel(shape.inner);
+    const int outer = unravel(shape.outer);
+
+    // What this element is broadcast over. Warps take whole heads of sequences if there are enough of them.
+    const int heads = params.attention.query_heads / shape.heads;
+    const int inners = sequences.inner_size / shape.inner;
+    const i64 members = i64{heads} * inners * (sequences.batch_size / sequences.inner_size / shape.outer);
+    const int team = members >= kTeams ? ptx::kWarpSize : Params::kThreads;
+    float sum = 0;
+    for (i64 member = ptx::thread_index() / team; member < members; member += Params::kThreads / team) {
+      Unravel offset{static_cast<u64>(member)};
+      const int member_head = head + offset(heads);
+      const int member_inner = inner + offset(inners);
+      const auto sequence = sequences[(outer + static_cast<int>(offset.rest)) * sequences.inner_size + member_inner];
+      const int end = shape.queries == 1 ? sequence.queries.length : lesser(query + 1, sequence.queries.length);
+#pragma unroll 4
+      for (int row = query + ptx::thread_index() % team; row < end; row += team) {
+        sum += gradient_of_row(params, sequence, member_head, row);
+      }
+    }
+
+    sum = block_sum(sum);
+    if (ptx::thread_index() != 0) return;
+    const Grid& gradient = params.gradient;
+    gradient.head<Result>({.outer = outer, .inner = inner}, head)[query * gradient.strides.query] =
+        ptx::narrow<Result>(sum);
+  }
+
+ private:
+  static constexpr int kQueries = Config::kTileQueries;
+  static constexpr int kTeams = Params::kThreads / ptx::kWarpSize;
+
+  FOVEAL_DEVICE static float gradient_of_row(const Params& params, const rules::Sequence& sequence, int head, int row) {
+    const Attention& attention = params.attention;
+    const auto& terms =
+        params.workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
+    const int position = QueryTerms<kQueries>::position(row % kQueries);
+    const float shift = terms.shift[position];
+    const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
+    const float grad_sink = -ptx::exp2((sink - terms.reference[position]) * kLog2E - shift) * terms.mean[position];
+    if (params.of_sinks) return grad_sink;
+    if (params.grad_lse.data == nullptr || shift == ptx::infinity()) return -grad_sink;
+    return *params.grad_lse.row<float>(sequence, head, sequence.queries.start + row) - grad_sink;
+  }
+
+  FOVEAL_DEVICE static float warp_sum(float value) {
+    FOVEAL_UNROLL
+    for (int bit = 1; bit < ptx::kWarpSize; bit *= 2) value += ptx::exchange(value, bit);
+    return value;
+  }
+
+  FOVEAL_DEVICE static float block_sum(float value) {
+    static_assert(kTeams == ptx::kWarpSize);
+    __shared__ float warp_sums[kTeams];
+    value = warp_sum(value);
+    if (ptx::lane() == 0) warp_sums[ptx::thread_index() / ptx::kWarpSize] = value;
+    __syncthreads();
+    return warp_sum(warp_sums[ptx::lane()]);
+  }
+};
+
+}  // namespace foveal::support

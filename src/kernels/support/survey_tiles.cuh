@@ -1,0 +1,28 @@
+// Counts the steps of every tile under a sparse mask, by the walk that the attention kernel will take. One warp
+// takes one tile.
+#pragma once
+
+#include "kernels/support/params.h"
+#include "kernels/support/search.cuh"
+#include "kernels/tile_walk.cuh"
+
+namespace foveal::support {
+
+template <class Config>
+struct SurveyTiles {
+  using Params = PlanWorkParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const Schedule& schedule = params.schedule;
+    const rules::Sequences& sequences = params.attention.sequences;
+    const int index = ptx::block_index() * kWarps + ptx::warp_index();
+    if (index >= schedule.survey.tile_count) return;
+    const NumberedTile tile(sequences, schedule.owned(sequences), schedule.tile_rows, schedule.survey.heads, index);
+    const Work work{.sequence = tile.sequence, .head = tile.head, .first_row = tile.first_row};
+    const int steps = tile.exists() ? TileWalk<Config>(params.attention, work).count() : 0;
+    if (ptx::lane() == 0) schedule.survey.tiles[index] = {tile.sequence.batch, tile.first_row, steps};
+  }
+};
+
+}  // namespace foveal::support

@@ -1,0 +1,90 @@
+// The tiles that one item of work streams. A warp classifies 32 candidates at a time, so hidden tiles cost next
+// to nothing and no list is ever stored.
+#pragma once
+
+#include "kernels/schedule.h"
+#include "kernels/scores/mask.cuh"
+
+namespace foveal {
+
+/// One streamed tile.
+struct alignas(16) Step {
+  int first_row;
+  /// The query head. A block that owns keys takes every head of their group.
+  int head;
+  int partial;
+  /// For a kernel's own use.
+  int record = 0;
+};
+
+/// Config::kOwnsKeys tells which side is streamed. Tiles come last to first: near keys tend to score highest,
+/// so the softmax settles early, and blocks that own neighbouring keys meet the same queries in L2.
+template <class Config>
+class TileWalk {
+ public:
+  FOVEAL_DEVICE TileWalk(const Attention& attention, const Work& work)
+      : work_(work), mask_(attention, work.sequence), heads_(Config::kOwnsKeys ? attention.group_size : 1) {
+    const rules::BandMask band = mask_.band();
+    const Interval owned{work.first_row, work.first_row + kOwnedRows};
+    range_ = Config::kOwnsKeys ? band.query_tiles(owned, kStreamedRows) : band.key_tiles(owned, kStreamedRows);
+  }
+
+  /// The steps that the band allows. That is all of them unless the mask is sparse.
+  [[nodiscard]] FOVEAL_DEVICE int candidates() const { return range_.steps() * heads_; }
+
+  [[nodiscard]] FOVEAL_DEVICE int count() const {
+    int steps = 0;
+    for (int first = 0; first < candidates(); first += ptx::kWarpSize) {
+      Step step{};
+      steps += ptx::count_bits(ptx::lanes_where(examine(first + ptx::lane(), step)));
+    }
+    return steps;
+  }
+
+  /// Calls visit(step, index) in all lanes, for the steps of this work's part.
+  template <class Visit>
+  FOVEAL_DEVICE void for_each(Visit visit) const {
+    int index = 0;
+    int to_pass = work_.part.index;
+#pragma unroll 1
+    for (int first = 0; first < candidates(); first += ptx::kWarpSize) {
+      Step own{};
+#pragma unroll 1
+      for (u32 left = ptx::lanes_where(examine(first + ptx::lane(), own)); left != 0; left &= left - 1) {
+        if constexpr (Mask<Config>::kSparse && Config::kOwnsKeys) {
+          if (to_pass-- > 0) continue;
+          to_pass = work_.part.count - 1;
+        }
+        const int lane = ptx::count_bits(~left & (left - 1));
+        visit(Step{ptx::value_of_lane(own.first_row, lane), ptx::value_of_lane(own.head, lane),
+                   ptx::value_of_lane(own.partial, lane)},
+              index++);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
+  static constexpr int kStreamedRows = Config::kOwnsKeys ? Config::kTileQueries : Config::kTileKeys;
+
+  /// Describes a candidate, and tells whether it is to be visited.
+  FOVEAL_DEVICE bool examine(int candidate, Step& step) const {
+    if (candidate >= candidates()) return false;
+    const int in_range = range_.steps() - 1 - candidate / heads_;
+    const int head = work_.head * heads_ + candidate % heads_;
+    const int tile = range_.tile(in_range);
+    const int owned_tile = work_.first_row / kOwnedRows;
+    const rules::TileClass tile_class =
+        Config::kOwnsKeys ? mask_.classify(head, tile, owned_tile) : mask_.classify(head, owned_tile, tile);
+    const bool partial = range_.partial(in_range) || tile_class == rules::TileClass::partial;
+    step = {tile * kStreamedRows, head, static_cast<int>(partial)};
+    return tile_class != rules::TileClass::hidden;
+  }
+
+  const Work& work_;
+  Mask<Config> mask_;
+  int heads_;
+  rules::TileRange range_;
+};
+
+}  // namespace foveal
