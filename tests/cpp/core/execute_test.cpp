@@ -1,3 +1,4 @@
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <array>
@@ -100,6 +101,37 @@ TEST(Execute, OnlyTheForwardsKeysMayOverlapOrBeOutOfOrder) {
     EXPECT_TRUE(refuses([&] { runs_with<BackwardProblem>({}, side); }, "key sequences must be in order"));
     EXPECT_TRUE(refuses([&] { runs_with(side, {}); }, "query sequences must be in order"));
   }
+}
+
+TEST(Execute, NamesTheTensorThatASequenceOutgrows) {
+  const Side side{.boundaries = {0, 4, 10}};
+  ForwardProblem problem;
+  problem.sequences = {.batch_size = 2, .queries = side.layout(), .keys = side.layout()};
+  const CountingPlan plan;
+  const auto run = [&] { execute(problem, plan, {}); };
+  problem.dense_mask = {.given = true, .shape = {.queries = 6, .keys = 6}};
+  problem.sequences.queries.longest = problem.sequences.keys.longest = 6;
+  run();
+  problem.column_mask = {.heads = 1, .keys = 5};
+  problem.sequences.keys.longest = 5;
+  EXPECT_TRUE(refuses(
+      run, "column_mask covers 5 rows of k, but must cover the 6 that cu_seqlens_k gives sequence 1"));
+  problem.bias[1] = {.given = true, .shape = {.queries = 3}};
+  problem.sequences.queries.longest = 3;
+  EXPECT_TRUE(refuses(run, "bias[1] covers 3 rows of q, but must cover the 4"));
+  EXPECT_EQ(plan.runs(), 1);
+}
+
+TEST(Explain, ListsFeaturesAndGradients) {
+  BackwardProblem problem{{.band = {.right = 0},
+                           .score = {.softcap = 2.5F, .alibi = rules::Alibi::sqrt},
+                           .dropout = {.threshold = 6656}}};
+  problem.bias[0] = {.given = true, .shape = {.heads = 4, .keys = 9}};
+  problem.grad_bias[0].given = true;
+  EXPECT_THAT(explain(problem, CountingPlan()),
+              testing::HasSubstr("features: causal; softcap 2.5; alibi_slopes, sqrt distance; "
+                                 "bias float32 [1, 4, 1, 9]; dropout with probability 6656/65536\n"
+                                 "gradients: q, k, v, bias\n"));
 }
 
 TEST(Explain, HeadsThePlanWithTheBackendShapesAndWorkspace) {

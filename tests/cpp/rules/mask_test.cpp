@@ -141,6 +141,29 @@ TEST(BandMask, QueryTilesAreExactlyThoseThatSeeAKey) {
   }
 }
 
+TEST(BandMask, LimitRightAlsoHidesWhatLiesPastItsDiagonal) {
+  for (const Case& c : combine({1, 7, 13}, {-5, 0, 3}, {0, 4, kUnlimited})) {
+    for (const i64 edge : {-kMaxDiagonal, i64{-13}, i64{-2}, i64{0}, i64{5}, i64{1} << 32}) {
+      BandMask mask = c.mask();
+      mask.limit_right(edge);
+      const auto count_visible = [&](int query, Interval keys) {
+        return c.count_visible({query, query + 1},
+                               {keys.begin, static_cast<int>(clamped<i64>(query + edge + 1, 0, keys.end))});
+      };
+      for (int query = 0; query < c.queries; ++query) {
+        ASSERT_TRUE(is_exact(mask.key_tiles({query, query + 1}, 4), ceil_div(c.keys, 4), 4,
+                             [&](int tile) { return count_visible(query, tile_at(tile, 4)); }))
+            << c << ", edge " << edge;
+        for (int key = 0; key < c.keys; ++key) {
+          const bool expected = c.sees(query, key) && key <= query + edge;
+          ASSERT_EQ(mask.visible(query, key), expected) << c << ", edge " << edge;
+          ASSERT_EQ(mask.queries_of(key).contains(query), expected) << c << ", edge " << edge;
+        }
+      }
+    }
+  }
+}
+
 TEST(BandMask, TheLongestSequencesDoNotOverflow) {
   const std::vector<int> positions{0, 1, kMaxRows / 2, kMaxRows - 2, kMaxRows - 1};
   for (const Case& c :

@@ -41,6 +41,18 @@ TEST(IndexArray, ReadsBothWidthsWithAnyStride) {
   EXPECT_EQ((IndexArray{.data = wide.data(), .stride = 2, .is_int64 = true}[1]), Limits::min());
 }
 
+TEST(Layout, LongestCutsASequenceAndLeavesTheRestAsPadding) {
+  const Indices boundaries{0, 7, 10, 20};
+  const Indices lengths{5, 3, 9};
+  for (const IndexArray& given_lengths : {IndexArray{}, view(lengths)}) {
+    const Layout layout{.boundaries = view(boundaries), .lengths = given_lengths, .rows = 20, .longest = 4};
+    EXPECT_EQ(start_and_length(layout.span(0)), std::pair(0, 4));
+    EXPECT_EQ(start_and_length(layout.span(1)), std::pair(7, 3));
+    EXPECT_EQ(start_and_length(layout.span(2)), std::pair(10, 4));
+    EXPECT_EQ(count_owners(layout, {0, 3}, 3), std::vector(20, 1));
+  }
+}
+
 TEST(Layout, StartsAddToBoundariesAndLengthsReplaceTheEnd) {
   const Indices boundaries{2, 8, 15};
   const Indices starts{1, 3};
