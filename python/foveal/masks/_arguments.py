@@ -1,6 +1,17 @@
 """Checks and conversions of the mask builders' arguments."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
+
+Device = torch.device | str | int
+Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
+Window = tuple[int | None, int | None]
+
+# The end of an interval that takes in all later queries, however many there are.
+NO_END = 2**31 - 1
 
 
 def check_count(name: str, value: object, *, least: int = 0) -> None:
@@ -8,3 +19,98 @@ def check_count(name: str, value: object, *, least: int = 0) -> None:
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
+def check_causal(causal: object) -> None:
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be True or False, not {causal!r}")
+
+
+def require(holds: Tensor, message: str, values: Tensor) -> None:
+    """Refuses `values` unless `holds`, of the same shape, is all true. Never waits for a device."""
+    if not holds.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        row, index = (~holds).nonzero()[0].tolist()
+        place = f"index {index} of row {row}" if len(holds) > 1 else f"index {index}"
+        raise ValueError(f"{message}; found {int(values.expand_as(holds)[row, index])} at {place}")
+
+
+def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
+    """With `ragged`, zeros fill out the shorter rows of a list of lists."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, (list, tuple, range)):
+        raise TypeError(f"{name} must be a tensor or a list, not {type(value).__name__}")
+    rows: Sequence[Any] = value
+    if len(rows) > 0 and all(isinstance(row, (list, tuple, range)) for row in rows):
+        sizes = [len(row) for row in rows]
+        if not ragged and min(sizes) != max(sizes):
+            raise ValueError(
+                f"the rows of {name} must be equally long, not {min(sizes)} to {max(sizes)} long"
+            )
+        rows = [[*row, *[0] * (max(sizes) - len(row))] for row in rows]
+    try:
+        tensor = torch.tensor(rows, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a list of numbers, or a list of such lists ({error})") from None
+    return tensor if tensor.numel() > 0 else tensor.long()
+
+
+def as_rows(name: str, value: object, *, ragged: bool = False) -> Tensor:
+    """Integers of shape [n] or [batch, n], as int64 [batch or 1, n]."""
+    tensor = as_tensor(name, value, ragged=ragged)
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
+    if tensor.ndim not in (1, 2):
+        raise ValueError(f"{name} must be [n] or [batch, n], not {list(tensor.shape)}")
+    return (tensor if tensor.ndim == 2 else tensor[None]).long()
+
+
+def as_counts(name: str, value: object) -> Tensor:
+    """Like `as_rows`, for lengths."""
+    counts = as_rows(name, value, ragged=True)
+    require(counts >= 0, f"{name} must not be negative", counts)
+    return counts.clamp(max=NO_END)
+
+
+def per_sequence(name: str, value: object, like: Tensor) -> Tensor | int:
+    """A count for all sequences or for each, made to broadcast with `like`, which is [batch or 1, tokens]."""
+    if not isinstance(value, (Tensor, list, tuple, range)):
+        check_count(name, value)
+        return min(value, NO_END)  # type: ignore[call-overload]
+    tensor = as_tensor(name, value)
+    if tensor.ndim > 1:
+        raise ValueError(f"{name} must be an int or [batch], not {list(tensor.shape)}")
+    counts = as_counts(name, tensor.reshape(-1)).T
+    check_batch(name, counts, like)
+    return move(counts, like.device)
+
+
+def check_batch(name: str, rows: Tensor, document_ids: Tensor) -> None:
+    if len(rows) != 1 and len(document_ids) != 1 and len(rows) != len(document_ids):
+        raise ValueError(
+            f"{name} has batch size {len(rows)} and document_ids {len(document_ids)}; they must match or be 1"
+        )
+
+
+def window_sides(window: object) -> tuple[int, int]:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be (left, right), each an int or None for no limit, not {window!r}")
+    left, right = (NO_END if side is None else side for side in window)
+    check_count("window's left side", left)
+    check_count("window's right side", right)
+    return min(left, NO_END), min(right, NO_END)
+
+
+def choose_device(device: Device | None, *arguments: object) -> torch.device:
+    """`device` if given; else that of the tensors among `arguments`, where any other outranks the CPU."""
+    if device is not None:
+        return torch.device(device)
+    devices = [argument.device for argument in arguments if isinstance(argument, Tensor)]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    # A copy to the host has to be waited for; one from it does not.
+    return tensor.to(device, non_blocking=tensor.is_cpu)

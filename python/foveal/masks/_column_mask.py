@@ -8,12 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from foveal.masks._arguments import check_count
+from foveal.masks._arguments import Device, check_causal, check_count
 
 Align = Literal["top_left", "bottom_right"]
-
-# The end of an interval that takes in all later queries, however many there are.
-NO_END = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +35,11 @@ class ColumnMask:
             raise TypeError(f"hidden must be an int32 tensor, not {self.hidden.dtype}")
         if self.hidden.ndim != 4 or self.hidden.shape[3] != 4:
             raise ValueError(f"hidden must be [batch, heads, keys, 4], not {list(self.hidden.shape)}")
-        if not isinstance(self.causal, bool):
-            raise TypeError(f"causal must be True or False, not {self.causal!r}")
+        check_causal(self.causal)
         if self.align not in ("top_left", "bottom_right"):
             raise ValueError(f"align must be 'top_left' or 'bottom_right', not {self.align!r}")
 
-    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "ColumnMask":
+    def to(self, device: Device, *, non_blocking: bool = False) -> "ColumnMask":
         """The same mask on `device`."""
         return ColumnMask(self.hidden.to(device=device, non_blocking=non_blocking), self.causal, self.align)
 

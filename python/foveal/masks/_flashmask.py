@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveal.masks._column_mask import NO_END, Align, ColumnMask
+from foveal.masks._arguments import NO_END, check_causal
+from foveal.masks._column_mask import Align, ColumnMask
 
 
 def from_flashmask(indices: Tensor, *, causal: bool, align: Align = "top_left") -> ColumnMask:
@@ -18,6 +19,7 @@ def from_flashmask(indices: Tensor, *, causal: bool, align: Align = "top_left") 
 
     With int32 and n = 4, the mask holds `indices` itself and not a copy.
     """
+    check_causal(causal)
     if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
         found = indices.dtype if isinstance(indices, Tensor) else type(indices).__name__
         raise TypeError(f"indices must be an int32 or int64 tensor, not {found}")
