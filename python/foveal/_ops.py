@@ -44,6 +44,8 @@ _OPTION_TYPES = {
     "backend": "str",
 }
 
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
+
 
 def _flatten(options: Options) -> list[Any]:
     flat = dict(options)
@@ -89,15 +91,13 @@ def attention_backward(
     grad_lse: Tensor | None,
     wanted: Sequence[bool],
     options: Options,
-) -> list[Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     """The gradients of q, k, v and the learnable options, with None for an option that is not `wanted`.
 
     `saved` is q, k, v, out and stats.
     """
     _refuse_tangents(grad_out, grad_lse)
-    operator = torch.ops.foveal.attention_backward.default
-    grads = iter(operator(*saved, grad_out, grad_lse, wanted, *_flatten(options)))
-    return [next(grads) if is_wanted else None for is_wanted in (True, True, True, *wanted)]
+    return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *_flatten(options))
 
 
 def _refuse_tangents(*tensors: Tensor | None) -> None:
@@ -109,19 +109,17 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
 
 def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> None:
     """`saved` is q, k, v, out and stats. Option tensors join them, so autograd notices a later write."""
-    ctx.set_materialize_grads(False)
     options = _calls.with_determinism(options)
-    kept: Options = {}
-    names: list[str] = []
-    for name, value in options.items():
-        if value is None:
-            continue
-        if issubclass(type(value), Tensor):
-            names.append(name)
-            saved += (value,)
-        else:
-            kept[name] = tuple(value) if type(value) is list else value
-    ctx.state = kept, names
+    names: tuple[str, ...] = ()
+    if not _IMMUTABLE.issuperset(map(type, options.values())):
+        tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
+        names, saved = tuple(tensors), (*saved, *tensors.values())
+        options = {
+            name: tuple(value) if type(value) is list else value
+            for name, value in options.items()
+            if name not in tensors
+        }
+    ctx.state = options, names
     ctx.save_for_backward(*saved)
 
 
@@ -164,22 +162,22 @@ def _backward(
     grad_lse: Tensor | None,
     wanted: Sequence[bool],
     *flat: Any,
-) -> list[Tensor]:
+) -> tuple[Tensor | None, ...]:
     options = _calls.with_determinism(_unflatten(flat))
     grads = *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(options, wanted)
     _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads), options)
-    return [grad for grad in grads if grad is not None]
+    return grads
 
 
-def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> list[Tensor]:
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     _out, _stats, _grad_out, _grad_lse, wanted, *flat = others
-    grads = *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(_unflatten(flat), wanted)
-    return [grad for grad in grads if grad is not None]
+    return *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(_unflatten(flat), wanted)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, _, *flat = inputs
     out, _, stats = output
+    ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(stats)
     save_for_backward(ctx, (q, k, v, out, stats), _unflatten(flat))
 
@@ -191,7 +189,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _
     return *grads[:3], None, *grads[3:], *[None] * (len(_OPTION_TYPES) - len(wanted))
 
 
-def _refuse_second_derivative(ctx: Any, grads: list[Tensor]) -> NoReturn:
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
     raise NotImplementedError(
         "foveal.attention has no double backward: its gradients cannot be differentiated again"
     )
@@ -221,7 +219,7 @@ _define(
     "foveal::attention_backward",
     "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, "
     "bool[3] wanted",
-    "Tensor[]",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,
     _refuse_second_derivative,
