@@ -89,15 +89,18 @@ def attention(
     autocast = torch._C._is_any_autocast_enabled()
     if autocast:
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    options: _calls.Options = {
-        "scale": scale,
-        "causal": causal,
-        "window": window,
-        "align": align,
-        "deterministic": deterministic,
-        "backend": chosen_backend(q),
-    }
-    # Every later step walks the options, so a group that is not used is left out.
+    # Every later step walks the options, so those at their defaults are left out.
+    options: _calls.Options = {"causal": causal}
+    if scale is not None:
+        options["scale"] = scale
+    if window is not None:
+        options["window"] = window
+    if type(align) is not str or align != "bottom_right":
+        options["align"] = align
+    if deterministic is not None:
+        options["deterministic"] = deterministic
+    if (backend := chosen_backend(q)) is not None:
+        options["backend"] = backend
     if not (
         cu_seqlens_q is None
         and cu_seqlens_k is None
@@ -125,7 +128,7 @@ def attention(
         and bias is None
         and sinks is None
         and rng_state is None
-        and isinstance(dropout_p, float)
+        and type(dropout_p) is float
         and dropout_p == 0
     ):
         _calls.check_tensor(q, "q")

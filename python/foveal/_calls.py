@@ -68,16 +68,21 @@ def new_results(
 ) -> tuple[Tensor, Any, Any]:
     """Uninitialised out (unless it is given), lse and stats, with None for those that are not wanted."""
     try:
-        *batch, rows, heads, _ = q.shape
-        value_size = v.shape[-1]
-    except (AttributeError, IndexError, RuntimeError, ValueError):
+        shape, value_size = q.shape, v.shape[-1]
+        rows, heads = shape[-3], shape[-2]
+    except (AttributeError, IndexError, RuntimeError):
         check_input(q, "q")
         check_input(v, "v")
         raise
-    # PyTorch parses separate sizes much faster than a tuple of them.
-    if out is None and out_dtype is None:
-        out = q.new_empty(*batch, rows, heads, value_size)
-    elif out is None:
+    # Slicing and splicing shapes costs as much as allocating, so the usual call does neither.
+    if len(shape) == 4 and out is None and out_dtype is None:
+        return (
+            q.new_empty(shape[0], rows, heads, value_size),
+            q.new_empty(shape[0], heads, rows, dtype=torch.float32) if with_lse else None,
+            q.new_empty(shape[0], heads, rows, 2, dtype=torch.float32) if with_stats else None,
+        )
+    batch = shape[:-3]
+    if out is None:
         check_result_dtype(out_dtype, "out_dtype", q)
         out = q.new_empty(*batch, rows, heads, value_size, dtype=out_dtype)
     lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if with_lse else None

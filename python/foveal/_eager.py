@@ -10,14 +10,24 @@ from foveal import _calls, _native, _ops
 from foveal._calls import Options
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_included_keys = torch._C._dispatch_tls_local_include_set
-_KeySet, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey
-# Dispatch modes, tracers and torch.func transforms each add a key of their own to these.
-_UNUSUAL_KEYS = ~(_KeySet(_Key.BackendSelect) | _KeySet(_Key.ADInplaceOrView)).raw_repr()
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+_transforms_active = torch._C._are_functorch_transforms_active
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+# Set while `is_grads_batched` maps a backward.
+_BATCHED_GRADS = torch._C._dispatch_key_parse("VmapMode")
 
 
 def _nothing_intercepts() -> bool:
-    return not _included_keys().raw_repr() & _UNUSUAL_KEYS and forward_ad._current_level < 0
+    # These five together cost less than fetching the thread's set of dispatch keys.
+    return not (
+        _dispatch_modes()
+        or _is_tracing()
+        or _transforms_active()
+        or _is_included(_PRE_DISPATCH)
+        or forward_ad._current_level >= 0
+    )
 
 
 def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -58,7 +68,10 @@ class FovealAttention(torch.autograd.Function):
         out, lse, stats = _calls.new_results(q, v, out_dtype, return_lse, True)
         _calls.run(_native.forward, (q, k, v, out, lse, stats), options)
         _ops.save_for_backward(ctx, (q, k, v, out, stats), options)
-        return out if lse is None else (out, lse)
+        if lse is None:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
 
     @staticmethod
     def backward(
@@ -68,7 +81,7 @@ class FovealAttention(torch.autograd.Function):
         plain = type(grad_out) is Tensor and (grad_lse is None or type(grad_lse) is Tensor)
         wanted = ctx.needs_input_grad[4:]
         # Under create_graph the operator leaves a node behind that refuses a second derivative.
-        if not plain or torch.is_grad_enabled() or not _nothing_intercepts():
+        if not plain or torch.is_grad_enabled() or not _nothing_intercepts() or _is_included(_BATCHED_GRADS):
             return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
         q, k, v, out, stats = saved
         option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)
