@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from foveal._bench import command, contenders, timing
+from foveal import masks
+from foveal._bench import command, contenders, precompile, timing
 from foveal._bench.case import PHASES, Row
 from foveal._bench.cases import CASES, dense, select
 from foveal._bench.check import Reference, WrongResultError
 from foveal._bench.contenders import CONTENDERS, bind
 from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
+from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
 from foveal._bench.throughput import Throughput
 from foveal._bench.workload import ragged_lengths
 from foveal._cli import main
@@ -25,7 +28,22 @@ WORKLOADS = {
     "wide-window": replace(CAUSAL, window=100),
     "packed": replace(CAUSAL, lengths=(5, 40, 17), packed=True),
     "packed-full": replace(CAUSAL, lengths=(5, 40, 17), packed=True, causal=False),
+    "dropout": replace(CAUSAL, dropout=0.1),
+    "packed-dropout": replace(CAUSAL, lengths=(5, 40, 17), packed=True, dropout=0.1),
+    "alibi": replace(CAUSAL, alibi=True),
+    "bias": replace(CAUSAL, causal=False, bias=True),
 }
+DOCUMENTS = (10, 38)
+DOCUMENT_IDS = masks.ids_from_lengths(DOCUMENTS)
+PATTERNS = {
+    CausalDocuments(DOCUMENTS): masks.documents(lengths=DOCUMENTS, causal=True),
+    SharedQuestions(DOCUMENTS): masks.shared_prompt(
+        masks.ids_from_lengths([4, 2, 2, 2, 15, 7, 8, 8]) % 4, document_ids=DOCUMENT_IDS
+    ),
+    PrefixDocuments(DOCUMENTS): masks.prefix_lm(prefix_lengths=[4, 15], document_ids=DOCUMENT_IDS),
+    SinkWindow(sinks=3, window=7): masks.sink_window(48, sink_tokens=3, window=(6, 0)),
+}
+MASKED = {type(pattern).__name__: replace(CAUSAL, causal=False, mask=pattern) for pattern in PATTERNS}
 
 
 @pytest.fixture
@@ -59,10 +77,31 @@ def test_flops_count_the_visible_pairs(name):
         for query in range(length)
         for key in range(length)
     )
-    if name in ("causal", "deterministic"):
+    if name in ("causal", "deterministic", "dropout", "alibi"):
         pairs -= sum(workload.lengths) / 2  # dense causal counts half the diagonal
     assert workload.flops("fwd") == 4 * 16 * 4 * pairs
     assert workload.flops("bwd") == 10 * 16 * 4 * pairs
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_mask_case_computes_and_counts_the_mask_that_it_names(name):
+    workload = MASKED[name]
+    expected = PATTERNS[workload.mask].to_dense()
+    assert torch.equal(workload.options()["column_mask"].to_dense(), expected)
+    assert workload.flops("fwd") == 4 * 16 * 4 * 2 * expected.sum()
+
+
+def test_a_mask_is_converted_in_every_timed_call(monkeypatch):
+    conversions, workload = [], MASKED["SinkWindow"]
+
+    def counted(indices, *, causal):
+        conversions.append(causal)
+        return masks.from_flashmask(indices, causal=causal)
+
+    monkeypatch.setattr(contenders, "from_flashmask", counted)
+    call = bind(CONTENDERS["foveal"](workload), workload.inputs(), "fwd")
+    call(), call()
+    assert conversions == [True, True]
 
 
 @pytest.mark.parametrize("mean", [256, 2048])
@@ -112,10 +151,10 @@ def test_contenders_take_turns_and_get_their_median(no_pauses):
     assert "".join(order) == ("a" * 6 + "b" * 6) * 3
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", WORKLOADS | MASKED)
 def test_foveal_passes_the_check_on_every_kind_of_workload(name, monkeypatch, no_pauses):
     monkeypatch.setattr("foveal._bench.check.ROWS_AT_A_TIME", 20)
-    rows = list(Throughput(WORKLOADS[name]).measure(name, PHASES, []))
+    rows = list(Throughput((WORKLOADS | MASKED)[name]).measure(name, PHASES, []))
     assert [(row.phase, row.failures, list(row.values)) for row in rows] == [
         ("fwd", {}, ["foveal"]),
         ("bwd", {}, ["foveal"]),
@@ -145,6 +184,46 @@ def test_the_check_covers_each_gradient_and_finds_nan_outside_its_samples(which,
     grads[which][1, 0, 0, 0] = torch.nan
     with pytest.raises(WrongResultError, match=f"{name} is not finite"):
         reference.check("bwd", grads)
+
+
+@pytest.mark.parametrize("name", ["dropout", "alibi", "bias", *MASKED])
+def test_the_check_notices_an_option_that_is_ignored(name, monkeypatch, no_pauses):
+    plain = {"dropout": 0.0, "alibi": False, "bias": False, "mask": None}
+    monkeypatch.setitem(CONTENDERS, "foveal", lambda workload: contenders._foveal(replace(workload, **plain)))
+    rows = Throughput((WORKLOADS | MASKED)[name]).measure(name, PHASES, [])
+    assert [row.error.partition(":")[0] for row in rows] == ["WrongResultError"] * 2
+
+
+def test_the_check_notices_dropout_that_does_not_rescale(monkeypatch, no_pauses):
+    attend = contenders._foveal(WORKLOADS["dropout"])
+    monkeypatch.setitem(CONTENDERS, "foveal", lambda _: lambda q, k, v: 0.9 * attend(q, k, v))
+    [row] = Throughput(WORKLOADS["dropout"]).measure("dropout", ["fwd"], [])
+    assert "kept probabilities are scaled by 1.00" in row.error
+
+
+def attention_with_torch_dropout(*, remembers_its_mask):
+    def attend(q, k, v):
+        def run(q, k, v):
+            heads_first = (x.transpose(1, 2) for x in (q, k, v))
+            sdpa = torch.nn.functional.scaled_dot_product_attention
+            return sdpa(*heads_first, dropout_p=0.1, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+        return checkpoint(run, q, k, v, use_reentrant=False, preserve_rng_state=remembers_its_mask)
+
+    return lambda _: attend
+
+
+@pytest.mark.parametrize(("remembers", "failed"), [(True, []), (False, ["bwd"])])
+def test_any_dropout_generator_passes_if_both_passes_use_one_mask(remembers, failed, monkeypatch, no_pauses):
+    monkeypatch.setitem(CONTENDERS, "foveal", attention_with_torch_dropout(remembers_its_mask=remembers))
+    rows = Throughput(WORKLOADS["dropout"]).measure("dropout", PHASES, [])
+    assert [row.phase for row in rows if row.error] == failed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["feature/dropout0.1-causal", "feature/dense-bias", "mask/sink-window"])
+def test_precompiling_takes_a_case_with_tensor_options(name):
+    assert precompile.compile_pass(CASES[name].workload, "fwd")
 
 
 def test_the_ratio_is_to_cudnn_or_else_to_the_best_peer():
@@ -225,10 +304,12 @@ def test_first_calls_are_timed_in_other_processes():
         (Throughput, {"window": 100}, ["flash"]),
         (Throughput, {"lengths": (30, 300), "packed": True}, ["flash"]),
         (Throughput, {"deterministic": True}, ["flash"]),
+        (Throughput, {"dropout": 0.1}, ["cudnn", "flash", "efficient"]),
+        (Throughput, {"causal": False, "bias": True}, ["cudnn", "efficient"]),
         (PeakMemory, {}, ["flash"]),
         (lambda workload: WarmCall(workload, requires_grad=True), {}, ["sdpa"]),
     ],
-    ids=["dense", "window", "packed", "deterministic", "memory", "host"],
+    ids=["dense", "window", "packed", "deterministic", "dropout", "bias", "memory", "host"],
 )
 def test_gpu_cases_run_beside_their_peers(kind, changes, peers, no_pauses):
     rows = list(

@@ -12,6 +12,8 @@ RESULTS = {"fwd": ("out",), "bwd": ("dq", "dk", "dv")}
 # Of the error's norm over the result's. Rounding alone gives about 3e-3 in bf16 and 1e-6 in fp32.
 TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 ROWS_AT_A_TIME = 4096
+# Some kernels round the probability to 8 bits, and some of those scale by the rounded one.
+DROPOUT_RESOLUTION = 1 / 256
 
 Sample = tuple[int, int]  # a sequence and a key head
 
@@ -27,15 +29,15 @@ def samples(workload: Workload) -> list[Sample]:
 
 
 class Reference:
-    """With dropout, `kept` holds each sample's keep mask, [query heads, queries, keys]."""
+    """With dropout, `dropped_out` has a contender's probabilities after it: [query heads, queries, keys]."""
 
     def __init__(
-        self, workload: Workload, inputs: Inputs, kept: Mapping[Sample, Tensor] | None = None
+        self, workload: Workload, inputs: Inputs, dropped_out: Mapping[Sample, Tensor] | None = None
     ) -> None:
         self._workload = workload
         self._sees, self._add_terms = workload.visibility(), workload.score_terms()
         self._expected = {
-            sample: self._plain_attention(inputs, sample, kept[sample] if kept else None)
+            sample: self._plain_attention(inputs, sample, dropped_out[sample] if dropped_out else None)
             for sample in samples(workload)
         }
 
@@ -54,7 +56,9 @@ class Reference:
                         f"norm; the limit is {tolerance:.0e}"
                     )
 
-    def _plain_attention(self, inputs: Inputs, sample: Sample, kept: Tensor | None) -> dict[str, Tensor]:
+    def _plain_attention(
+        self, inputs: Inputs, sample: Sample, dropped_out: Tensor | None
+    ) -> dict[str, Tensor]:
         workload = self._workload
         q, k, v, grad_out = (workload.cut(x, *sample).float() for x in inputs)
         out, dq, dk, dv = (torch.zeros_like(x) for x in (q, q, k, v))
@@ -67,7 +71,7 @@ class Reference:
                 scale * q[head, rows] @ k[0].T, heads[head], positions[rows, None], positions
             )
             weights = scores.where(self._sees(positions[rows, None], positions), -torch.inf).softmax(-1)
-            used = weights if kept is None else weights * kept[head, rows] / (1 - workload.dropout)
+            used = weights if dropped_out is None else self._drop_like(dropped_out[head, rows], weights)
             out[head, rows] = used @ v[0]
             row_dot = (grad_out[head, rows] * out[head, rows]).sum(-1, keepdim=True)
             grad_scores = used * (grad_out[head, rows] @ v[0].T) - weights * row_dot
@@ -75,3 +79,13 @@ class Reference:
             dk[0] += scale * (grad_scores.T @ q[head, rows])
             dv[0] += used.T @ grad_out[head, rows]
         return {"out": out, "dq": dq, "dk": dk, "dv": dv}
+
+    def _drop_like(self, dropped_out: Tensor, weights: Tensor) -> Tensor:
+        """`weights` under the mask and the gain that `dropped_out` shows."""
+        kept = weights * (dropped_out != 0)
+        gain, probability = float(dropped_out.float().sum() / kept.sum()), self._workload.dropout
+        if not abs(gain * (1 - probability) - 1) <= DROPOUT_RESOLUTION * gain:
+            raise WrongResultError(
+                f"kept probabilities are scaled by {gain:.4f}, not 1 / (1 - {probability})"
+            )
+        return gain * kept

@@ -30,7 +30,7 @@ def _decline(workload: Workload, peer: str, **features: str) -> None:
 
 
 def _foveal(workload: Workload) -> Attend:
-    attend = functools.partial(foveal.attention, **workload.options())
+    attend: Callable[..., Tensor] = functools.partial(foveal.attention, **workload.options())
     if workload.mask is None:
         return attend
     # A training step has a new mask, so converting it is part of the call.

@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from foveal._bench.check import Sample, WrongResultError, samples
+from foveal._bench.check import DROPOUT_RESOLUTION, Sample, WrongResultError, samples
 from foveal._bench.contenders import Attend
 from foveal._bench.workload import Inputs, Workload
 
 SEED = 0
-# Some kernels compare 8 random bits with the probability.
-RATE_RESOLUTION = 1 / 256
 
 
-def read_keep_masks(workload: Workload, inputs: Inputs, attend: Attend, phase: str) -> dict[Sample, Tensor]:
-    """The masks that `attend` uses after `torch.manual_seed(SEED)`.
+def read_probabilities(
+    workload: Workload, inputs: Inputs, attend: Attend, phase: str
+) -> dict[Sample, Tensor]:
+    """The probabilities after dropout that `attend` uses under `torch.manual_seed(SEED)`.
 
-    Where V is a slice of the identity matrix, the output is that slice of the probabilities after dropout.
+    Where V is a slice of the identity matrix, the output is that slice of them.
     """
     q, k = (x.detach().requires_grad_(phase == "bwd") for x in (inputs.q, inputs.k))
     positions = torch.cat([torch.arange(length, device=q.device) for length in workload.lengths])
@@ -28,13 +28,13 @@ def read_keep_masks(workload: Workload, inputs: Inputs, attend: Attend, phase: s
         torch.manual_seed(SEED)
         out = attend(q, k, torch.empty_like(inputs.v).copy_(identity))
         for sample, found in slices.items():
-            found.append(workload.cut(out, *sample) != 0)
-    masks = {
+            found.append(workload.cut(out, *sample).clone())
+    whole = {
         sample: torch.cat(found, -1)[..., : workload.lengths[sample[0]]] for sample, found in slices.items()
     }
-    for kept in masks.values():
-        _check_rate(workload, kept)
-    return masks
+    for probabilities in whole.values():
+        _check_rate(workload, probabilities != 0)
+    return whole
 
 
 def _check_rate(workload: Workload, kept: Tensor) -> None:
@@ -42,5 +42,5 @@ def _check_rate(workload: Workload, kept: Tensor) -> None:
     visible = workload.visibility()(positions[:, None], positions).expand_as(kept)
     pairs, expected = int(visible.sum()), workload.dropout
     rate = int((visible & ~kept).sum()) / pairs
-    if abs(rate - expected) > RATE_RESOLUTION + 5 * math.sqrt(expected * (1 - expected) / pairs):
+    if abs(rate - expected) > DROPOUT_RESOLUTION + 5 * math.sqrt(expected * (1 - expected) / pairs):
         raise WrongResultError(f"{rate:.4f} of the probabilities are dropped, not {expected}")

@@ -24,7 +24,11 @@ def precompile(workloads: Iterable[Workload], phases: Sequence[str]) -> None:
 
 def _compile(workloads: Iterable[Workload], phase: str) -> None:
     for workload in workloads:
-        q, kv = (
-            torch.empty(workload.shape(n), dtype=workload.dtype) for n in (workload.heads, workload.kv_heads)
-        )
-        _explicit.compile_kernels(q, kv, kv, backward=phase == "bwd", **workload.planning_options())
+        compile_pass(workload, phase)
+
+
+def compile_pass(workload: Workload, phase: str) -> list[_explicit.Kernel]:
+    q, kv = (
+        torch.empty(workload.shape(n), dtype=workload.dtype) for n in (workload.heads, workload.kv_heads)
+    )
+    return _explicit.compile_kernels(q, kv, kv, backward=phase == "bwd", **workload.planning_options())

@@ -9,7 +9,7 @@ import torch
 from foveal._bench.case import Row
 from foveal._bench.check import Reference
 from foveal._bench.contenders import CONTENDERS, bind, contenders_on
-from foveal._bench.dropout import SEED, read_keep_masks
+from foveal._bench.dropout import SEED, read_probabilities
 from foveal._bench.timing import device_seconds, time_interleaved, wall_seconds
 from foveal._bench.workload import Workload
 
@@ -32,7 +32,7 @@ class Throughput:
                     with row.attempt(contender):
                         attend = CONTENDERS[contender](workload)
                         reference = shared_reference or Reference(
-                            workload, inputs, read_keep_masks(workload, inputs, attend, phase)
+                            workload, inputs, read_probabilities(workload, inputs, attend, phase)
                         )
                         torch.manual_seed(SEED)
                         call = bind(attend, inputs, phase)
