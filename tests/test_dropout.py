@@ -201,7 +201,8 @@ def test_the_defined_mask_is_unbiased_and_uncorrelated():
         keep = dropout.keep_mask((2, 4, 256, 256), probability, RNG_STATE, "cpu").double()
         share = 1 / dropout.gain_for(probability)
         centred = (keep - share) / (share * (1 - share)) ** 0.5
-        later = dropout.keep_mask(keep.shape, probability, (RNG_STATE[0], RNG_STATE[1] + 1), "cpu") - share
+        later = dropout.keep_mask(keep.shape, probability, (RNG_STATE[0], RNG_STATE[1] + 1), "cpu")
+        later = later.double() - share
         neighbours = [centred.roll(step, axis) for axis in (2, 3) for step in (1, 8, 16)]
         neighbours += [centred.roll(1, 0), centred.roll(1, 1), later / later.std(), torch.ones(())]
         for neighbour in neighbours:

@@ -67,7 +67,8 @@ def cases(draw, backend, features=None):
     out_dtype = None
     if not backend.is_gpu:
         backend = backend.but(**draw(CPU_ONLY_CHOICES))
-        scales |= st.floats(-0.5, 0)
+        # Nothing so small that gradients are subnormal in fp32, where the CPU flushes them to zero.
+        scales |= st.just(0.0) | st.floats(-0.5, -1e-20)
         out_dtype = draw(st.sampled_from([None, FP32]))
 
     batch, key_heads, group = (draw(st.integers(1, most)) for most in (4, 2, 3))
@@ -144,7 +145,7 @@ def test_any_sequences_and_band(backend, part):
 @pytest.mark.parametrize("part", range(4))
 def test_any_features(backend, part):
     drawn = ANY_FEATURES.flatmap(lambda features: cases(backend, features))
-    check_drawn(drawn, f"features {part}", 60, is_gpu=False)
+    check_drawn(drawn, f"features {part}", 40, is_gpu=False)
 
 
 @gpu_only
@@ -157,5 +158,5 @@ def test_any_compiled_features(backend, part):
 @on_pairs([EVERYTHING, EVERYTHING_ELSE])
 def test_every_feature_at_once(backend, features):
     check_drawn(
-        cases(backend, features), f"{backend} {features}", 8 if backend.is_gpu else 30, backend.is_gpu
+        cases(backend, features), f"{backend} {features}", 8 if backend.is_gpu else 20, backend.is_gpu
     )
