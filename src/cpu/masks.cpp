@@ -89,6 +89,7 @@ void MaskSummary::sum_up_dense(const core::InputGrid& mask, int threads) {
 HeadMask::HeadMask(const core::Problem& problem, const MaskSummary& summary, const rules::Sequence& sequence,
                    int head)
     : band_(problem.column_mask.band(problem.band, problem.sequences.origin, sequence)),
+      key_count_(sequence.keys.length),
       cell_strides_(summary.cell_strides_) {
   if (!summary.bounds_.empty()) {
     const rules::ColumnMask& mask = problem.column_mask;

@@ -63,7 +63,10 @@ class HeadMask {
   [[nodiscard]] TileClasses classify(Interval queries, const rules::TileRange& band_tiles, int tile) const {
     using enum rules::TileClass;
     if (!band_tiles.tiles.contains(tile)) return {};
-    return {.band = band_tiles.whole.contains(tile) ? whole : partial,
+    // Tiles are cut off where the sequence ends, so that edge needs no element test.
+    const bool inside_band = tile >= band_tiles.whole.begin &&
+                             keys_of_tile(tile, key_count_).end <= band_.keys_of(queries.begin).end;
+    return {.band = inside_band ? whole : partial,
             .columns = bounds_ == nullptr ? whole : bounds_[tile].classify(queries),
             .dense = cells_ == nullptr ? whole : classify_dense(queries, tile)};
   }
@@ -75,6 +78,7 @@ class HeadMask {
   [[nodiscard]] rules::TileClass classify_dense(Interval queries, int tile) const;
 
   rules::BandMask band_;
+  int key_count_;
   const rules::HiddenQueries* columns_ = nullptr;
   const rules::ColumnBounds* bounds_ = nullptr;
   const std::uint8_t* cells_ = nullptr;

@@ -114,6 +114,7 @@ std::vector<GroupPart> cut_into_parts(const core::Problem& problem, std::span<co
   };
 
   std::vector<GroupPart> wholes;
+  wholes.reserve(groups.size());
   double share = 0;
   for (const Group group : groups) {
     GroupPart whole{.group = group,
@@ -125,6 +126,7 @@ std::vector<GroupPart> cut_into_parts(const core::Problem& problem, std::span<co
 
   const int stride = heads_together ? group_size : 1;
   std::vector<GroupPart> parts;
+  parts.reserve(groups.size() + threads);
   double cost_so_far = 0;
   for (const GroupPart& whole : wholes) {
     const bool may_cut = whole.cost > share * kSmallGroupShare;

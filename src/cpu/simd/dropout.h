@@ -50,19 +50,18 @@ class TileDropout {
   static constexpr int kHalf = kSide / 2;
   static constexpr int kQueries = round_up(kPanelQueries, kSide);
   static constexpr int kKeySquares = kTileKeys / kSide;
-  static constexpr int kWords = kKeySquares * kQueries / 2;
 
   [[gnu::flatten]] void draw_words(const rules::Dropout rule) {
-    const auto query_of = [](int word) { return word / kHalf / kKeySquares * kSide + word % kHalf; };
-    const auto square_of = [](int word) { return word / kHalf % kKeySquares; };
-    // One flat loop, which the compiler vectorises.
-    std::array<u32, kWords> words;
-    for (int word = 0; word < kWords; ++word) {
-      words[word] = rule.word(first_query_ + query_of(word), first_key_ + square_of(word) * kSide);
-    }
-    for (int word = 0; word < kWords; word += kHalf) {
-      u32* const bits = &bits_[square_of(word)][query_of(word)];
-      for (int at = 0; at < kSide; ++at) bits[at] = words[word + at % kHalf] >> rules::Dropout::bit_of(at, 0);
+    for (int square = 0; square < kKeySquares; ++square) {
+      for (int top = 0; top < kQueries; top += kSide) {
+        // Unrolled so that it stays scalar. Vectorised, it would draw the digits that most thresholds skip.
+#pragma GCC unroll 8
+        for (int query = top; query < top + kHalf; ++query) {
+          const u32 word = rule.word(first_query_ + query, first_key_ + square * kSide);
+          bits_[square][query] = word;
+          bits_[square][query + kHalf] = word >> rules::Dropout::bit_of(kHalf, 0);
+        }
+      }
     }
   }
 

@@ -77,8 +77,8 @@ class Scores {
     update(tile, panel, keys, [=](Vector dots, int row, int lane) {
       const Lanes distance(static_cast<float>(corner + lane - row) + steps);
       Lanes slope(Vector{});
-      const Vector scores = rule.apply(Lanes(dots), distance, slope).vector;
-      if constexpr (kSoftcap) store(slopes.at(row, lane), slope.vector);
+      const Vector scores = rule.apply(Lanes(dots), distance, slope).vector();
+      if constexpr (kSoftcap) store(slopes.at(row, lane), slope.vector());
       return scores;
     });
   }

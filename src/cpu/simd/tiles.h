@@ -102,9 +102,11 @@ struct Panel {
 /// Replaces each vector of a panel's [key, query] tile with function(vector, row, first lane).
 template <class Function>
 [[gnu::always_inline]] inline void update(Matrix tile, const Panel& panel, Interval keys, Function function) {
-  for (int lane = 0, lanes = panel.lanes(); lane < lanes; lane += kLanes) {
-    for (int row = 0; row < keys.size(); ++row)
-      store(tile.at(row, lane), function(load(tile.at(row, lane)), row, lane));
+  const int lanes = panel.lanes();
+  for (int row = 0; row < keys.size(); ++row) {
+    for (int lane = 0; lane < kPanelQueries; lane += kLanes) {
+      if (lane < lanes) store(tile.at(row, lane), function(load(tile.at(row, lane)), row, lane));
+    }
   }
 }
 
