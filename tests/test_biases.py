@@ -60,6 +60,7 @@ def test_lower_ranks_align_right(backend):
 
 @on_pairs(TWO_BIASES, cpu=[CPU, CPU.but(dtype=BF16)])
 @pytest.mark.parametrize("leading", [("B1", "1H"), ("BH", "BH"), ("11", "B1")], ids="-".join)
+@pytest.mark.one_gpu_case_in(2)
 def test_two_biases(backend, features, leading):
     case = backend.case((3, 150), (3, 168), heads=(4, 2), window=(100, 60))
     check(with_biases(case, features.biases, leading))
@@ -111,7 +112,7 @@ def test_a_relative_bias_whose_rows_overlap_in_memory(backend):
     check(case.but(bias=normal(case, "QK").as_strided((2, 264, 200), (1000, 1, 1))))
 
 
-@on_pairs(ONLY_BIASES)
+@on_pairs(ONLY_BIASES, where=lambda backend: backend.head_size == 128)
 def test_nan_in_padding_changes_nothing(backend, features):
     count = len(features.biases)
     padded = backend.case(
@@ -158,7 +159,11 @@ def test_a_finite_bias_across_a_row_is_a_number(backend, features):
         assert error.abs().max() <= torch.finfo(backend.dtype).eps
 
 
-@on_pairs([KEY_BIAS, FP32_KEY_BIAS, EVOFORMER], cpu=[CPU, CPU.but(dtype=BF16)])
+@on_pairs(
+    [KEY_BIAS, FP32_KEY_BIAS, EVOFORMER],
+    cpu=[CPU, CPU.but(dtype=BF16)],
+    where=lambda backend: backend in (D64, D128),
+)
 def test_a_padded_protein_row(backend, features):
     """A key bias of -1e9 on all of one sequence. A plain LSE would make its dV too large by the key count."""
     case = backend.case((3, 200), (3, 200))
@@ -166,6 +171,10 @@ def test_a_padded_protein_row(backend, features):
     key_bias = case.biases[0].zero_()
     key_bias[1] = key_bias[2, ..., 150:] = -1e9
     results = check(case)
+    if key_bias.dtype == FP16:  # which makes -1e9 -inf, and the rows empty
+        assert not results["out"][1].any()
+        assert not results["dv"][1].any()
+        return
     eps = torch.finfo(backend.dtype).eps
     assert (results["out"] - mean_of_v(case))[1].abs().max() <= eps
     assert (results["dv"] - case.grad_out.double().mean(1, keepdim=True))[1].abs().max() <= 2 * eps

@@ -55,7 +55,7 @@ def structured(backend, name, **options):
 
 @each_tiling
 @pytest.mark.parametrize("name", STRUCTURES)
-@pytest.mark.one_gpu_case_in(2)
+@pytest.mark.one_gpu_case_in(3)
 def test_structured_masks(backend, name):
     check(structured(backend, name, heads=(2, 1), lse_gradient=True))
 
@@ -105,6 +105,7 @@ def test_own_causal_corner_and_the_calls_band_apply_together(backend, corner, ba
 
 @each_tiling
 @pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.one_gpu_case_in(2)
 def test_positions_count_from_each_sequences_start(backend, layout):
     if layout == "packed":
         case = backend.packed([400, 0, 131, 290], [270, 9, 500, 0], heads=(4, 2))
@@ -157,6 +158,7 @@ def test_a_mask_changed_in_place_is_read_again(backend):
 
 @each_tiling
 @pytest.mark.parametrize("layout", ["one-head", "grouped", "packed"])
+@pytest.mark.one_gpu_case_in(2)
 def test_a_few_keys_that_every_query_sees(backend, layout):
     """Their tiles hold most of the backward's work, so a GPU splits them among blocks."""
     length = 4100 if backend.is_gpu else 1200

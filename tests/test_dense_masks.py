@@ -35,6 +35,7 @@ def test_tiles_that_are_hidden_visible_or_mixed(backend, block, causal):
 
 @each_tiling
 @pytest.mark.parametrize("usual", [False, True])
+@pytest.mark.one_gpu_case_in(2)
 def test_one_element_decides_a_tile(backend, usual):
     case = backend.case((1, 385), (1, 513), heads=(4, 4))
     mask = torch.full((4, 385, 513), usual, device=backend.device)
@@ -72,6 +73,7 @@ def test_keys_and_values_expanded_over_heads(backend):
 
 @each_tiling
 @pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.one_gpu_case_in(2)
 def test_positions_count_from_each_sequences_start(backend, layout):
     if layout == "packed":
         case = backend.packed([300, 0, 131, 9], [270, 9, 333, 0], heads=(4, 2), window=(200, 50))

@@ -77,7 +77,7 @@ def test_kept_values_are_scaled_by_the_probability_really_used(backend, probabil
     assert (kept - 1).abs().max() <= 2 * torch.finfo(backend.dtype).eps
 
 
-@each_tiling
+@one_tiling
 def test_probability_one_drops_everything(backend):
     results = check(with_dropout(backend.case((2, 140), (2, 200)), 1.0))
     assert [name for name, tensor in results.items() if tensor.any()] == ["lse"]

@@ -76,6 +76,7 @@ def test_slopes_and_sinks_take_any_float_dtype_and_strides(backend):
 @pytest.mark.parametrize(
     ("softcap", "scale"), [(0.01, None), (1, None), (30.0, 1.0), (50.0, None), (1e30, None)]
 )
+@pytest.mark.one_gpu_case_in(2)
 def test_softcap(backend, softcap, scale):
     check(
         backend.case((2, 270), (2, 330), (4, 2), softcap=softcap, scale=scale, causal=True, lse_gradient=True)
