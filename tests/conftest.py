@@ -31,8 +31,8 @@ def pytest_report_header():
     return None if has_hopper() else "no Hopper GPU, so the tests marked gpu are skipped"
 
 
-def thinned(items):
-    """Applies one_gpu_case_in(n): keeps each nth diagonal of a test's grid of GPU cases."""
+def thinned_out(items):
+    """The items that one_gpu_case_in(n) drops. It keeps each nth diagonal of a test's grid of GPU cases."""
     grids = collections.defaultdict(list)
     for item in items:
         if item.get_closest_marker("gpu") and item.get_closest_marker("one_gpu_case_in"):
@@ -52,12 +52,14 @@ def thinned(items):
             if places[item] % step and covered.issuperset(values[item]):
                 dropped.add(item)
             covered.update(values[item])
-    return [item for item in items if item not in dropped]
+    return dropped
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    items[:] = thinned(items)
+def pytest_collection_modifyitems(config, items):
+    dropped = thinned_out(items)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
     skip_gpu_tests = not has_hopper()
     for item in items:
         if item.get_closest_marker("gpu"):

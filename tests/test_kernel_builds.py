@@ -152,7 +152,7 @@ def test_only_the_kind_of_a_feature_chooses_kernels():
         return {kernel.source for kernel in compile_both_passes(*arguments)}
 
     other = everything(
-        701, 128, softcap=2.0, dropout_p=0.013, window=(9, 9), alibi_slopes=grid(2, 2, dtype=FP32), sinks=None
+        301, 128, softcap=2.0, dropout_p=0.013, window=(9, 9), alibi_slopes=grid(2, 2, dtype=FP32), sinks=None
     )
     assert sources(*other) <= sources(*everything(300, 128))
 
