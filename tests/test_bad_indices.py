@@ -97,8 +97,15 @@ def test_unchecked_backward_through_shared_keys_gives_nan(backend, long):
     case = shared_keys(backend).lengthened() if long else shared_keys(backend)
     grads = tuple(torch.zeros_like(tensor) for tensor in case.inputs)
     results = both_passes(case, grads=grads)
-    assert results["dk"].isnan().all()
-    assert results["dv"].isnan().all()
+    for name in GRADIENTS:
+        assert results[name].isnan().all(), name
+
+
+@each_gpu_backward
+def test_unchecked_overlapping_queries_give_nan(backend):
+    case = backend.case((1024,), (3, 50), cu_seqlens_q=[0, 1024, 0, 1024])
+    for name, result in run(case).items():
+        assert result.isnan().all(), name
 
 
 @each_gpu_backward
@@ -159,5 +166,5 @@ def test_garbage_indices_touch_nothing_outside_the_tensors(backend, packed, dtyp
         out, *grads, workspace = (buffer.tensor for buffer in buffers.values())
         both_passes(case, out=out, grads=tuple(grads), workspace=workspace)
         assert [name for name, buffer in buffers.items() if not buffer.intact()] == [], case
-        assert out.isfinite().all(), case
+        assert out.isfinite().all() or ("q" in packed and out.isnan().all()), case
     check(backend.packed([140, 9], [70, 200]))

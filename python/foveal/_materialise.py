@@ -1,7 +1,6 @@
 """The probabilities and the dropout mask that the fused kernels never store. They take quadratic memory.
 
-Both are read out of the ordinary forward pass, with blocks of an identity matrix for values. So they agree
-with it on every back end, and on a GPU the probabilities have the precision of q's dtype.
+Both are read out of the ordinary passes, so they agree with them on every back end.
 """
 
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from torch import Tensor
 from foveal import _calls, _explicit
 from foveal._calls import Options
 
-# Keys read out by one pass. It is fixed, so that no length costs a compile.
+# Keys whose keep bits one pass reads out. It is fixed, so that no length costs a compile.
 _BLOCK = 128
 
 
@@ -26,22 +25,26 @@ def probabilities(q: Tensor, k: Tensor, **options: Any) -> Tensor:
     _calls.check_input(q, "q")
     _calls.check_input(k, "k")
     options = {name: value for name, value in options.items() if value is not None}
-    options.update(dropout_p=0.0, rng_state=None)
-    packed_queries, packed_keys = "cu_seqlens_q" in options, "cu_seqlens_k" in options
-    key_starts, key_lengths = _spans(options, "k")
-    keys = _longest(key_lengths, options.get("max_seqlen_k", 0)) if packed_keys else k.shape[-3]
+    batch = len(options["cu_seqlens_q"]) - 1 if "cu_seqlens_q" in options else len(q)
+    shape = (batch, q.shape[-2], _size(q, "q", options), _size(k, "k", options))
 
-    weights = _weights_by_slot(q, k, keys, options)
-    if packed_queries:
-        starts, lengths = _spans(options, "q")
-        position = torch.arange(_longest(lengths, options.get("max_seqlen_q", 0)), device=q.device)
-        padding_row = weights.new_zeros(1, *weights.shape[1:])
-        rows = torch.where(position < lengths[:, None], starts[:, None] + position, len(weights))
-        weights = torch.cat([weights, padding_row])[rows]
-    if packed_keys or "starts_k" in options:
-        slots = (key_starts[:, None] + torch.arange(keys, device=q.device)) % max(keys, 1)
-        weights = weights.gather(-1, slots.view(*weights.shape[:-3], 1, 1, keys).expand(weights.shape))
-    return weights.transpose(-2, -3).contiguous()
+    # They are the gradient of the LSE by a bias with an element for every score.
+    bias = options.get("bias", q.new_zeros(()))
+    first, *others = [bias] if isinstance(bias, Tensor) else bias
+    first = first[(None,) * (4 - first.dim())][..., : shape[2], : shape[3]].expand(shape)
+    options.update(bias=(first, *others), dropout_p=0.0, rng_state=None)
+    out, lse, stats = _explicit.forward(q, k, k, **options)
+    options.pop("out_dtype", None)
+    result = q.new_empty(shape, dtype=torch.float32)
+    _explicit.backward(
+        torch.zeros_like(out),
+        *(q, k, k, out),
+        stats=stats,
+        grad_lse=torch.ones_like(lse),
+        grad_bias=(result, None),
+        **options,
+    )
+    return result
 
 
 def keep_mask(
@@ -51,38 +54,21 @@ def keep_mask(
     if len(shape) != 4:
         raise ValueError(f"shape is {list(shape)}; it must be [B, Hq, Sq, Sk]")
     batch, heads, queries, keys = shape
-    # Equal scores, so that only dropout can make a weight 0.
+    # With equal scores and a block of the identity for values, only dropout can make an output 0.
     q = torch.zeros(batch, queries, heads, 64, dtype=torch.bfloat16, device=device)
     k = q.new_zeros(batch, keys, 1, 64)
-    weights = _weights_by_slot(q, k, keys, {"dropout_p": dropout_p, "rng_state": rng_state})
-    return (weights > 0).transpose(1, 2).contiguous()
+    key, channel = torch.arange(keys, device=device)[:, None, None], torch.arange(_BLOCK, device=device)
+    kept = q.new_empty(*shape, dtype=torch.bool)
+    for first in range(0, keys, _BLOCK):
+        v = (key == first + channel).to(q.dtype).expand(batch, keys, 1, _BLOCK)
+        out, _, _ = _explicit.forward(q, k, v, dropout_p=dropout_p, rng_state=rng_state)
+        kept[..., first : first + _BLOCK] = out[..., : keys - first].transpose(1, 2) > 0
+    return kept
 
 
-def _weights_by_slot(q: Tensor, k: Tensor, slots: int, options: Options) -> Tensor:
-    """Like the output, with `slots` channels: channel c has the weight of the key in row c modulo `slots`.
-
-    The keys of a sequence that is no longer than that have a slot each, wherever it starts.
-    """
-    slot = torch.arange(k.shape[-3], device=k.device) % max(slots, 1)
-    channel = torch.arange(_BLOCK, device=k.device)
-    weights = q.new_empty(*q.shape[:-1], slots, dtype=torch.float32)
-    for first in range(0, max(slots, 1), _BLOCK):
-        v = (slot[:, None, None] == first + channel).to(k.dtype).expand(*k.shape[:-1], _BLOCK)
-        out, _, _ = _explicit.forward(q, k, v, out_dtype=torch.float32, **options)
-        weights[..., first : first + _BLOCK] = out[..., : slots - first]
-    return weights
-
-
-def _spans(options: Options, side: str) -> tuple[Any, Any]:
-    """[B] starts and lengths. A padded side's may be 0 and None."""
-    skipped = options.get(f"starts_{side}", 0)
-    lengths = options.get(f"seqlens_{side}")
+def _size(x: Tensor, side: str, options: Options) -> int:
     boundaries = options.get(f"cu_seqlens_{side}")
     if boundaries is None:
-        return skipped, lengths
-    starts = boundaries[:-1] + skipped
-    return starts, boundaries[1:] - starts if lengths is None else lengths
-
-
-def _longest(lengths: Tensor, least: int) -> int:
-    return max([least, *lengths.tolist()])
+        return x.shape[-3]
+    lengths = options.get(f"seqlens_{side}", boundaries.diff() - options.get(f"starts_{side}", 0))
+    return int(max([options.get(f"max_seqlen_{side}", 0), *lengths.tolist()]))

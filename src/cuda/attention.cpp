@@ -24,9 +24,8 @@ KernelConfig bias_config(const core::InputGrid& bias, const BiasUse& use) {
 
 bool folds_scale(const core::Problem& problem) {
   const rules::ScoreTerms& score = problem.score;
-  // The factor must stay positive and finite when it is multiplied by log2(e) and flushed.
-  return score.scale > 1e-30F && score.scale < 1e30F && score.softcap == 0 && score.alibi == rules::Alibi::none &&
-         !has_bias(problem);
+  // Within these limits, neither multiplying by the scale nor dividing ALiBi's slopes by it leaves fp32's range.
+  return score.scale > 1e-12F && score.scale < 1e12F && score.softcap == 0 && !has_bias(problem);
 }
 
 rules::GridShape stored_shape(const core::InputGrid& grid) {

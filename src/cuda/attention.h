@@ -31,7 +31,7 @@ inline bool is_sparse(const core::Problem& problem) {
 
 inline bool has_bias(const core::Problem& problem) { return problem.bias[0].given || problem.bias[1].given; }
 
-/// Whether a score is just the dot product times a factor that the softmax can absorb.
+/// Whether the scale can be applied last, by a multiplication that the softmax needs anyway.
 bool folds_scale(const core::Problem& problem);
 
 template <class Memory>

@@ -70,13 +70,13 @@ BiasSums PlannedBiasSums::in(void* workspace, int bias) const {
   return sums;
 }
 
-void PlannedBiasSums::finish(LaunchPlan& plan, const core::BackwardProblem& problem) const {
+void PlannedBiasSums::finish(LaunchPlan& plan, const core::BackwardProblem& problem, Address state) const {
   for (int i = 0; i < 2; ++i) {
     const core::OutputGrid& gradient = problem.grad_bias[i];
     if (!needs_sums(gradient)) continue;
     launch_support(plan, kFinish, KernelConfig().type("Result", gradient.dtype), blocks_for(gradient.shape.size()),
-                   [*this, i, gradient](void* workspace) {
-                     return support::FinishBiasGradientParams{in(workspace, i), grid_of(gradient), gradient.shape};
+                   [*this, i, gradient, state](void* workspace) {
+                     return support::FinishBiasGradientParams{in(workspace, i), grid_of(gradient), gradient.shape, state.in<ScheduleState>(workspace)};
                    });
   }
 }
@@ -85,10 +85,12 @@ void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, 
   using support::RowGradientParams;
   const auto launch = [&](const core::OutputGrid& gradient, bool of_sinks) {
     if (!gradient.given || needs_sums(gradient)) return;
+    // An element that belongs to one query sums few rows.
+    const int threads = gradient.shape.queries > 1 ? 32 : 1024;
     KernelConfig config;
-    config.type("Result", gradient.dtype).number("kTileQueries", tile_queries);
-    plan.launch(config.instantiate(kRowGradient, RowGradientParams::kThreads),
-                {.blocks = gradient.shape.size(), .threads = RowGradientParams::kThreads},
+    config.type("Result", gradient.dtype).number("kTileQueries", tile_queries).number("kThreads", threads);
+    plan.launch(config.instantiate(kRowGradient, threads),
+                {.blocks = gradient.shape.size(), .threads = threads},
                 [=, attention = attention_of(problem), grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
                   return RowGradientParams{.attention = attention,
                                            .workspace = {.terms = terms.in(workspace)},

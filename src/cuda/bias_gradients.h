@@ -22,8 +22,8 @@ class PlannedBiasSums {
   [[nodiscard]] std::optional<rules::GridShape> shape(int bias) const;
   [[nodiscard]] BiasSums in(void* workspace, int bias) const;
 
-  /// Adds the kernels that turn the sums into gradients.
-  void finish(LaunchPlan& plan, const core::BackwardProblem& problem) const;
+  /// Adds the kernels that turn the sums into gradients. `state` is the key-owning kernel's ScheduleState.
+  void finish(LaunchPlan& plan, const core::BackwardProblem& problem, Address state) const;
 
  private:
   std::optional<Chains> chains_;

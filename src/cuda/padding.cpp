@@ -18,27 +18,30 @@ void launch(LaunchPlan& plan, const DeviceTensor& tensor, MakeParams make_params
 
 }  // namespace
 
-void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& values,
-                        const Rows& lse, const Rows& stats) {
+void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const PlannedSchedule& schedule,
+                        const DeviceTensor& values, const Rows& lse, const Rows& stats) {
   const rules::Sequences& sequences = problem.sequences;
-  if (!sequences.queries.ragged()) return;
-  launch(plan, values, [=, sinks = problem.sinks](void* workspace) {
+  if (!sequences.queries.ragged() && !(schedule.schedule.owns_keys && sequences.keys.packed())) return;
+  launch(plan, values, [=, sinks = problem.sinks, state = schedule.state](void* workspace) {
     return FillPaddingParams{.sequences = sequences,
                              .heads = values.extent.heads,
+                             .state = state.in<ScheduleState>(workspace),
                              .values = {values.in(workspace), {}},
                              .lse = lse,
-                             .stats = stats, .sinks = sinks};
+                             .stats = stats,
+                             .sinks = sinks};
   });
 }
 
-void fill_key_padding(LaunchPlan& plan, const rules::Sequences& sequences, const DeviceTensor& grad_k,
-                      const DeviceTensor& grad_v, const PlannedSchedule& schedule) {
-  if (!sequences.keys.ragged()) return;
-  launch(plan, grad_k, [=](void* workspace) {
+void fill_key_padding(LaunchPlan& plan, const core::Problem& problem, const PlannedSchedule& schedule,
+                      const DeviceTensor& grad_k, const DeviceTensor& grad_v) {
+  const rules::Sequences& sequences = problem.sequences;
+  if (!sequences.keys.ragged() && !sequences.queries.packed()) return;
+  launch(plan, grad_k, [=, state = schedule.state](void* workspace) {
     return FillPaddingParams{.sequences = sequences,
                              .keys = true,
                              .heads = grad_k.extent.heads,
-                             .state = schedule.state.in<ScheduleState>(workspace),
+                             .state = state.in<ScheduleState>(workspace),
                              .values = {grad_k.in(workspace), grad_v.in(workspace)}};
   });
 }

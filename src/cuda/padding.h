@@ -6,11 +6,11 @@
 
 namespace foveal::cuda {
 
-void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& values,
-                        const Rows& lse = {}, const Rows& stats = {});
+/// `schedule` tells whether sequences overlap, in which case every row becomes NaN.
+void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const PlannedSchedule& schedule,
+                        const DeviceTensor& values, const Rows& lse = {}, const Rows& stats = {});
 
-/// `schedule` is one that owns the keys; it knows whether sequences overlap.
-void fill_key_padding(LaunchPlan& plan, const rules::Sequences& sequences, const DeviceTensor& grad_k,
-                      const DeviceTensor& grad_v, const PlannedSchedule& schedule);
+void fill_key_padding(LaunchPlan& plan, const core::Problem& problem, const PlannedSchedule& schedule,
+                      const DeviceTensor& grad_k, const DeviceTensor& grad_v);
 
 }  // namespace foveal::cuda

@@ -20,6 +20,13 @@ int sorted_items(const core::Problem& problem, const DeviceInfo& device, const T
   return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 3LL * device.multiprocessors));
 }
 
+/// The most parts that one tile could be split into. Only sums over queries can be split.
+i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
+  if (shape.owner != Owner::keys) return 1;
+  const int queries = lesser(problem.sequences.queries.rows, problem.sequences.queries.longest);
+  return ceil_div<i64>(i64{ceil_div(queries, shape.queries)} * problem.group_size(), Survey::kLeastPartLimit);
+}
+
 void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, i64 tile_numbers,
                  PlannedSchedule& planned) {
   Schedule& schedule = planned.schedule;
@@ -29,6 +36,14 @@ void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInf
   survey.tile_count = static_cast<int>(tile_numbers) * survey.heads;
   survey.blocks = device.multiprocessors;
   planned.surveyed = plan.reserve(survey.tile_count * sizeof(SurveyedTile));
+}
+
+/// `parts` is how many there would be if every tile were split as far as it may be, or 0 if none may.
+void plan_heavy_items(LaunchPlan& plan, i64 parts, PlannedSchedule& planned) {
+  Survey& survey = planned.schedule.survey;
+  planned.heavy = plan.reserve(sizeof(HeavyItem) * Survey::kHeavyItemsPerBlock * survey.blocks);
+  survey.most_parts = static_cast<int>(lesser<i64>(parts, i64{Survey::kPartsPerBlock} * survey.blocks));
+  planned.blocks = clamped(survey.most_parts, planned.blocks, survey.blocks);
 }
 
 }  // namespace
@@ -44,7 +59,7 @@ Schedule PlannedSchedule::in(void* workspace) const {
 
 const char* PlannedSchedule::describe() const {
   if (schedule.links > 1) return "tiles that share a bias go to one block, to be deterministic";
-  if (heavy.in_workspace) return "hidden tiles skipped, and heavy ones taken first";
+  if (heavy.in_workspace) return "tiles surveyed on the device, heavy ones first";
   if (list.in_workspace) return "tiles listed on the device, longest sequence first";
   return state.in_workspace ? "tiles claimed as blocks come free" : "tiles dealt out evenly";
 }
@@ -81,23 +96,19 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .sorted_items = tune("T_SORTED", sorted_items(problem, device, shape))},
       .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
   const bool uneven = problem.band.limited() && items > planned.blocks;
-  if (!sequences.ragged() && !is_sparse(problem) && !uneven) return planned;
+  const i64 parts = chains ? 1 : parts_of_tile(problem, shape);
+  const bool surveyed = is_sparse(problem) || (parts > 2 && 2 * items <= device.multiprocessors);
+  if (!sequences.ragged() && !surveyed && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));
   if (listed) planned.list = plan.reserve(tiles * sizeof(ListEntry));
-  if (is_sparse(problem)) plan_survey(plan, problem, device, tile_numbers, planned);
-  if (is_sparse(problem) && !chains) {
-    planned.heavy = plan.reserve(sizeof(HeavyItem) * Survey::kHeavyItemsPerBlock * device.multiprocessors);
-    const int streamed = (owns_keys ? sequences.queries : sequences.keys).rows;
-    const i64 most_steps = i64{ceil_div(streamed, shape.streamed_rows())} * problem.group_size();
-    planned.schedule.survey.splits = owns_keys && most_steps > Survey::kLeastPartLimit;
-    if (planned.schedule.survey.splits) planned.blocks = device.multiprocessors;
-  }
+  if (surveyed) plan_survey(plan, problem, device, tile_numbers, planned);
+  if (surveyed && !chains) plan_heavy_items(plan, parts > 1 ? parts * items : 0, planned);
 
   const auto params = [=](void* workspace) {
     return support::PlanWorkParams{attention.in(workspace), planned.in(workspace)};
   };
-  if (is_sparse(problem)) {
+  if (surveyed) {
     launch_support(plan, kSurveyTiles, mask_config(problem, shape),
                    ceil_div(planned.schedule.survey.tile_count, support::kWarps), params);
   }

@@ -7,12 +7,10 @@ namespace {
 
 constexpr KernelTemplate kMergeParts{"foveal_merge_parts", "kernels/support/merge_parts.cuh", "support::MergeParts"};
 
-int most_parts(const Survey& survey) { return survey.splits ? Survey::kPartsPerBlock * survey.blocks : 0; }
-
 }  // namespace
 
 DeviceTensor reserve_partial(LaunchPlan& plan, const PlannedSchedule& schedule, const DeviceTensor& result) {
-  const int parts = most_parts(schedule.schedule.survey);
+  const int parts = schedule.schedule.survey.most_parts;
   if (parts == 0) return {};
   const i64 part_size = i64{schedule.schedule.tile_rows} * result.width;
   return {.address = plan.reserve(parts * part_size * sizeof(float)),
@@ -23,7 +21,7 @@ DeviceTensor reserve_partial(LaunchPlan& plan, const PlannedSchedule& schedule, 
 void merge_parts(LaunchPlan& plan, const rules::Sequences& sequences, const PlannedSchedule& schedule,
                  const std::array<DeviceTensor, 2>& partials, const std::array<DeviceTensor, 2>& results) {
   launch_support(plan, kMergeParts, KernelConfig().type("Result", results[0].dtype),
-                 most_parts(schedule.schedule.survey), [=](void* workspace) {
+                 schedule.schedule.survey.most_parts, [=](void* workspace) {
                    return support::MergePartsParams{
                        .sequences = sequences,
                        .schedule = schedule.in(workspace),

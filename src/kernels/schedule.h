@@ -23,6 +23,8 @@ struct Work {
   int first_row = kNoneLeft;
   /// How many tiles of the other side it streams.
   int steps = 0;
+  /// How many of TileWalk's candidates are known to be hidden before the first step.
+  int hidden_candidates = 0;
   Part part{};
 
   [[nodiscard]] FOVEAL_PORTABLE bool exists() const { return first_row >= 0; }
@@ -32,13 +34,18 @@ struct Work {
 struct ScheduleState {
   /// How many items have been claimed beyond each block's first.
   int claimed;
-  /// Ragged batches: the entries of the list in use, and whether any two sequences share rows.
+  /// The entries of the list in use.
   int entries;
+  /// Whether two sequences share rows for which the pass writes results.
   int overlapping;
-  /// Sparse masks: the heavy items, and the steps above which a tile is among them.
+  /// After a survey: the heavy items, and the steps above which a tile is among them.
   int heavy_items;
   int heavy_above;
 };
+
+/// Blocks would race to write rows that sequences share. The host cannot know without synchronising, so the
+/// refusal takes the form of NaN in every result.
+FOVEAL_PORTABLE bool is_refused(const ScheduleState* state) { return state != nullptr && state->overlapping != 0; }
 
 /// A ragged batch is listed longest sequence first, with one entry for each tile.
 struct ListEntry {
@@ -47,11 +54,13 @@ struct ListEntry {
   int first;
 };
 
-/// Under a sparse mask a tile's cost cannot be told from its place, so a pre-pass counts its steps.
+/// A pre-pass counts each tile's steps if its place does not tell its cost (a sparse mask), or if there are too
+/// few tiles to fill the GPU without splitting them.
 struct SurveyedTile {
   int batch;
   int first_row;
   int steps;
+  int hidden_candidates;
 };
 
 struct HeavyItem {
@@ -68,7 +77,7 @@ struct Survey {
   /// Fewer steps would not repay a part's trip through memory.
   static constexpr int kLeastPartLimit = 16;
 
-  /// [TileNumbers, heads]; null if the mask is not sparse.
+  /// [TileNumbers, heads]; null if there is no survey.
   SurveyedTile* tiles = nullptr;
   int tile_count = 0;
   /// 1 if all heads have the same masks.
@@ -76,7 +85,8 @@ struct Survey {
   /// Heavy tiles are taken before all others. Null leaves them in their places.
   HeavyItem* heavy = nullptr;
   int blocks = 0;
-  bool splits = false;
+  /// Room for partial sums; 0 if tiles may not be split.
+  int most_parts = 0;
 };
 
 /// Coordinates that are equal modulo these sizes form a chain, which one block works through in order. That
@@ -123,7 +133,7 @@ struct Schedule {
     return list != nullptr ? listed_work(sequences, item) : chained_work(sequences, item, link);
   }
 
-  /// The same under a sparse mask, with `steps`.
+  /// The same after a survey, with `steps`.
   [[nodiscard]] FOVEAL_PORTABLE Work surveyed_work(const rules::Sequences& sequences, int item, int link) const {
     if (item < state->heavy_items) {
       const HeavyItem heavy = survey.heavy[item];
@@ -131,6 +141,7 @@ struct Schedule {
               .head = heavy.head,
               .first_row = heavy.tile.first_row,
               .steps = ceil_div(heavy.tile.steps - heavy.part.index, heavy.part.count),
+              .hidden_candidates = heavy.tile.hidden_candidates,
               .part = heavy.part};
     }
     Work light = work(sequences, item - state->heavy_items, link);
@@ -140,6 +151,7 @@ struct Schedule {
                        light.first_row / tile_rows;
     const SurveyedTile tile = survey.tiles[number * survey.heads + light.head % survey.heads];
     light.steps = tile.steps;
+    light.hidden_candidates = tile.hidden_candidates;
     // Sequences that overlap, which is the caller's fault, share numbers. Another's count would hang the block.
     const bool foreign = tile.batch != sequence.batch || tile.first_row != light.first_row;
     if (foreign || tile.steps > state->heavy_above) light.first_row = Work::kSkip;

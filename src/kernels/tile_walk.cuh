@@ -32,13 +32,14 @@ class TileWalk {
   /// The steps that the band allows. That is all of them unless the mask is sparse.
   [[nodiscard]] FOVEAL_DEVICE int candidates() const { return range_.steps() * heads_; }
 
-  [[nodiscard]] FOVEAL_DEVICE int count() const {
-    int steps = 0;
-    for (int first = 0; first < candidates(); first += ptx::kWarpSize) {
+  [[nodiscard]] FOVEAL_DEVICE SurveyedTile survey() const {
+    SurveyedTile tile{.batch = work_.sequence.batch, .first_row = work_.first_row};
+    for (int first = 0; work_.exists() && first < candidates(); first += ptx::kWarpSize) {
+      if (tile.steps == 0) tile.hidden_candidates = first;
       Step step{};
-      steps += ptx::count_bits(ptx::lanes_where(examine(first + ptx::lane(), step)));
+      tile.steps += ptx::count_bits(ptx::lanes_where(examine(first + ptx::lane(), step)));
     }
-    return steps;
+    return tile;
   }
 
   /// Calls visit(step, index) in all lanes, for the steps of this work's part.
@@ -47,11 +48,11 @@ class TileWalk {
     int index = 0;
     int to_pass = work_.part.index;
 #pragma unroll 1
-    for (int first = 0; first < candidates(); first += ptx::kWarpSize) {
+    for (int first = work_.hidden_candidates; index < work_.steps; first += ptx::kWarpSize) {
       Step own{};
 #pragma unroll 1
       for (u32 left = ptx::lanes_where(examine(first + ptx::lane(), own)); left != 0; left &= left - 1) {
-        if constexpr (Mask<Config>::kSparse && Config::kOwnsKeys) {
+        if constexpr (Config::kOwnsKeys) {
           if (to_pass-- > 0) continue;
           to_pass = work_.part.count - 1;
         }

@@ -39,6 +39,8 @@ struct DropoutTerms {
 /// of 16 x 16. That is what four lanes of a tensor-core tile hold, and it transposes in whole nibbles.
 class Dropout {
  public:
+  Dropout() = default;
+
   FOVEAL_PORTABLE Dropout(const DropoutTerms& terms, const Origin& origin, const Sequence& sequence, int head)
       : seed_(terms.state[0]),
         // An odd multiplier spreads the heads' streams far from any offsets that a caller counts through.
@@ -79,20 +81,11 @@ class Dropout {
   }
 
  private:
-  u64 seed_;
-  u64 stream_;
-  u32 threshold_;
-  int first_query_;
-  int first_key_;
-};
-
-struct NoDropout {
-  FOVEAL_PORTABLE NoDropout(const Sequence& /*sequence*/, int /*head*/) {}
-
-  [[nodiscard]] FOVEAL_PORTABLE static bool keeps(int /*query*/, int /*key*/) { return true; }
-
-  /// What kept probabilities are multiplied by.
-  [[nodiscard]] FOVEAL_PORTABLE static float gain() { return 1; }
+  u64 seed_ = 0;
+  u64 stream_ = 0;
+  u32 threshold_ = 0;
+  int first_query_ = 0;
+  int first_key_ = 0;
 };
 
 }  // namespace foveal::rules

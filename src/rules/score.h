@@ -53,46 +53,27 @@ class Score {
     }
   }
 
+  /// ALiBi's term is the product of these two.
+  [[nodiscard]] FOVEAL_PORTABLE float alibi_factor() const { return negated_slope_; }
+
+  template <class Real>
+  [[nodiscard]] FOVEAL_PORTABLE static Real alibi_reach(Real distance) {
+    return kAlibi == Alibi::sqrt ? Math::sqrt(Math::abs(distance)) : Math::abs(distance);
+  }
+
  private:
   template <class Real>
   [[nodiscard]] FOVEAL_PORTABLE Real scaled_with_alibi(Real value, float factor, Real distance) const {
     if constexpr (kAlibi == Alibi::none) {
       return Math::product(value, factor);
     } else {
-      const Real far = kAlibi == Alibi::sqrt ? Math::sqrt(Math::abs(distance)) : Math::abs(distance);
-      return Math::fused(value, factor, Math::product(far, negated_slope_));
+      return Math::fused(value, factor, Math::product(alibi_reach(distance), negated_slope_));
     }
   }
 
   float scale_;
   float softcap_;
   float negated_slope_;
-};
-
-class ScaledScore {
- public:
-  /// True if the score is the dot product times a positive number. The softmax may then work on dot products
-  /// and fold the scale into a multiplication that it needs anyway.
-  static constexpr bool kProportional = false;
-
-  FOVEAL_PORTABLE ScaledScore(const ScoreTerms& terms, const Sequence& /*sequence*/, int /*head*/)
-      : scale_(terms.scale) {}
-
-  [[nodiscard]] FOVEAL_PORTABLE float apply(float dot, int /*query*/, int /*key*/) const {
-    return dot * scale_;
-  }
-
-  /// The derivative of `apply` by `dot`, over the scale. Kernels apply the scale once, to the finished sums.
-  [[nodiscard]] FOVEAL_PORTABLE static float slope(float /*dot*/) { return 1; }
-
- private:
-  float scale_;
-};
-
-struct PositivelyScaledScore : ScaledScore {
-  static constexpr bool kProportional = true;
-
-  using ScaledScore::ScaledScore;
 };
 
 }  // namespace foveal::rules

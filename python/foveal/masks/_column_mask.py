@@ -18,7 +18,7 @@ class ColumnMask:
     """Hides each key from up to two intervals of queries, and optionally from all that precede it.
 
     Attributes:
-        hidden: int32 [batch or 1, mask heads, keys, 4]. The entries (a, b, c, d) of key j hide it from query
+        hidden: int32 or int64 [batch or 1, mask heads, keys, 4]. The entries (a, b, c, d) of key j hide it from query
             i if a <= i < b or c <= i < d. Any values are legal.
         causal: whether key j is also hidden from query i when j > i + offset.
         align: that offset: 0 for "top_left", keys - queries for "bottom_right".
@@ -30,9 +30,9 @@ class ColumnMask:
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden, Tensor):
-            raise TypeError(f"hidden must be an int32 tensor, not {type(self.hidden).__name__}")
-        if self.hidden.dtype != torch.int32:
-            raise TypeError(f"hidden must be an int32 tensor, not {self.hidden.dtype}")
+            raise TypeError(f"hidden must be an int32 or int64 tensor, not {type(self.hidden).__name__}")
+        if self.hidden.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"hidden must be an int32 or int64 tensor, not {self.hidden.dtype}")
         if self.hidden.ndim != 4 or self.hidden.shape[3] != 4:
             raise ValueError(f"hidden must be [batch, heads, keys, 4], not {list(self.hidden.shape)}")
         check_causal(self.causal)

@@ -41,8 +41,9 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
       .number("kHeadSize", compiled_size(problem.head_size))
       .number("kValueSize", compiled_size(problem.value_size))
       .number("kOwnedStages", tiling.owned_stages)
+      .number("kStreamedStages", tiling.streamed_stages)
       .number("kBiasStages", tiling.bias_stages)
-      .number("kOrder", tune("T_ORDER", 0))
+      .flag("kOverlapsExponentials", tiling.overlaps_exponentials)
       .number("kX", tune("T_X", 0));
   return config;
 }

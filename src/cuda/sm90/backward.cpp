@@ -59,10 +59,10 @@ class BackwardPlanner {
     } else {
       finish_grad_q();
     }
-    workspace_.bias_sums.finish(plan_, problem_);
+    workspace_.bias_sums.finish(plan_, problem_, key_schedule.state);
 
-    fill_query_padding(plan_, problem_, grad_q_.target());
-    fill_key_padding(plan_, problem_.sequences, grad_k_.target(), grad_v_.target(), key_schedule);
+    fill_query_padding(plan_, problem_, key_schedule, grad_q_.target());
+    fill_key_padding(plan_, problem_, key_schedule, grad_k_.target(), grad_v_.target());
     for (const StagedOutput* gradient : {&grad_q_, &grad_k_, &grad_v_}) gradient->deliver(plan_);
   }
 

@@ -1,12 +1,12 @@
 #include "cuda/sm90/tiling.h"
 
+#include <cstdlib>
+
 #include "cuda/tune.h"
 #include "kernels/sm90/params.h"
 
 namespace foveal::cuda::sm90 {
 namespace {
-
-using foveal::sm90::kStreamedStages;
 
 /// What is left for tiles beside the barriers and the work queue.
 constexpr int kTileBudget = foveal::sm90::kSharedBytes - 768;
@@ -24,23 +24,32 @@ struct Footprint {
   int other = 0;
 };
 
-/// Spends what two streamed stages leave: on the bias first, then on a second stage for the owned tiles, which
-/// hides the gap between items. Returns whether the least that is needed fits.
-bool choose_stages(Tiling& tiling, const Footprint& bytes) {
-  const int owned = tiling.owned_rows() * bytes.owned_row;
+/// Shared memory left over with the tiling's present stages; negative if they do not fit.
+int spare_bytes(const Tiling& tiling, const Footprint& bytes) {
   const int terms = tiling.owner == Owner::keys ? static_cast<int>(query_terms_bytes(tiling.queries)) : 0;
-  const int bias = tiling.queries * row_bytes(tiling.keys);
-  int spare = kTileBudget - bytes.other - owned - kStreamedStages * (tiling.streamed_rows() * bytes.streamed_row + terms);
-  tiling.bias_stages = bytes.staged_bias ? clamped(spare / bias, 1, 2) : 0;
-  spare -= tiling.bias_stages * bias;
-  tiling.owned_stages = spare >= owned ? 2 : 1;
-  return spare >= 0;
+  return kTileBudget - bytes.other - tiling.owned_stages * tiling.owned_rows() * bytes.owned_row -
+         tiling.streamed_stages * (tiling.streamed_rows() * bytes.streamed_row + terms) -
+         tiling.bias_stages * tiling.queries * row_bytes(tiling.keys);
 }
 
-/// Narrows the streamed tile until everything fits in shared memory.
+void add_stages(Tiling& tiling, const Footprint& bytes, int& stages, int most) {
+  while (stages < most) {
+    ++stages;
+    if (spare_bytes(tiling, bytes) >= 0) continue;
+    --stages;
+    return;
+  }
+}
+
+/// Narrows the streamed tile until the fewest stages fit. Spends what is left on the bias, and then on a second
+/// stage for the owned tiles, which hides the gap between items.
 void fit(Tiling& tiling, const Footprint& bytes) {
+  tiling.owned_stages = 1;
+  tiling.bias_stages = bytes.staged_bias ? 1 : 0;
   int& streamed = tiling.owner == Owner::keys ? tiling.queries : tiling.keys;
-  while (!choose_stages(tiling, bytes)) streamed -= 16;
+  while (spare_bytes(tiling, bytes) < 0) streamed -= 16;
+  add_stages(tiling, bytes, tiling.bias_stages, 2 * tiling.bias_stages);
+  add_stages(tiling, bytes, tiling.owned_stages, 2);
 }
 
 int typical_queries(const core::Problem& problem) {
@@ -52,12 +61,20 @@ int typical_queries(const core::Problem& problem) {
 /// These hold a value for each score besides the score itself, which costs registers.
 bool has_wide_terms(const core::Problem& problem) { return problem.score.softcap != 0 || has_bias(problem); }
 
+/// Whether a score needs no work beyond the softmax's.
+bool is_plain(const core::Problem& problem) {
+  return folds_scale(problem) && problem.score.alibi == rules::Alibi::none && !problem.dropout.given();
+}
+
 }  // namespace
 
 std::optional<int> staged_bias(const core::Problem& problem) {
   for (int i = 0; i < 2; ++i) {
     const core::InputGrid& bias = problem.bias[i];
-    if (bias.given && bias.dtype != DType::float32 && bias.strides.query != 0 && bias.strides.key != 0) return i;
+    if (!bias.given || bias.dtype == DType::float32 || bias.strides.query == 0 || bias.strides.key == 0) continue;
+    // Staging may take a copy, which would expand a view whose rows overlap, such as a Toeplitz matrix.
+    const i64 long_stride = greater(std::abs(bias.strides.query), std::abs(bias.strides.key));
+    if (long_stride >= lesser(bias.shape.queries, bias.shape.keys)) return i;
   }
   return std::nullopt;
 }
@@ -66,7 +83,7 @@ ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   const int head = compiled_size(problem.head_size);
   const int value = compiled_size(problem.value_size);
   // At small head sizes the softmax outlasts the products, and a third warpgroup fills the gaps.
-  const bool plain = folds_scale(problem) && !problem.dropout.given() && !is_sparse(problem);
+  const bool plain = is_plain(problem) && !is_sparse(problem);
   const bool three_groups = head <= 64 && value <= 64 && plain && typical_queries(problem) >= 2048;
   const int registers = three_groups ? kTileRegistersOfThree : kTileRegisters;
 
@@ -74,13 +91,16 @@ ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   tiling.queries = three_groups ? 192 : 128;
   // A key costs half a register for its score and a quarter for its weight.
   tiling.keys = tune("T_FK", lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16);
-  fit(tiling, {row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()});
+  const Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()};
+  fit(tiling, bytes);
   tiling.queries_in_registers =
-      tune("T_QREG", !has_wide_terms(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers);
-  if (tiling.queries_in_registers) tiling.owned_stages = 1;
+      tune("T_QREG", is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers);
+  if (tiling.queries_in_registers || tune("T_ONE", 0)) tiling.owned_stages = 1;
+  // V is released late in a step, so two stages leave its next load little time.
+  add_stages(tiling, bytes, tiling.streamed_stages, tune("T_STAGES", 4));
   // Measured: between these sizes, one warpgroup's softmax fits under the other's products unaided.
-  const bool balanced = value > 64 && value <= 128 && plain;
-  tiling.takes_turns = tune("T_TURNS", !balanced);
+  const bool balanced = value > 64 && value <= 128;
+  tiling.takes_turns = tune("T_TURNS", !balanced || !is_plain(problem));
   tiling.overlaps_exponentials = tune("T_OVERLAP", !balanced);
   return tiling;
 }
@@ -98,13 +118,14 @@ BackwardTiling choose_backward_tiling(const core::Problem& problem) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
   } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
     tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
-  } else if (tune("T_SPLIT", typical_queries(problem) < 512)) {
+  } else if (tune("T_SPLIT", typical_queries(problem) * (problem.band.limited() ? 1 : 2) <= 1024)) {
     tiling.reason = "dQ has a kernel of its own, since short sequences would not repay an fp32 buffer";
   } else {
     tiling.reason = "one kernel computes all gradients, and adds up dQ in fp32";
     Footprint fused = bytes;
     fused.other = 2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries) + static_cast<int>(sizeof(GradQSums));
-    choose_stages(tiling.grad_k, fused);
+    fit(tiling.grad_k, fused);
+    tiling.grad_k.overlaps_exponentials = tune("T_OVERLAP", !narrow && is_plain(problem));
     return tiling;
   }
 
@@ -113,7 +134,7 @@ BackwardTiling choose_backward_tiling(const core::Problem& problem) {
   const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
   if (channels / 2 + tiling.grad_k.queries > kTileRegisters) {
     tiling.grad_v = tiling.grad_k;
-    choose_stages(*tiling.grad_v, {head, bytes.streamed_row, bytes.staged_bias});
+    fit(*tiling.grad_v, {head, bytes.streamed_row, bytes.staged_bias});
   }
   const bool roomy = head <= row_bytes(128) && value <= row_bytes(128) && !wide_terms;
   tiling.grad_q = Tiling{{.owner = Owner::queries, .queries = 128, .keys = roomy ? 128 : 64}};

@@ -34,6 +34,8 @@ namespace foveal::ptx {
 
 FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
 
+FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+
 FOVEAL_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -5,6 +5,7 @@
 #include "kernels/scores/bias.cuh"
 #include "kernels/scores/dropout.cuh"
 #include "kernels/scores/mask.cuh"
+#include "kernels/tile_walk.cuh"
 
 namespace foveal {
 
@@ -40,28 +41,34 @@ class TileRules {
   static constexpr int kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys;
   using Tile = Accumulator<kColumns>;
 
-  /// Does the work that needs no scores, so make it while their product runs. All lanes take part.
-  FOVEAL_DEVICE TileRules(const Attention& attention, const rules::Sequence& sequence, int head,
-                          TilePlace<kTransposed> place, bool partial)
+  /// For one head, and this thread's rows `row` and `row + 8`. Reads global memory, so make it early.
+  FOVEAL_DEVICE TileRules(const Attention& attention, const rules::Sequence& sequence, int head, int row)
       : attention_(attention),
         sequence_(sequence),
         head_(head),
-        place_(place),
-        partial_(partial),
-        score_(attention.score, sequence, head) {
-    if constexpr (Config::kDropout) kept_.draw({attention.dropout, attention.sequences.origin, sequence, head}, place);
-    if (partial) visible_ = Mask<Config>(attention, sequence).template visible<kColumns>(head, place);
+        place_{row, 0},
+        score_(attention.score, sequence, head),
+        unscaled_alibi_factor_(score_.alibi_factor() * ptx::reciprocal(attention.score.scale)),
+        distance_at_zero_(place_.query(0, 0) - place_.key(0, 0) + sequence.diagonal) {
+    if constexpr (Config::kDropout) dropout_ = {attention.dropout, attention.sequences.origin, sequence, head};
+  }
+
+  /// Moves to a step's tile and does the work that needs no scores, so call it while their product runs. All
+  /// lanes take part.
+  FOVEAL_DEVICE void prepare(Step step) {
+    place_.column = step.first_row;
+    partial_ = step.partial != 0;
+    if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
+    visible_ = partial_ ? Mask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_) : VisibleSlots{};
   }
 
   /// Turns dot products into logits in place, with -inf for hidden pairs. `staged_bias()` gives this thread's
   /// part of the bias that the kernel stages itself, if there is one.
   template <class StagedBias>
   FOVEAL_DEVICE void make_logits(Tile& tile, StagedBias staged_bias) {
-    if constexpr (!Config::kFoldsScale) {
-      apply_score_terms(tile);
-      add<typename Config::FirstBias>(tile, attention_.bias[0], staged_bias);
-      add<typename Config::SecondBias>(tile, attention_.bias[1], staged_bias);
-    }
+    apply_score_terms(tile);
+    add<typename Config::FirstBias>(tile, attention_.bias[0], staged_bias);
+    add<typename Config::SecondBias>(tile, attention_.bias[1], staged_bias);
     if (!partial_) return;
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -102,11 +109,15 @@ class TileRules {
 
  private:
   FOVEAL_DEVICE void apply_score_terms(Tile& tile) {
-    const auto first_distance = static_cast<float>(place_.query(0, 0) - place_.key(0, 0) + sequence_.diagonal);
+    const auto first_distance = static_cast<float>(distance_at_zero_ + (kTransposed ? place_.column : -place_.column));
     Tile slopes;
     tile.for_each([&](float& dot, int half, int slot) {
       const float distance = first_distance + static_cast<float>(place_.distance_from_first(half, slot));
-      dot = score_.apply(dot, distance, slopes(half, slot));
+      if constexpr (!Config::kFoldsScale) {
+        dot = score_.apply(dot, distance, slopes(half, slot));
+      } else if constexpr (Config::kAlibi != rules::Alibi::none) {
+        dot = ptx::fused(score_.alibi_reach(distance), unscaled_alibi_factor_, dot);
+      }
     });
     if constexpr (Config::kSoftcap) slopes_ = to_operand<f16>(slopes);
   }
@@ -125,8 +136,12 @@ class TileRules {
   const rules::Sequence& sequence_;
   int head_;
   TilePlace<kTransposed> place_;
-  bool partial_;
   rules::Score<Config::kSoftcap, Config::kAlibi, ScoreMath> score_;
+  float unscaled_alibi_factor_;
+  /// ALiBi's distance for element (0, 0) of the tile at column 0.
+  i64 distance_at_zero_;
+  rules::Dropout dropout_;
+  bool partial_ = false;
   VisibleSlots visible_;
   KeptSlots<kColumns, kTransposed> kept_;
   /// The softcap's derivative lies in [0, 1], so fp16 holds it well, in half the registers.

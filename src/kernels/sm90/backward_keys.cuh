@@ -41,18 +41,18 @@ struct BackwardKeys {
 
   struct Tiles : IfPresent<kGradK, VTiles>, IfPresent<kGradQ, typename Exchange::Tiles>, StagedBias<Config>::Tiles {
     KTile k[Config::kOwnedStages];
-    QTile q[kStreamedStages];
-    GradOutTile grad_out[kStreamedStages];
+    QTile q[Config::kStreamedStages];
+    GradOutTile grad_out[Config::kStreamedStages];
   };
 
   struct Barriers {
     /// V travels with K; the step and its terms travel with Q.
     RingBarriers<Config::kOwnedStages> k;
-    RingBarriers<kStreamedStages> q, grad_out;
+    RingBarriers<Config::kStreamedStages> q, grad_out;
     typename StagedBias<Config>::Barriers bias;
     typename Exchange::Barriers exchange;
-    Step steps[kStreamedStages];
-    Terms terms[kStreamedStages];
+    Step steps[Config::kStreamedStages];
+    Terms terms[Config::kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) {
       k.init(warps), q.init(warps), grad_out.init(warps), bias.init(warps), exchange.init(warps, warps);
@@ -65,8 +65,8 @@ struct BackwardKeys {
     Tiles& tiles;
     Barriers& barriers;
     Ring<KTile, Config::kOwnedStages> k;
-    Ring<QTile, kStreamedStages> q;
-    Ring<GradOutTile, kStreamedStages> grad_out;
+    Ring<QTile, Config::kStreamedStages> q;
+    Ring<GradOutTile, Config::kStreamedStages> grad_out;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -127,14 +127,8 @@ struct BackwardKeys {
       if (work.steps > 0) {
         k.wait();
         int record = kNoRecord;
-        if constexpr (kGradQ && (Config::kX & 4)) {
-          record = accumulate<1>(work, gradients, record);
 #pragma unroll 1
-          for (int steps = work.steps - 1; steps > 0; --steps) record = accumulate<2>(work, gradients, record);
-        } else {
-#pragma unroll 1
-        for (int steps = work.steps; steps > 0; --steps) record = accumulate<0>(work, gradients, record);
-        }
+        for (int steps = work.steps; steps > 0; --steps) record = accumulate(work, gradients, record);
         finish_keys(record);
       }
       gradients.k.scale(params.attention.score.scale);
@@ -164,19 +158,18 @@ struct BackwardKeys {
     }
 
     /// One step. Returns its record in the workspace, and takes that of the step before, whose dQ is still due.
-    template <int kPeel>
     FOVEAL_DEVICE int accumulate(const Work& work, Gradients& gradients, int previous_record) {
       Scores scores;
       Scores grad_scores;
       start_product(scores, rows_of(k.stage(), seat.group_row()), rows_of(q.wait()));
       const Step step = barriers.steps[q.index()];
       const ColumnTerms terms(barriers.terms[q.index()]);
+      TileRules<Config, true> rules(params.attention, work.sequence, step.head, work.first_row + seat.row());
       grad_out.wait();
       if constexpr (kGradK) {
         start_product(grad_scores, rows_of(tiles.v[k.index()], seat.group_row()), rows_of(grad_out.stage()));
       }
-      TileRules<Config, true> rules(params.attention, work.sequence, step.head,
-                                    {work.first_row + seat.row(), step.first_row}, step.partial != 0);
+      rules.prepare(step);
 
       finish<kGradK ? 1 : 0>(scores);
       rules.make_logits(scores, bias.reader(seat));
@@ -186,7 +179,8 @@ struct BackwardKeys {
       Operand<Element, kTileQueries> grad_dots;
       if constexpr (kGradK) {
         pin(scores);
-        if constexpr (Config::kX & 2) grad_out.wait();
+        // ptxas would move `finish` ahead of the exponentials, but it moves nothing across a barrier's loop.
+        if constexpr (Config::kOverlapsExponentials) grad_out.wait();
         finish(grad_scores);
         if constexpr (!kGradV) grad_out.release();
         rules.differentiate_softmax(grad_scores, scores, terms);
@@ -200,29 +194,19 @@ struct BackwardKeys {
       rules.drop(scores);
       auto weights = to_operand<Element>(scores);
       typename Exchange::GradQ grad_q;
-      const bool grad_q_due = kPeel ? kPeel == 2 : kGradQ && previous_record != kNoRecord;
-      constexpr bool kQFirst = kGradQ && Config::kOrder == 1;
-      if constexpr (kQFirst) {
-        if (kPeel == 0 || grad_q_due) exchange.start(grad_q, k.stage(), grad_q_due);
-      }
       if constexpr (kGradV) start_adding_product(gradients.v, weights, columns_of(grad_out.stage()));
       if constexpr (kGradQ) {
-        if (Config::kOrder != 2) exchange.share(grad_dots);
-        if (!kQFirst && (kPeel == 0 || grad_q_due)) exchange.start(grad_q, k.stage(), grad_q_due);
+        exchange.share(grad_dots);
+        exchange.start(grad_q, k.stage(), previous_record != kNoRecord);
       }
       if constexpr (kGradK) start_adding_product(gradients.k, grad_dots, columns_of(q.stage()));
-      if constexpr (kGradQ && Config::kOrder == 2) exchange.share(grad_dots);
-      if constexpr (kQFirst) {
-        finish<2>(grad_q);
-        if (grad_q_due) exchange.add(grad_q, params.workspace.grad_q_sums[previous_record]);
-      }
       if constexpr (kGradV) {
         finish<kGradK ? 1 : 0>(gradients.v);
         grad_out.release();
       }
-      if constexpr (kGradQ && !kQFirst) {
+      if constexpr (kGradQ) {
         pin(grad_q);
-        if (grad_q_due) exchange.add(grad_q, params.workspace.grad_q_sums[previous_record]);
+        if (previous_record != kNoRecord) exchange.add(grad_q, params.workspace.grad_q_sums[previous_record]);
       }
       if constexpr (kGradK) {
         finish(gradients.k);
@@ -243,7 +227,7 @@ struct BackwardKeys {
     }
 
     FOVEAL_DEVICE void store(const Work& work, const Gradients& gradients) const {
-      if (Mask<Config>::kSparse && work.part.count > 1) {
+      if (work.part.count > 1) {
         store_to<float>(params.partial_k, params.partial_v, {.keys = {0, Config::kTileKeys}}, work.part.number,
                         seat.row(), gradients);
       } else {

@@ -27,16 +27,16 @@ struct BackwardQueries {
 
   struct Tiles : StagedBias<Config>::Tiles {
     Owned owned[Config::kOwnedStages];
-    KTile k[kStreamedStages];
-    VTile v[kStreamedStages];
+    KTile k[Config::kStreamedStages];
+    VTile v[Config::kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> owned;
-    RingBarriers<kStreamedStages> k, v;
+    RingBarriers<Config::kStreamedStages> k, v;
     typename StagedBias<Config>::Barriers bias;
     /// Travels with K.
-    Step steps[kStreamedStages];
+    Step steps[Config::kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) { owned.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
@@ -46,8 +46,8 @@ struct BackwardQueries {
     const Params& params;
     Step* steps;
     Ring<Owned, Config::kOwnedStages> owned;
-    Ring<KTile, kStreamedStages> k;
-    Ring<VTile, kStreamedStages> v;
+    Ring<KTile, Config::kStreamedStages> k;
+    Ring<VTile, Config::kStreamedStages> v;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -108,6 +108,7 @@ struct BackwardQueries {
     FOVEAL_DEVICE void accumulate(const Work& work, GradQ& grad_q) {
       const int row = work.first_row + seat.row();
       const RowTerms<Config::kTermsQueries> terms(params.attention, params.workspace, work.sequence, work.head, row);
+      TileRules<Config, false> rules(params.attention, work.sequence, work.head, row);
       const Owned& mine = owned.wait();
 #pragma unroll 1
       for (int steps_left = work.steps; steps_left > 0; --steps_left) {
@@ -116,8 +117,7 @@ struct BackwardQueries {
         start_product(scores, rows_of(mine.q, seat.group_row()), rows_of(k.wait()));
         const Step step = steps[k.index()];
         start_product(grad_scores, rows_of(mine.grad_out, seat.group_row()), rows_of(v.wait()));
-        TileRules<Config, false> rules(params.attention, work.sequence, work.head, {row, step.first_row},
-                                       step.partial != 0);
+        rules.prepare(step);
 
         finish<1>(scores);
         rules.make_logits(scores, bias.reader(seat));

@@ -22,16 +22,16 @@ struct Forward {
 
   struct Tiles : StagedBias<Config>::Tiles {
     QTile q[Config::kOwnedStages];
-    KTile k[kStreamedStages];
-    VTile v[kStreamedStages];
+    KTile k[Config::kStreamedStages];
+    VTile v[Config::kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> q;
-    RingBarriers<kStreamedStages> k, v;
+    RingBarriers<Config::kStreamedStages> k, v;
     typename StagedBias<Config>::Barriers bias;
     /// Travels with K.
-    Step steps[kStreamedStages];
+    Step steps[Config::kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) { q.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
@@ -41,8 +41,8 @@ struct Forward {
     const Params& params;
     Step* steps;
     Ring<QTile, Config::kOwnedStages> q;
-    Ring<KTile, kStreamedStages> k;
-    Ring<VTile, kStreamedStages> v;
+    Ring<KTile, Config::kStreamedStages> k;
+    Ring<VTile, Config::kStreamedStages> v;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -57,14 +57,18 @@ struct Forward {
   struct Loader : Role {
     using Role::Role, Role::params, Role::steps, Role::q, Role::k, Role::v, Role::bias;
 
+    TileOrigin k_origin{};
+    TileOrigin v_origin{};
     int previous_row = 0;
 
     /// K runs one tile ahead of V, as in the consumers.
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
-      const int key_head = work.head / params.attention.group_size;
-      const TileOrigin k_origin = params.k.origin(sequence, sequence.keys, key_head);
-      const TileOrigin v_origin = params.v.origin(sequence, sequence.keys, key_head);
+      if (index == 0) {
+        const int key_head = work.head / params.attention.group_size;
+        k_origin = params.k.origin(sequence, sequence.keys, key_head);
+        v_origin = params.v.origin(sequence, sequence.keys, key_head);
+      }
       load_step(k, steps, step, params.k, k_origin);
       if (index == 0) load_tile(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
       bias.load(params.bias, work, step);
@@ -103,13 +107,10 @@ struct Forward {
     /// The softmax of one key tile runs while the tensor cores multiply the previous tile's weights by V.
     FOVEAL_DEVICE void attend(const Work& work, OnlineSoftmax& softmax, Out& out) {
       int steps_left = work.steps;
-      const int row = work.first_row + seat.row();
+      TileRules<Config, false> rules(params.attention, work.sequence, work.head, work.first_row + seat.row());
       const auto queries = take_queries();
       Accumulator<Config::kTileKeys> scores;
-      const auto weigh = [&]<int kStillRunning>(Step step) {
-        TileRules<Config, false> rules(params.attention, work.sequence, work.head, {row, step.first_row},
-                                       step.partial != 0);
-        finish<kStillRunning>(scores);
+      const auto weigh_scores = [&] {
         k.release();
         --steps_left;
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
@@ -120,20 +121,26 @@ struct Forward {
       };
 
       start_product(scores, queries, rows_of(k.wait()));
-      weigh.template operator()<0>(steps[k.index()]);
+      rules.prepare(steps[k.index()]);
+      finish(scores);
+      weigh_scores();
       auto weights = to_operand<Element>(scores);
       if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
 #pragma unroll 1
       while (steps_left > 0) {
         if (!Config::kOverlapsExponentials) k.wait();
         const Step step = steps[k.index()];
+        // Random bits take so long to draw that they had better fill the wait for the turn.
+        if constexpr (Config::kDropout) rules.prepare(step);
         wait_turn();
         start_product(scores, queries, rows_of(k.stage()));
         start_adding_product(out, weights, columns_of(v.wait()));
         pass_turn();
-        weigh.template operator()<1>(step);
+        if constexpr (!Config::kDropout) rules.prepare(step);
+        finish<1>(scores);
+        weigh_scores();
         pin(scores);
-        // Left alone, ptxas waits for the product before the exponentials. It moves nothing across a wait.
+        // ptxas would move `finish` ahead of the exponentials, but it moves nothing across a barrier's loop.
         if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
         finish(out);
         v.release();

@@ -37,7 +37,8 @@ class GradQExchange {
     written_.publish();
   }
 
-  /// Starts the product for the oldest step that has been shared.
+  /// Starts the product for the oldest step that has been shared. If none is due, it multiplies whatever is
+  /// there, for the caller to ignore: a product under a condition would make ptxas serialise all of them.
   template <class KTile>
   FOVEAL_DEVICE void start(GradQ& grad_q, const KTile& keys, bool due) {
     if (due) multiplied_.wait();

@@ -55,13 +55,12 @@ FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, 
 
 template <class Config>
 FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
-  if constexpr (Mask<Config>::kSparse) {
+  if (Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr)) {
     return schedule.surveyed_work(attention.sequences, item, link);
-  } else {
-    Work work = schedule.work(attention.sequences, item, link);
-    work.steps = TileWalk<Config>(attention, work).candidates();
-    return work;
   }
+  Work work = schedule.work(attention.sequences, item, link);
+  work.steps = TileWalk<Config>(attention, work).candidates();
+  return work;
 }
 
 template <class Config>
@@ -131,8 +130,8 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   ptx::follow_previous_kernel();
 
   // The first warpgroup needs few registers and gives the rest of its share to the consumers.
-  constexpr int kProducerRegisters = Kernel::kConsumers == 3 ? 32 : Config::kX & 256 ? 24 : 40;
-  constexpr int kConsumerRegisters = Kernel::kConsumers == 3 ? 160 : Config::kX & 256 ? 240 : 232;
+  constexpr int kProducerRegisters = Kernel::kConsumers == 3 ? 32 : 40;
+  constexpr int kConsumerRegisters = Kernel::kConsumers == 3 ? 160 : 232;
   const int warp = ptx::warp_index();
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();

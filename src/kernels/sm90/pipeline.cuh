@@ -26,8 +26,6 @@ struct RingBarriers {
 /// release. All lanes make every call.
 template <class Stage, int kStages>
 class Ring {
-  static_assert((kStages & (kStages - 1)) == 0, "the count must wrap round on a whole lap");
-
  public:
   FOVEAL_DEVICE Ring(Stage* stages, RingBarriers<kStages>& barriers)
       : stages_(stages), barriers_(barriers) {}
@@ -66,7 +64,11 @@ class Ring {
     publish_copies(bytes, start_copies);
   }
 
-  FOVEAL_DEVICE void advance() { ++count_; }
+  FOVEAL_DEVICE void advance() {
+    ++count_;
+    // Only a power of two may leave the count to wrap round by itself.
+    if constexpr ((kStages & (kStages - 1)) != 0) count_ = count_ == 2 * kStages ? 0 : count_;
+  }
 
   FOVEAL_DEVICE Stage& wait() {
     barriers_.filled[index()].wait(lap());

@@ -21,9 +21,7 @@ struct FillPadding {
     const int entry = ptx::block_index() / blocks_in_entry;
     const rules::Sequence place{.outer = entry / sequences.inner_size, .inner = entry % sequences.inner_size};
 
-    // Blocks race to write rows that sequences share. The host cannot know without synchronising, so the
-    // refusal takes the form of NaN in every row.
-    const bool refused = params.state != nullptr && params.state->overlapping != 0;
+    const bool refused = is_refused(params.state);
 
     // Each warp takes a few rows: its first lanes test one each, then all lanes fill them in turn.
     constexpr int kWarpShare = Params::kRows / kWarps;
@@ -33,7 +31,7 @@ struct FillPadding {
                         (refused || is_padding(layout, sequences.batch_size, entry, row));
     if (!ptx::any_lane(chosen)) return;
     for (int i = 0; i < kWarpShare; ++i) {
-      if (ptx::any_lane(chosen && ptx::lane() == i)) fill_row(params, place, first_row + i, refused ? ~0U : 0);
+      if (ptx::any_lane(chosen && ptx::lane() == i)) fill_row(params, place, first_row + i, refused);
     }
   }
 
@@ -44,7 +42,8 @@ struct FillPadding {
     return row < span.start || row >= span.end();
   }
 
-  FOVEAL_DEVICE static void fill_row(const Params& params, const rules::Sequence& place, int row, u32 word) {
+  FOVEAL_DEVICE static void fill_row(const Params& params, const rules::Sequence& place, int row, bool refused) {
+    const u32 word = refused ? ~0U : 0;
     FOVEAL_UNROLL
     for (const Rows& tensor : params.values) {
       const int pieces = tensor.width * static_cast<int>(sizeof(Result)) / 16;
@@ -55,7 +54,7 @@ struct FillPadding {
     }
     for (int head = ptx::lane(); head < params.heads; head += ptx::kWarpSize) {
       const float sink = params.sinks.given() ? params.sinks.at(0, head) : -ptx::infinity();
-      store_stats(params.lse, params.stats, place, head, row, sink, 0);
+      store_stats(params.lse, params.stats, place, head, row, sink, refused ? ptx::not_a_number() : 0);
     }
   }
 };

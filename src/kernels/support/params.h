@@ -62,7 +62,7 @@ struct FillPaddingParams {
   rules::Sequences sequences{};
   bool keys = false;
   int heads = 0;
-  /// Given for the keys' gradients.
+  /// Tells whether sequences overlap; null if they cannot.
   const ScheduleState* state = nullptr;
   /// Filled with zeros.
   Rows values[2] = {};
@@ -91,11 +91,10 @@ struct FinishBiasGradientParams {
   BiasSums sums{};
   Grid gradient{};
   rules::GridShape shape{};
+  const ScheduleState* state = nullptr;
 };
 
 struct RowGradientParams {
-  static constexpr int kThreads = 1024;
-
   Attention attention{};
   BackwardWorkspace workspace{};
   Rows grad_lse{};

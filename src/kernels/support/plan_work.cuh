@@ -1,5 +1,5 @@
 // Sets up a schedule: resets its counter, lists the tiles of a ragged batch, and picks out the heavy tiles of a
-// sparse mask. One block. Orders within a size class vary from run to run, which changes no result.
+// survey. One block. Orders within a size class vary from run to run, which changes no result.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -16,7 +16,7 @@ struct PlanWork {
     const rules::Sequences& sequences = params.attention.sequences;
     const Schedule& schedule = params.schedule;
     ScheduleState state{.heavy_above = 0x7fffffff};
-    if (schedule.owned(sequences).packed()) state.overlapping = any_overlap(sequences, schedule);
+    if (sequences.ragged()) state.overlapping = any_overlap(sequences, schedule);
     if (schedule.list != nullptr) list_tiles(sequences, schedule, state);
     if (schedule.survey.heavy != nullptr) list_heavy_items(schedule, state);
     if (ptx::thread_index() == 0) *schedule.state = state;
@@ -28,7 +28,7 @@ struct PlanWork {
   FOVEAL_DEVICE static int any_overlap(const rules::Sequences& sequences, const Schedule& schedule) {
     bool overlapping = false;
     for (int batch = ptx::thread_index(); batch < sequences.batch_size; batch += kThreads) {
-      overlapping |= schedule.owned(sequences).overlaps_previous(batch);
+      overlapping |= sequences.queries.overlaps_previous(batch) || (schedule.owns_keys && sequences.keys.overlaps_previous(batch));
     }
     return __syncthreads_or(static_cast<int>(overlapping));
   }
@@ -74,21 +74,23 @@ struct PlanWork {
 
   /// Lists heavy tiles in three size classes, largest first.
   FOVEAL_DEVICE static void list_heavy_items(const Schedule& schedule, ScheduleState& state) {
-    __shared__ u64 total_steps;
+    __shared__ i64 thread_steps[kThreads];
     __shared__ int items;
     __shared__ int parts;
     const Survey& survey = schedule.survey;
     const int thread = ptx::thread_index();
-    if (thread == 0) total_steps = 0, items = 0, parts = 0;
+    if (thread == 0) items = 0, parts = 0;
+    i64 own_steps = 0;
+    for (int i = thread; i < survey.tile_count; i += kThreads) own_steps += survey.tiles[i].steps;
+    thread_steps[thread] = own_steps;
+    for (int half = kThreads / 2; half > 0; half /= 2) {
+      __syncthreads();
+      if (thread < half) thread_steps[thread] += thread_steps[thread + half];
+    }
     __syncthreads();
 
     const int copies = schedule.heads / survey.heads;
-    u64 own_steps = 0;
-    for (int i = thread; i < survey.tile_count; i += kThreads) own_steps += survey.tiles[i].steps;
-    if (own_steps > 0) atomicAdd(&total_steps, own_steps * copies);
-    __syncthreads();
-
-    const i64 share = ceil_div<i64>(static_cast<i64>(total_steps), survey.blocks);
+    const i64 share = ceil_div<i64>(thread_steps[0] * copies, survey.blocks);
     const i64 part_limit = greater<i64>(ceil_div<i64>(2 * share, 3), Survey::kLeastPartLimit);
     i64 ceiling = state.heavy_above;
     for (int divisor = 2; divisor <= 8; divisor *= 2) {
@@ -96,7 +98,7 @@ struct PlanWork {
       for (int i = thread; i < survey.tile_count; i += kThreads) {
         const SurveyedTile tile = survey.tiles[i];
         if (tile.steps <= floor || tile.steps > ceiling) continue;
-        const int count = survey.splits ? static_cast<int>(ceil_div<i64>(tile.steps, part_limit)) : 1;
+        const int count = survey.most_parts > 0 ? static_cast<int>(ceil_div<i64>(tile.steps, part_limit)) : 1;
         const int first_item = atomicAdd(&items, copies * count);
         const int first_part = count > 1 ? atomicAdd(&parts, copies * count) : 0;
         for (int j = 0; j < copies * count; ++j) {

@@ -26,13 +26,13 @@ struct RowGradient {
     const int inner = unravel(shape.inner);
     const int outer = unravel(shape.outer);
 
-    // What this element is broadcast over. Warps take whole heads of sequences if there are enough of them.
+    // What this element is broadcast over. A team of threads takes the rows of one such member.
     const int heads = params.attention.query_heads / shape.heads;
     const int inners = sequences.inner_size / shape.inner;
     const i64 members = i64{heads} * inners * (sequences.batch_size / sequences.inner_size / shape.outer);
-    const int team = members >= kTeams ? ptx::kWarpSize : Params::kThreads;
+    const int team = shape.queries > 1 ? 1 : members >= kTeams ? ptx::kWarpSize : Config::kThreads;
     float sum = 0;
-    for (i64 member = ptx::thread_index() / team; member < members; member += Params::kThreads / team) {
+    for (i64 member = ptx::thread_index() / team; member < members; member += Config::kThreads / team) {
       Unravel offset{static_cast<u64>(member)};
       const int member_head = head + offset(heads);
       const int member_inner = inner + offset(inners);
@@ -53,7 +53,7 @@ struct RowGradient {
 
  private:
   static constexpr int kQueries = Config::kTileQueries;
-  static constexpr int kTeams = Params::kThreads / ptx::kWarpSize;
+  static constexpr int kTeams = Config::kThreads / ptx::kWarpSize;
 
   FOVEAL_DEVICE static float gradient_of_row(const Params& params, const rules::Sequence& sequence, int head, int row) {
     const Attention& attention = params.attention;
@@ -62,7 +62,9 @@ struct RowGradient {
     const int position = QueryTerms<kQueries>::position(row % kQueries);
     const float shift = terms.shift[position];
     const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
-    const float grad_sink = -ptx::exp2((sink - terms.reference[position]) * kLog2E - shift) * terms.mean[position];
+    // Rounded as the shift was, so that the sink of a row with no keys weighs exactly 1.
+    const float weight = ptx::exp2(ptx::rounded_product(sink - terms.reference[position], kLog2E) - shift);
+    const float grad_sink = -weight * terms.mean[position];
     if (params.of_sinks) return grad_sink;
     if (params.grad_lse.data == nullptr || shift == ptx::infinity()) return -grad_sink;
     return *params.grad_lse.row<float>(sequence, head, sequence.queries.start + row) - grad_sink;
@@ -75,12 +77,11 @@ struct RowGradient {
   }
 
   FOVEAL_DEVICE static float block_sum(float value) {
-    static_assert(kTeams == ptx::kWarpSize);
     __shared__ float warp_sums[kTeams];
     value = warp_sum(value);
     if (ptx::lane() == 0) warp_sums[ptx::thread_index() / ptx::kWarpSize] = value;
     __syncthreads();
-    return warp_sum(warp_sums[ptx::lane()]);
+    return warp_sum(ptx::lane() < kTeams ? warp_sums[ptx::lane()] : 0);
   }
 };
 

@@ -1,4 +1,4 @@
-// Counts the steps of every tile under a sparse mask, by the walk that the attention kernel will take. One warp
+// Counts the steps of every tile, by the walk that the attention kernel will take. One warp
 // takes one tile.
 #pragma once
 
@@ -20,8 +20,8 @@ struct SurveyTiles {
     if (index >= schedule.survey.tile_count) return;
     const NumberedTile tile(sequences, schedule.owned(sequences), schedule.tile_rows, schedule.survey.heads, index);
     const Work work{.sequence = tile.sequence, .head = tile.head, .first_row = tile.first_row};
-    const int steps = tile.exists() ? TileWalk<Config>(params.attention, work).count() : 0;
-    if (ptx::lane() == 0) schedule.survey.tiles[index] = {tile.sequence.batch, tile.first_row, steps};
+    const SurveyedTile surveyed = TileWalk<Config>(params.attention, work).survey();
+    if (ptx::lane() == 0) schedule.survey.tiles[index] = surveyed;
   }
 };
 
