@@ -50,8 +50,6 @@ Kernel::Kernel(std::string_view file, std::string_view name, int threads, const 
   source_.text.insert(0, kernel_text(file));
 }
 
-void Kernel::compile() const { cuda::compile_cached(source_, kHopper); }
-
 std::string Kernel::why_not_run() const {
   if (has_gpu()) return {};
   try {
@@ -59,7 +57,7 @@ std::string Kernel::why_not_run() const {
   } catch (const std::runtime_error& error) {
     return error.what();
   }
-  compile();
+  cuda::compile_cached(source_, kHopper);
   return "compiled, but running needs a Hopper GPU";
 }
 

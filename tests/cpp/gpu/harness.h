@@ -24,8 +24,6 @@ class Kernel {
   /// `name` is a class template in namespace foveal::test, defined by device/`file`.
   Kernel(std::string_view file, std::string_view name, int threads, const cuda::KernelConfig& config = {});
 
-  void compile() const;
-
   /// Empty if the kernel can run here. Otherwise it is still compiled, provided that there is a compiler.
   [[nodiscard]] std::string why_not_run() const;
 

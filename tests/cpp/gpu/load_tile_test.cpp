@@ -22,16 +22,14 @@ struct Case {
   rules::Strides strides;
   /// Each is loaded, tile by tile, from every head of every batch entry.
   std::vector<rules::Span> spans;
-  bool prefetch = false;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Case& test) { return stream << test.name; }
 
 /// [2, 200, 3, width], contiguous.
-Case padded(const char* name, int width, std::vector<rules::Span> spans, bool prefetch = false) {
+Case padded(const char* name, int width, std::vector<rules::Span> spans) {
   const i64 row = i64{3} * width;
-  return {name,    {2, 1, 200, 3}, width, {.outer = 200 * row, .row = row, .head = width}, std::move(spans),
-          prefetch};
+  return {name, {2, 1, 200, 3}, width, {.outer = 200 * row, .row = row, .head = width}, std::move(spans)};
 }
 
 /// A sequence that ends before its tensor does has a negative offset, unless its batch entry makes up for it.
@@ -48,7 +46,7 @@ std::vector<Case> cases() {
       {"TwoBatchAxes", {6, 3, 90, 1}, 64, {.outer = 5760, .inner = 11520, .row = 64}, {{0, 90}}},
       padded("ZerosPastTheEnd", 128, {{0, 199}, {0, 81}, {0, 80}, {7, 79}, {33, 1}, {50, 0}}),
       {"ShortSequenceAtTheStart", {1, 1, 40000, 1}, 128, {.row = 128}, {{0, 3}, {3, 100}, {39990, 10}}},
-      padded("AfterPrefetching", 72, {{0, 200}, {0, 3}, {90, 85}}, true),
+      padded("ZerosPastTheWidthAndTheEnd", 72, {{0, 3}, {90, 85}}),
   };
 }
 
@@ -100,7 +98,7 @@ TEST_P(GpuLoadTile, GivesTheSequenceAndZerosAroundIt) {
   const cuda::DeviceTensor tensor{{memory.data()}, DType::float16, test.strides, test.extent, test.width};
   const cuda::DeviceScope scope(0);
   kernel.run(LoadTileParams{cuda::sm90::tile_source(tensor, kTile.rows, nullptr), device_requests.data(),
-                            test.prefetch, device_images.data()},
+                            device_images.data()},
              std::ssize(requests));
 
   const std::vector<u16> images = device_images.read();

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <random>
 #include <vector>
 
 #include "device/params.h"
@@ -87,6 +88,23 @@ TEST_F(GpuNumbers, WidenIsExactForEveryPattern) {
   }
 }
 
+TEST_F(GpuNumbers, UnpackIsExactForEveryPatternInEitherHalf) {
+  std::vector<NumberInputs> inputs(kPatterns);
+  for (u32 bits = 0; bits < kPatterns; ++bits) inputs[bits].low = bits | (bits ^ 0x5a3c) << 16;
+  const auto results = evaluate(inputs);
+  for (int type = 0; type < 2; ++type) {
+    const Format format(kDTypes[type]);
+    Mismatches mismatches(kDTypeNames[type]);
+    for (int i = 0; i < kPatterns; ++i) {
+      for (int half = 0; half < 2; ++half) {
+        const auto bits = static_cast<u16>(inputs[i].low >> (16 * half));
+        mismatches.compare(bits_of(results[i].unpacked[type][half]), bits_of(format.decode(bits)),
+                           {{"half", half}, {"pattern", bits}});
+      }
+    }
+  }
+}
+
 TEST_F(GpuNumbers, PackAndNarrowRoundToNearestEven) {
   for (int type = 0; type < 2; ++type) {
     const Format format(kDTypes[type]);
@@ -125,6 +143,33 @@ TEST_F(GpuNumbers, FunctionsKeepTheirErrorBounds) {
   check_function(
       "reciprocal", &NumberResults::reciprocal, power, [](double x) { return 1 / x; },
       [&](double y) { return 1.5 * ulp(y); });
+  check_function(
+      "sqrt", &NumberResults::sqrt, power, [](double x) { return std::sqrt(x); },
+      [](double y) { return 1.5 * 0x1p-23 * y; });
+}
+
+TEST_F(GpuNumbers, TanhKeepsItsAbsoluteAndRelativeErrorBounds) {
+  const auto exact = [](double x) { return std::tanh(x); };
+  // The bounds of exp2 and reciprocal, with the roundings, add up to 4.1e-7. They come to 3.1e-7 at 1/16,
+  // where the series takes over and the relative error is greatest.
+  const auto bound = [](double y) { return std::fmin(0x1p-21, 0x1p-17 * std::abs(y)); };
+  const auto check = [&](const char* name, auto spread) {
+    check_function(name, &NumberResults::tanh, spread, exact, bound);
+  };
+  check("tanh up to 12", [](double t) { return t / 10; });
+  check("tanh around the change of formula", [](double t) { return t / 1000; });
+  check("tanh of positive powers", [](double t) { return std::exp2(t); });
+  check("tanh of negative powers", [](double t) { return -std::exp2(t); });
+}
+
+TEST_F(GpuNumbers, TanhSaturatesAtOneAndKeepsANan) {
+  const auto results = evaluate({{0}, {100}, {-100}, {kInfinity}, {-kInfinity}, {kNan}});
+  EXPECT_EQ(results[0].tanh, 0);
+  EXPECT_EQ(results[1].tanh, 1);
+  EXPECT_EQ(results[2].tanh, -1);
+  EXPECT_EQ(results[3].tanh, 1);
+  EXPECT_EQ(results[4].tanh, -1);
+  EXPECT_TRUE(std::isnan(results[5].tanh));
 }
 
 TEST_F(GpuNumbers, FunctionsAreExactWhereTheSoftmaxNeedsIt) {
@@ -137,6 +182,9 @@ TEST_F(GpuNumbers, FunctionsAreExactWhereTheSoftmaxNeedsIt) {
   EXPECT_EQ(results[2].log2, 0);
   EXPECT_EQ(results[1].reciprocal, kInfinity);
   EXPECT_EQ(results[2].reciprocal, 1);
+  EXPECT_EQ(results[1].sqrt, 0);
+  EXPECT_EQ(results[2].abs, 1);
+  EXPECT_EQ(results[3].abs, 200);
   EXPECT_EQ(results[0].infinity, kInfinity);
 }
 
@@ -149,10 +197,13 @@ TEST_F(GpuNumbers, MaxIgnoresANan) {
   EXPECT_EQ(results[4].max, -kInfinity);
 }
 
-TEST_F(GpuNumbers, RoundedProductIsNotFused) {
-  // The square is 1 + 2^-12 + 2^-26. A fused multiply-add would keep the last term.
+TEST_F(GpuNumbers, OnlyFusedIsFused) {
+  // The square is 1 + 2^-12 + 2^-26. Only a fused multiply-add keeps the last term.
   constexpr float kFactor = 1 + 0x1p-13F;
-  EXPECT_EQ(evaluate({{kFactor, kFactor, -1}})[0].product_plus_z, 0x1p-12F);
+  const NumberResults result = evaluate({{kFactor, kFactor, -1}})[0];
+  EXPECT_EQ(result.product_plus_z, 0x1p-12F);
+  EXPECT_EQ(result.sum_of_product, 0x1p-12F);
+  EXPECT_EQ(result.fused, 0x1p-12F + 0x1p-26F);
 }
 
 TEST_F(GpuNumbers, LowBitsGoesFromNoneToAll) {
@@ -160,6 +211,36 @@ TEST_F(GpuNumbers, LowBitsGoesFromNoneToAll) {
   Mismatches mismatches("low_bits");
   for (int count = 0; count <= 32; ++count) {
     mismatches.compare(results[count].low_bits, static_cast<u32>((u64{1} << count) - 1), {{"count", count}});
+  }
+}
+
+TEST_F(GpuNumbers, PickBytesMakesEveryChoice) {
+  // Bytes with the top bit set would show a sign being spread.
+  constexpr std::array<u32, 8> kBytes{0x10, 0xa1, 0x32, 0xc3, 0xd4, 0x65, 0xf6, 0x07};
+  std::vector<NumberInputs> inputs(1 << 12, {.low = 0xc332a110, .high = 0x07f665d4});
+  std::vector<u32> expected(inputs.size());
+  for (u32 i = 0; i < inputs.size(); ++i) {
+    for (int byte = 0; byte < 4; ++byte) {
+      const u32 source = (i >> (3 * byte)) % 8;
+      inputs[i].choice |= source << (4 * byte);
+      expected[i] |= kBytes[source] << (8 * byte);
+    }
+  }
+  const auto results = evaluate(inputs);
+  Mismatches mismatches("pick_bytes");
+  for (u32 i = 0; i < inputs.size(); ++i) {
+    mismatches.compare(results[i].picked_bytes, expected[i], {{"choice", inputs[i].choice}});
+  }
+}
+
+TEST_F(GpuNumbers, CountBitsCountsTheWholeWord) {
+  std::vector<NumberInputs> inputs{{.low = 0}, {.low = ~0U}, {.low = 1U << 31}};
+  std::mt19937 random(1);
+  while (inputs.size() < 1000) inputs.push_back({.low = static_cast<u32>(random())});
+  const auto results = evaluate(inputs);
+  Mismatches mismatches("count_bits");
+  for (u32 i = 0; i < inputs.size(); ++i) {
+    mismatches.compare(results[i].bit_count, std::popcount(inputs[i].low), {{"word", inputs[i].low}});
   }
 }
 

@@ -1,9 +1,8 @@
 // Products of small integers, which are exact whatever the order of summation.
 #include <array>
-#include <future>
+#include <ostream>
 #include <random>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "device/params.h"
@@ -61,46 +60,51 @@ std::vector<std::vector<float>> inner_products(const Matrix& a, const Matrix& b)
 }
 
 void check_results(const std::vector<float>& results, const std::vector<std::vector<float>>& products,
-                   int first) {
+                   int width, int first) {
   for (int form = 0; form < Params::kForms; ++form) {
     Mismatches mismatches(std::string("A from ") + kFormNames[form] + ", B from " + std::to_string(first));
     const float initial = form == kAddingForm ? Params::kInitial : 0;
-    for (int width = 16; width <= Params::kMaxWidth; width += 16) {
-      for (int thread = 0; thread < Params::kThreads; ++thread) {
-        for (int index = 0; index < width / 2; ++index) {
-          const auto [row, column] = fragment_cell(thread, index);
-          mismatches.compare(results[Params::result_offset(width, form, thread) + index],
-                             initial + products[row][first + column],
-                             {{"width", width}, {"row", row}, {"column", column}});
-        }
+    for (int thread = 0; thread < Params::kThreads; ++thread) {
+      for (int index = 0; index < width / 2; ++index) {
+        const auto [row, column] = fragment_cell(thread, index);
+        mismatches.compare(results[Params::result_offset(width, form, thread) + index],
+                           initial + products[row][first + column], {{"row", row}, {"column", column}});
       }
     }
   }
 }
 
-Kernel product_kernel(DType dtype, bool columns_of_b) {
-  return {"product.cuh", "Product", Params::kThreads,
-          cuda::KernelConfig().type("Element", dtype).flag("kColumnsOfB", columns_of_b)};
-}
-
-class GpuProduct : public testing::TestWithParam<std::tuple<DType, bool>> {
- protected:
-  /// These kernels take seconds each to compile, so they go into the disk cache side by side. Errors are left
-  /// for the tests to meet.
-  static void SetUpTestSuite() {
-    std::vector<std::future<void>> compiles;
-    for (const DType dtype : {DType::float16, DType::bfloat16}) {
-      for (const bool columns_of_b : {false, true}) {
-        compiles.push_back(
-            std::async(std::launch::async, [=] { product_kernel(dtype, columns_of_b).compile(); }));
-      }
-    }
-  }
+struct Case {
+  int width;
+  DType dtype;
+  bool columns_of_b;
 };
 
-TEST_P(GpuProduct, IsExactAtEveryWidth) {
-  const auto [dtype, columns_of_b] = GetParam();
-  const Kernel kernel = product_kernel(dtype, columns_of_b);
+std::ostream& operator<<(std::ostream& stream, const Case& test) {
+  return stream << test.width << (test.dtype == DType::float16 ? "_f16" : "_bf16")
+                << (test.columns_of_b ? "_columns_of_b" : "_rows_of_b");
+}
+
+/// Each width has an operand list of its own, but all share the text for types and orientations. So widths
+/// take those in turn, which spares three quarters of the compiling, and only the commonest takes them all.
+std::vector<Case> cases() {
+  std::vector<Case> all;
+  for (int width = 16; width <= Params::kMaxWidth; width += 16) {
+    for (int variant = 0; variant < 4; ++variant) {
+      if (width != 128 && variant != (width / 16 + width / 64) % 4) continue;
+      all.push_back({width, variant < 2 ? DType::float16 : DType::bfloat16, variant % 2 == 1});
+    }
+  }
+  return all;
+}
+
+class GpuProduct : public testing::TestWithParam<Case> {};
+
+TEST_P(GpuProduct, IsExactForEachFormOfA) {
+  const auto [width, dtype, columns_of_b] = GetParam();
+  const Kernel kernel(
+      "product.cuh", "Product", Params::kThreads,
+      cuda::KernelConfig().number("kWidth", width).type("Element", dtype).flag("kColumnsOfB", columns_of_b));
   FOVEAL_SKIP_WITHOUT_GPU(kernel);
 
   const Format format(dtype);
@@ -112,20 +116,15 @@ TEST_P(GpuProduct, IsExactAtEveryWidth) {
   const DeviceArray b_image(image_of(b, format, columns_of_b));
   const auto products = inner_products(a, b);
   for (const int first : {0, 64}) {
-    const DeviceArray<float> results(Params::result_offset(Params::kMaxWidth + 16, 0, 0), 0.5F);
+    const DeviceArray<float> results(Params::result_offset(width, Params::kForms, 0), 0.5F);
     kernel.run(Params{a_image.data(), a_transposed_image.data(), a_fragments.data(), b_image.data(), first,
                       results.data()},
-               i64{Params::kMaxWidth} / 16 * Params::kForms);
-    check_results(results.read(), products, first);
+               Params::kForms);
+    check_results(results.read(), products, width, first);
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, GpuProduct,
-                         testing::Combine(testing::Values(DType::float16, DType::bfloat16), testing::Bool()),
-                         [](const auto& test) {
-                           return std::string(std::get<0>(test.param) == DType::float16 ? "f16" : "bf16") +
-                                  (std::get<1>(test.param) ? "_columns_of_b" : "_rows_of_b");
-                         });
+INSTANTIATE_TEST_SUITE_P(, GpuProduct, testing::ValuesIn(cases()), testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace foveal::test

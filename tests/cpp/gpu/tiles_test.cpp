@@ -1,5 +1,6 @@
 // Tiles in registers, and their ways to and from memory.
 #include <bit>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,11 @@ std::vector<float> labelled_fragments(int threads, int columns, Format format) {
     }
   }
   return fragments;
+}
+
+std::string dtype_name(const testing::TestParamInfo<DType>& test) {
+  if (test.param == DType::float32) return "f32";
+  return test.param == DType::float16 ? "f16" : "bf16";
 }
 
 TEST(GpuSharedTile, ReadsAndWritesRowsInTheSwizzledLayout) {
@@ -53,6 +59,50 @@ TEST(GpuSharedTile, ReadsAndWritesRowsInTheSwizzledLayout) {
       const int index = kTile.index(row, column);
       writing.compare(written[index], image[index], {{"row", row}, {"column", column}});
     }
+  }
+}
+
+class GpuReadColumns : public testing::TestWithParam<DType> {};
+
+TEST_P(GpuReadColumns, GivesTheTransposedTile) {
+  using Params = ColumnsParams;
+  const Kernel kernel("tiles.cuh", "ReadColumns", Params::kThreads,
+                      cuda::KernelConfig().type("Element", GetParam()));
+  FOVEAL_SKIP_WITHOUT_GPU(kernel);
+
+  constexpr int kPerThread = Params::kRows / 2;
+  const DeviceArray image(TileLayout{Params::kRows, Params::kColumns}.image(label));
+  const DeviceArray<float> device_fragments(std::size_t{Params::kThreads} * kPerThread, 1000);
+  kernel.run(Params{image.data(), device_fragments.data()});
+
+  const Format format(GetParam());
+  const std::vector<float> fragments = device_fragments.read();
+  Mismatches mismatches("read_columns");
+  for (int i = 0; i < std::ssize(fragments); ++i) {
+    const auto [column, row] = fragment_cell(i / kPerThread, i % kPerThread);
+    mismatches.compare(std::bit_cast<u32>(fragments[i]),
+                       std::bit_cast<u32>(format.decode(label(row, column))),
+                       {{"stored row", row}, {"stored column", column}});
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, GpuReadColumns, testing::Values(DType::float16, DType::bfloat16), dtype_name);
+
+TEST(GpuStoreFloats, PutsFourFloatsAtTheAddressInOrder) {
+  constexpr int kThreads = StoreFloatsParams::kThreads;
+  const Kernel kernel("tiles.cuh", "StoreFloats", kThreads);
+  FOVEAL_SKIP_WITHOUT_GPU(kernel);
+
+  std::vector<float> fragments(std::size_t{4} * kThreads);
+  std::iota(fragments.begin(), fragments.end(), 1.0F);
+  const DeviceArray device_fragments(fragments);
+  const DeviceArray<float> device_image(fragments.size(), 0);
+  kernel.run(StoreFloatsParams{device_fragments.data(), device_image.data()});
+
+  const std::vector<float> image = device_image.read();
+  Mismatches mismatches("store_floats");
+  for (int i = 0; i < std::ssize(image); ++i) {
+    mismatches.compare(image[i], fragments[4 * (kThreads - 1 - i / 4) + i % 4], {{"element", i}});
   }
 }
 
@@ -171,11 +221,7 @@ TEST_P(GpuStoreRows, WritesTheSequenceAndNothingElse) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, GpuStoreRows, testing::Values(DType::float16, DType::bfloat16, DType::float32),
-                         [](const auto& test) {
-                           return test.param == DType::float32   ? "f32"
-                                  : test.param == DType::float16 ? "f16"
-                                                                 : "bf16";
-                         });
+                         dtype_name);
 
 }  // namespace
 }  // namespace foveal::test

@@ -37,7 +37,13 @@ TEST_F(GpuWarp, ShufflesAndVotesReachTheRightLanes) {
   for (int thread = 0; thread < kThreads; ++thread) {
     const WarpResults& result = results_[thread];
     mismatches.compare(result.warp_index, thread / 32, {{"warp_index in thread", thread}});
-    mismatches.compare(result.broadcast, values_[thread - thread % 32], {{"broadcast to thread", thread}});
+    const auto warp = std::span(values_).subspan(thread - thread % 32, 32);
+    mismatches.compare(result.value_of_last_lane, warp[31], {{"last lane in thread", thread}});
+    mismatches.compare(result.value_of_named_lane, warp[values_[thread] % 32],
+                       {{"named lane in thread", thread}});
+    u32 votes = 0;
+    for (int lane = 0; lane < 32; ++lane) votes |= (warp[lane] % 3 == 0 ? 1U : 0U) << lane;
+    mismatches.compare(result.lanes_where, votes, {{"lanes_where in thread", thread}});
     mismatches.compare(result.any_lane, thread / 32 % 2, {{"any_lane in thread", thread}});
     for (int bit = 0; bit < 5; ++bit) {
       const int partner = values_[thread ^ (1 << bit)];
@@ -61,6 +67,19 @@ TEST_F(GpuWarp, QuadsReduceAndTranspose) {
       mismatches.compare(result.transposed[word], 4 * quad[word] + thread % 4,
                          {{"transpose in thread", thread}, {"word", word}});
     }
+  }
+}
+
+TEST_F(GpuWarp, NibblesTransposeAcrossQuads) {
+  Mismatches mismatches("transpose_nibbles");
+  for (int thread = 0; thread < kThreads; ++thread) {
+    const int quad = thread % 32 / 4;
+    u32 expected = 0;
+    for (int other = 0; other < 8; ++other) {
+      const u32 word = static_cast<u32>(values_[thread + 4 * (other - quad)]) * WarpParams::kScramble;
+      expected |= (word >> (4 * quad)) % 16 << (4 * other);
+    }
+    mismatches.compare(results_[thread].transposed_nibbles, expected, {{"thread", thread}});
   }
 }
 

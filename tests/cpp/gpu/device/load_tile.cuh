@@ -22,17 +22,12 @@ struct LoadTile {
     if (ptx::thread_index() == 0) shared.barriers.init(1);
     publish();
 
-    if (ptx::thread_index() == 0) {
+    if (ptx::warp_index() == 0) {
       const TileRequest request = params.requests[ptx::block_index()];
       const auto origin = params.source.origin(request.sequence, request.sequence.keys, request.head);
-      if (params.prefetch) {
-        ptx::prefetch_tensor_map(params.source.map);
-        sm90::prefetch_tile<Tile>(params.source, origin, request.first_row);
-      }
       sm90::Ring producer(shared.tiles, shared.barriers);
       sm90::load_tile(producer, params.source, origin, request.first_row);
     }
-    ptx::sync_warp();
     sm90::Ring consumer(shared.tiles, shared.barriers);
     copy_bytes(params.images + ptx::block_index() * (sizeof(Tile) / 2), &consumer.wait(), sizeof(Tile));
   }

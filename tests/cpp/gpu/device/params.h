@@ -17,11 +17,10 @@ struct TileRequest {
 struct LoadTileParams {
   sm90::TileSource source{};
   const TileRequest* requests = nullptr;
-  bool prefetch = false;
   unsigned short* images = nullptr;
 };
 
-/// Multiplies [kRows x kDepth] by [kDepth x width] for every width, with A in each form.
+/// Multiplies [kRows x kDepth] by [kDepth x width], with one block for each form of A.
 struct ProductParams {
   static constexpr int kRows = 128;
   /// Reaches into a second panel.
@@ -43,7 +42,7 @@ struct ProductParams {
   float* results = nullptr;
 
   FOVEAL_PORTABLE static constexpr int result_offset(int width, int form, int thread) {
-    return (((width / 16 - 1) * kForms + form) * kThreads + thread) * (kMaxWidth / 2);
+    return (form * kThreads + thread) * (width / 2);
   }
 };
 
@@ -51,6 +50,9 @@ struct NumberInputs {
   float x = 0;
   float y = 0;
   float z = 0;
+  u32 low = 0;
+  u32 high = 0;
+  u32 choice = 0;
 };
 
 struct NumberResults {
@@ -58,14 +60,25 @@ struct NumberResults {
   u32 packed[2];
   u32 narrowed[2];
   float widened[2];
+  /// Both elements of the pair `low`.
+  float unpacked[2][2];
   float exp2;
   float log2;
   float reciprocal;
+  float sqrt;
+  float tanh;
+  float abs;
   float max;
+  /// x * y + z with a rounded product, with a rounded sum, and fused.
   float product_plus_z;
+  float sum_of_product;
+  float fused;
   float infinity;
   /// Of the input's index modulo 33.
   u32 low_bits;
+  u32 picked_bytes;
+  /// Of `low`.
+  int bit_count;
 };
 
 /// One thread for each input.
@@ -76,7 +89,9 @@ struct NumbersParams {
 
 struct WarpResults {
   int warp_index;
-  int broadcast;
+  /// From the last lane, and from the lane that this thread's value names, modulo 32.
+  int value_of_last_lane;
+  int value_of_named_lane;
   /// With 1, 2, 4, 8 and 16 as the lane bits.
   u32 exchanged_words[5];
   float exchanged_floats[5];
@@ -84,6 +99,10 @@ struct WarpResults {
   float quad_sum;
   /// Of the words 4 * value + i.
   u32 transposed[4];
+  /// Of value * kScramble.
+  u32 transposed_nibbles;
+  /// The lanes whose value is a multiple of 3.
+  u32 lanes_where;
   /// Whether any lane's value is a multiple of 64.
   int any_lane;
   /// From two elections.
@@ -92,6 +111,9 @@ struct WarpResults {
 
 /// One value and one result for each thread.
 struct WarpParams {
+  /// Spreads a small value over all the nibbles of a word.
+  static constexpr u32 kScramble = 0x9e3779b9;
+
   const int* values = nullptr;
   WarpResults* results = nullptr;
 };
@@ -105,19 +127,31 @@ struct TurnsParams {
 /// Passes `steps` stages of input through a ring. Each consumer warp writes out all that it sees.
 struct RingParams {
   static constexpr int kConsumerWarps = 4;
+  static constexpr int kProducerWarps = 2;
   static constexpr int kStageWords = 256;
 
   int stages = 0;
   int steps = 0;
-  /// Whether the copy engine fills the stages, or the producer's own stores.
+  /// Whether one producer has the copy engine fill the stages, with the step as their note, or all producers
+  /// store a share.
   bool bulk = false;
   const u32* input = nullptr;
   u32* seen = nullptr;
+  int* notes_seen = nullptr;
 };
 
 /// Each block adds two rows of `terms` to `sums`, through the same shared memory.
 struct AddFloatsParams {
   static constexpr int kCount = 1028;
+
+  const float* terms = nullptr;
+  float* sums = nullptr;
+};
+
+/// Thread i of the grid adds term i to sum i % kSums.
+struct AddToGlobalParams {
+  static constexpr int kThreads = 128;
+  static constexpr int kSums = 7;
 
   const float* terms = nullptr;
   float* sums = nullptr;
@@ -133,6 +167,24 @@ struct SharedTileParams {
   unsigned short* fragments_read = nullptr;
   const float* fragments = nullptr;
   unsigned short* image_written = nullptr;
+};
+
+/// Each warp reads 16 columns of a tile, and each thread widens its elements.
+struct ColumnsParams {
+  static constexpr int kRows = 80;
+  static constexpr int kColumns = 144;
+  static constexpr int kThreads = 2 * kColumns;
+
+  const unsigned short* image = nullptr;
+  float* fragments = nullptr;
+};
+
+/// Each thread stores four floats into shared memory, the last thread's first.
+struct StoreFloatsParams {
+  static constexpr int kThreads = 64;
+
+  const float* fragments = nullptr;
+  float* image = nullptr;
 };
 
 /// One warp for each interval, and a result for each lane and tile width.
@@ -155,6 +207,17 @@ struct StoreParams {
   /// The accumulator's: 16, 80 or 128.
   int columns = 0;
   const float* fragments = nullptr;
+};
+
+/// A warpgroup applies dropout to its 64 rows of a tile, in place.
+struct DropParams {
+  rules::DropoutTerms terms{};
+  rules::Origin origin{};
+  rules::Sequence sequence{};
+  int head = 0;
+  int first_row = 0;
+  int first_column = 0;
+  float* fragments = nullptr;
 };
 
 }  // namespace foveal::test

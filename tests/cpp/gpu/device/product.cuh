@@ -1,4 +1,4 @@
-// Two warpgroups run wgmma at every width. Operands arrive ready laid out, so no other primitive is involved.
+// Two warpgroups run wgmma at one width. Operands arrive ready laid out, so no other primitive is involved.
 #pragma once
 
 #include "block.cuh"
@@ -11,6 +11,7 @@ struct Product {
   using Params = ProductParams;
   using Element = typename Config::Element;
 
+  static constexpr int kWidth = Config::kWidth;
   static constexpr int kDepth = Params::kDepth;
   static constexpr bool kColumnsOfB = Config::kColumnsOfB;
 
@@ -29,26 +30,16 @@ struct Product {
     copy_bytes(&shared.b, params.b_image, sizeof(shared.b));
     publish();
     if constexpr (kColumnsOfB) {
-      multiply_from<16>(params, shared, sm90::columns_of(shared.b, params.first));
+      multiply(params, shared, sm90::columns_of(shared.b, params.first));
     } else {
-      multiply_from<16>(params, shared, sm90::rows_of(shared.b, params.first));
+      multiply(params, shared, sm90::rows_of(shared.b, params.first));
     }
   }
 
  private:
-  /// Each block takes one width and one form. Run one after another, the products take minutes to compile.
-  template <int kWidth, class B>
-  FOVEAL_DEVICE static void multiply_from(const Params& params, const Shared& shared, B b) {
-    if (ptx::block_index() / Params::kForms == kWidth / 16 - 1) {
-      multiply<kWidth>(params, shared, b);
-    } else if constexpr (kWidth < Params::kMaxWidth) {
-      multiply_from<kWidth + 16>(params, shared, b);
-    }
-  }
-
-  template <int kWidth, class B>
+  template <class B>
   FOVEAL_DEVICE static void multiply(const Params& params, const Shared& shared, B b) {
-    const int form = ptx::block_index() % Params::kForms;
+    const int form = ptx::block_index();
     const int first_row = ptx::warp_index() / 4 * sm90::kWarpgroupRows;
     auto* result = reinterpret_cast<Vector<float, 4>*>(
         params.results + Params::result_offset(kWidth, form, ptx::thread_index()));

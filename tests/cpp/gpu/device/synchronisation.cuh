@@ -15,7 +15,6 @@ struct PassThroughRing {
   FOVEAL_DEVICE static void run(const Params& params) {
     if (params.stages == 1) pass<1>(params);
     if (params.stages == 2) pass<2>(params);
-    if (params.stages == 3) pass<3>(params);
     if (params.stages == 4) pass<4>(params);
   }
 
@@ -29,6 +28,7 @@ struct PassThroughRing {
   template <int kStages>
   struct Shared {
     Stage stages[kStages];
+    int notes[kStages];
     sm90::RingBarriers<kStages> barriers;
   };
 
@@ -36,47 +36,52 @@ struct PassThroughRing {
   FOVEAL_DEVICE static void pass(const Params& params) {
     auto& shared = shared_memory<Shared<kStages>>();
     poison(shared.stages);
-    if (ptx::thread_index() == 0) shared.barriers.init(Params::kConsumerWarps);
+    poison(shared.notes);
+    const int producers = params.bulk ? 1 : Params::kProducerWarps;
+    if (ptx::thread_index() == 0) shared.barriers.init(Params::kConsumerWarps, producers);
     publish();
     sm90::Ring ring(shared.stages, shared.barriers);
     const int warp = ptx::warp_index();
     if (warp < Params::kConsumerWarps) {
-      consume(params, ring, warp);
-    } else if (ptx::elect_one()) {
-      produce(params, ring);
+      consume(params, ring, shared.notes, warp);
+    } else if (warp < Params::kConsumerWarps + producers) {
+      produce(params, ring, shared.notes, warp);
     }
   }
 
-  /// The slow party changes every 16 steps; the producer counts as the last warp.
+  /// The slow party changes every 16 steps.
   FOVEAL_DEVICE static bool is_slow(int warp, int step) {
-    return step / 16 % (Params::kConsumerWarps + 1) == warp;
+    return step / 16 % (Params::kConsumerWarps + Params::kProducerWarps) == warp;
   }
 
   template <class Ring>
-  FOVEAL_DEVICE static void produce(const Params& params, Ring& ring) {
+  FOVEAL_DEVICE static void produce(const Params& params, Ring& ring, int* notes, int warp) {
+    const int first_word = ptx::thread_index() - Params::kConsumerWarps * ptx::kWarpSize;
     const u32* input = params.input;
     for (int step = 0; step < params.steps; ++step, input += kWords) {
-      ptx::Mbarrier& filled = ring.claim();
-      if (is_slow(Params::kConsumerWarps, step)) dawdle();
+      Stage& stage = ring.claim();
+      if (is_slow(warp, step)) dawdle();
       if (params.bulk) {
-        filled.arrive_expecting(sizeof(Stage));
-        ptx::load_bytes(ptx::shared_address(&ring.stage()), input, sizeof(Stage), filled);
+        ring.publish_copies(sizeof(Stage), notes, step, [&](ptx::Mbarrier& barrier) {
+          ptx::load_bytes(ptx::shared_address(&stage), input, sizeof(Stage), barrier);
+        });
       } else {
-        ring.stage() = *reinterpret_cast<const Stage*>(input);
-        filled.arrive();
+        for (int word = first_word; word < kWords; word += Params::kProducerWarps * ptx::kWarpSize) {
+          stage.words[word] = input[word];
+        }
+        ring.publish();
       }
-      ring.advance();
     }
   }
 
   template <class Ring>
-  FOVEAL_DEVICE static void consume(const Params& params, Ring& ring, int warp) {
+  FOVEAL_DEVICE static void consume(const Params& params, Ring& ring, const int* notes, int warp) {
     u32* seen = params.seen + i64{warp} * params.steps * kWords;
     for (int step = 0; step < params.steps; ++step, seen += kWords) {
       const Stage& stage = ring.wait();
       if (is_slow(warp, step)) dawdle();
       for (int word = ptx::lane(); word < kWords; word += ptx::kWarpSize) seen[word] = stage.words[word];
-      ptx::sync_warp();
+      if (ptx::lane() == 0) params.notes_seen[warp * params.steps + step] = notes[ring.index()];
       ring.release();
     }
   }
@@ -121,6 +126,16 @@ struct AddFloats {
       __syncthreads();
     }
     ptx::wait_stores();
+  }
+};
+
+template <class Config>
+struct AddToGlobal {
+  using Params = AddToGlobalParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    const int index = ptx::block_index() * Params::kThreads + ptx::thread_index();
+    ptx::add_to_global(params.sums + index % Params::kSums, params.terms[index]);
   }
 };
 

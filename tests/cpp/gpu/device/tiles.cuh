@@ -28,6 +28,35 @@ struct ReadAndWriteRows {
 };
 
 template <class Config>
+struct ReadColumns {
+  using Params = ColumnsParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    auto& tile = shared_memory<SharedTile<typename Config::Element, Params::kRows, Params::kColumns>>();
+    copy_bytes(&tile, params.image, sizeof(tile));
+    __syncthreads();
+    const auto operand = tile.read_columns(ptx::warp_index() * kWarpRows);
+    auto& widened = reinterpret_cast<Accumulator<Params::kRows>*>(params.fragments)[ptx::thread_index()];
+    widened.for_each([&](float& value, int half, int slot) { value = operand(half, slot); });
+  }
+};
+
+template <class Config>
+struct StoreFloats {
+  using Params = StoreFloatsParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    auto& fours = shared_memory<float[Params::kThreads][4]>();
+    poison(fours);
+    __syncthreads();
+    const auto four = read_fragment<Vector<float, 4>>(params.fragments);
+    ptx::store_floats(ptx::shared_address(fours[Params::kThreads - 1 - ptx::thread_index()]), four.values);
+    __syncthreads();
+    copy_bytes(params.image, fours, sizeof(fours));
+  }
+};
+
+template <class Config>
 struct SlotsWithin {
   using Params = SlotsParams;
 
