@@ -1,0 +1,303 @@
+// The order of work, checked by walking through every item and link as the blocks of a kernel would.
+#include "kernels/schedule.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <compare>
+#include <functional>
+#include <map>
+#include <ostream>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+namespace foveal {
+namespace {
+
+using testing::ElementsAre;
+using testing::Pair;
+
+constexpr int kTileRows = 16;
+
+struct Tile {
+  int batch;
+  int head;
+  int first_row;
+
+  auto operator<=>(const Tile&) const = default;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Tile& tile) {
+  return stream << "batch " << tile.batch << ", head " << tile.head << ", row " << tile.first_row;
+}
+
+struct Visit {
+  int item;
+  Work work;
+
+  [[nodiscard]] Tile tile() const { return {work.sequence.batch, work.head, work.first_row}; }
+};
+
+/// The work that exists, in order. Blocks stop at different items, so it also checks that none follows the
+/// end.
+std::vector<Visit> walk(const Schedule& schedule, const rules::Sequences& sequences) {
+  constexpr int kMostItems = 1000;
+  std::vector<Visit> visits;
+  bool ended = false;
+  for (int item = 0; item < kMostItems; ++item) {
+    for (int link = 0; link < schedule.links; ++link) {
+      const Work work = schedule.survey.tiles != nullptr ? schedule.surveyed_work(sequences, item, link)
+                                                         : schedule.work(sequences, item, link);
+      if (ended && work.first_row != Work::kNoneLeft) ADD_FAILURE() << "item " << item << " follows the end";
+      ended |= work.first_row == Work::kNoneLeft;
+      if (work.exists()) visits.push_back({item, work});
+    }
+  }
+  EXPECT_TRUE(ended);
+  return visits;
+}
+
+std::vector<Tile> sorted_tiles(const std::vector<Visit>& visits) {
+  std::vector<Tile> tiles(visits.size());
+  std::ranges::transform(visits, tiles.begin(), &Visit::tile);
+  std::ranges::sort(tiles);
+  return tiles;
+}
+
+std::vector<Tile> all_tiles(const std::vector<int>& lengths, int heads) {
+  std::vector<Tile> tiles;
+  for (int batch = 0; batch < std::ssize(lengths); ++batch) {
+    for (int head = 0; head < heads; ++head) {
+      for (int row = 0; row < lengths[batch]; row += kTileRows) tiles.push_back({batch, head, row});
+    }
+  }
+  return tiles;
+}
+
+/// (head, tile number), in the order of work.
+std::vector<std::pair<int, int>> order_of(const std::vector<Visit>& visits) {
+  std::vector<std::pair<int, int>> order(visits.size());
+  std::ranges::transform(visits, order.begin(), [](const Visit& visit) {
+    return std::pair(visit.work.head, visit.work.first_row / kTileRows);
+  });
+  return order;
+}
+
+Schedule chained(const rules::Sequences& sequences, int heads, Chains chains) {
+  return {.chains = chains,
+          .links = ceil_div(sequences.batch_size / sequences.inner_size, chains.outer) *
+                   ceil_div(sequences.inner_size, chains.inner) * ceil_div(heads, chains.heads),
+          .tiles = ceil_div(sequences.queries.rows, kTileRows),
+          .heads = heads,
+          .tile_rows = kTileRows};
+}
+
+Schedule dense(const rules::Sequences& sequences, int heads) {
+  return chained(sequences, heads,
+                 {sequences.batch_size / sequences.inner_size, sequences.inner_size, heads});
+}
+
+/// Calls `check` with the schedule in both directions, and with none, some and all of its items sorted.
+template <class Check>
+void for_each_order(Schedule schedule, Check check) {
+  for (const bool last_first : {false, true}) {
+    for (const int sorted_items : {0, 1, 7, 12, 1000}) {
+      SCOPED_TRACE(testing::Message() << "last_first " << last_first << ", sorted_items " << sorted_items);
+      schedule.last_first = last_first;
+      schedule.sorted_items = sorted_items;
+      check(schedule);
+    }
+  }
+}
+
+TEST(DenseSchedule, GivesEveryItemATileAndEveryTileOnce) {
+  for (const auto& [outer, inner, heads] : {std::tuple(1, 1, 1), {1, 1, 5}, {4, 1, 3}, {2, 3, 2}}) {
+    for (const int rows : {1, 16, 17, 70}) {
+      const rules::Sequences sequences{
+          .batch_size = outer * inner, .inner_size = inner, .queries = {.rows = rows}};
+      const std::vector<Tile> expected = all_tiles(std::vector(sequences.batch_size, rows), heads);
+      for_each_order(dense(sequences, heads), [&](const Schedule& schedule) {
+        const std::vector<Visit> visits = walk(schedule, sequences);
+        ASSERT_EQ(sorted_tiles(visits), expected);
+        EXPECT_EQ(visits.back().item + 1, std::ssize(expected));
+      });
+    }
+  }
+}
+
+TEST(DenseSchedule, TakesHeadsInTurnAndThenTheLastFewCostliestFirst) {
+  const rules::Sequences sequences{.batch_size = 1, .queries = {.rows = 3 * kTileRows}};
+  Schedule schedule = dense(sequences, 3);
+  schedule.last_first = true;
+  schedule.sorted_items = 7;
+  EXPECT_THAT(order_of(walk(schedule, sequences)),
+              ElementsAre(Pair(0, 2), Pair(0, 1), Pair(0, 0), Pair(1, 2), Pair(2, 2), Pair(1, 1), Pair(2, 1),
+                          Pair(1, 0), Pair(2, 0)));
+  schedule.sorted_items = 0;
+  schedule.last_first = false;
+  EXPECT_THAT(order_of(walk(schedule, sequences)),
+              ElementsAre(Pair(0, 0), Pair(0, 1), Pair(0, 2), Pair(1, 0), Pair(1, 1), Pair(1, 2), Pair(2, 0),
+                          Pair(2, 1), Pair(2, 2)));
+}
+
+TEST(DenseSchedule, EndsWithFallingCostsAcrossSequencesAndHeads) {
+  constexpr int kTiles = 5;
+  const rules::Sequences sequences{.batch_size = 4, .queries = {.rows = kTiles * kTileRows}};
+  for_each_order(dense(sequences, 3), [&](const Schedule& schedule) {
+    const std::vector<Visit> visits = walk(schedule, sequences);
+    const int sorted =
+        std::clamp(schedule.sorted_items / kTiles * kTiles, kTiles, static_cast<int>(visits.size()));
+    const auto cost = [&](const Visit& visit) {
+      return schedule.last_first ? visit.work.first_row : -visit.work.first_row;
+    };
+    EXPECT_TRUE(std::ranges::is_sorted(visits.end() - sorted, visits.end(), std::greater(), cost));
+  });
+}
+
+TEST(ChainedSchedule, VisitsEveryTileOnceAndGivesEachChainAnItemOfItsOwn) {
+  constexpr int kOuter = 3;
+  constexpr int kInner = 4;
+  constexpr int kHeads = 5;
+  const std::vector<int> lengths{40, 0, 1, 16, 17, 32, 33, 40, 40, 5, 0, 40};
+  const rules::Sequences sequences{.batch_size = kOuter * kInner,
+                                   .inner_size = kInner,
+                                   .queries = {.lengths = {lengths.data()}, .rows = 40}};
+  for (int sizes = 0; sizes < kOuter * kInner * kHeads; ++sizes) {
+    const Chains chains{1 + sizes % kOuter, 1 + sizes / kOuter % kInner, 1 + sizes / kOuter / kInner};
+    SCOPED_TRACE(testing::Message() << "chains " << chains.outer << " x " << chains.inner << " x "
+                                    << chains.heads);
+    for_each_order(chained(sequences, kHeads, chains), [&](const Schedule& schedule) {
+      const std::vector<Visit> visits = walk(schedule, sequences);
+      ASSERT_EQ(sorted_tiles(visits), all_tiles(lengths, kHeads));
+      using Chain = std::tuple<int, int, int, int>;
+      std::map<Chain, int> items;
+      std::map<int, Chain> chain_of_item;
+      for (const auto& [item, work] : visits) {
+        const Chain chain{work.sequence.outer % chains.outer, work.sequence.inner % chains.inner,
+                          work.head % chains.heads, work.first_row};
+        ASSERT_EQ(items.try_emplace(chain, item).first->second, item);
+        ASSERT_EQ(chain_of_item.try_emplace(item, chain).first->second, chain);
+      }
+    });
+  }
+}
+
+TEST(ChainedSchedule, GoesByTheKeysIfItOwnsThem) {
+  const std::vector<int> boundaries{0, 40, 40, 57};
+  const rules::Sequences sequences{
+      .batch_size = 3, .queries = {.rows = 1}, .keys = {.boundaries = {boundaries.data()}, .rows = 60}};
+  Schedule schedule = chained(sequences, 2, {2, 1, 1});
+  schedule.owns_keys = true;
+  schedule.tiles = 4;
+  EXPECT_EQ(sorted_tiles(walk(schedule, sequences)), all_tiles({40, 0, 17}, 2));
+}
+
+/// Packed sequences, listed as the planning kernel lists them.
+class ListedSchedule : public testing::Test {
+ protected:
+  static constexpr int kHeads = 3;
+
+  ListedSchedule() {
+    for (const int batch : {4, 0, 5, 3, 2, 1}) {
+      const ListEntry entry{batch, state_.entries};
+      for (int row = 0; row < lengths_[batch]; row += kTileRows) list_[state_.entries++] = entry;
+    }
+  }
+
+  const std::vector<int> lengths_{33, 0, 1, 16, 70, 17};
+  const std::vector<int> boundaries_{3, 36, 36, 37, 53, 123, 140};
+  const rules::Sequences sequences_{.batch_size = 6,
+                                    .queries = {.boundaries = {boundaries_.data()}, .rows = 150}};
+  /// Entries past those in use hold a batch that would be visited twice.
+  std::vector<ListEntry> list_ = std::vector<ListEntry>(15);
+  ScheduleState state_{};
+  Schedule schedule_{
+      .state = &state_, .list = list_.data(), .tiles = 15, .heads = kHeads, .tile_rows = kTileRows};
+};
+
+TEST_F(ListedSchedule, GivesEveryItemATileAndEveryTileOnce) {
+  for_each_order(schedule_, [&](const Schedule& schedule) {
+    const std::vector<Visit> visits = walk(schedule, sequences_);
+    ASSERT_EQ(sorted_tiles(visits), all_tiles(lengths_, kHeads));
+    EXPECT_EQ(visits.back().item + 1, std::ssize(visits));
+  });
+}
+
+TEST_F(ListedSchedule, GoesByTheKeysIfItOwnsThem) {
+  schedule_.owns_keys = true;
+  const rules::Sequences swapped{.batch_size = 6, .queries = {.rows = 1}, .keys = sequences_.queries};
+  EXPECT_EQ(sorted_tiles(walk(schedule_, swapped)), all_tiles(lengths_, kHeads));
+}
+
+TEST_F(ListedSchedule, KeepsTheListsOrderAndSortsWithinEachSequence) {
+  schedule_.last_first = true;
+  schedule_.sorted_items = 1000;
+  std::vector<Tile> expected;
+  for (const int batch : {4, 0, 5, 3, 2}) {
+    for (int row = (lengths_[batch] - 1) / kTileRows * kTileRows; row >= 0; row -= kTileRows) {
+      for (int head = 0; head < kHeads; ++head) expected.push_back({batch, head, row});
+    }
+  }
+  EXPECT_TRUE(std::ranges::equal(walk(schedule_, sequences_), expected, {}, &Visit::tile));
+}
+
+TEST_F(ListedSchedule, EndsAtOnceIfTheListIsEmpty) {
+  state_.entries = 0;
+  EXPECT_EQ(schedule_.work(sequences_, 0, 0).first_row, Work::kNoneLeft);
+}
+
+/// The same under a sparse mask that all heads share. Tile 0 of sequence 4 is heavy, and split in three.
+class SurveyedSchedule : public ListedSchedule {
+ protected:
+  static constexpr int kParts = 3;
+
+  static int steps_of(int batch, int first_row) {
+    return batch == 4 && first_row == 0 ? 50 : batch + first_row / 16;
+  }
+
+  SurveyedSchedule() {
+    for (const Tile& tile : all_tiles(lengths_, 1)) {
+      surveyed(tile.batch, tile.first_row) = {tile.batch, tile.first_row,
+                                              steps_of(tile.batch, tile.first_row), 100 + tile.batch};
+    }
+    for (int i = 0; i < kHeads * kParts; ++i)
+      heavy_.push_back({surveyed(4, 0), i / kParts, {i % kParts, kParts, i}});
+    state_.heavy_items = kHeads * kParts;
+    state_.heavy_above = steps_of(4, 64);
+    schedule_.survey = {.tiles = tiles_.data(), .tile_count = 15, .heads = 1, .heavy = heavy_.data()};
+  }
+
+  SurveyedTile& surveyed(int batch, int first_row) {
+    return tiles_.at(TileNumbers{kTileRows}.first(sequences_.queries, batch, boundaries_[batch]) +
+                     first_row / kTileRows);
+  }
+
+  std::vector<SurveyedTile> tiles_ = std::vector<SurveyedTile>(15);
+  std::vector<HeavyItem> heavy_;
+};
+
+TEST_F(SurveyedSchedule, TakesHeavyPartsFirstAndEveryStepOnce) {
+  std::map<Tile, int> expected;
+  for (const Tile& tile : all_tiles(lengths_, kHeads)) expected[tile] = steps_of(tile.batch, tile.first_row);
+  const std::vector<Visit> visits = walk(schedule_, sequences_);
+  std::map<Tile, int> steps;
+  for (const Visit& visit : visits) {
+    steps[visit.tile()] += visit.work.steps;
+    EXPECT_EQ(visit.work.hidden_candidates, 100 + visit.work.sequence.batch) << visit.tile();
+    EXPECT_EQ(visit.work.part.count, visit.item < state_.heavy_items ? kParts : 1) << visit.tile();
+  }
+  EXPECT_EQ(steps, expected);
+  EXPECT_EQ(std::ssize(visits), std::ssize(expected) + i64{kHeads} * (kParts - 1));
+}
+
+TEST_F(SurveyedSchedule, SkipsATileWhoseNumberAnotherSequenceTook) {
+  surveyed(5, 16).batch = 3;
+  std::vector<Tile> visited = sorted_tiles(walk(schedule_, sequences_));
+  std::erase_if(visited, [](const Tile& tile) { return tile.batch != 5; });
+  EXPECT_THAT(visited, ElementsAre(Tile{5, 0, 0}, Tile{5, 1, 0}, Tile{5, 2, 0}));
+}
+
+}  // namespace
+}  // namespace foveal
