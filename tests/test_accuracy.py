@@ -190,3 +190,12 @@ def test_gradient_through_the_lse_alone(backend):
 def test_asking_for_the_lse_leaves_the_output_alone(backend):
     case = backend.case((2, 100), (2, 150), causal=True)
     assert torch.equal(foveal.attention(*case.inputs, causal=True), run(case)["out"])
+
+
+@each_tiling
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads"), [(9000, 77, (2, 2)), (1100, 1100, (8, 1))], ids=["cross", "mqa"]
+)
+def test_too_few_key_tiles_to_fill_the_gpu(backend, queries, keys, heads):
+    """The backward then splits each key tile's queries among several blocks."""
+    check(backend.case((1, queries), (1, keys), heads=heads, causal=queries == keys))

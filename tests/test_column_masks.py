@@ -127,9 +127,13 @@ def test_the_same_intervals_for_every_key(backend, bounds):
 
 
 @each_backward
-def test_any_values_are_a_valid_mask(backend):
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
+def test_any_values_are_a_valid_mask(backend, dtype):
     case = backend.case((2, 300), (2, 400))
-    values = torch.tensor([-(2**31), 5 - 2**31, -1, 0, 77, 200, 300, 2**29 + 1, 2**30 + 77, 2**31 - 1]).int()
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    values = torch.tensor(
+        [least, least + 5, -1, 0, 77, 200, 300, 2**29 + 1, most // 2 + 78, most], dtype=dtype
+    )
     for keys_alike in (1, 200):
         picks = torch.randint(10, (2, 2, 400 // keys_alike, 4), generator=torch.Generator().manual_seed(1))
         hidden = values[picks].repeat_interleave(keys_alike, 2)

@@ -413,7 +413,11 @@ def test_empty_masks():
 
 INDICES = torch.zeros(1, 1, 3, 4, dtype=torch.int32)
 REFUSALS = [
-    (lambda: ColumnMask(INDICES.float()), TypeError, "hidden must be an int32 or int64 tensor, not torch.float32"),
+    (
+        lambda: ColumnMask(INDICES.float()),
+        TypeError,
+        "hidden must be an int32 or int64 tensor, not torch.float32",
+    ),
     (lambda: ColumnMask(INDICES[0]), ValueError, "hidden must be [batch, heads, keys, 4], not [1, 3, 4]"),
     (lambda: ColumnMask(INDICES, 1), TypeError, "causal must be True or False, not 1"),
     (lambda: ColumnMask(INDICES, align="top"), ValueError, "or 'bottom_right', not 'top'"),

@@ -53,6 +53,15 @@ def test_slopes_that_are_zero_negative_or_steep(backend, features):
     check(case.but(alibi_slopes=torch.tensor([0, -0.05, 3, 1e6], device=backend.device)))
 
 
+@on_kernels(LINEAR_ALIBI, cpu=(), where=lambda backend: backend == D64)
+def test_alibi_distances_are_exact_where_fp32_cannot_hold_the_positions(backend, features):
+    tail = backend.case((1, 140), (1, 301), heads=(1, 1), window=(100, 0))
+    tail = tail.but(alibi_slopes=torch.tensor([0.7], device=backend.device))
+    k, v = (torch.nn.functional.pad(x, (0, 0, 0, 0, 2**24, 0)) for x in (tail.k, tail.v))
+    results = run(tail.but(k=k, v=v))
+    Expected(tail).check(results | {name: results[name][:, 2**24 :] for name in ("dk", "dv")})
+
+
 @each_alibi
 def test_alibi_is_exact_near_the_diagonal_far_along_a_sequence(backend, features):
     """Adding slope * j alone would do for a causal softmax, but not for its rounding or its LSE."""

@@ -84,8 +84,8 @@ struct Problem {
 };
 
 /// A row's stats are (reference, log of the sum of exp(score - reference)). The reference is one of the row's
-/// scores or its sink, at most 6 below the largest. The sum includes the sink and ignores dropout. An empty or
-/// padding row has (sink, 0), or (-inf, 0).
+/// scores or its sink, at most 6 below the largest. The sum includes the sink and ignores dropout. An empty
+/// or padding row has (sink, 0), or (-inf, 0).
 struct ForwardProblem : Problem {
   OutputRows out{};
   OutputRows lse{};

@@ -43,6 +43,11 @@ GridSums::GridSums(const core::Problem& problem, const core::OutputGrid& gradien
       copies_(groups_share_rows(problem, gradient) ? waves.copies() : 1),
       sums_(gradient) {
   if (!gradient.given) return;
+  if (gradient.shape.queries == 1) {
+    totals_ = std::make_unique<double[]>(gradient.shape.size());
+    sums_.strides = contiguous_strides(gradient.shape);
+    return;
+  }
   if (copies_ == 1 && (gradient.dtype == DType::float32 || needs_no_sum(problem, gradient.shape))) {
     fill_with_zeros(gradient, threads);
     return;
@@ -84,15 +89,18 @@ void GridSums::add(Group group, const Own& own) const {
   const int group_size = problem_.group_size();
   const i64 keys = own_keys(group);
   for (int member = 0; member < group_size; ++member) {
-    float* const sums = static_cast<float*>(sums_.data) +
-                        sums_.strides.offset(sequence, group.key_head * group_size + member);
+    double* const sums = totals_.get() + sums_.strides.offset(sequence, group.key_head * group_size + member);
     for (i64 key = 0; key < keys; ++key) sums[key * sums_.strides.key] += own[member * keys + key];
   }
 }
 
 void GridSums::finish(int threads) const {
-  if (floats_ == nullptr) return;
   const int keys = gradient_.shape.keys;
+  if (totals_ != nullptr) {
+    const std::vector<float> rounded(totals_.get(), totals_.get() + gradient_.shape.size());
+    write_rows(gradient_, kScalarCost + keys, threads, [&](i64 row) { return rounded.data() + row * keys; });
+  }
+  if (floats_ == nullptr) return;
   write_rows(gradient_, kScalarCost + 1.0 * copies_ * keys, threads, [&](i64 row) {
     float* const sums = floats_.get() + row * keys;
     for (int copy = 1; copy < copies_; ++copy) {

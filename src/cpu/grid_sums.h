@@ -1,4 +1,4 @@
-// The fp32 sums behind the gradient of a bias or of the sinks.
+// The sums behind the gradient of a bias or of the sinks.
 #pragma once
 
 #include <memory>
@@ -37,6 +37,8 @@ class GridSums {
   /// The first copy, or the gradient itself where adding to it in place loses nothing.
   core::OutputGrid sums_;
   std::unique_ptr<float[]> floats_;
+  /// In place of those for a gradient with no query axis, to whose few elements every head may add.
+  std::unique_ptr<double[]> totals_;
 };
 
 }  // namespace foveal::cpu

@@ -19,23 +19,6 @@ core::BasicRows<Memory> as_rows(const core::BasicGrid<Memory>& grid) {
                       .channel = grid.strides.key}};
 }
 
-/// Axes of size 1 get stride 0, and so are broadcast.
-inline rules::GridStrides contiguous_strides(const rules::GridShape& shape) {
-  i64 elements = 1;
-  const auto next = [&](int size) {
-    const i64 stride = size == 1 ? 0 : elements;
-    elements *= size;
-    return stride;
-  };
-  rules::GridStrides strides;
-  strides.key = next(shape.keys);
-  strides.query = next(shape.queries);
-  strides.head = next(shape.heads);
-  strides.inner = next(shape.inner);
-  strides.outer = next(shape.outer);
-  return strides;
-}
-
 /// The rows along the key axis; none if they are empty.
 inline i64 row_count(const rules::GridShape& shape) {
   return shape.keys == 0 ? 0 : shape.size() / shape.keys;

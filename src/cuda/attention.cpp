@@ -24,7 +24,8 @@ KernelConfig bias_config(const core::InputGrid& bias, const BiasUse& use) {
 
 bool folds_scale(const core::Problem& problem) {
   const rules::ScoreTerms& score = problem.score;
-  // Within these limits, neither multiplying by the scale nor dividing ALiBi's slopes by it leaves fp32's range.
+  // Within these limits, neither multiplying by the scale nor dividing ALiBi's slopes by it leaves fp32's
+  // range.
   return score.scale > 1e-12F && score.scale < 1e12F && score.softcap == 0 && !has_bias(problem);
 }
 
@@ -60,7 +61,8 @@ KernelConfig mask_config(const core::Problem& problem, const TileShape& shape) {
   return config;
 }
 
-void add_score_config(KernelConfig& config, const core::Problem& problem, const std::array<BiasUse, 2>& uses) {
+void add_score_config(KernelConfig& config, const core::Problem& problem,
+                      const std::array<BiasUse, 2>& uses) {
   config.flag("kFoldsScale", folds_scale(problem))
       .flag("kSoftcap", problem.score.softcap != 0)
       .constant("kAlibi", name_of(problem.score.alibi))

@@ -6,7 +6,8 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr KernelTemplate kClear{"foveal_clear_bias_sums", "kernels/support/bias_sums.cuh", "support::ClearBiasSums"};
+constexpr KernelTemplate kClear{"foveal_clear_bias_sums", "kernels/support/bias_sums.cuh",
+                                "support::ClearBiasSums"};
 constexpr KernelTemplate kFinish{"foveal_finish_bias_gradient", kClear.header, "support::FinishBiasGradient"};
 constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/support/row_gradient.cuh",
                                       "support::RowGradient"};
@@ -17,7 +18,8 @@ bool needs_sums(const core::OutputGrid& gradient) {
 
 /// Chains along the axes that some bias is broadcast over: as few as still fill the GPU, since each has
 /// partial sums of its own.
-std::optional<Chains> choose_chains(const core::BackwardProblem& problem, const DeviceInfo& device, int tile_keys) {
+std::optional<Chains> choose_chains(const core::BackwardProblem& problem, const DeviceInfo& device,
+                                    int tile_keys) {
   const rules::Sequences& sequences = problem.sequences;
   if (!problem.deterministic || sequences.batch_size == 0 || problem.query_heads == 0) return std::nullopt;
   const Chains all{sequences.batch_size / sequences.inner_size, sequences.inner_size, problem.key_heads};
@@ -41,8 +43,8 @@ std::optional<Chains> choose_chains(const core::BackwardProblem& problem, const 
 
 }  // namespace
 
-PlannedBiasSums::PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
-                                 int tile_keys)
+PlannedBiasSums::PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem,
+                                 const DeviceInfo& device, int tile_keys)
     : chains_(choose_chains(problem, device, tile_keys)) {
   for (std::size_t i = 0; i < sums_.size(); ++i) {
     if (!needs_sums(problem.grad_bias[i])) continue;
@@ -74,14 +76,17 @@ void PlannedBiasSums::finish(LaunchPlan& plan, const core::BackwardProblem& prob
   for (int i = 0; i < 2; ++i) {
     const core::OutputGrid& gradient = problem.grad_bias[i];
     if (!needs_sums(gradient)) continue;
-    launch_support(plan, kFinish, KernelConfig().type("Result", gradient.dtype), blocks_for(gradient.shape.size()),
-                   [*this, i, gradient, state](void* workspace) {
-                     return support::FinishBiasGradientParams{in(workspace, i), grid_of(gradient), gradient.shape, state.in<ScheduleState>(workspace)};
+    launch_support(plan, kFinish, KernelConfig().type("Result", gradient.dtype),
+                   blocks_for(gradient.shape.size()), [*this, i, gradient, state](void* workspace) {
+                     return support::FinishBiasGradientParams{in(workspace, i), grid_of(gradient),
+                                                              gradient.shape,
+                                                              state.in<ScheduleState>(workspace)};
                    });
   }
 }
 
-void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms, int tile_queries) {
+void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms,
+                        int tile_queries) {
   using support::RowGradientParams;
   const auto launch = [&](const core::OutputGrid& gradient, bool of_sinks) {
     if (!gradient.given || needs_sums(gradient)) return;
@@ -89,16 +94,16 @@ void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, 
     const int threads = gradient.shape.queries > 1 ? 32 : 1024;
     KernelConfig config;
     config.type("Result", gradient.dtype).number("kTileQueries", tile_queries).number("kThreads", threads);
-    plan.launch(config.instantiate(kRowGradient, threads),
-                {.blocks = gradient.shape.size(), .threads = threads},
-                [=, attention = attention_of(problem), grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
-                  return RowGradientParams{.attention = attention,
-                                           .workspace = {.terms = terms.in(workspace)},
-                                           .grad_lse = grad_lse,
-                                           .of_sinks = of_sinks,
-                                           .gradient = grid_of(gradient),
-                                           .shape = gradient.shape};
-                });
+    plan.launch(
+        config.instantiate(kRowGradient, threads), {.blocks = gradient.shape.size(), .threads = threads},
+        [=, attention = attention_of(problem), grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
+          return RowGradientParams{.attention = attention,
+                                   .workspace = {.terms = terms.in(workspace)},
+                                   .grad_lse = grad_lse,
+                                   .of_sinks = of_sinks,
+                                   .gradient = grid_of(gradient),
+                                   .shape = gradient.shape};
+        });
   };
   for (const core::OutputGrid& gradient : problem.grad_bias) launch(gradient, false);
   launch(problem.grad_sinks, true);

@@ -11,11 +11,13 @@
 
 namespace foveal::cuda {
 
-/// The fp32 sums that the kernel owning the keys adds to, for each bias that varies by key and needs a gradient.
+/// The fp32 sums that the kernel owning the keys adds to, for each bias that varies by key and needs a
+/// gradient.
 class PlannedBiasSums {
  public:
   /// Adds the kernels that clear the sums.
-  PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device, int tile_keys);
+  PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
+                  int tile_keys);
 
   /// Given if blocks must keep out of each other's sums.
   [[nodiscard]] const std::optional<Chains>& chains() const { return chains_; }
@@ -32,6 +34,7 @@ class PlannedBiasSums {
 };
 
 /// Adds the kernels for the gradients that need no such sums. They read the queries' terms at `terms`.
-void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms, int tile_queries);
+void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms,
+                        int tile_queries);
 
 }  // namespace foveal::cuda

@@ -49,10 +49,10 @@ KernelConfig& KernelConfig::type(std::string_view name, DType value) {
 
 KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads) const {
   KernelSource source{.entry = std::string(kernel.entry)};
-  append(source.text, {"#include \"", kernel.header, "\"\n",                                        //
-                       "using namespace foveal;\n",                                                 //
-                       "struct Config {\n", members_, "};\n",                                       //
-                       "using Kernel = ", kernel.name, "<Config>;\n",                               //
+  append(source.text, {"#include \"", kernel.header, "\"\n",                                             //
+                       "using namespace foveal;\n",                                                      //
+                       "struct Config {\n", members_, "};\n",                                            //
+                       "using Kernel = ", kernel.name, "<Config>;\n",                                    //
                        "extern \"C\" __global__ __launch_bounds__(", std::to_string(threads), ", 1)\n",  //
                        "void ", kernel.entry, "(const __grid_constant__ Kernel::Params params) {\n",     //
                        "  Kernel::run(params);\n}\n"});

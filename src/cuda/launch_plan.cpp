@@ -39,7 +39,8 @@ void LaunchPlan::run(const Resources& resources) const {
 }
 
 void LaunchPlan::Launcher::enqueue(void* params) const {
-  CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .pad = {}, .value = {}};
+  CUlaunchAttribute early_start{
+      .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .pad = {}, .value = {}};
   early_start.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(geometry.blocks),
                               .gridDimY = 1,
@@ -58,8 +59,8 @@ void check_count(i64 tiles) {
   constexpr i64 kLimit = i64{1} << 30;
   if (tiles <= kLimit) return;
   throw std::invalid_argument("batch size, heads and lengths make " + std::to_string(tiles) +
-                              " tiles of work, but one call on a GPU takes at most " + std::to_string(kLimit) +
-                              "; split the batch");
+                              " tiles of work, but one call on a GPU takes at most " +
+                              std::to_string(kLimit) + "; split the batch");
 }
 
 }  // namespace foveal::cuda

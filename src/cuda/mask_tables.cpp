@@ -5,21 +5,10 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr KernelTemplate kSummariseColumns{"foveal_summarise_columns", "kernels/support/summarise_columns.cuh",
-                                           "support::SummariseColumns"};
+constexpr KernelTemplate kSummariseColumns{
+    "foveal_summarise_columns", "kernels/support/summarise_columns.cuh", "support::SummariseColumns"};
 constexpr KernelTemplate kClassifyDense{"foveal_classify_dense", "kernels/support/classify_dense.cuh",
                                         "support::ClassifyDense"};
-
-/// Row-major, with 0 for axes of size 1 so that they broadcast.
-rules::GridStrides broadcast_strides(const rules::GridShape& shape) {
-  i64 next = 1;
-  const auto stride = [&](int size) { return size == 1 ? 0 : std::exchange(next, next * size); };
-  const i64 key = stride(shape.keys);
-  const i64 query = stride(shape.queries);
-  const i64 head = stride(shape.heads);
-  const i64 inner = stride(shape.inner);
-  return {.outer = stride(shape.outer), .inner = inner, .head = head, .query = query, .key = key};
-}
 
 }  // namespace
 
@@ -43,11 +32,12 @@ void PlannedAttention::summarise_columns(LaunchPlan& plan, const TileShape& shap
   const i64 tiles = entries * ceil_div(mask.keys, shape.keys);
   hidden_ = plan.reserve(entries * mask.keys * sizeof(rules::HiddenQueries));
   bounds_ = plan.reserve(tiles * sizeof(rules::ColumnBounds));
-  launch_support(plan, kSummariseColumns, {}, ceil_div<i64>(tiles, support::kWarps), [*this, shape](void* workspace) {
-    const Attention attention = in(workspace);
-    return support::SummariseColumnsParams{attention.column_mask, attention.sequences.origin, shape.keys,
-                                           attention.mask_tables};
-  });
+  launch_support(plan, kSummariseColumns, {}, ceil_div<i64>(tiles, support::kWarps),
+                 [*this, shape](void* workspace) {
+                   const Attention attention = in(workspace);
+                   return support::SummariseColumnsParams{attention.column_mask, attention.sequences.origin,
+                                                          shape.keys, attention.mask_tables};
+                 });
 }
 
 void PlannedAttention::classify_dense(LaunchPlan& plan, const core::InputGrid& mask, const TileShape& shape) {
@@ -56,7 +46,7 @@ void PlannedAttention::classify_dense(LaunchPlan& plan, const core::InputGrid& m
   tiles.queries = ceil_div(stored.queries, shape.queries);
   tiles.keys = ceil_div(stored.keys, shape.keys);
   classes_ = plan.reserve(tiles.size());
-  attention_.mask_tables.classes.strides = broadcast_strides(tiles);
+  attention_.mask_tables.classes.strides = rules::contiguous_strides(tiles);
   launch_support(plan, kClassifyDense, {}, tiles.size(), [=, classes = classes_](void* workspace) {
     return support::ClassifyDenseParams{grid_of(mask), stored, shape.queries, shape.keys,
                                         classes.in<rules::TileClass>(workspace)};

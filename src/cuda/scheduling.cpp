@@ -1,7 +1,6 @@
 #include "cuda/scheduling.h"
 
 #include "cuda/support_launch.h"
-#include "cuda/tune.h"
 
 namespace foveal::cuda {
 namespace {
@@ -15,7 +14,8 @@ int sorted_items(const core::Problem& problem, const DeviceInfo& device, const T
   if (!problem.band.limited() && !problem.column_mask.causal) return 0;
   // A row of Q and dO, and of dQ in fp32, for each head of the group; or a row of K and V.
   const i64 channels = problem.head_size + problem.value_size;
-  const i64 row_bytes = shape.owner == Owner::keys ? 4 * channels * greater(problem.group_size(), 1) : 2 * channels;
+  const i64 row_bytes =
+      shape.owner == Owner::keys ? 4 * channels * greater(problem.group_size(), 1) : 2 * channels;
   const i64 fitting = static_cast<i64>(device.l2_bytes) * 2 / 3 / (row_bytes * shape.owned_rows());
   return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 3LL * device.multiprocessors));
 }
@@ -93,7 +93,7 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .tile_rows = shape.owned_rows(),
                    .owns_keys = owns_keys,
                    .last_first = limited_right != owns_keys,
-                   .sorted_items = tune("T_SORTED", sorted_items(problem, device, shape))},
+                   .sorted_items = sorted_items(problem, device, shape)},
       .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
   const bool uneven = problem.band.limited() && items > planned.blocks;
   const i64 parts = chains ? 1 : parts_of_tile(problem, shape);

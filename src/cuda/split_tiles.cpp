@@ -5,7 +5,8 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr KernelTemplate kMergeParts{"foveal_merge_parts", "kernels/support/merge_parts.cuh", "support::MergeParts"};
+constexpr KernelTemplate kMergeParts{"foveal_merge_parts", "kernels/support/merge_parts.cuh",
+                                     "support::MergeParts"};
 
 }  // namespace
 

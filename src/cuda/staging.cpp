@@ -22,9 +22,11 @@ const char* obstacle(const DeviceTensor& tensor, Reader reader) {
   if (row_count(tensor.extent) == 0) return nullptr;
   const rules::Strides& strides = tensor.strides;
   const auto element_bytes = static_cast<i64>(core::size_of(tensor.dtype));
-  if (reader == Reader::threads && tensor.width % kChannelStep != 0) return "its head size is not a multiple of 8";
+  if (reader == Reader::threads && tensor.width % kChannelStep != 0)
+    return "its head size is not a multiple of 8";
   if (strides.channel != 1) return "its last axis is not contiguous";
-  if (reinterpret_cast<std::uintptr_t>(tensor.address.pointer) % 16 != 0) return "it does not start on 16 bytes";
+  if (reinterpret_cast<std::uintptr_t>(tensor.address.pointer) % 16 != 0)
+    return "it does not start on 16 bytes";
   if ((strides.outer | strides.inner | strides.row | strides.head) * element_bytes % 16 != 0) {
     return "a stride is not a multiple of 16 bytes";
   }
@@ -46,17 +48,23 @@ DeviceTensor reserve_copy(LaunchPlan& plan, const char* name, const char* reason
   const auto stride = [](i64 size, i64 step) { return size == 1 ? 0 : step; };
   return {.address = plan.reserve(static_cast<std::size_t>(row_count(extent)) * width * core::size_of(dtype)),
           .dtype = dtype,
-          .strides = {.outer = stride(extent.batch_size / extent.inner_size, entry * extent.inner_size), .inner = stride(extent.inner_size, entry), .row = row, .head = stride(extent.heads, width), .channel = 1},
+          .strides = {.outer = stride(extent.batch_size / extent.inner_size, entry * extent.inner_size),
+                      .inner = stride(extent.inner_size, entry),
+                      .row = row,
+                      .head = stride(extent.heads, width),
+                      .channel = 1},
           .extent = extent,
           .width = width};
 }
 
 void copy(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination) {
-  const i64 threads = row_count(source.extent) * ceil_div(destination.width, support::CopyRowsParams::kChannels);
-  launch_support(plan, kCopyRows, KernelConfig().type("Source", source.dtype).type("Destination", destination.dtype), blocks_for(threads),
-              [=](void* workspace) {
-                return support::CopyRowsParams{source.in(workspace), destination.in(workspace), source.extent};
-              });
+  const i64 threads =
+      row_count(source.extent) * ceil_div(destination.width, support::CopyRowsParams::kChannels);
+  launch_support(
+      plan, kCopyRows, KernelConfig().type("Source", source.dtype).type("Destination", destination.dtype),
+      blocks_for(threads), [=](void* workspace) {
+        return support::CopyRowsParams{source.in(workspace), destination.in(workspace), source.extent};
+      });
 }
 
 }  // namespace
@@ -69,8 +77,10 @@ support::Extent key_extent(const core::Problem& problem) {
   return extent_of(problem.sequences, problem.sequences.keys, problem.key_heads);
 }
 
-DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype, Reader reader) {
-  const char* reason = tensor.dtype == dtype ? obstacle(tensor, reader) : "the tensor cores need it in q's dtype";
+DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype,
+                         Reader reader) {
+  const char* reason =
+      tensor.dtype == dtype ? obstacle(tensor, reader) : "the tensor cores need it in q's dtype";
   if (reason == nullptr) return tensor;
   const DeviceTensor staged = reserve_copy(plan, name, reason, tensor, dtype);
   copy(plan, tensor, staged);
@@ -78,7 +88,8 @@ DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor&
 }
 
 StagedOutput::StagedOutput(LaunchPlan& plan, const char* name, const DeviceTensor& tensor) : tensor_(tensor) {
-  if (const char* reason = obstacle(tensor, Reader::threads)) scratch_ = reserve_copy(plan, name, reason, tensor, tensor.dtype);
+  if (const char* reason = obstacle(tensor, Reader::threads))
+    scratch_ = reserve_copy(plan, name, reason, tensor, tensor.dtype);
 }
 
 void StagedOutput::deliver(LaunchPlan& plan) const {

@@ -39,7 +39,8 @@ Rows scalar_rows(const core::BasicRows<Memory>& rows) {
 enum class Reader : std::uint8_t { copy_engine, threads };
 
 /// The tensor itself, or a copy of it in `dtype` that the plan now makes.
-DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype, Reader reader);
+DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype,
+                         Reader reader);
 
 class StagedOutput {
  public:

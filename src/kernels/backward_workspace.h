@@ -10,7 +10,8 @@ namespace foveal {
 template <int kQueries>
 struct alignas(16) QueryTerms {
   float shift[kQueries];
-  /// The probability-weighted mean of the probabilities' gradient, which equals dO . O, less the LSE's gradient.
+  /// The probability-weighted mean of the probabilities' gradient, which equals dO . O, less the LSE's
+  /// gradient.
   float mean[kQueries];
   float reference[kQueries];
   int any_huge;
@@ -35,14 +36,16 @@ struct GradQSums {
 
   WarpRows warps[kWarps];
 
-  FOVEAL_PORTABLE static constexpr int first_row(int tile_queries, int block) { return block * (tile_queries - 64); }
+  FOVEAL_PORTABLE static constexpr int first_row(int tile_queries, int block) {
+    return block * (tile_queries - 64);
+  }
   FOVEAL_PORTABLE static constexpr int first_column(int tile_queries, int block) {
     return block * (128 - tile_queries);
   }
 };
 
-/// The fp32 sums of one bias's gradient, [outer, inner, heads, queries or 1, keys]. Along an axis that the bias
-/// is broadcast over there may be several partial sums, which coordinates share by their remainder.
+/// The fp32 sums of one bias's gradient, [outer, inner, heads, queries or 1, keys]. Along an axis that the
+/// bias is broadcast over there may be several partial sums, which coordinates share by their remainder.
 struct BiasSums {
   float* data = nullptr;
   rules::GridShape shape{};
@@ -66,7 +69,8 @@ struct BackwardWorkspace {
   template <int kQueries>
   [[nodiscard]] FOVEAL_PORTABLE static int record(const Attention& attention, const rules::Sequence& sequence,
                                                   int head, int query) {
-    const i64 first = TileNumbers{kQueries}.first(attention.sequences.queries, sequence.batch, sequence.queries.start);
+    const i64 first =
+        TileNumbers{kQueries}.first(attention.sequences.queries, sequence.batch, sequence.queries.start);
     return (static_cast<int>(first) + query / kQueries) * attention.query_heads + head;
   }
 

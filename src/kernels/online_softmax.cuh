@@ -6,8 +6,8 @@
 
 namespace foveal {
 
-/// Tracks a thread's two rows. Weights are exp(score - reference). The reference need not be the maximum, only
-/// near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
+/// Tracks a thread's two rows. Weights are exp(score - reference). The reference need not be the maximum,
+/// only near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
 /// rescaling of the output.
 class OnlineSoftmax {
  public:

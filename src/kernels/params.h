@@ -18,7 +18,8 @@ struct Rows {
   int width = 0;
 
   template <class Element>
-  [[nodiscard]] FOVEAL_PORTABLE Element* row(const rules::Sequence& sequence, int head, int tensor_row) const {
+  [[nodiscard]] FOVEAL_PORTABLE Element* row(const rules::Sequence& sequence, int head,
+                                             int tensor_row) const {
     return static_cast<Element*>(data) + strides.offset(sequence, head, tensor_row);
   }
 };
@@ -60,8 +61,8 @@ struct Attention {
   float dropout_gain = 1;
 };
 
-/// Numbers the tiles of one side so that a sequence finds its own without a prefix sum. Packed sequences leave
-/// gaps.
+/// Numbers the tiles of one side so that a sequence finds its own without a prefix sum. Packed sequences
+/// leave gaps.
 struct TileNumbers {
   int tile_rows = 0;
 

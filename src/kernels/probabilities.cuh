@@ -16,7 +16,9 @@ class ColumnTerms {
   [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return any_huge_; }
   [[nodiscard]] FOVEAL_DEVICE float shift(int /*half*/, int slot) const { return at(terms_.shift, slot); }
   [[nodiscard]] FOVEAL_DEVICE float mean(int /*half*/, int slot) const { return at(terms_.mean, slot); }
-  [[nodiscard]] FOVEAL_DEVICE float reference(int /*half*/, int slot) const { return at(terms_.reference, slot); }
+  [[nodiscard]] FOVEAL_DEVICE float reference(int /*half*/, int slot) const {
+    return at(terms_.reference, slot);
+  }
 
  private:
   FOVEAL_DEVICE static float at(const float* values, int slot) {
@@ -38,7 +40,8 @@ class RowTerms {
     for (int half = 0; half < 2; ++half) {
       const int query = row + 8 * half;
       if (query >= sequence.queries.length) continue;
-      const auto& terms = workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, query));
+      const auto& terms = workspace.query_terms<kQueries>(
+          BackwardWorkspace::record<kQueries>(attention, sequence, head, query));
       const int position = QueryTerms<kQueries>::position(query % kQueries);
       shift_[half] = terms.shift[position];
       mean_[half] = terms.mean[position];
@@ -46,7 +49,9 @@ class RowTerms {
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return ptx::any_lane(reference_[0] != 0 || reference_[1] != 0); }
+  [[nodiscard]] FOVEAL_DEVICE bool any_huge() const {
+    return ptx::any_lane(reference_[0] != 0 || reference_[1] != 0);
+  }
   [[nodiscard]] FOVEAL_DEVICE float shift(int half, int /*slot*/) const { return shift_[half]; }
   [[nodiscard]] FOVEAL_DEVICE float mean(int half, int /*slot*/) const { return mean_[half]; }
   [[nodiscard]] FOVEAL_DEVICE float reference(int half, int /*slot*/) const { return reference_[half]; }

@@ -45,7 +45,9 @@ struct ScheduleState {
 
 /// Blocks would race to write rows that sequences share. The host cannot know without synchronising, so the
 /// refusal takes the form of NaN in every result.
-FOVEAL_PORTABLE bool is_refused(const ScheduleState* state) { return state != nullptr && state->overlapping != 0; }
+FOVEAL_PORTABLE bool is_refused(const ScheduleState* state) {
+  return state != nullptr && state->overlapping != 0;
+}
 
 /// A ragged batch is listed longest sequence first, with one entry for each tile.
 struct ListEntry {
@@ -54,8 +56,8 @@ struct ListEntry {
   int first;
 };
 
-/// A pre-pass counts each tile's steps if its place does not tell its cost (a sparse mask), or if there are too
-/// few tiles to fill the GPU without splitting them.
+/// A pre-pass counts each tile's steps if its place does not tell its cost (a sparse mask), or if there are
+/// too few tiles to fill the GPU without splitting them.
 struct SurveyedTile {
   int batch;
   int first_row;
@@ -134,7 +136,8 @@ struct Schedule {
   }
 
   /// The same after a survey, with `steps`.
-  [[nodiscard]] FOVEAL_PORTABLE Work surveyed_work(const rules::Sequences& sequences, int item, int link) const {
+  [[nodiscard]] FOVEAL_PORTABLE Work surveyed_work(const rules::Sequences& sequences, int item,
+                                                   int link) const {
     if (item < state->heavy_items) {
       const HeavyItem heavy = survey.heavy[item];
       return {.sequence = sequences[heavy.tile.batch],
@@ -152,7 +155,8 @@ struct Schedule {
     const SurveyedTile tile = survey.tiles[number * survey.heads + light.head % survey.heads];
     light.steps = tile.steps;
     light.hidden_candidates = tile.hidden_candidates;
-    // Sequences that overlap, which is the caller's fault, share numbers. Another's count would hang the block.
+    // Sequences that overlap, which is the caller's fault, share numbers. Another's count would hang the
+    // block.
     const bool foreign = tile.batch != sequence.batch || tile.first_row != light.first_row;
     if (foreign || tile.steps > state->heavy_above) light.first_row = Work::kSkip;
     return light;
@@ -172,7 +176,8 @@ struct Schedule {
     return {sequence, pick.head, pick.tile * tile_rows};
   }
 
-  [[nodiscard]] FOVEAL_PORTABLE Work chained_work(const rules::Sequences& sequences, int item, int link) const {
+  [[nodiscard]] FOVEAL_PORTABLE Work chained_work(const rules::Sequences& sequences, int item,
+                                                  int link) const {
     if (item >= chains.count() * tiles) return {};
     Pick pick = order(item, chains.count(), tiles);
     bool inside = true;

@@ -1,5 +1,5 @@
-// The tiles that one item of work streams. A warp classifies 32 candidates at a time, so hidden tiles cost next
-// to nothing and no list is ever stored.
+// The tiles that one item of work streams. A warp classifies 32 candidates at a time, so hidden tiles cost
+// next to nothing and no list is ever stored.
 #pragma once
 
 #include "kernels/schedule.h"
@@ -26,7 +26,8 @@ class TileWalk {
       : work_(work), mask_(attention, work.sequence), heads_(Config::kOwnsKeys ? attention.group_size : 1) {
     const rules::BandMask band = mask_.band();
     const Interval owned{work.first_row, work.first_row + kOwnedRows};
-    range_ = Config::kOwnsKeys ? band.query_tiles(owned, kStreamedRows) : band.key_tiles(owned, kStreamedRows);
+    range_ =
+        Config::kOwnsKeys ? band.query_tiles(owned, kStreamedRows) : band.key_tiles(owned, kStreamedRows);
   }
 
   /// The steps that the band allows. That is all of them unless the mask is sparse.
@@ -47,10 +48,10 @@ class TileWalk {
   FOVEAL_DEVICE void for_each(Visit visit) const {
     int index = 0;
     int to_pass = work_.part.index;
-#pragma unroll 1
+    FOVEAL_NO_UNROLL
     for (int first = work_.hidden_candidates; index < work_.steps; first += ptx::kWarpSize) {
       Step own{};
-#pragma unroll 1
+      FOVEAL_NO_UNROLL
       for (u32 left = ptx::lanes_where(examine(first + ptx::lane(), own)); left != 0; left &= left - 1) {
         if constexpr (Config::kOwnsKeys) {
           if (to_pass-- > 0) continue;

@@ -18,7 +18,8 @@ struct alignas(16) HiddenQueries {
 
 /// Sums up a tile of keys, so that any tile of queries can be classified against it at once.
 struct alignas(16) ColumnBounds {
-  /// For each of the two intervals: the queries in it for every key, and a range that holds all in it for any.
+  /// For each of the two intervals: the queries in it for every key, and a range that holds all in it for
+  /// any.
   Interval always[2] = {{0, kMaxRows}, {0, kMaxRows}};
   Interval ever[2] = {{kMaxRows, 0}, {kMaxRows, 0}};
 
@@ -33,15 +34,20 @@ struct alignas(16) ColumnBounds {
 
   FOVEAL_PORTABLE void include(const ColumnBounds& other) {
     for (int i = 0; i < 2; ++i) {
-      always[i] = {greater(always[i].begin, other.always[i].begin), lesser(always[i].end, other.always[i].end)};
+      always[i] = {greater(always[i].begin, other.always[i].begin),
+                   lesser(always[i].end, other.always[i].end)};
       ever[i] = {lesser(ever[i].begin, other.ever[i].begin), greater(ever[i].end, other.ever[i].end)};
     }
   }
 
   /// `queries` is not empty.
   [[nodiscard]] FOVEAL_PORTABLE TileClass classify(Interval queries) const {
-    const auto covers = [&](Interval hidden) { return hidden.begin <= queries.begin && queries.end <= hidden.end; };
-    const auto meets = [&](Interval hidden) { return hidden.begin < queries.end && queries.begin < hidden.end; };
+    const auto covers = [&](Interval hidden) {
+      return hidden.begin <= queries.begin && queries.end <= hidden.end;
+    };
+    const auto meets = [&](Interval hidden) {
+      return hidden.begin < queries.end && queries.begin < hidden.end;
+    };
     if (covers(always[0]) || covers(always[1])) return TileClass::hidden;
     return meets(ever[0]) || meets(ever[1]) ? TileClass::partial : TileClass::whole;
   }
@@ -66,10 +72,13 @@ struct ColumnMask {
   [[nodiscard]] FOVEAL_PORTABLE bool given() const { return heads != 0; }
 
   /// In local positions, within [0, kMaxRows]. Query head h has mask head h / (query heads / heads).
-  [[nodiscard]] FOVEAL_PORTABLE HiddenQueries hidden(const Origin& origin, int batch, int mask_head, int key) const {
+  [[nodiscard]] FOVEAL_PORTABLE HiddenQueries hidden(const Origin& origin, int batch, int mask_head,
+                                                     int key) const {
     const auto bound = [&](int index) {
-      const i64 global = values[batch * batch_stride + mask_head * head_stride + key * key_stride + index * bound_stride];
-      return static_cast<int>(clamped<i64>(global, origin.query, i64{origin.query} + kMaxRows) - origin.query);
+      const i64 global =
+          values[batch * batch_stride + mask_head * head_stride + key * key_stride + index * bound_stride];
+      return static_cast<int>(clamped<i64>(global, origin.query, i64{origin.query} + kMaxRows) -
+                              origin.query);
     };
     return {{{bound(0), bound(1)}, {bound(2), bound(3)}}};
   }
@@ -78,7 +87,8 @@ struct ColumnMask {
   [[nodiscard]] FOVEAL_PORTABLE BandMask band(const Band& call_band, const Origin& origin,
                                               const Sequence& sequence) const {
     BandMask mask(call_band, sequence);
-    const i64 diagonal = bottom_right ? sequence.keys.length - sequence.queries.length : origin.query - origin.key;
+    const i64 diagonal =
+        bottom_right ? sequence.keys.length - sequence.queries.length : origin.query - origin.key;
     if (causal) mask.limit_right(diagonal);
     return mask;
   }

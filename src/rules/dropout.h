@@ -35,8 +35,8 @@ struct DropoutTerms {
   }
 };
 
-/// Keep bits come in words of 32. A word covers two queries, 8 apart, and 16 keys, all within an aligned block
-/// of 16 x 16. That is what four lanes of a tensor-core tile hold, and it transposes in whole nibbles.
+/// Keep bits come in words of 32. A word covers two queries, 8 apart, and 16 keys, all within an aligned
+/// block of 16 x 16. That is what four lanes of a tensor-core tile hold, and it transposes in whole nibbles.
 class Dropout {
  public:
   Dropout() = default;

@@ -30,4 +30,17 @@ struct GridStrides {
   }
 };
 
+/// Row-major, with 0 for axes of size 1 so that they broadcast.
+FOVEAL_PORTABLE GridStrides contiguous_strides(const GridShape& shape) {
+  const i64 row = shape.keys;
+  const i64 plane = row * shape.queries;
+  const i64 entry = plane * shape.heads;
+  const auto unless_single = [](int size, i64 stride) { return size == 1 ? 0 : stride; };
+  return {.outer = unless_single(shape.outer, entry * shape.inner),
+          .inner = unless_single(shape.inner, entry),
+          .head = unless_single(shape.heads, plane),
+          .query = unless_single(shape.queries, row),
+          .key = unless_single(shape.keys, 1)};
+}
+
 }  // namespace foveal::rules

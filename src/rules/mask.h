@@ -18,8 +18,8 @@ struct Band {
   [[nodiscard]] FOVEAL_PORTABLE bool limited() const { return left != kUnlimited || right != kUnlimited; }
 };
 
-/// What a mask does to a tile. Two masks together give the lesser of their classes. `partial` is always a safe
-/// answer.
+/// What a mask does to a tile. Two masks together give the lesser of their classes. `partial` is always a
+/// safe answer.
 enum class TileClass : unsigned char { hidden, partial, whole };
 
 /// The tiles that one block visits, in rising order. Callers go by step number alone, so another mask may
@@ -68,7 +68,8 @@ class BandMask {
     return cover(keys_of(queries.begin), keys_of(last), tile_keys);
   }
 
-  /// If `keys` reaches past the end, every tile is partial: those keys must add nothing to a query's gradient.
+  /// If `keys` reaches past the end, every tile is partial: those keys must add nothing to a query's
+  /// gradient.
   [[nodiscard]] FOVEAL_PORTABLE TileRange query_tiles(Interval keys, int tile_queries) const {
     const int last = lesser(keys.end, keys_) - 1;
     if (last < keys.begin || highest_ < lowest_) return {};

@@ -19,7 +19,8 @@ struct Philox {
       const u64 second = u64{words[2]} * 0xcd9e8d57U;
       words[0] = static_cast<u32>(second >> 32) ^ words[1] ^ (static_cast<u32>(key) + round * 0x9e3779b9U);
       words[1] = static_cast<u32>(second);
-      words[2] = static_cast<u32>(first >> 32) ^ words[3] ^ (static_cast<u32>(key >> 32) + round * 0xbb67ae85U);
+      words[2] =
+          static_cast<u32>(first >> 32) ^ words[3] ^ (static_cast<u32>(key >> 32) + round * 0xbb67ae85U);
       words[3] = static_cast<u32>(first);
     }
   }

@@ -40,8 +40,8 @@ class Score {
         softcap_(terms.softcap),
         negated_slope_(kAlibi == Alibi::none ? 0 : -terms.slopes.at(sequence.batch, head)) {}
 
-  /// `distance` is query + diagonal - key. With a softcap, `slope` gets the derivative by `dot`, over the scale;
-  /// without one that is 1. Kernels apply the scale once, to the finished sums.
+  /// `distance` is query + diagonal - key. With a softcap, `slope` gets the derivative by `dot`, over the
+  /// scale; without one that is 1. Kernels apply the scale once, to the finished sums.
   template <class Real>
   [[nodiscard]] FOVEAL_PORTABLE Real apply(Real dot, Real distance, Real& slope) const {
     if constexpr (kSoftcap) {

@@ -19,7 +19,8 @@ struct IndexArray {
   [[nodiscard]] FOVEAL_PORTABLE bool given() const { return data != nullptr; }
 
   FOVEAL_PORTABLE i64 operator[](i64 at) const {
-    return is_int64 ? static_cast<const long*>(data)[at * stride] : static_cast<const int*>(data)[at * stride];
+    return is_int64 ? static_cast<const long*>(data)[at * stride]
+                    : static_cast<const int*>(data)[at * stride];
   }
 };
 

@@ -1,7 +1,5 @@
 #include "cuda/sm90/attention_kernel.h"
 
-#include "cuda/tune.h"
-
 namespace foveal::cuda::sm90 {
 namespace {
 
@@ -12,18 +10,20 @@ DeviceTensor stage_bias(LaunchPlan& plan, const core::Problem& problem) {
   const core::InputGrid& bias = problem.bias[*index];
   const rules::GridShape shape = stored_shape(bias);
   const rules::GridStrides& strides = bias.strides;
-  const DeviceTensor tensor{.address = {.pointer = bias.data},
-                            .dtype = bias.dtype,
-                            .strides = {strides.outer, strides.inner, strides.query, strides.head, strides.key},
-                            .extent = {shape.outer * shape.inner, shape.inner, shape.queries, shape.heads},
-                            .width = shape.keys};
+  const DeviceTensor tensor{
+      .address = {.pointer = bias.data},
+      .dtype = bias.dtype,
+      .strides = {strides.outer, strides.inner, strides.query, strides.head, strides.key},
+      .extent = {shape.outer * shape.inner, shape.inner, shape.queries, shape.heads},
+      .width = shape.keys};
   return stage_input(plan, "bias", tensor, bias.dtype, Reader::copy_engine);
 }
 
 }  // namespace
 
 Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem) {
-  const auto stage = [&](const char* name, const core::InputRows& rows, const support::Extent& extent, int width) {
+  const auto stage = [&](const char* name, const core::InputRows& rows, const support::Extent& extent,
+                         int width) {
     return stage_input(plan, name, device_tensor(rows, extent, width), rows.dtype, Reader::copy_engine);
   };
   return {stage("q", problem.q, query_extent(problem), problem.head_size),
@@ -41,16 +41,16 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
       .number("kHeadSize", compiled_size(problem.head_size))
       .number("kValueSize", compiled_size(problem.value_size))
       .number("kOwnedStages", tiling.owned_stages)
-      .number("kStreamedStages", tiling.streamed_stages)
       .number("kBiasStages", tiling.bias_stages)
-      .flag("kOverlapsExponentials", tiling.overlaps_exponentials)
-      .number("kX", tune("T_X", 0));
+      .flag("kOverlapsExponentials", tiling.overlaps_exponentials);
   return config;
 }
 
-std::string AttentionKernel::describe(std::string_view entry, const Tiling& tiling, const PlannedSchedule& schedule) {
+std::string AttentionKernel::describe(std::string_view entry, const Tiling& tiling,
+                                      const PlannedSchedule& schedule) {
   return std::string(entry) + ": tiles of " + std::to_string(tiling.queries) + " queries x " +
-         std::to_string(tiling.keys) + " keys, " + std::to_string(schedule.blocks) + " blocks, " + schedule.describe();
+         std::to_string(tiling.keys) + " keys, " + std::to_string(schedule.blocks) + " blocks, " +
+         schedule.describe();
 }
 
 }  // namespace foveal::cuda::sm90

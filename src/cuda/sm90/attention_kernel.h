@@ -30,8 +30,8 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
 /// One attention kernel, once the pre-passes that it needs are in the plan.
 class AttentionKernel {
  public:
-  AttentionKernel(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, const Tiling& tiling,
-                  const std::optional<Chains>& chains = {})
+  AttentionKernel(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
+                  const Tiling& tiling, const std::optional<Chains>& chains = {})
       : tiling_(tiling),
         attention_(plan, problem, tiling),
         schedule_(plan_schedule(plan, problem, device, tiling, attention_, chains)) {}
@@ -40,11 +40,13 @@ class AttentionKernel {
 
   /// `make_params(workspace)` need only fill in the members that its own pass has.
   template <class MakeParams>
-  void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config, const Inputs& inputs,
-              MakeParams make_params) const {
+  void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
+              const Inputs& inputs, MakeParams make_params) const {
     // One warpgroup for every 64 owned rows, and one more to feed them.
     const int threads = 128 * (tiling_.owned_rows() / 64 + 1);
-    plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] { return describe(entry, tiling, schedule); });
+    plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] {
+      return describe(entry, tiling, schedule);
+    });
     plan.launch(config.instantiate(kernel, threads), {schedule_.blocks, threads, foveal::sm90::kSharedBytes},
                 [*this, inputs, make_params](void* workspace) {
                   auto params = make_params(workspace);

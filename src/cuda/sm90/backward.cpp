@@ -10,7 +10,8 @@ namespace {
 
 constexpr KernelTemplate kPrepare{"foveal_prepare_backward", "kernels/support/prepare_backward.cuh",
                                   "support::PrepareBackward"};
-constexpr KernelTemplate kKeys{"foveal_backward_keys", "kernels/sm90/backward_keys.cuh", "sm90::BackwardKeys"};
+constexpr KernelTemplate kKeys{"foveal_backward_keys", "kernels/sm90/backward_keys.cuh",
+                               "sm90::BackwardKeys"};
 constexpr KernelTemplate kValues{"foveal_backward_values", kKeys.header, kKeys.name};
 constexpr KernelTemplate kQueries{"foveal_backward_queries", "kernels/sm90/backward_queries.cuh",
                                   "sm90::BackwardQueries"};
@@ -26,7 +27,8 @@ struct PlannedWorkspace {
   PlannedBiasSums bias_sums;
 
   [[nodiscard]] BackwardWorkspace in(void* workspace) const {
-    return {terms.in(workspace), grad_q_sums.in<GradQSums>(workspace),
+    return {terms.in(workspace),
+            grad_q_sums.in<GradQSums>(workspace),
             {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)}};
   }
 };
@@ -41,7 +43,8 @@ class BackwardPlanner {
         tiling_(choose_backward_tiling(problem)),
         inputs_(stage_inputs(plan, problem)),
         out_(stage_input(plan, "out", like_out(problem.out), problem.out.dtype, Reader::threads)),
-        grad_out_(stage_input(plan, "grad_out", like_out(problem.grad_out), problem.q.dtype, Reader::threads)),
+        grad_out_(
+            stage_input(plan, "grad_out", like_out(problem.grad_out), problem.q.dtype, Reader::threads)),
         grad_q_(plan, "grad_q", device_tensor(problem.grad_q, query_extent(problem), problem.head_size)),
         grad_k_(plan, "grad_k", device_tensor(problem.grad_k, key_extent(problem), problem.head_size)),
         grad_v_(plan, "grad_v", device_tensor(problem.grad_v, key_extent(problem), problem.value_size)),
@@ -75,7 +78,8 @@ class BackwardPlanner {
 
   [[nodiscard]] PlannedWorkspace reserve_workspace() const {
     const rules::Sequences& sequences = problem_.sequences;
-    const i64 records = TileNumbers{tile_queries()}.count(sequences.queries, sequences.batch_size) * problem_.query_heads;
+    const i64 records =
+        TileNumbers{tile_queries()}.count(sequences.queries, sequences.batch_size) * problem_.query_heads;
     check_count(records);
     return {.records = records,
             .terms = plan_.reserve(records * query_terms_bytes(tile_queries())),
@@ -107,8 +111,9 @@ class BackwardPlanner {
   PlannedSchedule own_keys(const KernelTemplate& kernel, const Tiling& tiling, bool grad_k) {
     const bool grad_v = !grad_k || !tiling_.grad_v;
     const PlannedBiasSums& sums = workspace_.bias_sums;
-    KernelConfig config = grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
-                                 : attention_config(problem_, tiling, problem_.grad_k.dtype);
+    KernelConfig config =
+        grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
+               : attention_config(problem_, tiling, problem_.grad_k.dtype);
     config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
 
     const AttentionKernel planned(plan_, problem_, device_, tiling, grad_k ? sums.chains() : std::nullopt);
@@ -131,13 +136,14 @@ class BackwardPlanner {
     const std::array results{grad_q_.target(), grad_k_.target(), grad_v_.target()};
     planned.launch(plan_, kernel, config, inputs_,
                    [results, partials, tiling, grad_out = grad_out_, arrays = workspace_](void* workspace) {
-                     return foveal::sm90::BackwardParams{.grad_out = tile_source(grad_out, tiling.queries, workspace),
-                                                         .workspace = arrays.in(workspace),
-                                                         .grad_q = results[0].in(workspace),
-                                                         .grad_k = results[1].in(workspace),
-                                                         .grad_v = results[2].in(workspace),
-                                                         .partial_k = partials[0].in(workspace),
-                                                         .partial_v = partials[1].in(workspace)};
+                     return foveal::sm90::BackwardParams{
+                         .grad_out = tile_source(grad_out, tiling.queries, workspace),
+                         .workspace = arrays.in(workspace),
+                         .grad_q = results[0].in(workspace),
+                         .grad_k = results[1].in(workspace),
+                         .grad_v = results[2].in(workspace),
+                         .partial_k = partials[0].in(workspace),
+                         .partial_v = partials[1].in(workspace)};
                    });
   }
 
@@ -145,7 +151,8 @@ class BackwardPlanner {
     KernelConfig config;
     config.type("Result", problem_.grad_q.dtype).number("kTileQueries", tile_queries());
     launch_support(plan_, kFinish, config, workspace_.records,
-                   [attention = attention_of(problem_), arrays = workspace_, grad_q = grad_q_.target()](void* workspace) {
+                   [attention = attention_of(problem_), arrays = workspace_,
+                    grad_q = grad_q_.target()](void* workspace) {
                      return support::FinishGradQParams{attention, arrays.in(workspace), grad_q.in(workspace)};
                    });
   }

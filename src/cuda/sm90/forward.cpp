@@ -18,8 +18,7 @@ std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const
 
   const ForwardTiling tiling = choose_forward_tiling(problem);
   KernelConfig config = attention_config(problem, tiling, problem.out.dtype);
-  config.flag("kQueriesInRegisters", tiling.queries_in_registers)
-      .flag("kTakesTurns", tiling.takes_turns);
+  config.flag("kQueriesInRegisters", tiling.queries_in_registers).flag("kTakesTurns", tiling.takes_turns);
   const AttentionKernel kernel(*plan, problem, device, tiling);
   kernel.launch(*plan, kForward, config, inputs, [=, target = out.target()](void* workspace) {
     return foveal::sm90::ForwardParams{.out = target.in(workspace), .lse = lse, .stats = stats};

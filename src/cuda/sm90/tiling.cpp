@@ -2,7 +2,6 @@
 
 #include <cstdlib>
 
-#include "cuda/tune.h"
 #include "kernels/sm90/params.h"
 
 namespace foveal::cuda::sm90 {
@@ -28,28 +27,21 @@ struct Footprint {
 int spare_bytes(const Tiling& tiling, const Footprint& bytes) {
   const int terms = tiling.owner == Owner::keys ? static_cast<int>(query_terms_bytes(tiling.queries)) : 0;
   return kTileBudget - bytes.other - tiling.owned_stages * tiling.owned_rows() * bytes.owned_row -
-         tiling.streamed_stages * (tiling.streamed_rows() * bytes.streamed_row + terms) -
+         foveal::sm90::kStreamedStages * (tiling.streamed_rows() * bytes.streamed_row + terms) -
          tiling.bias_stages * tiling.queries * row_bytes(tiling.keys);
 }
 
-void add_stages(Tiling& tiling, const Footprint& bytes, int& stages, int most) {
-  while (stages < most) {
-    ++stages;
-    if (spare_bytes(tiling, bytes) >= 0) continue;
-    --stages;
-    return;
-  }
-}
-
-/// Narrows the streamed tile until the fewest stages fit. Spends what is left on the bias, and then on a second
-/// stage for the owned tiles, which hides the gap between items.
+/// Narrows the streamed tile until the fewest stages fit. Spends what is left on the bias, and then on a
+/// second stage for the owned tiles, which hides the gap between items.
 void fit(Tiling& tiling, const Footprint& bytes) {
   tiling.owned_stages = 1;
   tiling.bias_stages = bytes.staged_bias ? 1 : 0;
   int& streamed = tiling.owner == Owner::keys ? tiling.queries : tiling.keys;
   while (spare_bytes(tiling, bytes) < 0) streamed -= 16;
-  add_stages(tiling, bytes, tiling.bias_stages, 2 * tiling.bias_stages);
-  add_stages(tiling, bytes, tiling.owned_stages, 2);
+  for (int* stages : {&tiling.bias_stages, &tiling.owned_stages}) {
+    *stages *= 2;
+    if (spare_bytes(tiling, bytes) < 0) *stages /= 2;
+  }
 }
 
 int typical_queries(const core::Problem& problem) {
@@ -66,12 +58,29 @@ bool is_plain(const core::Problem& problem) {
   return folds_scale(problem) && problem.score.alibi == rules::Alibi::none && !problem.dropout.given();
 }
 
+/// At small head sizes the softmax outlasts the products, and a third warpgroup fills the gaps. It gains
+/// about a sixth, which its taller tiles must not lose again on rows past the end or along a mask's edge.
+bool suits_three_groups(const core::Problem& problem) {
+  if (problem.head_size > 64 || problem.value_size > 64 || !is_plain(problem) || is_sparse(problem))
+    return false;
+  const i64 queries = typical_queries(problem);
+  const rules::Band& band = problem.band;
+  if (band.limited()) return lesser(queries, greater(band.left, band.right)) >= 2048;
+  return 6 * round_up<i64>(queries, 192) <= 7 * round_up<i64>(queries, 128);
+}
+
+/// Whether summing dQ through memory would cost more than the two products that it saves.
+bool is_short(const core::Problem& problem) {
+  return typical_queries(problem) <= (problem.band.limited() ? 1024 : 512);
+}
+
 }  // namespace
 
 std::optional<int> staged_bias(const core::Problem& problem) {
   for (int i = 0; i < 2; ++i) {
     const core::InputGrid& bias = problem.bias[i];
-    if (!bias.given || bias.dtype == DType::float32 || bias.strides.query == 0 || bias.strides.key == 0) continue;
+    if (!bias.given || bias.dtype == DType::float32 || bias.strides.query == 0 || bias.strides.key == 0)
+      continue;
     // Staging may take a copy, which would expand a view whose rows overlap, such as a Toeplitz matrix.
     const i64 long_stride = greater(std::abs(bias.strides.query), std::abs(bias.strides.key));
     if (long_stride >= lesser(bias.shape.queries, bias.shape.keys)) return i;
@@ -82,26 +91,19 @@ std::optional<int> staged_bias(const core::Problem& problem) {
 ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   const int head = compiled_size(problem.head_size);
   const int value = compiled_size(problem.value_size);
-  // At small head sizes the softmax outlasts the products, and a third warpgroup fills the gaps.
-  const bool plain = is_plain(problem) && !is_sparse(problem);
-  const bool three_groups = head <= 64 && value <= 64 && plain && typical_queries(problem) >= 2048;
+  const bool three_groups = suits_three_groups(problem);
   const int registers = three_groups ? kTileRegistersOfThree : kTileRegisters;
 
   ForwardTiling tiling;
   tiling.queries = three_groups ? 192 : 128;
   // A key costs half a register for its score and a quarter for its weight.
-  tiling.keys = tune("T_FK", lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16);
-  const Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()};
-  fit(tiling, bytes);
-  tiling.queries_in_registers =
-      tune("T_QREG", is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers);
-  if (tiling.queries_in_registers || tune("T_ONE", 0)) tiling.owned_stages = 1;
-  // V is released late in a step, so two stages leave its next load little time.
-  add_stages(tiling, bytes, tiling.streamed_stages, tune("T_STAGES", 4));
-  // Measured: between these sizes, one warpgroup's softmax fits under the other's products unaided.
-  const bool balanced = value > 64 && value <= 128;
-  tiling.takes_turns = tune("T_TURNS", !balanced || !is_plain(problem));
-  tiling.overlaps_exponentials = tune("T_OVERLAP", !balanced);
+  tiling.keys = lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16;
+  fit(tiling, {row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()});
+  tiling.queries_in_registers = is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
+  if (tiling.queries_in_registers) tiling.owned_stages = 1;
+  // Both by measurement. Near head size 128, a plain softmax fits under the other group's products unaided.
+  tiling.takes_turns = value <= 64 || value > 128 || !is_plain(problem);
+  tiling.overlaps_exponentials = value > 128;
   return tiling;
 }
 
@@ -118,18 +120,20 @@ BackwardTiling choose_backward_tiling(const core::Problem& problem) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
   } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
     tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
-  } else if (tune("T_SPLIT", typical_queries(problem) * (problem.band.limited() ? 1 : 2) <= 1024)) {
+  } else if (is_short(problem)) {
     tiling.reason = "dQ has a kernel of its own, since short sequences would not repay an fp32 buffer";
   } else {
     tiling.reason = "one kernel computes all gradients, and adds up dQ in fp32";
     Footprint fused = bytes;
-    fused.other = 2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries) + static_cast<int>(sizeof(GradQSums));
+    fused.other =
+        2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries) + static_cast<int>(sizeof(GradQSums));
     fit(tiling.grad_k, fused);
-    tiling.grad_k.overlaps_exponentials = tune("T_OVERLAP", !narrow && is_plain(problem));
+    tiling.grad_k.overlaps_exponentials = !narrow && is_plain(problem);
     return tiling;
   }
 
   fit(tiling.grad_k, bytes);
+  tiling.grad_k.overlaps_exponentials = narrow;
   // dK and dV take half a register for each channel, and a query one for its score and its gradient.
   const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
   if (channels / 2 + tiling.grad_k.queries > kTileRegisters) {

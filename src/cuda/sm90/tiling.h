@@ -15,9 +15,8 @@ constexpr int compiled_size(int head_size) { return round_up(head_size, 16); }
 std::optional<int> staged_bias(const core::Problem& problem);
 
 struct Tiling : TileShape {
-  /// Buffers in shared memory for the tiles that a block owns, those it streams, and the staged bias.
+  /// Buffers in shared memory for the tiles that a block owns, and for the staged bias.
   int owned_stages = 1;
-  int streamed_stages = 2;
   int bias_stages = 0;
   /// Whether a warpgroup takes its exponentials while its own next product runs, or after it.
   bool overlaps_exponentials = false;

@@ -1,5 +1,5 @@
-// Moves four 8x8 matrices of 16-bit elements between shared memory and a warp's registers. Lane l supplies the
-// address of row l % 8 of matrix l / 8, and holds elements 2 * (l % 4) and the next of row l / 4 of each.
+// Moves four 8x8 matrices of 16-bit elements between shared memory and a warp's registers. Lane l supplies
+// the address of row l % 8 of matrix l / 8, and holds elements 2 * (l % 4) and the next of row l / 4 of each.
 #pragma once
 
 #include "kernels/ptx/thread.cuh"
@@ -28,8 +28,8 @@ FOVEAL_DEVICE void store_matrices(u32 row_address, const u32 (&pairs)[4]) {
 
 /// A plain store of 16 bytes to shared memory.
 FOVEAL_DEVICE void store_floats(u32 address, const float* four) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
-               "f"(four[3])
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(four[0]), "f"(four[1]),
+               "f"(four[2]), "f"(four[3])
                : "memory");
 }
 

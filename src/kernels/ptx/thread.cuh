@@ -5,6 +5,7 @@
 
 #define FOVEAL_DEVICE __device__ __forceinline__
 #define FOVEAL_UNROLL _Pragma("unroll")
+#define FOVEAL_NO_UNROLL _Pragma("unroll 1")
 
 namespace foveal::ptx {
 
@@ -61,8 +62,8 @@ FOVEAL_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Lets the next kernel begin its set-up, then waits until the previous kernel's writes are all visible. Every
-/// kernel calls this before it touches global memory.
+/// Lets the next kernel begin its set-up, then waits until the previous kernel's writes are all visible.
+/// Every kernel calls this before it touches global memory.
 FOVEAL_DEVICE void follow_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -17,17 +17,19 @@ FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier,
 
 /// Addresses and size are multiples of 16 bytes, here and in add_floats.
 FOVEAL_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Mbarrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   destination),
-               "l"(source), "r"(bytes), "r"(barrier.address())
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          destination),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
 }
 
 /// Atomically adds floats in shared memory to floats in global memory.
 FOVEAL_DEVICE void add_floats(void* destination, u32 source, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
-               "r"(source), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
+      "r"(source), "r"(bytes)
+      : "memory");
 }
 
 FOVEAL_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -6,8 +6,8 @@
 
 namespace foveal::ptx {
 
-/// B is always a descriptor of shared memory; A is one too, or four registers. An operand is "transposed" when
-/// its summed axis runs down the stored rows.
+/// B is always a descriptor of shared memory; A is one too, or four registers. An operand is "transposed"
+/// when its summed axis runs down the stored rows.
 template <int kWidth>
 struct Wgmma;
 

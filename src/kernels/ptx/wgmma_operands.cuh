@@ -1,5 +1,5 @@
-// Inline assembly wants every register of an accumulator spelled out, once in the text and once as an operand.
-// These macros do so for each width of wgmma, from 16 to 256 columns.
+// Inline assembly wants every register of an accumulator spelled out, once in the text and once as an
+// operand. These macros do so for each width of wgmma, from 16 to 256 columns.
 #pragma once
 
 // clang-format off

@@ -16,7 +16,8 @@ FOVEAL_DEVICE void add_bias(Accumulator<kColumns>& scores, const Grid& bias, con
   const int last_key = sequence.keys.length - 1;
   scores.for_each([&](float& score, int half, int slot) {
     i64 offset = 0;
-    if constexpr (Bias::kVariesByQuery) offset += lesser(place.query(half, slot), last_query) * bias.strides.query;
+    if constexpr (Bias::kVariesByQuery)
+      offset += lesser(place.query(half, slot), last_query) * bias.strides.query;
     if constexpr (Bias::kVariesByKey) offset += lesser(place.key(half, slot), last_key) * bias.strides.key;
     score = ptx::rounded_sum(score, ptx::widen(values[offset]));
   });

@@ -28,7 +28,8 @@ class KeptSlots {
     tile.for_each([&](float& value, int half, int slot) {
       // Byte b of a word belongs to its block b of 16 columns.
       const int across = slot / 2 % 2;
-      const int bit = slot % 16 / 4 * 8 + slot % 2 * 4 + (kTransposed ? 2 * across + half : 2 * half + across);
+      const int bit =
+          slot % 16 / 4 * 8 + slot % 2 * 4 + (kTransposed ? 2 * across + half : 2 * half + across);
       if ((words_[slot / 16] & (1U << bit)) == 0) value = 0;
     });
   }

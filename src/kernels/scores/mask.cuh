@@ -54,7 +54,8 @@ class Mask {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = place.row + 8 * half;
-      slots.rows[half] = slots_of<kColumns>(kTransposed ? in_band.queries_of(row) : in_band.keys_of(row), place);
+      slots.rows[half] =
+          slots_of<kColumns>(kTransposed ? in_band.queries_of(row) : in_band.keys_of(row), place);
     }
     if constexpr (Config::kColumnMask) hide_columns<kColumns>(slots, head, place);
     if constexpr (Config::kDenseMask) hide_dense<kColumns>(slots, head, place);
@@ -86,8 +87,8 @@ class Mask {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const rules::HiddenQueries hidden = hidden_from(entry, place.key(half, 0));
-      slots.rows[half] &= ~(slots_of<kColumns>(hidden.intervals[0], place) |
-                            slots_of<kColumns>(hidden.intervals[1], place));
+      slots.rows[half] &=
+          ~(slots_of<kColumns>(hidden.intervals[0], place) | slots_of<kColumns>(hidden.intervals[1], place));
     }
   }
 

@@ -50,7 +50,8 @@ class TileRules {
         score_(attention.score, sequence, head),
         unscaled_alibi_factor_(score_.alibi_factor() * ptx::reciprocal(attention.score.scale)),
         distance_at_zero_(place_.query(0, 0) - place_.key(0, 0) + sequence.diagonal) {
-    if constexpr (Config::kDropout) dropout_ = {attention.dropout, attention.sequences.origin, sequence, head};
+    if constexpr (Config::kDropout)
+      dropout_ = {attention.dropout, attention.sequences.origin, sequence, head};
   }
 
   /// Moves to a step's tile and does the work that needs no scores, so call it while their product runs. All
@@ -59,7 +60,8 @@ class TileRules {
     place_.column = step.first_row;
     partial_ = step.partial != 0;
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
-    visible_ = partial_ ? Mask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_) : VisibleSlots{};
+    visible_ = partial_ ? Mask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
+                        : VisibleSlots{};
   }
 
   /// Turns dot products into logits in place, with -inf for hidden pairs. `staged_bias()` gives this thread's
@@ -85,7 +87,8 @@ class TileRules {
 
   /// Turns the gradient of the weights into that of the scores, in place.
   template <class Terms>
-  FOVEAL_DEVICE void differentiate_softmax(Tile& gradient, const Tile& probabilities, const Terms& terms) const {
+  FOVEAL_DEVICE void differentiate_softmax(Tile& gradient, const Tile& probabilities,
+                                           const Terms& terms) const {
     drop(gradient);
     gradient.for_each([&](float& value, int half, int slot) {
       value = probabilities(half, slot) * (value * dropout_gain<Config>(attention_) - terms.mean(half, slot));
@@ -109,7 +112,8 @@ class TileRules {
 
  private:
   FOVEAL_DEVICE void apply_score_terms(Tile& tile) {
-    const auto first_distance = static_cast<float>(distance_at_zero_ + (kTransposed ? place_.column : -place_.column));
+    const auto first_distance =
+        static_cast<float>(distance_at_zero_ + (kTransposed ? place_.column : -place_.column));
     Tile slopes;
     tile.for_each([&](float& dot, int half, int slot) {
       const float distance = first_distance + static_cast<float>(place_.distance_from_first(half, slot));
@@ -126,7 +130,8 @@ class TileRules {
   FOVEAL_DEVICE void add(Tile& tile, const Grid& bias, StagedBias staged_bias) const {
     if constexpr (Bias::kStaged) {
       const auto values = staged_bias();
-      tile.for_each([&](float& score, int half, int slot) { score = ptx::rounded_sum(score, values(half, slot)); });
+      tile.for_each(
+          [&](float& score, int half, int slot) { score = ptx::rounded_sum(score, values(half, slot)); });
     } else if constexpr (Bias::kGiven) {
       add_bias<Bias>(tile, bias, sequence_, head_, place_);
     }

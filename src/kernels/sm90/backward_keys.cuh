@@ -1,6 +1,6 @@
-// The backward pass of a block that owns a tile of keys and streams the queries that see them, for every query
-// head of the group. It computes dK and dV, or one of them where both would not fit in registers, and may add
-// its share of dQ and of the biases' gradients to sums in global memory.
+// The backward pass of a block that owns a tile of keys and streams the queries that see them, for every
+// query head of the group. It computes dK and dV, or one of them where both would not fit in registers, and
+// may add its share of dQ and of the biases' gradients to sums in global memory.
 //
 // Scores are computed transposed (keys are rows), which leaves P^T and dS^T in registers in just the layout
 // that dV += P^T dO and dK += dS^T Q need. Only dQ = dS K takes dS through shared memory.
@@ -39,20 +39,22 @@ struct BackwardKeys {
     VTile v[Config::kOwnedStages];
   };
 
-  struct Tiles : IfPresent<kGradK, VTiles>, IfPresent<kGradQ, typename Exchange::Tiles>, StagedBias<Config>::Tiles {
+  struct Tiles : IfPresent<kGradK, VTiles>,
+                 IfPresent<kGradQ, typename Exchange::Tiles>,
+                 StagedBias<Config>::Tiles {
     KTile k[Config::kOwnedStages];
-    QTile q[Config::kStreamedStages];
-    GradOutTile grad_out[Config::kStreamedStages];
+    QTile q[kStreamedStages];
+    GradOutTile grad_out[kStreamedStages];
   };
 
   struct Barriers {
     /// V travels with K; the step and its terms travel with Q.
     RingBarriers<Config::kOwnedStages> k;
-    RingBarriers<Config::kStreamedStages> q, grad_out;
+    RingBarriers<kStreamedStages> q, grad_out;
     typename StagedBias<Config>::Barriers bias;
     typename Exchange::Barriers exchange;
-    Step steps[Config::kStreamedStages];
-    Terms terms[Config::kStreamedStages];
+    Step steps[kStreamedStages];
+    Terms terms[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) {
       k.init(warps), q.init(warps), grad_out.init(warps), bias.init(warps), exchange.init(warps, warps);
@@ -65,8 +67,8 @@ struct BackwardKeys {
     Tiles& tiles;
     Barriers& barriers;
     Ring<KTile, Config::kOwnedStages> k;
-    Ring<QTile, Config::kStreamedStages> q;
-    Ring<GradOutTile, Config::kStreamedStages> grad_out;
+    Ring<QTile, kStreamedStages> q;
+    Ring<GradOutTile, kStreamedStages> grad_out;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -84,7 +86,8 @@ struct BackwardKeys {
 
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
-      step.record = BackwardWorkspace::record<kTileQueries>(params.attention, sequence, step.head, step.first_row);
+      step.record =
+          BackwardWorkspace::record<kTileQueries>(params.attention, sequence, step.head, step.first_row);
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, step.head);
       QTile& q_tile = q.claim();
       q.publish_copies(sizeof(QTile) + sizeof(Terms), barriers.steps, step, [&](ptx::Mbarrier& barrier) {
@@ -127,7 +130,7 @@ struct BackwardKeys {
       if (work.steps > 0) {
         k.wait();
         int record = kNoRecord;
-#pragma unroll 1
+        FOVEAL_NO_UNROLL
         for (int steps = work.steps; steps > 0; --steps) record = accumulate(work, gradients, record);
         finish_keys(record);
       }
@@ -157,7 +160,8 @@ struct BackwardKeys {
       }
     }
 
-    /// One step. Returns its record in the workspace, and takes that of the step before, whose dQ is still due.
+    /// One step. Returns its record in the workspace, and takes that of the step before, whose dQ is still
+    /// due.
     FOVEAL_DEVICE int accumulate(const Work& work, Gradients& gradients, int previous_record) {
       Scores scores;
       Scores grad_scores;
@@ -228,8 +232,8 @@ struct BackwardKeys {
 
     FOVEAL_DEVICE void store(const Work& work, const Gradients& gradients) const {
       if (work.part.count > 1) {
-        store_to<float>(params.partial_k, params.partial_v, {.keys = {0, Config::kTileKeys}}, work.part.number,
-                        seat.row(), gradients);
+        store_to<float>(params.partial_k, params.partial_v, {.keys = {0, Config::kTileKeys}},
+                        work.part.number, seat.row(), gradients);
       } else {
         store_to<typename Config::Result>(params.grad_k, params.grad_v, work.sequence, work.head,
                                           work.first_row + seat.row(), gradients);

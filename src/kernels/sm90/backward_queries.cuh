@@ -1,5 +1,5 @@
-// dQ from a block that owns a tile of queries and streams the keys and values that they see. It repeats two of
-// the products that dK needs, but it sums in registers and in a fixed order, with no fp32 buffer.
+// dQ from a block that owns a tile of queries and streams the keys and values that they see. It repeats two
+// of the products that dK needs, but it sums in registers and in a fixed order, with no fp32 buffer.
 #pragma once
 
 #include "kernels/probabilities.cuh"
@@ -27,16 +27,16 @@ struct BackwardQueries {
 
   struct Tiles : StagedBias<Config>::Tiles {
     Owned owned[Config::kOwnedStages];
-    KTile k[Config::kStreamedStages];
-    VTile v[Config::kStreamedStages];
+    KTile k[kStreamedStages];
+    VTile v[kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> owned;
-    RingBarriers<Config::kStreamedStages> k, v;
+    RingBarriers<kStreamedStages> k, v;
     typename StagedBias<Config>::Barriers bias;
     /// Travels with K.
-    Step steps[Config::kStreamedStages];
+    Step steps[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) { owned.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
@@ -46,8 +46,8 @@ struct BackwardQueries {
     const Params& params;
     Step* steps;
     Ring<Owned, Config::kOwnedStages> owned;
-    Ring<KTile, Config::kStreamedStages> k;
-    Ring<VTile, Config::kStreamedStages> v;
+    Ring<KTile, kStreamedStages> k;
+    Ring<VTile, kStreamedStages> v;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -107,10 +107,11 @@ struct BackwardQueries {
    private:
     FOVEAL_DEVICE void accumulate(const Work& work, GradQ& grad_q) {
       const int row = work.first_row + seat.row();
-      const RowTerms<Config::kTermsQueries> terms(params.attention, params.workspace, work.sequence, work.head, row);
+      const RowTerms<Config::kTermsQueries> terms(params.attention, params.workspace, work.sequence,
+                                                  work.head, row);
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, row);
       const Owned& mine = owned.wait();
-#pragma unroll 1
+      FOVEAL_NO_UNROLL
       for (int steps_left = work.steps; steps_left > 0; --steps_left) {
         Accumulator<Config::kTileKeys> scores;
         Accumulator<Config::kTileKeys> grad_scores;

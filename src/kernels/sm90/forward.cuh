@@ -22,16 +22,16 @@ struct Forward {
 
   struct Tiles : StagedBias<Config>::Tiles {
     QTile q[Config::kOwnedStages];
-    KTile k[Config::kStreamedStages];
-    VTile v[Config::kStreamedStages];
+    KTile k[kStreamedStages];
+    VTile v[kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> q;
-    RingBarriers<Config::kStreamedStages> k, v;
+    RingBarriers<kStreamedStages> k, v;
     typename StagedBias<Config>::Barriers bias;
     /// Travels with K.
-    Step steps[Config::kStreamedStages];
+    Step steps[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) { q.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
@@ -41,8 +41,8 @@ struct Forward {
     const Params& params;
     Step* steps;
     Ring<QTile, Config::kOwnedStages> q;
-    Ring<KTile, Config::kStreamedStages> k;
-    Ring<VTile, Config::kStreamedStages> v;
+    Ring<KTile, kStreamedStages> k;
+    Ring<VTile, kStreamedStages> v;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -70,7 +70,8 @@ struct Forward {
         v_origin = params.v.origin(sequence, sequence.keys, key_head);
       }
       load_step(k, steps, step, params.k, k_origin);
-      if (index == 0) load_tile(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
+      if (index == 0)
+        load_tile(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
       bias.load(params.bias, work, step);
       if (index > 0) load_tile(v, params.v, v_origin, previous_row);
       if (index == work.steps - 1) load_tile(v, params.v, v_origin, step.first_row);
@@ -126,7 +127,7 @@ struct Forward {
       weigh_scores();
       auto weights = to_operand<Element>(scores);
       if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
-#pragma unroll 1
+      FOVEAL_NO_UNROLL
       while (steps_left > 0) {
         if (!Config::kOverlapsExponentials) k.wait();
         const Step step = steps[k.index()];

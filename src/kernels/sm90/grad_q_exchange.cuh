@@ -1,5 +1,5 @@
-// dQ = dS K inside the kernel that owns the keys. Each warpgroup holds dS for half of the keys, so they meet in
-// shared memory, and each then multiplies all of it for half of the dQ tile.
+// dQ = dS K inside the kernel that owns the keys. Each warpgroup holds dS for half of the keys, so they meet
+// in shared memory, and each then multiplies all of it for half of the dQ tile.
 //
 // A step's product is started during the next step. The warpgroups thus never wait for each other, and settle
 // half a step apart, with one's exponentials under the other's products.

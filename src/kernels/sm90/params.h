@@ -11,6 +11,9 @@ namespace foveal::sm90 {
 /// All that a block may have.
 inline constexpr int kSharedBytes = 227 * 1024;
 
+/// Buffers for each streamed tile. More were measured to gain nothing.
+inline constexpr int kStreamedStages = 2;
+
 struct ForwardParams {
   TileSource q{};
   TileSource k{};

@@ -1,9 +1,9 @@
-// The frame that every Hopper attention kernel runs in: one block for each multiprocessor, which takes one item
-// of work after another. Its warps have three roles:
+// The frame that every Hopper attention kernel runs in: one block for each multiprocessor, which takes one
+// item of work after another. Its warps have three roles:
 //
 //   scheduler   one warp      claims the next item and works out where it lies
-//   loader      one warp      walks the mask and keeps the rings of tiles filled, running ahead into the next item
-//   consumers   warpgroups    do the arithmetic, 64 rows each
+//   loader      one warp      walks the mask and keeps the rings of tiles filled, running ahead into the next
+//   item consumers   warpgroups    do the arithmetic, 64 rows each
 #pragma once
 
 #include "kernels/sm90/params.h"
@@ -49,8 +49,9 @@ template <class Tile, int kStages>
 FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, const TileSource& source,
                              TileOrigin origin) {
   Tile& tile = ring.claim();
-  ring.publish_copies(sizeof(Tile), steps, step,
-                      [&](ptx::Mbarrier& barrier) { copy_tile(tile, source, origin, step.first_row, barrier); });
+  ring.publish_copies(sizeof(Tile), steps, step, [&](ptx::Mbarrier& barrier) {
+    copy_tile(tile, source, origin, step.first_row, barrier);
+  });
 }
 
 template <class Config>
@@ -68,7 +69,7 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
   Ring ring(queue.slots, queue.barriers);
   u32 parity = 0;
   for (int item = ptx::block_index();;) {
-#pragma unroll 1
+    FOVEAL_NO_UNROLL
     for (int link = 0; link < schedule.links; ++link) {
       Work& slot = ring.claim();
       if (ptx::elect_one()) slot = find_work<Config>(schedule, attention, item, link);
@@ -136,7 +137,8 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      run_loader<Config>(block.queue, params.attention, typename Kernel::Loader(params, block.tiles, block.barriers));
+      run_loader<Config>(block.queue, params.attention,
+                         typename Kernel::Loader(params, block.tiles, block.barriers));
     } else if (warp == 1) {
       run_scheduler<Config>(block.queue, params.schedule, params.attention);
     }

@@ -26,9 +26,10 @@ struct RingBarriers {
 /// release. All lanes make every call.
 template <class Stage, int kStages>
 class Ring {
+  static_assert((kStages & (kStages - 1)) == 0, "the count must wrap round on a whole lap");
+
  public:
-  FOVEAL_DEVICE Ring(Stage* stages, RingBarriers<kStages>& barriers)
-      : stages_(stages), barriers_(barriers) {}
+  FOVEAL_DEVICE Ring(Stage* stages, RingBarriers<kStages>& barriers) : stages_(stages), barriers_(barriers) {}
 
   [[nodiscard]] FOVEAL_DEVICE u32 index() const { return count_ % kStages; }
   [[nodiscard]] FOVEAL_DEVICE Stage& stage() const { return stages_[index()]; }
@@ -64,11 +65,7 @@ class Ring {
     publish_copies(bytes, start_copies);
   }
 
-  FOVEAL_DEVICE void advance() {
-    ++count_;
-    // Only a power of two may leave the count to wrap round by itself.
-    if constexpr ((kStages & (kStages - 1)) != 0) count_ = count_ == 2 * kStages ? 0 : count_;
-  }
+  FOVEAL_DEVICE void advance() { ++count_; }
 
   FOVEAL_DEVICE Stage& wait() {
     barriers_.filled[index()].wait(lap());
@@ -95,8 +92,9 @@ FOVEAL_DEVICE void copy_tile(Tile& tile, const TileSource& source, TileOrigin or
                              ptx::Mbarrier& barrier, int first_column = 0) {
   FOVEAL_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::load_box(tile.address() + panel * Tile::kPanelBytes, source.map, barrier, first_column + panel * Tile::kPanelColumns,
-                  origin.row + first_row, origin.fine, origin.coarse);
+    ptx::load_box(tile.address() + panel * Tile::kPanelBytes, source.map, barrier,
+                  first_column + panel * Tile::kPanelColumns, origin.row + first_row, origin.fine,
+                  origin.coarse);
   }
 }
 

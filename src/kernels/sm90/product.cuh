@@ -38,7 +38,8 @@ FOVEAL_DEVICE auto rows_of(const SharedTile<Element, kRows, kColumns>& tile, int
 template <class Element, int kRows, int kColumns>
 FOVEAL_DEVICE auto columns_of(const SharedTile<Element, kRows, kColumns>& tile, int first = 0) {
   using Tile = SharedTile<Element, kRows, kColumns>;
-  return SharedOperand<Element, kRows, true, Tile::kPanelBytes>{tile.address() + first * (Tile::kPanelBytes / 64)};
+  return SharedOperand<Element, kRows, true, Tile::kPanelBytes>{tile.address() +
+                                                                first * (Tile::kPanelBytes / 64)};
 }
 
 template <int kColumns>
@@ -59,12 +60,13 @@ template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTranspo
 FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c, const Operand<Element, kDepth>& a,
                                   SharedOperand<Element, kDepth, kTransposeB, kPanelB> b, int block) {
   ptx::Wgmma<kWidth>::template from_registers<Element, kAccumulate, kTransposeB>(c.values, a.blocks[block],
-                                                                                b.descriptor(block));
+                                                                                 b.descriptor(block));
 }
 
 template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeA, int kPanelA,
           bool kTransposeB, int kPanelB>
-FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c, SharedOperand<Element, kDepth, kTransposeA, kPanelA> a,
+FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c,
+                                  SharedOperand<Element, kDepth, kTransposeA, kPanelA> a,
                                   SharedOperand<Element, kDepth, kTransposeB, kPanelB> b, int block) {
   ptx::Wgmma<kWidth>::template from_shared<Element, kAccumulate, kTransposeA, kTransposeB>(
       c.values, a.descriptor(block), b.descriptor(block));

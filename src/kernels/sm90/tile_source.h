@@ -1,9 +1,10 @@
 // How the copy engine addresses one sequence of one head, with zeros past the sequence's end.
 //
-// A tensor map clips only at the end of an axis, and rows past a sequence may hold NaN. So the map has the axes
-// (channel, row, fine, coarse), and a sequence is addressed as the *last* rows of the row axis. The other two
-// axes make up the difference, and the batch and head offsets too: between them they span any multiple of 16
-// bytes, negative ones by wrapping round 2^64. One map thus serves every layout, and is never rewritten.
+// A tensor map clips only at the end of an axis, and rows past a sequence may hold NaN. So the map has the
+// axes (channel, row, fine, coarse), and a sequence is addressed as the *last* rows of the row axis. The
+// other two axes make up the difference, and the batch and head offsets too: between them they span any
+// multiple of 16 bytes, negative ones by wrapping round 2^64. One map thus serves every layout, and is never
+// rewritten.
 #pragma once
 
 #include "rules/portable.h"

@@ -47,8 +47,8 @@ struct FinishBiasGradient {
       }
     }
     const rules::GridStrides& strides = params.gradient.strides;
-    params.gradient.head<Result>({.outer = outer, .inner = inner}, head)[query * strides.query + key * strides.key] =
-        ptx::narrow<Result>(sum);
+    params.gradient.head<Result>({.outer = outer, .inner = inner},
+                                 head)[query * strides.query + key * strides.key] = ptx::narrow<Result>(sum);
   }
 };
 

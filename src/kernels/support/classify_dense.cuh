@@ -20,8 +20,9 @@ struct ClassifyDense {
     const int first_query = unravel(ceil_div(shape.queries, params.tile_queries)) * params.tile_queries;
     const int head = unravel(shape.heads);
     const int inner = unravel(shape.inner);
-    const auto* tile = params.mask.head<unsigned char>({.outer = unravel(shape.outer), .inner = inner}, head) +
-                       first_query * strides.query + first_key * strides.key;
+    const auto* tile =
+        params.mask.head<unsigned char>({.outer = unravel(shape.outer), .inner = inner}, head) +
+        first_query * strides.query + first_key * strides.key;
     const int queries = lesser(params.tile_queries, shape.queries - first_query);
     const int keys = lesser(params.tile_keys, shape.keys - first_key);
 
@@ -29,7 +30,8 @@ struct ClassifyDense {
     const int pieces = ceil_div(keys, kPiece);
     for (int i = ptx::thread_index(); i < queries * pieces; i += kThreads) {
       const int key = i % pieces * kPiece;
-      seen.look(tile + i / pieces * strides.query + key * strides.key, strides.key, lesser(kPiece, keys - key));
+      seen.look(tile + i / pieces * strides.query + key * strides.key, strides.key,
+                lesser(kPiece, keys - key));
     }
     const bool any_visible = __syncthreads_or(static_cast<int>(seen.visible)) != 0;
     const bool any_hidden = __syncthreads_or(static_cast<int>(seen.hidden)) != 0;

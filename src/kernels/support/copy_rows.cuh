@@ -17,7 +17,8 @@ struct CopyRows {
     ptx::follow_previous_kernel();
     const Extent& extent = params.extent;
     Unravel unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
-    const int first_channel = unravel(ceil_div(params.destination.width, Params::kChannels)) * Params::kChannels;
+    const int first_channel =
+        unravel(ceil_div(params.destination.width, Params::kChannels)) * Params::kChannels;
     const int head = unravel(extent.heads);
     const int row = unravel(extent.rows);
     if (unravel.rest >= static_cast<u64>(extent.batch_size)) return;
@@ -30,7 +31,8 @@ struct CopyRows {
     FOVEAL_UNROLL
     for (int i = 0; i < Params::kChannels; ++i) {
       const int channel = first_channel + i;
-      values[i] = channel < params.source.width ? ptx::widen(source[channel * params.source.strides.channel]) : 0;
+      values[i] =
+          channel < params.source.width ? ptx::widen(source[channel * params.source.strides.channel]) : 0;
     }
     FOVEAL_UNROLL
     for (int i = 0; i < Params::kChannels; ++i) {

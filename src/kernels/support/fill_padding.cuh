@@ -25,7 +25,8 @@ struct FillPadding {
 
     // Each warp takes a few rows: its first lanes test one each, then all lanes fill them in turn.
     constexpr int kWarpShare = Params::kRows / kWarps;
-    const int first_row = ptx::block_index() % blocks_in_entry * Params::kRows + ptx::warp_index() * kWarpShare;
+    const int first_row =
+        ptx::block_index() % blocks_in_entry * Params::kRows + ptx::warp_index() * kWarpShare;
     const int row = first_row + ptx::lane();
     const bool chosen = ptx::lane() < kWarpShare && row < layout.rows &&
                         (refused || is_padding(layout, sequences.batch_size, entry, row));
@@ -38,11 +39,13 @@ struct FillPadding {
  private:
   FOVEAL_DEVICE static bool is_padding(const rules::Layout& layout, int batch_size, int entry, int row) {
     const auto starts_in_time = [&](int batch) { return layout.span(batch).start <= row; };
-    const rules::Span span = layout.span(layout.packed() ? last_batch_where(batch_size, starts_in_time) : entry);
+    const rules::Span span =
+        layout.span(layout.packed() ? last_batch_where(batch_size, starts_in_time) : entry);
     return row < span.start || row >= span.end();
   }
 
-  FOVEAL_DEVICE static void fill_row(const Params& params, const rules::Sequence& place, int row, bool refused) {
+  FOVEAL_DEVICE static void fill_row(const Params& params, const rules::Sequence& place, int row,
+                                     bool refused) {
     const u32 word = refused ? ~0U : 0;
     FOVEAL_UNROLL
     for (const Rows& tensor : params.values) {

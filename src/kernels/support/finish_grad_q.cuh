@@ -30,9 +30,10 @@ struct FinishGradQ {
       for (int j = 0; j < 4; ++j) grad_q.values[4 * i + j] = four.values[j] * params.attention.score.scale;
     }
     const int block = warp / 4;
-    const int row = place.first_row + GradQSums::first_row(kQueries, block) + warp % 4 * kWarpRows + row_in_warp();
-    store_rows<typename Config::Result>(params.grad_q, place.sequence, place.sequence.queries, place.head, row, grad_q,
-                                        GradQSums::first_column(kQueries, block));
+    const int row =
+        place.first_row + GradQSums::first_row(kQueries, block) + warp % 4 * kWarpRows + row_in_warp();
+    store_rows<typename Config::Result>(params.grad_q, place.sequence, place.sequence.queries, place.head,
+                                        row, grad_q, GradQSums::first_column(kQueries, block));
   }
 };
 

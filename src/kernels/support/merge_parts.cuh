@@ -39,7 +39,8 @@ struct MergeParts {
         FOVEAL_UNROLL
         for (int j = 0; j < 4; ++j) sums[j] += four.values[j];
       }
-      Result* place = result.row<Result>(sequence, heavy.head, sequence.keys.start + heavy.tile.first_row + row);
+      Result* place =
+          result.row<Result>(sequence, heavy.head, sequence.keys.start + heavy.tile.first_row + row);
       reinterpret_cast<Vector<Result, 4>*>(place)[i % pieces] = {
           {ptx::narrow<Result>(sums[0]), ptx::narrow<Result>(sums[1]), ptx::narrow<Result>(sums[2]),
            ptx::narrow<Result>(sums[3])}};

@@ -1,5 +1,5 @@
-// Sets up a schedule: resets its counter, lists the tiles of a ragged batch, and picks out the heavy tiles of a
-// survey. One block. Orders within a size class vary from run to run, which changes no result.
+// Sets up a schedule: resets its counter, lists the tiles of a ragged batch, and picks out the heavy tiles of
+// a survey. One block. Orders within a size class vary from run to run, which changes no result.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -28,7 +28,8 @@ struct PlanWork {
   FOVEAL_DEVICE static int any_overlap(const rules::Sequences& sequences, const Schedule& schedule) {
     bool overlapping = false;
     for (int batch = ptx::thread_index(); batch < sequences.batch_size; batch += kThreads) {
-      overlapping |= sequences.queries.overlaps_previous(batch) || (schedule.owns_keys && sequences.keys.overlaps_previous(batch));
+      overlapping |= sequences.queries.overlaps_previous(batch) ||
+                     (schedule.owns_keys && sequences.keys.overlaps_previous(batch));
     }
     return __syncthreads_or(static_cast<int>(overlapping));
   }
@@ -67,7 +68,8 @@ struct PlanWork {
     for (int batch = thread; batch < sequences.batch_size; batch += kThreads) {
       const rules::Sequence sequence = sequences[batch];
       const int tiles = schedule.tiles_of(sequence);
-      const int first = static_cast<int>(atomicAdd(&cursors[bucket(schedule, sequence)], static_cast<u32>(tiles)));
+      const int first =
+          static_cast<int>(atomicAdd(&cursors[bucket(schedule, sequence)], static_cast<u32>(tiles)));
       for (int tile = 0; tile < tiles; ++tile) schedule.list[first + tile] = {batch, first};
     }
   }
@@ -102,7 +104,8 @@ struct PlanWork {
         const int first_item = atomicAdd(&items, copies * count);
         const int first_part = count > 1 ? atomicAdd(&parts, copies * count) : 0;
         for (int j = 0; j < copies * count; ++j) {
-          survey.heavy[first_item + j] = {tile, i % survey.heads + j / count, {j % count, count, first_part + j}};
+          survey.heavy[first_item + j] = {
+              tile, i % survey.heads + j / count, {j % count, count, first_part + j}};
         }
       }
       ceiling = floor;

@@ -1,4 +1,5 @@
-// Fills in one record of the backward workspace for each block: the queries' terms, and zeros for the dQ sums.
+// Fills in one record of the backward workspace for each block: the queries' terms, and zeros for the dQ
+// sums.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -48,7 +49,8 @@ struct PrepareBackward {
 
   template <class Element>
   FOVEAL_DEVICE static const Element* row_of(const Rows& tensor, const Place& place, int query) {
-    return tensor.row<Element>(place.sequence, place.head, place.sequence.queries.start + place.first_row + query);
+    return tensor.row<Element>(place.sequence, place.head,
+                               place.sequence.queries.start + place.first_row + query);
   }
 
   FOVEAL_DEVICE static Stats read_stats(const Params& params, const Place& place, int query) {

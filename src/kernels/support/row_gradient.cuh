@@ -1,8 +1,8 @@
 // Gradients that follow from each query's terms alone, with no product: that of the sinks, and that of a bias
 // which is the same for all keys. One block sums one element, in a fixed order.
 //
-// A sink's gradient is -P_sink * mean, like that of any key whose value is 0. Adding one number to every logit,
-// the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's.
+// A sink's gradient is -P_sink * mean, like that of any key whose value is 0. Adding one number to every
+// logit, the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -36,8 +36,10 @@ struct RowGradient {
       Unravel offset{static_cast<u64>(member)};
       const int member_head = head + offset(heads);
       const int member_inner = inner + offset(inners);
-      const auto sequence = sequences[(outer + static_cast<int>(offset.rest)) * sequences.inner_size + member_inner];
-      const int end = shape.queries == 1 ? sequence.queries.length : lesser(query + 1, sequence.queries.length);
+      const auto sequence =
+          sequences[(outer + static_cast<int>(offset.rest)) * sequences.inner_size + member_inner];
+      const int end =
+          shape.queries == 1 ? sequence.queries.length : lesser(query + 1, sequence.queries.length);
 #pragma unroll 4
       for (int row = query + ptx::thread_index() % team; row < end; row += team) {
         sum += gradient_of_row(params, sequence, member_head, row);
@@ -55,10 +57,11 @@ struct RowGradient {
   static constexpr int kQueries = Config::kTileQueries;
   static constexpr int kTeams = Config::kThreads / ptx::kWarpSize;
 
-  FOVEAL_DEVICE static float gradient_of_row(const Params& params, const rules::Sequence& sequence, int head, int row) {
+  FOVEAL_DEVICE static float gradient_of_row(const Params& params, const rules::Sequence& sequence, int head,
+                                             int row) {
     const Attention& attention = params.attention;
-    const auto& terms =
-        params.workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
+    const auto& terms = params.workspace.query_terms<kQueries>(
+        BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
     const int position = QueryTerms<kQueries>::position(row % kQueries);
     const float shift = terms.shift[position];
     const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();

@@ -41,7 +41,8 @@ struct NumberedTile {
 
   /// The query tile that a record of the backward workspace describes.
   FOVEAL_DEVICE NumberedTile(const Attention& attention, int tile_queries, int record)
-      : NumberedTile(attention.sequences, attention.sequences.queries, tile_queries, attention.query_heads, record) {}
+      : NumberedTile(attention.sequences, attention.sequences.queries, tile_queries, attention.query_heads,
+                     record) {}
 
   /// False for a number in a gap between sequences.
   [[nodiscard]] FOVEAL_DEVICE bool exists() const { return first_row >= 0; }

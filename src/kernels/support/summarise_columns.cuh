@@ -24,14 +24,16 @@ struct SummariseColumns {
     const int end = lesser(first_key + params.tile_keys, mask.keys);
 #pragma unroll 4
     for (int key = first_key + ptx::lane(); key < end; key += ptx::kWarpSize) {
-      const rules::HiddenQueries hidden = mask.hidden(params.origin, static_cast<int>(unravel.rest), head, key);
+      const rules::HiddenQueries hidden =
+          mask.hidden(params.origin, static_cast<int>(unravel.rest), head, key);
       params.tables.hidden[entry * mask.keys + key] = hidden;
       bounds.include(rules::ColumnBounds::of(hidden));
     }
     FOVEAL_UNROLL
     for (int bit = 1; bit < ptx::kWarpSize; bit *= 2) {
       const auto other = [&](Interval own) {
-        return Interval{ptx::value_of_lane(own.begin, ptx::lane() ^ bit), ptx::value_of_lane(own.end, ptx::lane() ^ bit)};
+        return Interval{ptx::value_of_lane(own.begin, ptx::lane() ^ bit),
+                        ptx::value_of_lane(own.end, ptx::lane() ^ bit)};
       };
       bounds.include({.always = {other(bounds.always[0]), other(bounds.always[1])},
                       .ever = {other(bounds.ever[0]), other(bounds.ever[1])}});

@@ -18,7 +18,8 @@ struct SurveyTiles {
     const rules::Sequences& sequences = params.attention.sequences;
     const int index = ptx::block_index() * kWarps + ptx::warp_index();
     if (index >= schedule.survey.tile_count) return;
-    const NumberedTile tile(sequences, schedule.owned(sequences), schedule.tile_rows, schedule.survey.heads, index);
+    const NumberedTile tile(sequences, schedule.owned(sequences), schedule.tile_rows, schedule.survey.heads,
+                            index);
     const Work work{.sequence = tile.sequence, .head = tile.head, .first_row = tile.first_row};
     const SurveyedTile surveyed = TileWalk<Config>(params.attention, work).survey();
     if (ptx::lane() == 0) schedule.survey.tiles[index] = surveyed;

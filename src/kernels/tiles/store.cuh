@@ -26,7 +26,9 @@ FOVEAL_DEVICE void transpose_in_quad(u32 (&words)[4]) {
 /// Stores one of this thread's rows as far as column `width`, a multiple of 8. All lanes take part.
 template <class Element, int kColumns>
 FOVEAL_DEVICE void store_row(Element* row, int width, const Accumulator<kColumns>& tile, int half) {
-  const auto pair = [&](int group) { return ptx::pack<Element>(tile(half, 2 * group), tile(half, 2 * group + 1)); };
+  const auto pair = [&](int group) {
+    return ptx::pack<Element>(tile(half, 2 * group), tile(half, 2 * group + 1));
+  };
   // A lane's own pairs of 16-bit elements would fill only half a memory sector, so lanes trade them first.
   constexpr int kTradedGroups = sizeof(Element) == 2 ? kColumns / 32 * 4 : 0;
   FOVEAL_UNROLL

@@ -45,7 +45,8 @@ struct Product {
         params.results + Params::result_offset(kWidth, form, ptx::thread_index()));
     auto a = read_fragment<Operand<Element, kDepth>>(params.a_fragments);
     Accumulator<kWidth> c;
-    FOVEAL_UNROLL for (int i = 0; i < kWidth / 2; ++i) c.values[i] = Params::kInitial;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kWidth / 2; ++i) c.values[i] = Params::kInitial;
     if (form == 0) {
       sm90::start_product(c, sm90::rows_of(shared.a, first_row), b);
       sm90::finish(c);
@@ -59,7 +60,8 @@ struct Product {
       sm90::start_adding_product(c, a, b);
       sm90::finish(c);
     }
-    FOVEAL_UNROLL for (int i = 0; i < kWidth / 2; i += 4) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kWidth / 2; i += 4) {
       result[i / 4] = {{c.values[i], c.values[i + 1], c.values[i + 2], c.values[i + 3]}};
     }
   }
