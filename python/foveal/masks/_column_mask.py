@@ -18,8 +18,8 @@ class ColumnMask:
     """Hides each key from up to two intervals of queries, and optionally from all that precede it.
 
     Attributes:
-        hidden: int32 or int64 [batch or 1, mask heads, keys, 4]. The entries (a, b, c, d) of key j hide it from query
-            i if a <= i < b or c <= i < d. Any values are legal.
+        hidden: int32 or int64 [batch or 1, mask heads, keys, 4]. The entries (a, b, c, d) of key j hide it
+            from query i if a <= i < b or c <= i < d. Any values are legal.
         causal: whether key j is also hidden from query i when j > i + offset.
         align: that offset: 0 for "top_left", keys - queries for "bottom_right".
     """

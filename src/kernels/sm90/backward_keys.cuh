@@ -89,11 +89,12 @@ struct BackwardKeys {
       step.record =
           BackwardWorkspace::record<kTileQueries>(params.attention, sequence, step.head, step.first_row);
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, step.head);
+      const BackwardWorkspace& workspace = params.workspace;
+      const Terms& terms = workspace.query_terms<kTileQueries>(step.record);
       QTile& q_tile = q.claim();
       q.publish_copies(sizeof(QTile) + sizeof(Terms), barriers.steps, step, [&](ptx::Mbarrier& barrier) {
         copy_tile(q_tile, params.q, q_origin, step.first_row, barrier);
-        ptx::load_bytes(ptx::shared_address(&barriers.terms[q.index()]),
-                        &params.workspace.query_terms<kTileQueries>(step.record), sizeof(Terms), barrier);
+        ptx::load_bytes(ptx::shared_address(&barriers.terms[q.index()]), &terms, sizeof(Terms), barrier);
       });
       bias.load(params.bias, work, step);
       load_tile(grad_out, params.grad_out, params.grad_out.origin(sequence, sequence.queries, step.head),

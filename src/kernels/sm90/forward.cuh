@@ -107,13 +107,13 @@ struct Forward {
    private:
     /// The softmax of one key tile runs while the tensor cores multiply the previous tile's weights by V.
     FOVEAL_DEVICE void attend(const Work& work, OnlineSoftmax& softmax, Out& out) {
-      int steps_left = work.steps;
+      // Steps whose scores are not yet begun.
+      int steps_left = work.steps - 1;
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, work.first_row + seat.row());
       const auto queries = take_queries();
       Accumulator<Config::kTileKeys> scores;
       const auto weigh_scores = [&] {
         k.release();
-        --steps_left;
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(seat));
         bias.release();
@@ -133,6 +133,7 @@ struct Forward {
         const Step step = steps[k.index()];
         // Random bits take so long to draw that they had better fill the wait for the turn.
         if constexpr (Config::kDropout) rules.prepare(step);
+        --steps_left;
         wait_turn();
         start_product(scores, queries, rows_of(k.stage()));
         start_adding_product(out, weights, columns_of(v.wait()));

@@ -53,7 +53,7 @@ class GradQExchange {
     ptx::sync_warp();
     FOVEAL_UNROLL
     for (int i = 0; i < GradQSums::kColumns / 8; ++i) {
-      ptx::store_floats(staged_ + (i * ptx::kWarpSize + ptx::lane()) * 16, &grad_q.values[4 * i]);
+      ptx::store_floats(staged_ + (i * ptx::kWarpSize + ptx::lane()) * 16, &grad_q.values[i64{4} * i]);
     }
     ptx::fence_async_proxy();
     ptx::sync_warp();
