@@ -54,7 +54,7 @@ def test_slopes_that_are_zero_negative_or_steep(backend, features):
 
 
 @on_kernels(LINEAR_ALIBI, cpu=(), where=lambda backend: backend == D64)
-def test_alibi_distances_are_exact_where_fp32_cannot_hold_the_positions(backend, features):
+def test_alibi_distances_are_exact_where_fp32_cannot_hold_the_positions(backend):
     tail = backend.case((1, 140), (1, 301), heads=(1, 1), window=(100, 0))
     tail = tail.but(alibi_slopes=torch.tensor([0.7], device=backend.device))
     k, v = (torch.nn.functional.pad(x, (0, 0, 0, 0, 2**24, 0)) for x in (tail.k, tail.v))

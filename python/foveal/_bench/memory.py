@@ -1,5 +1,6 @@
 """Cases that measure the GPU memory that a pass needs beyond its inputs and results."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ class PeakMemory:
 
 
 def _extra_bytes(call: Callable[[], Sequence[torch.Tensor]]) -> int:
+    gc.collect()  # or garbage from an earlier case, collected during the call, would hide the peak
     torch.cuda.reset_peak_memory_stats()
     before: int = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = call()
