@@ -37,6 +37,9 @@ struct SequenceOptions {
   /// [B] rows in use from each start; the rest is padding.
   std::optional<TensorView> seqlens_q{};
   std::optional<TensorView> seqlens_k{};
+  /// [B,pages]: each sequence's pages in order. k and v are then [n_pages,page_size,Hk,D]. Excludes
+  /// cu_seqlens_k, and has no backward.
+  std::optional<TensorView> page_table{};
 };
 
 /// Query i sees key j when i + d - left <= j <= i + d + right. An absent side is unlimited.
@@ -92,6 +95,13 @@ struct DropoutOptions {
   std::optional<TensorView> rng_state{};
 };
 
+/// For float8_e4m3 k and v: a stored value times its scale is the real one. Each is fp32, broadcastable to
+/// [B,Hk], and 1 if absent.
+struct CacheScales {
+  std::optional<TensorView> k{};
+  std::optional<TensorView> v{};
+};
+
 struct Options {
   /// Defaults to 1 / sqrt(D).
   std::optional<float> scale{};
@@ -99,8 +109,11 @@ struct Options {
   MaskOptions mask{};
   ScoreOptions score{};
   DropoutOptions dropout{};
+  CacheScales cache_scales{};
   /// Makes the backward bit-repeatable. The forward always is.
   bool deterministic = false;
+  /// A sequence's forward results have the same bits alone and in any batch.
+  bool batch_invariant = false;
   Backend backend = Backend::automatic;
 };
 

@@ -9,7 +9,7 @@
 
 namespace foveal {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32, int32, int64, boolean };
+enum class DType : std::uint8_t { float16, bfloat16, float32, int32, int64, boolean, uint8, float8_e4m3 };
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

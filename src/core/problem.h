@@ -9,6 +9,7 @@
 #include "rules/dropout.h"
 #include "rules/grid.h"
 #include "rules/mask.h"
+#include "rules/pages.h"
 #include "rules/score.h"
 #include "rules/sequences.h"
 
@@ -17,7 +18,7 @@ namespace foveal::core {
 inline constexpr int kMaxHeadSize = 256;
 
 constexpr std::size_t size_of(DType dtype) {
-  if (dtype == DType::boolean) return 1;
+  if (dtype == DType::boolean || dtype == DType::uint8 || dtype == DType::float8_e4m3) return 1;
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::int64 ? 8 : 4;
 }
@@ -64,6 +65,9 @@ struct Problem {
   int head_size = 0;
   int value_size = 0;
   rules::Sequences sequences{};
+  /// If given, k and v are pools, and `sequences.keys.rows` is the most rows that a sequence's pages can
+  /// hold.
+  rules::PageTable pages{};
   rules::Band band{};
   rules::ColumnMask column_mask{};
   InputGrid dense_mask{};
@@ -72,10 +76,14 @@ struct Problem {
   std::array<InputGrid, 2> bias{};
   rules::HeadValues sinks{};
   rules::DropoutTerms dropout{};
+  /// By sequence and key head. Given only if k and v are float8_e4m3; otherwise they have q's dtype.
+  rules::HeadValues k_scale{};
+  rules::HeadValues v_scale{};
   /// The caller's hints, or else the most rows possible. They may choose tiles but never bound a loop.
   int likely_queries = 0;
   int likely_keys = 0;
   bool deterministic = false;
+  bool batch_invariant = false;
   InputRows q{};
   InputRows k{};
   InputRows v{};

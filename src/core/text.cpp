@@ -22,6 +22,10 @@ const char* name_of(DType dtype) {
       return "int64";
     case DType::boolean:
       return "bool";
+    case DType::uint8:
+      return "uint8";
+    case DType::float8_e4m3:
+      return "float8_e4m3";
   }
   return "unknown";
 }

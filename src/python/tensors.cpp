@@ -56,6 +56,8 @@ DType dtype_of(const dltensor& tensor, nb::handle value, const char* name) {
   if (holds(tensor, Code::Int, 32)) return DType::int32;
   if (holds(tensor, Code::Int, 64)) return DType::int64;
   if (holds(tensor, Code::Bool, 8)) return DType::boolean;
+  if (holds(tensor, Code::UInt, 8)) return DType::uint8;
+  if (holds(tensor, Code::Float8_E4M3FN, 8)) return DType::float8_e4m3;
   throw DTypeError(std::string(name) + " has dtype " + attribute_text(value, "dtype") +
                    "; values must be float16, bfloat16 or float32, indices int32 or int64, and a mask bool");
 }
