@@ -5,13 +5,17 @@
 
 namespace foveal {
 
-/// 16-bit floats are only ever stored or converted, so they need no arithmetic.
+/// Narrow floats are only ever stored or converted, so they need no arithmetic.
 struct f16 {
   unsigned short bits;
 };
 
 struct bf16 {
   unsigned short bits;
+};
+
+struct e4m3 {
+  unsigned char bits;
 };
 
 template <class A, class B>
