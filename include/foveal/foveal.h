@@ -9,18 +9,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <variant>
 
+#include "foveal/cache_scales.h"
+#include "foveal/resources.h"
 #include "foveal/tensor.h"
 
 namespace foveal {
-
-class DTypeError : public std::invalid_argument {
- public:
-  using std::invalid_argument::invalid_argument;
-};
 
 enum class Backend : std::uint8_t { automatic, cpu, sm90 };
 
@@ -95,13 +91,6 @@ struct DropoutOptions {
   std::optional<TensorView> rng_state{};
 };
 
-/// For float8_e4m3 k and v: a stored value times its scale is the real one. Each is fp32, broadcastable to
-/// [B,Hk], and 1 if absent.
-struct CacheScales {
-  std::optional<TensorView> k{};
-  std::optional<TensorView> v{};
-};
-
 struct Options {
   /// Defaults to 1 / sqrt(D).
   std::optional<float> scale{};
@@ -149,19 +138,6 @@ struct BackwardTensors {
   std::array<std::optional<MutableTensorView>, 2> grad_bias{};
   /// fp32 [Hq].
   std::optional<MutableTensorView> grad_sinks{};
-};
-
-inline constexpr std::size_t kWorkspaceAlignment = 256;
-
-/// What a call may use while it runs.
-struct Resources {
-  /// Scratch memory on q's device, aligned to kWorkspaceAlignment. Its contents do not matter.
-  void* workspace = nullptr;
-  std::size_t workspace_bytes = 0;
-  /// A cudaStream_t of q's device; null is the default stream.
-  void* stream = nullptr;
-  /// CPU threads; 0 takes OpenMP's default.
-  int threads = 0;
 };
 
 /// Bytes of workspace that the call with the same arguments needs.

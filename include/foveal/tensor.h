@@ -11,6 +11,11 @@ namespace foveal {
 
 enum class DType : std::uint8_t { float16, bfloat16, float32, int32, int64, boolean, uint8, float8_e4m3 };
 
+class DTypeError : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 
 struct Device {

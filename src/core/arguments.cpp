@@ -82,7 +82,7 @@ void Arguments::check(const char* name, const TensorView& tensor, const Form& fo
     refuse({name, " has shape ", shape_of(tensor), ", but must have shape ", spell_out(form)});
   }
   if (tensor.device != device_) {
-    refuse({name, " is on ", tensor.device, ", but must be on q's device, ", device_});
+    refuse({name, " is on ", tensor.device, ", but must be on ", leader_, "'s device, ", device_});
   }
   if (is_empty(form)) return;
   if (tensor.data == nullptr) {

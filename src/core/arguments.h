@@ -12,8 +12,8 @@ namespace foveal::core {
 /// Element types are the caller's to check, but for those of index tensors.
 class Arguments {
  public:
-  /// Every tensor must be on `device`, which is q's.
-  explicit Arguments(Device device) : device_(device) {}
+  /// Every tensor must be on `device`, which is that of the argument named `leader`.
+  explicit Arguments(Device device, const char* leader = "q") : device_(device), leader_(leader) {}
 
   InputRows input(const char* name, const TensorView& tensor, const Form& form);
 
@@ -32,8 +32,9 @@ class Arguments {
   void check(const char* name, const TensorView& tensor, const Form& form);
 
   Device device_;
+  const char* leader_;
   /// Where the tensors that were checked so far begin, but for empty ones. Has room for those of any call.
-  std::array<Start, 32> starts_{};
+  std::array<Start, 40> starts_{};
   std::size_t start_count_ = 0;
 };
 
