@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from foveal import masks
-from foveal._bench import command, contenders, precompile, timing
+from foveal._bench import command, contenders, timing
 from foveal._bench.case import PHASES, Row
 from foveal._bench.cases import CASES, dense, select
 from foveal._bench.check import Reference, WrongResultError
@@ -223,7 +223,7 @@ def test_any_dropout_generator_passes_if_both_passes_use_one_mask(remembers, fai
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["feature/dropout0.1-causal", "feature/dense-bias", "mask/sink-window"])
 def test_precompiling_takes_a_case_with_tensor_options(name):
-    assert precompile.compile_pass(CASES[name].workload, "fwd")
+    assert CASES[name].workload.compile_kernels("fwd")
 
 
 def test_the_ratio_is_to_cudnn_or_else_to_the_best_peer():
@@ -253,9 +253,7 @@ def test_a_run_prints_its_rows_and_writes_three_reports(bench, tmp_path, capsys)
 
 
 def test_throughput_is_flops_over_seconds(bench, monkeypatch):
-    monkeypatch.setattr(
-        "foveal._bench.throughput.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6)
-    )
+    monkeypatch.setattr("foveal._bench.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6))
     _, [row] = bench("small/causal", "--pass", "bwd", "--peers", "none")
     assert (row["phase"], row["unit"]) == ("bwd", "GFLOP/s")
     assert row["values"] == {"foveal": pytest.approx(CAUSAL.flops("bwd") / 1e3)}

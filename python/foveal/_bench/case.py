@@ -2,12 +2,12 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from foveal._bench.contenders import OURS
-from foveal._bench.workload import Workload
+from foveal._explicit import Kernel
 
 PHASES = ("fwd", "bwd")
 
@@ -51,8 +51,20 @@ class Row:
                 self.failures[contender] = " ".join([f"{type(error).__name__}: {error}", *notes])
 
 
+class Work(Protocol):
+    """What the command asks of any kind of workload."""
+
+    @property
+    def device(self) -> str: ...
+
+    def family(self) -> Hashable:
+        """Equal among workloads that are likely to share their kernels."""
+
+    def compile_kernels(self, phase: str) -> list[Kernel]: ...
+
+
 class Case(Protocol):
     @property
-    def workload(self) -> Workload: ...
+    def workload(self) -> Work: ...
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]: ...

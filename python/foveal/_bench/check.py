@@ -22,10 +22,23 @@ class WrongResultError(Exception):
     """A contender's results are not those of attention."""
 
 
-def samples(workload: Workload) -> list[Sample]:
+def samples(lengths: Sequence[int], kv_heads: int) -> list[Sample]:
     """The first, the longest and the last sequence, each on one key head and its query heads."""
-    lengths, heads = workload.lengths, workload.kv_heads
-    return sorted({(0, 0), (lengths.index(max(lengths)), heads // 2), (len(lengths) - 1, heads - 1)})
+    return sorted({(0, 0), (lengths.index(max(lengths)), kv_heads // 2), (len(lengths) - 1, kv_heads - 1)})
+
+
+def check_finite(name: str, result: Tensor) -> None:
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} is not finite")
+
+
+def check_close(name: str, result: Tensor, expected: Tensor) -> None:
+    """`expected` is in fp32, and `result` in the dtype that sets the tolerance."""
+    error, size, tolerance = (result - expected).norm(), expected.norm(), TOLERANCE[result.dtype]
+    if error > tolerance * size:
+        raise WrongResultError(
+            f"{name} is off by {error / size:.1e} of its norm; the limit is {tolerance:.0e}"
+        )
 
 
 class Reference:
@@ -38,23 +51,16 @@ class Reference:
         self._sees, self._add_terms = workload.visibility(), workload.score_terms()
         self._expected = {
             sample: self._plain_attention(inputs, sample, dropped_out[sample] if dropped_out else None)
-            for sample in samples(workload)
+            for sample in samples(workload.lengths, workload.kv_heads)
         }
 
     def check(self, phase: str, results: Sequence[Tensor]) -> None:
         """Raises WrongResultError unless `results` are (out,) for "fwd" or (dq, dk, dv) for "bwd"."""
-        tolerance = TOLERANCE[self._workload.dtype]
         for name, result in zip(RESULTS[phase], results, strict=True):
-            if not result.isfinite().all():
-                raise WrongResultError(f"{name} is not finite")
+            check_finite(name, result)
             for (sequence, kv_head), expected in self._expected.items():
-                difference = self._workload.cut(result, sequence, kv_head) - expected[name]
-                error = float(difference.norm() / expected[name].norm())
-                if error > tolerance:
-                    raise WrongResultError(
-                        f"{name} of sequence {sequence}, key head {kv_head} is off by {error:.1e} of its "
-                        f"norm; the limit is {tolerance:.0e}"
-                    )
+                part = self._workload.cut(result, sequence, kv_head)
+                check_close(f"{name} of sequence {sequence}, key head {kv_head}", part, expected[name])
 
     def _plain_attention(
         self, inputs: Inputs, sample: Sample, dropped_out: Tensor | None

@@ -1,6 +1,7 @@
 """Cases that measure arithmetic throughput."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,9 @@ from foveal._bench.case import Row
 from foveal._bench.check import Reference
 from foveal._bench.contenders import CONTENDERS, bind, contenders_on
 from foveal._bench.dropout import SEED, read_probabilities
-from foveal._bench.timing import device_seconds, time_interleaved, wall_seconds
+from foveal._bench.race import race
+from foveal._bench.timing import Call
 from foveal._bench.workload import Workload
-
-_SCALES = {"cuda": ("TFLOP/s", 1e12, device_seconds), "cpu": ("GFLOP/s", 1e9, wall_seconds)}
 
 
 @dataclass(frozen=True)
@@ -22,26 +22,24 @@ class Throughput:
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
         workload = self.workload
-        unit, flops_per_unit, clock = _SCALES[workload.device]
-        inputs = workload.inputs()
+        unit = "TFLOP/s" if workload.device == "cuda" else "GFLOP/s"
+        contenders, inputs = contenders_on(workload.device, peers), workload.inputs()
         shared_reference = None if workload.dropout else Reference(workload, inputs)
+
+        def checked_call(phase: str, contender: str) -> Call:
+            attend = CONTENDERS[contender](workload)
+            reference = shared_reference or Reference(
+                workload, inputs, read_probabilities(workload, inputs, attend, phase)
+            )
+            torch.manual_seed(SEED)
+            call = bind(attend, inputs, phase)
+            reference.check(phase, call())
+            return call
+
         for phase in phases:
-            row, calls = Row(name, phase, unit), {}
+            row, calls = Row(name, phase, unit), functools.partial(checked_call, phase)
             with _deterministic_peers() if workload.deterministic else contextlib.nullcontext():
-                for contender in contenders_on(workload.device, peers):
-                    with row.attempt(contender):
-                        attend = CONTENDERS[contender](workload)
-                        reference = shared_reference or Reference(
-                            workload, inputs, read_probabilities(workload, inputs, attend, phase)
-                        )
-                        torch.manual_seed(SEED)
-                        call = bind(attend, inputs, phase)
-                        reference.check(phase, call())
-                        calls[contender] = call
-                    if row.error:
-                        break
-                for contender, seconds in time_interleaved(calls, clock).items():
-                    row.values[contender] = workload.flops(phase) / seconds / flops_per_unit
+                race(row, workload.device, contenders, calls, workload.flops(phase))
             yield row
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from foveal import _explicit
 from foveal._bench.patterns import Pattern
 from foveal.masks import from_flashmask
 
@@ -99,14 +100,18 @@ class Workload:
             options["dropout_p"] = self.dropout
         return options
 
-    def planning_options(self) -> dict[str, Any]:
-        """Keyword arguments of `_explicit.compile_kernels`, which reads no tensor's values."""
+    def family(self) -> "Workload":
+        return replace(self, lengths=(), heads=0, kv_heads=0)
+
+    def compile_kernels(self, phase: str) -> list[_explicit.Kernel]:
+        """No tensor's values are read, so the large ones are left empty."""
+        q, kv = (torch.empty(self.shape(heads), dtype=self.dtype) for heads in (self.heads, self.kv_heads))
         options = replace(self, bias=False).options("cpu")
         if self.bias:
             options["bias"] = replace(self, device="cpu")._empty_bias()
         if self.dropout:
             options["rng_state"] = torch.zeros(2, dtype=torch.int64)
-        return options
+        return _explicit.compile_kernels(q, kv, kv, backward=phase == "bwd", **options)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
         """A function of their positions that says whether a query sees a key of its own sequence."""
