@@ -10,6 +10,8 @@ from foveal import _calls, _eager, _features, _native, _ops
 from foveal._backend import chosen_backend
 from foveal.masks import ColumnMask
 
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+
 
 def attention(
     q: Tensor,
@@ -21,6 +23,7 @@ def attention(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
     starts_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
@@ -34,9 +37,12 @@ def attention(
     alibi_distance: Literal["linear", "sqrt"] = "linear",
     bias: Tensor | Sequence[Tensor] | None = None,
     sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
     dropout_p: float = 0.0,
     rng_state: Tensor | tuple[int, int] | None = None,
     deterministic: bool | None = None,
+    batch_invariant: bool = False,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
 ) -> Any:
@@ -47,11 +53,14 @@ def attention(
 
     Args:
         q: [B, Sq, Hq, D], or [total_q, Hq, D] with `cu_seqlens_q`.
-        k: [B, Sk, Hk, D], or [total_k, Hk, D] with `cu_seqlens_k`. Query head h reads head h // (Hq / Hk).
+        k: [B, Sk, Hk, D], or [total_k, Hk, D] with `cu_seqlens_k`, or [n_pages, page_size, Hk, D] with
+            `page_table`. Query head h reads head h // (Hq / Hk). In q's dtype, or float8_e4m3fn under 16-bit
+            queries.
         v: Like k, with a head size Dv of its own.
         scale: Multiplies the scores. Defaults to D ** -0.5.
         cu_seqlens_q, cu_seqlens_k: [B + 1] rows at which packed sequences start.
         max_seqlen_q, max_seqlen_k: Hints for the choice of tiles. The answer is right whatever they are.
+        page_table: [B, pages] each sequence's pages of k and v, in order. Entries past its length are ignored.
         starts_k: [B] first key in use within each sequence (left padding).
         seqlens_q, seqlens_k: [B] rows in use from each start. The rest is padding, and may hold anything.
         causal: Query i sees key j only if j <= i + d.
@@ -59,23 +68,26 @@ def attention(
         align: The diagonal d. "bottom_right" is Sk - Sq, from each sequence's lengths in use, and "top_left"
             is 0. An int or a [B] tensor is d itself.
         column_mask: Hides each key from up to two intervals of queries. See `foveal.masks`.
-        mask: bool, broadcastable to [B, Hq, Sq, Sk]. True is visible. For packed sequences Sq and Sk are any
-            sizes that cover the longest one, here and in `bias` and `column_mask`.
+        mask: bool, broadcastable to [B, Hq, Sq, Sk]. True is visible. For packed or paged sequences Sq and Sk
+            are any sizes that cover the longest one, here and in `bias` and `column_mask`.
         softcap: Positive. Turns x = scale * q.k into softcap * tanh(x / softcap).
         alibi_slopes: [Hq] or [B, Hq]. Adds -slope * f(|i + d - j|). Not differentiable.
         alibi_distance: That f: "linear" or "sqrt".
         bias: A tensor or two, each broadcastable to [B, Hq, Sq, Sk], in q's dtype or float32. Differentiable.
         sinks: [Hq] logits that join the softmax's denominator, and so the lse. Differentiable.
+        k_scale, v_scale: What fp8 k and v are multiplied by: a float, or a tensor broadcastable to [B, Hk].
         dropout_p: The share of probabilities to drop, from 0 to 1. It is rounded slightly, and the kept ones
             are scaled by the rounded value.
         rng_state: (seed, offset), as an int64 tensor on q's device or as ints. The same state drops the same
             positions. By default it is drawn from PyTorch's generator.
         deterministic: Makes the backward bit-repeatable, as the forward always is. None follows
             `torch.are_deterministic_algorithms_enabled()`.
+        batch_invariant: Gives a sequence's out and lse the same bits alone and in any batch.
         out_dtype: q's dtype (the default) or torch.float32.
         return_lse: Also return the natural log of each row's softmax denominator.
 
-    Index tensors are int32 or int64, on q's device.
+    Index tensors are int32 or int64, on q's device. A paged or fp8 cache has no backward, nor has float32 on
+    a GPU.
 
     Returns:
         out, [B, Sq, Hq, Dv] or [total_q, Hq, Dv]; with `return_lse`, (out, lse), where lse is float32,
@@ -88,7 +100,7 @@ def attention(
     """
     autocast = torch._C._is_any_autocast_enabled()
     if autocast:
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = _autocast_inputs(q, k, v, paged=page_table is not None)
     # Every later step walks the options, so those at their defaults are left out.
     options: _calls.Options = {"causal": causal}
     if scale is not None:
@@ -99,6 +111,8 @@ def attention(
         options["align"] = align
     if deterministic is not None:
         options["deterministic"] = deterministic
+    if batch_invariant is not False:
+        options["batch_invariant"] = batch_invariant
     if (backend := chosen_backend(q)) is not None:
         options["backend"] = backend
     if not (
@@ -106,6 +120,7 @@ def attention(
         and cu_seqlens_k is None
         and max_seqlen_q is None
         and max_seqlen_k is None
+        and page_table is None
         and starts_k is None
         and seqlens_q is None
         and seqlens_k is None
@@ -115,6 +130,7 @@ def attention(
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_q=max_seqlen_q,
             max_seqlen_k=max_seqlen_k,
+            page_table=page_table,
             starts_k=starts_k,
             seqlens_q=seqlens_q,
             seqlens_k=seqlens_k,
@@ -127,6 +143,8 @@ def attention(
         and alibi_distance == "linear"
         and bias is None
         and sinks is None
+        and k_scale is None
+        and v_scale is None
         and rng_state is None
         and type(dropout_p) is float
         and dropout_p == 0
@@ -140,6 +158,8 @@ def attention(
             alibi_distance=alibi_distance,
             bias=bias,
             sinks=sinks,
+            k_scale=k_scale,
+            v_scale=v_scale,
             dropout_p=dropout_p,
             rng_state=rng_state,
         )
@@ -169,18 +189,20 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
-    q, k, v = map(_autocast, (q, k, v))
+    q, k, v = _autocast_inputs(q, k, v, paged=options.get("page_table") is not None)
     options = _features.for_planning({**options, "backend": chosen_backend(q)}, q)
     if _autocasts(q):
         _features.widen_biases(options, q)
     with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(_calls.learned(options))
     passes = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
     options = _calls.with_determinism(options)
-    explainers = (_native.explain_forward, _native.explain_backward)
-    return "\n".join(
-        explainer(tensors, options, _calls.to_capsule)
-        for explainer, tensors in zip(explainers, passes, strict=False)
-    )
+    text = _native.explain_forward(passes[0], options, _calls.to_capsule)
+    if not with_backward:
+        return text
+    try:
+        return f"{text}\n{_native.explain_backward(passes[1], options, _calls.to_capsule)}"
+    except (TypeError, ValueError) as refusal:
+        return f"{text}\nbackward: refused: {refusal}\n"
 
 
 def _autocasts(tensor: Tensor) -> bool:
@@ -188,9 +210,16 @@ def _autocasts(tensor: Tensor) -> bool:
     return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
 
 
+def _is_castable(tensor: Tensor) -> bool:
+    return isinstance(tensor, Tensor) and tensor.dtype in _CASTABLE and _autocasts(tensor)
+
+
 def _autocast(tensor: Tensor) -> Tensor:
-    """Casts as autocast does for PyTorch's own attention, which leaves float64 alone."""
-    narrows = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return (
-        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if narrows and _autocasts(tensor) else tensor
-    )
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _is_castable(tensor) else tensor
+
+
+def _autocast_inputs(q: Tensor, k: Tensor, v: Tensor, *, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts as autocast does for PyTorch's own attention. But a pool is never copied, so q takes its dtype."""
+    if not paged:
+        return _autocast(q), _autocast(k), _autocast(v)
+    return q.to(k.dtype) if _is_castable(q) and _is_castable(k) else _autocast(q), k, v

@@ -90,15 +90,17 @@ def new_results(
     return out, lse, stats
 
 
+def new_gradient(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def new_gradients(
-    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype | None = None
+    q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    contiguous = torch.contiguous_format
-    return (
-        torch.empty_like(q, dtype=dtype, memory_format=contiguous),
-        torch.empty_like(k, dtype=dtype, memory_format=contiguous),
-        torch.empty_like(v, dtype=dtype, memory_format=contiguous),
-    )
+    if options.get("page_table") is not None or k.dtype is torch.float8_e4m3fn:
+        # The core refuses this backward. Running out of memory for a second cache would hide the reason.
+        k = v = q.new_empty(0)
+    return new_gradient(q, dtype), new_gradient(k, dtype), new_gradient(v, dtype)
 
 
 def learned(options: Options) -> list[bool]:
@@ -109,7 +111,7 @@ def learned(options: Options) -> list[bool]:
 def new_option_gradients(options: Options, wanted: Sequence[bool]) -> list[Tensor | None]:
     """For each of LEARNABLE, an uninitialised gradient if it is wanted."""
     return [
-        torch.empty_like(options[name], memory_format=torch.contiguous_format) if is_wanted else None
+        new_gradient(options[name]) if is_wanted else None
         for name, is_wanted in zip(LEARNABLE, wanted, strict=True)
     ]
 
@@ -129,7 +131,7 @@ def tensors_for_planning(
     out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
     if not with_backward:
         return [(q, k, v, out, lse, stats)]
-    grads = *new_gradients(q, k, v), *new_option_gradients(options, learned(options))
+    grads = *new_gradients(q, k, v, options), *new_option_gradients(options, learned(options))
     return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *grads)]
 
 

@@ -85,7 +85,7 @@ class FovealAttention(torch.autograd.Function):
             return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
         q, k, v, out, stats = saved
         option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)
-        grads = *_calls.new_gradients(q, k, v), *option_grads
+        grads = *_calls.new_gradients(q, k, v, options), *option_grads
         tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
         _calls.run(_native.backward, tensors, _calls.with_determinism(options))
         return None, *grads

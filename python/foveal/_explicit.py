@@ -64,7 +64,7 @@ def backward(
         _calls.check_input(value, name)
     if grads is None:
         _calls.check_result_dtype(grad_dtype, "grad_dtype", q)
-        grads = _calls.new_gradients(q, k, v, grad_dtype)
+        grads = _calls.new_gradients(q, k, v, options, grad_dtype)
     if len(grads) != 3:
         raise ValueError(f"grads has {len(grads)} entries; it must hold one buffer each for q, k and v")
     for index, buffer in enumerate(grads):

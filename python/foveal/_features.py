@@ -1,4 +1,4 @@
-"""Restates masks, score terms and dropout as the options that the extension module and the operators take.
+"""Restates masks, score terms, scales and dropout as the options that the extension module and the operators take.
 
 Conversions are torch operations outside our operator, so autograd and torch.compile see them.
 """
@@ -25,7 +25,12 @@ def normalised(options: Options, q: Tensor) -> Options:
     if "bias" in flat:
         flat.update(_biases(flat["bias"]))
     if "alibi_slopes" in flat:
-        flat["alibi_slopes"] = _slopes(flat["alibi_slopes"])
+        flat["alibi_slopes"] = _constant(
+            flat["alibi_slopes"], "alibi_slopes", "detach it, or learn a bias instead"
+        )
+    for name in ("k_scale", "v_scale"):
+        if name in flat:
+            flat[name] = _cache_scale(flat[name], name, q)
     if "sinks" in flat:
         flat["sinks"] = _as_float32(flat["sinks"], "sinks")
     if "rng_state" in flat and not isinstance(flat["rng_state"], Tensor):
@@ -86,13 +91,22 @@ def _as_float32(values: Tensor, name: str) -> Tensor:
     return values.float()
 
 
-def _slopes(slopes: Tensor) -> Tensor:
-    converted = _as_float32(slopes, "alibi_slopes")
-    if slopes.requires_grad:
-        raise ValueError(
-            "alibi_slopes requires grad, but slopes get none; detach it, or learn a bias instead"
-        )
+def _constant(values: Tensor, name: str, remedy: str) -> Tensor:
+    converted = _as_float32(values, name)
+    if values.requires_grad:
+        raise ValueError(f"{name} requires grad, but gets none; {remedy}")
     return converted
+
+
+def _cache_scale(scale: object, name: str, q: Tensor) -> Tensor:
+    if isinstance(scale, Tensor):
+        return _constant(scale, name, "detach it")
+    if not isinstance(scale, (int, float)) or isinstance(scale, bool):
+        raise TypeError(f"{name} has type {type(scale).__name__}; it must be a float or a torch.Tensor")
+    if not abs(scale) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} is {scale!r}; it must be finite in float32")
+    # A fill carries the number as a kernel argument. A copy from the host would synchronise.
+    return torch.full((), scale, dtype=torch.float32, device=q.device)
 
 
 def _state_tensor(pair: object, q: Tensor) -> Tensor:

@@ -25,6 +25,10 @@ def probabilities(q: Tensor, k: Tensor, **options: Any) -> Tensor:
     _calls.check_input(q, "q")
     _calls.check_input(k, "k")
     options = {name: value for name, value in options.items() if value is not None}
+    if "page_table" in options or k.dtype is torch.float8_e4m3fn:
+        raise ValueError(
+            "probabilities are not available for a paged or fp8 cache; gather k and convert it to q's dtype"
+        )
     batch = len(options["cu_seqlens_q"]) - 1 if "cu_seqlens_q" in options else len(q)
     shape = (batch, q.shape[-2], _size(q, "q", options), _size(k, "k", options))
 

@@ -22,6 +22,7 @@ _OPTION_TYPES = {
     "cu_seqlens_k": "Tensor",
     "max_seqlen_q": "SymInt",
     "max_seqlen_k": "SymInt",
+    "page_table": "Tensor",
     "starts_k": "Tensor",
     "seqlens_q": "Tensor",
     "seqlens_k": "Tensor",
@@ -38,11 +39,17 @@ _OPTION_TYPES = {
     "softcap": "float",
     "alibi_slopes": "Tensor",
     "alibi_distance": "str",
+    "k_scale": "Tensor",
+    "v_scale": "Tensor",
     "dropout_p": "float",
     "rng_state": "Tensor",
     "deterministic": "bool",
+    "batch_invariant": "bool",
     "backend": "str",
 }
+
+# Floating-point options that have no derivative.
+_CONSTANTS = ("alibi_slopes", "k_scale", "v_scale")
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
 
@@ -81,7 +88,7 @@ def attention(
             "foveal.attention does not work under torch.func transforms such as vmap and grad; fold the "
             "mapped axis into the batch axis, and use torch.autograd for gradients"
         )
-    _refuse_tangents(q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, "alibi_slopes")])
+    _refuse_tangents(q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, *_CONSTANTS)])
     return torch.ops.foveal.attention.default(q, k, v, out_dtype, *_flatten(options))
 
 
@@ -164,14 +171,14 @@ def _backward(
     *flat: Any,
 ) -> tuple[Tensor | None, ...]:
     options = _calls.with_determinism(_unflatten(flat))
-    grads = *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(options, wanted)
+    grads = *_calls.new_gradients(q, k, v, options), *_calls.new_option_gradients(options, wanted)
     _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads), options)
     return grads
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     _out, _stats, _grad_out, _grad_lse, wanted, *flat = others
-    return *_calls.new_gradients(q, k, v), *_calls.new_option_gradients(_unflatten(flat), wanted)
+    return *map(_calls.new_gradient, (q, k, v)), *_calls.new_option_gradients(_unflatten(flat), wanted)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

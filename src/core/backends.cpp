@@ -29,16 +29,20 @@ std::unique_ptr<Plan> ask_backend(const PassProblem& problem) {
 
 }  // namespace
 
-Backend choose_backend(Backend requested, Device device, DType dtype) {
+Backend choose_backend(Backend requested, Device device) {
   const Backend fitting = device.kind == DeviceKind::cpu ? Backend::cpu : Backend::sm90;
   if (requested != Backend::automatic && requested != fitting) {
     refuse({"the backend asked for is ", name_of(requested), ", but q is on ", device, ", which needs ",
             name_of(fitting)});
   }
-  if (fitting == Backend::sm90 && dtype == DType::float32) {
-    refuse_dtype("q", dtype, {"float16 or bfloat16 on a GPU; float32 runs only on the CPU"});
-  }
   return fitting;
+}
+
+void check_backward_dtype(Device device, DType dtype) {
+  if (device.kind == DeviceKind::cuda && dtype == DType::float32) {
+    refuse_dtype("q", dtype,
+                 {"float16 or bfloat16 for a backward on a GPU; float32 has one only on the CPU"});
+  }
 }
 
 std::string describe_backend(const Problem& problem) {

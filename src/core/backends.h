@@ -8,7 +8,10 @@
 namespace foveal::core {
 
 /// Never `automatic`. Leaves the driver alone, so a GPU of the wrong kind is refused only by `make_plan`.
-Backend choose_backend(Backend requested, Device device, DType dtype);
+Backend choose_backend(Backend requested, Device device);
+
+/// Throws if no back end for `device` has a backward for q's `dtype`.
+void check_backward_dtype(Device device, DType dtype);
 
 /// The problem's back end and the reason for it, for people.
 std::string describe_backend(const Problem& problem);

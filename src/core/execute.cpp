@@ -26,7 +26,7 @@ void check_resources(const Resources& resources, std::size_t needed_bytes) {
 
 /// Reading a GPU's index tensors costs a synchronisation, so there it is done only on request.
 bool index_check_is_due(const Problem& problem) {
-  if (!problem.sequences.ragged()) return false;
+  if (!problem.sequences.ragged() && !problem.pages.given()) return false;
   if (problem.device.kind == DeviceKind::cpu) return true;
   const char* setting = std::getenv("FOVEAL_CHECK");
   return setting != nullptr && std::string_view(setting) == "1";

@@ -26,6 +26,12 @@ std::string describe_features(const Problem& problem) {
   const auto add = [&](std::initializer_list<Phrase> feature) {
     text += join({text.empty() ? "features: " : "; ", join(feature)});
   };
+  if (const rules::PageTable& pages = problem.pages; pages.given()) {
+    add({"page_table into ", pages.pool_pages, " pages of ", pages.page_size, " keys"});
+  }
+  if (problem.k.dtype != problem.q.dtype) add({problem.k.dtype, " k and v"});
+  if (problem.k_scale.given()) add({"k_scale"});
+  if (problem.v_scale.given()) add({"v_scale"});
   const rules::Band& band = problem.band;
   if (band.limited()) add({band.left == rules::Band::kUnlimited && band.right == 0 ? "causal" : "window"});
   if (const rules::ColumnMask& mask = problem.column_mask; mask.given()) {
@@ -45,6 +51,7 @@ std::string describe_features(const Problem& problem) {
   if (problem.dropout.given()) {
     add({"dropout with probability ", problem.dropout.threshold, "/", rules::DropoutTerms::kLevels});
   }
+  if (problem.batch_invariant) add({"batch_invariant"});
   return text.empty() ? text : text + "\n";
 }
 

@@ -10,10 +10,10 @@ namespace {
 
 using rules::Strides;
 
-/// Packed sequences have no common length, so a tensor over their scores brings its own.
+/// Packed and paged sequences have no common length, so a tensor over their scores brings its own.
 bool takes_any_size(const Axis& axis, const Sizes& sizes) {
   if (axis.stride == &Strides::row) return sizes.queries.packed();
-  return axis.stride == &Strides::channel && sizes.keys.packed();
+  return axis.stride == &Strides::channel && sizes.keys_have_any_length();
 }
 
 bool fits(i64 size, const Axis& axis, const Sizes& sizes) {

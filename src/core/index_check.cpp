@@ -31,8 +31,7 @@ class LayoutCheck {
           layout_.lengths.given() ? checked_count("seqlens_", layout_.lengths, batch, room) : room;
       if (length > layout_.longest) {
         refuse({coverage.name, " covers ", coverage.rows, " rows of ", side_, ", but must cover the ", length,
-                " that ", layout_.lengths.given() ? "seqlens_" : "cu_seqlens_", side_, " gives sequence ",
-                batch});
+                " that ", source_of_lengths(), side_, " gives sequence ", batch});
       }
     }
   }
@@ -49,6 +48,11 @@ class LayoutCheck {
 
  private:
   [[nodiscard]] bool ends_at_boundary() const { return layout_.packed() && !layout_.lengths.given(); }
+
+  [[nodiscard]] const char* source_of_lengths() const {
+    if (layout_.lengths.given()) return "seqlens_";
+    return layout_.packed() ? "cu_seqlens_" : "starts_";
+  }
 
   [[nodiscard]] std::string quote(const char* stem, const rules::IndexArray& array, i64 at) const {
     return join({stem, side_, "[", at, "] is ", array[at]});
@@ -80,6 +84,21 @@ class LayoutCheck {
   int batch_size_;
 };
 
+/// Looks only at the entries that hold a key in use.
+void check_pages(const rules::PageTable& table, const rules::Layout& keys, int batch_size) {
+  for (int batch = 0; batch < batch_size; ++batch) {
+    const rules::Span span = keys.span(batch);
+    if (span.length == 0) continue;
+    for (int entry = span.start / table.page_size; entry < ceil_div(span.end(), table.page_size); ++entry) {
+      const i64 page = table.entries[batch * table.batch_stride + entry * table.entry_stride];
+      if (page >= 0 && page < table.pool_pages) continue;
+      refuse({"page_table[", batch, ", ", entry, "] is ", page,
+              ", but holds keys in use, so it must be at least 0 and less than ", table.pool_pages,
+              ", the page count of k"});
+    }
+  }
+}
+
 /// Host copies of index arrays, which last as long as this does.
 class HostCopies {
  public:
@@ -93,14 +112,26 @@ class HostCopies {
             .longest = layout.longest};
   }
 
+  rules::PageTable of(rules::PageTable table, i64 batch_size, int rows) {
+    if (batch_size == 0 || rows == 0) return table;
+    const i64 last_entry = (rows - 1) / table.page_size;
+    table.entries =
+        between(table.entries, (batch_size - 1) * table.batch_stride, last_entry * table.entry_stride);
+    return table;
+  }
+
  private:
-  /// Copies everything between the first entry and the last, so that any stride takes one transfer.
-  rules::IndexArray of(rules::IndexArray array, i64 count) {
-    if (!array.given() || count == 0) return array;
+  rules::IndexArray of(const rules::IndexArray& array, i64 count) {
+    return array.given() && count > 0 ? between(array, (count - 1) * array.stride, 0) : array;
+  }
+
+  /// Copies everything that two axes span, given the offset of each one's last entry, so that any strides
+  /// take one transfer.
+  rules::IndexArray between(rules::IndexArray array, i64 last_row, i64 last_column) {
     const i64 entry_bytes = array.is_int64 ? 8 : 4;
-    const i64 last = (count - 1) * array.stride * entry_bytes;
-    const i64 lowest = lesser<i64>(last, 0);
-    std::vector<std::byte>& copy = buffers_.emplace_back(std::abs(last) + entry_bytes);
+    const i64 lowest = (lesser<i64>(last_row, 0) + lesser<i64>(last_column, 0)) * entry_bytes;
+    std::vector<std::byte>& copy =
+        buffers_.emplace_back((std::abs(last_row) + std::abs(last_column) + 1) * entry_bytes);
     cuda::copy_to_host(copy.data(), static_cast<const std::byte*>(array.data) + lowest, copy.size(), device_,
                        stream_);
     array.data = copy.data() - lowest;
@@ -117,17 +148,21 @@ class HostCopies {
 void check_indices(const Problem& problem, Pass pass, void* stream) {
   const rules::Sequences& sequences = problem.sequences;
   HostCopies copies(problem.device.index, stream);
-  const auto on_host = [&](const rules::Layout& layout) {
-    return problem.device.kind == DeviceKind::cpu ? layout : copies.of(layout, sequences.batch_size);
+  const auto on_host = [&](const auto& indices, auto... extent) {
+    return problem.device.kind == DeviceKind::cpu ? indices
+                                                  : copies.of(indices, sequences.batch_size, extent...);
   };
 
   const LayoutCheck queries("q", on_host(sequences.queries), sequences.batch_size);
   queries.check_ranges(query_coverage(problem));
   queries.check_order("query sequences");
 
-  const LayoutCheck keys("k", on_host(sequences.keys), sequences.batch_size);
+  const rules::Layout key_layout = on_host(sequences.keys);
+  const LayoutCheck keys("k", key_layout, sequences.batch_size);
   keys.check_ranges(key_coverage(problem));
   if (pass == Pass::backward) keys.check_order("for a backward, key sequences");
+  if (problem.pages.given())
+    check_pages(on_host(problem.pages, key_layout.rows), key_layout, sequences.batch_size);
 }
 
 }  // namespace foveal::core

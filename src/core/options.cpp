@@ -102,6 +102,38 @@ rules::Sequences make_sequences(const Options& options, const rules::Origin& ori
   return sequences;
 }
 
+rules::PageTable make_page_table(const TensorView& table, const Side& pool, const Sizes& sizes,
+                                 Arguments& arguments) {
+  check_is_index("page_table", table.dtype);
+  const Form form = sizes.batch + Axis{"pages", table.shape[1], &rules::Strides::row};
+  const rules::Strides strides = arguments.input("page_table", table, form).strides;
+  return {.page_size = static_cast<int>(pool.rows.size),
+          .pool_pages = static_cast<int>(pool.batch[0].size),
+          .entries = {.data = table.data, .is_int64 = table.dtype == DType::int64},
+          .batch_stride = strides.outer,
+          .entry_stride = strides.row};
+}
+
+rules::HeadValues make_cache_scale(const char* name, const TensorView& scale, DType cache_dtype,
+                                   const Sizes& sizes, Arguments& arguments) {
+  if (cache_dtype != DType::float8_e4m3) {
+    refuse({name, " is given, but k and v have dtype ", cache_dtype, "; only float8_e4m3 ones take scales"});
+  }
+  const Form full = Form{} + Axis{"B", sizes.batch_size, &rules::Strides::outer} + sizes.keys.heads;
+  bool broadcasts = scale.rank <= full.rank();
+  Form form;
+  for (std::size_t at = 0; broadcasts && at < scale.rank; ++at) {
+    const Axis& axis = full[full.rank() - scale.rank + at];
+    broadcasts = scale.shape[at] == 1 || scale.shape[at] == axis.size;
+    form = form + Axis{axis.label, scale.shape[at], axis.stride};
+  }
+  if (!broadcasts) {
+    refuse({name, " has shape ", shape_of(scale), ", but must broadcast to [B, Hk] = [", full[0].size, ", ",
+            full[1].size, "]"});
+  }
+  return head_values(name, scale, form, arguments);
+}
+
 rules::Band make_band(const MaskOptions& mask) {
   rules::Band band{.left = window_limit("left", mask.window.left),
                    .right = window_limit("right", mask.window.right)};

@@ -29,12 +29,50 @@ void add_masks_and_biases(Problem& problem, const Options& options, const Sizes&
   }
 }
 
-/// Comes after the masks and biases, which bound a packed sequence.
+void check_key_dtypes(DType q, DType k, DType v) {
+  if (k != DType::float8_e4m3) {
+    check_is_like("k", k, "q", q);
+    check_is_like("v", v, "q", q);
+    return;
+  }
+  check_is_like("v", v, "k", k);
+  if (q == DType::float32) refuse_dtype("q", q, {"float16 or bfloat16, because k and v are ", k});
+}
+
+void add_cache(Problem& problem, const Options& options, const Sizes& sizes, Arguments& arguments) {
+  if (const auto& table = options.sequences.page_table; table && sizes.pool) {
+    problem.pages = make_page_table(*table, *sizes.pool, sizes, arguments);
+  }
+  const auto& [k_scale, v_scale] = options.cache_scales;
+  if (k_scale) problem.k_scale = make_cache_scale("k_scale", *k_scale, problem.k.dtype, sizes, arguments);
+  if (v_scale) problem.v_scale = make_cache_scale("v_scale", *v_scale, problem.v.dtype, sizes, arguments);
+}
+
+/// Looks at no gradient, so a caller need not allocate one as large as a cache only to be refused.
+void check_has_backward(const BackwardTensors& tensors, const Options& options) {
+  if (options.sequences.page_table) {
+    refuse({"page_table is given, but a paged cache has no backward; gather its pages into k and v first"});
+  }
+  if (tensors.k.dtype == DType::float8_e4m3) {
+    refuse({"k has dtype ", tensors.k.dtype,
+            ", but an fp8 cache has no backward; convert k and v to q's dtype first"});
+  }
+  check_backward_dtype(tensors.q.device, tensors.q.dtype);
+}
+
+/// Comes after the masks and biases, which bound a packed or paged sequence.
 void add_lengths(Problem& problem, const SequenceOptions& hints, const Sizes& sizes) {
   rules::Layout& queries = problem.sequences.queries;
   rules::Layout& keys = problem.sequences.keys;
   if (sizes.queries.packed()) queries.longest = query_coverage(problem).rows;
-  if (sizes.keys.packed()) keys.longest = key_coverage(problem).rows;
+  if (sizes.keys_have_any_length()) {
+    const Coverage coverage = key_coverage(problem);
+    keys.longest = coverage.rows;
+    if (!keys.ragged() && keys.longest < keys.rows) {
+      refuse({coverage.name, " covers ", coverage.rows, " rows of k, but without seqlens_k must cover all ",
+              keys.rows, " that page_table gives a sequence"});
+    }
+  }
   problem.likely_queries = likely_length("max_seqlen_q", hints.max_seqlen_q, queries);
   problem.likely_keys = likely_length("max_seqlen_k", hints.max_seqlen_k, keys);
 }
@@ -45,11 +83,10 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
                          const Sizes& sizes, Arguments& arguments) {
   const TensorView& q = tensors.q;
   check_is_floating("q", q.dtype);
-  check_is_like("k", tensors.k.dtype, "q", q.dtype);
-  check_is_like("v", tensors.v.dtype, "q", q.dtype);
+  check_key_dtypes(q.dtype, tensors.k.dtype, tensors.v.dtype);
   Problem problem{
       .device = q.device,
-      .backend = choose_backend(options.backend, q.device, q.dtype),
+      .backend = choose_backend(options.backend, q.device),
       .query_heads = static_cast<int>(sizes.queries.heads.size),
       .key_heads = static_cast<int>(sizes.keys.heads.size),
       .head_size = sizes.head_size,
@@ -60,9 +97,11 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
       .sinks = options.score.sinks ? make_sinks(*options.score.sinks, sizes, arguments) : rules::HeadValues{},
       .dropout = make_dropout(options.dropout, origin, arguments),
       .deterministic = options.deterministic,
+      .batch_invariant = options.batch_invariant,
       .q = arguments.input("q", q, sizes.q()),
       .k = arguments.input("k", tensors.k, sizes.k()),
       .v = arguments.input("v", tensors.v, sizes.v())};
+  add_cache(problem, options, sizes, arguments);
   add_masks_and_biases(problem, options, sizes, arguments);
   add_lengths(problem, options.sequences, sizes);
   return problem;
@@ -114,6 +153,7 @@ ForwardProblem make_problem(const ForwardTensors& tensors, const Options& option
 
 BackwardProblem make_problem(const BackwardTensors& tensors, const Options& options,
                              const PrivateOptions& private_options) {
+  check_has_backward(tensors, options);
   const Sizes sizes =
       read_sizes(tensors.q, tensors.k, tensors.v, options.sequences, private_options.two_batch_axes);
   Arguments arguments(tensors.q.device);

@@ -73,6 +73,33 @@ Side read_side(const char* name, const TensorView& tensor, const Labels& labels,
           .heads = {labels.heads, read_size(name, tensor, tensor.rank - 2, "head count"), &Strides::head}};
 }
 
+Side read_pool(const TensorView& k, const TensorView& v, const SequenceOptions& sequences,
+               bool two_batch_axes) {
+  if (sequences.cu_seqlens_k) {
+    refuse({"page_table and cu_seqlens_k both say where the keys live; give only one, with seqlens_k"});
+  }
+  if (two_batch_axes) refuse({"page_table has one batch axis, so it cannot go with two_batch_axes"});
+  for (const TensorView* tensor : {&k, &v}) {
+    if (tensor->rank == 4) continue;
+    refuse({tensor == &k ? "k" : "v", " has shape ", shape_of(*tensor),
+            ", but with page_table must have 4 axes: [n_pages, page_size, Hk, ",
+            tensor == &k ? "D]" : "Dv]"});
+  }
+  const int pages = read_size("k", k, 0, "page count", 0, std::numeric_limits<int>::max());
+  return {.batch = Form{} + Axis{"n_pages", pages, &Strides::outer},
+          .rows = {"page_size", read_size("k", k, 1, "page size", 1), &Strides::row},
+          .heads = {"Hk", read_size("k", k, 2, "head count"), &Strides::head}};
+}
+
+Side read_paged_side(const TensorView& table, const Side& pool, const Form& batch) {
+  if (table.rank != 2 || table.shape[1] < 0) {
+    refuse({"page_table has shape ", shape_of(table), ", but must have shape [B, pages]"});
+  }
+  const i64 rows = lesser<i64>(table.shape[1], rules::kMaxRows) * pool.rows.size;
+  return {
+      .batch = batch, .rows = {"Sk", lesser<i64>(rows, rules::kMaxRows), &Strides::row}, .heads = pool.heads};
+}
+
 void check_heads(i64 query_heads, i64 key_heads, i64 batch_size) {
   if (key_heads == 0 ? query_heads != 0 : query_heads % key_heads != 0) {
     refuse({"q has ", query_heads, " heads, which must be a multiple of the ", key_heads, " heads of k"});
@@ -92,20 +119,27 @@ Sizes read_sizes(const TensorView& q, const TensorView& k, const TensorView& v,
   const bool packed_queries = sequences.cu_seqlens_q.has_value();
   const bool packed_keys = sequences.cu_seqlens_k.has_value();
   check_rank("q", q, kQueryLabels, "D", packed_queries, two_batch_axes);
-  check_rank("k", k, kKeyLabels, "D", packed_keys, two_batch_axes);
-  check_rank("v", v, kKeyLabels, "Dv", packed_keys, two_batch_axes);
+  std::optional<Side> pool;
+  if (sequences.page_table) {
+    pool = read_pool(k, v, sequences, two_batch_axes);
+  } else {
+    check_rank("k", k, kKeyLabels, "D", packed_keys, two_batch_axes);
+    check_rank("v", v, kKeyLabels, "Dv", packed_keys, two_batch_axes);
+  }
 
   const Form batch = read_batch(q, sequences, two_batch_axes);
   const i64 inner_size = two_batch_axes ? batch[1].size : 1;
   const i64 batch_size = batch[0].size * inner_size;
   const Side queries = read_side("q", q, kQueryLabels, packed_queries, batch);
-  const Side keys = read_side("k", k, kKeyLabels, packed_keys, batch);
+  const Side keys = sequences.page_table ? read_paged_side(*sequences.page_table, *pool, batch)
+                                         : read_side("k", k, kKeyLabels, packed_keys, batch);
   check_heads(queries.heads.size, keys.heads.size, batch_size);
   return {.batch_size = static_cast<int>(batch_size),
           .inner_size = greater(static_cast<int>(inner_size), 1),
           .batch = batch,
           .queries = queries,
           .keys = keys,
+          .pool = pool,
           .head_size = read_head_size("q", q),
           .value_size = read_head_size("v", v)};
 }

@@ -1,5 +1,7 @@
-// Reads the sizes of a call off q, k, v and cu_seqlens_q, and holds them to their limits.
+// Reads the sizes of a call off q, k, v, cu_seqlens_q and page_table, and holds them to their limits.
 #pragma once
+
+#include <optional>
 
 #include "core/form.h"
 #include "foveal/foveal.h"
@@ -27,14 +29,20 @@ struct Sizes {
   /// The batch axes, even if both sides are packed.
   Form batch{};
   Side queries{};
+  /// If paged, its rows are all that a sequence's pages can hold.
   Side keys{};
+  /// The axes of paged k and v, with pages for the batch.
+  std::optional<Side> pool{};
   int head_size = 0;
   int value_size = 0;
 
+  /// Whether k's shape says nothing of how long a sequence is.
+  [[nodiscard]] bool keys_have_any_length() const { return keys.packed() || pool.has_value(); }
+
   // A gradient has the form of its tensor.
   [[nodiscard]] Form q() const { return queries.vectors("D", head_size); }
-  [[nodiscard]] Form k() const { return keys.vectors("D", head_size); }
-  [[nodiscard]] Form v() const { return keys.vectors("Dv", value_size); }
+  [[nodiscard]] Form k() const { return (pool ? *pool : keys).vectors("D", head_size); }
+  [[nodiscard]] Form v() const { return (pool ? *pool : keys).vectors("Dv", value_size); }
   [[nodiscard]] Form out() const { return queries.vectors("Dv", value_size); }
   [[nodiscard]] Form lse() const { return queries.batch + queries.heads + queries.rows; }
   [[nodiscard]] Form stats() const { return lse() + Axis{"2", 2, &rules::Strides::channel}; }

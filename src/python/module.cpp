@@ -11,6 +11,7 @@
 #include <future>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "core/backends.h"
@@ -101,7 +102,8 @@ auto compile(const nb::tuple& values, const nb::dict& keywords, nb::handle to_ca
   Tensors tensors(to_capsule);
   auto problem = read_problem<Pass>(values, keywords, tensors);
   problem.device = {.kind = DeviceKind::cuda};
-  problem.backend = core::choose_backend(Backend::sm90, problem.device, problem.q.dtype);
+  problem.backend = Backend::sm90;
+  if (std::is_same_v<Pass, BackwardTensors>) core::check_backward_dtype(problem.device, problem.q.dtype);
   const auto plan = cuda::sm90::make_plan(problem, h100);
 
   const nb::gil_scoped_release release;

@@ -59,7 +59,8 @@ DType dtype_of(const dltensor& tensor, nb::handle value, const char* name) {
   if (holds(tensor, Code::UInt, 8)) return DType::uint8;
   if (holds(tensor, Code::Float8_E4M3FN, 8)) return DType::float8_e4m3;
   throw DTypeError(std::string(name) + " has dtype " + attribute_text(value, "dtype") +
-                   "; values must be float16, bfloat16 or float32, indices int32 or int64, and a mask bool");
+                   "; values must be float16, bfloat16 or float32 (a cache also float8_e4m3fn), indices "
+                   "int32 or int64, and a mask bool (the softmax's also uint8)");
 }
 
 Device device_of(const dltensor& tensor, nb::handle value, const char* name) {
