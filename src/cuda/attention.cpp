@@ -48,7 +48,10 @@ Attention attention_of(const core::Problem& problem) {
           .bias = {grid_of(problem.bias[0]), grid_of(problem.bias[1])},
           .sinks = problem.sinks,
           .dropout = problem.dropout,
-          .dropout_gain = problem.dropout.gain()};
+          .dropout_gain = problem.dropout.gain(),
+          .pages = problem.pages,
+          .k_scale = problem.k_scale,
+          .v_scale = problem.v_scale};
 }
 
 KernelConfig mask_config(const core::Problem& problem, const TileShape& shape) {
@@ -68,7 +71,8 @@ void add_score_config(KernelConfig& config, const core::Problem& problem,
       .constant("kAlibi", name_of(problem.score.alibi))
       .nested("FirstBias", bias_config(problem.bias[0], uses[0]))
       .nested("SecondBias", bias_config(problem.bias[1], uses[1]))
-      .flag("kDropout", problem.dropout.given());
+      .flag("kDropout", problem.dropout.given())
+      .flag("kPaged", problem.pages.given());
 }
 
 }  // namespace foveal::cuda

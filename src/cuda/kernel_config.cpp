@@ -48,14 +48,15 @@ KernelConfig& KernelConfig::type(std::string_view name, DType value) {
   return type(name, value == DType::float16 ? "f16" : "bf16");
 }
 
-KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads) const {
+KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads, int resident_blocks) const {
   KernelSource source{.entry = std::string(kernel.entry)};
-  append(source.text, {"#include \"", kernel.header, "\"\n",                                             //
-                       "using namespace foveal;\n",                                                      //
-                       "struct Config {\n", members_, "};\n",                                            //
-                       "using Kernel = ", kernel.name, "<Config>;\n",                                    //
-                       "extern \"C\" __global__ __launch_bounds__(", std::to_string(threads), ", 1)\n",  //
-                       "void ", kernel.entry, "(const __grid_constant__ Kernel::Params params) {\n",     //
+  append(source.text, {"#include \"", kernel.header, "\"\n",                                          //
+                       "using namespace foveal;\n",                                                   //
+                       "struct Config {\n", members_, "};\n",                                         //
+                       "using Kernel = ", kernel.name, "<Config>;\n",                                 //
+                       "extern \"C\" __global__ __launch_bounds__(", std::to_string(threads), ", ",   //
+                       std::to_string(resident_blocks), ")\n",                                        //
+                       "void ", kernel.entry, "(const __grid_constant__ Kernel::Params params) {\n",  //
                        "  Kernel::run(params);\n}\n"});
   return source;
 }

@@ -25,7 +25,9 @@ class KernelConfig {
   KernelConfig& type(std::string_view name, std::string_view value);
   KernelConfig& type(std::string_view name, DType value);
 
-  [[nodiscard]] KernelSource instantiate(const KernelTemplate& kernel, int threads) const;
+  /// The compiler leaves registers for `resident_blocks` on each multiprocessor.
+  [[nodiscard]] KernelSource instantiate(const KernelTemplate& kernel, int threads,
+                                         int resident_blocks = 1) const;
 
  private:
   KernelConfig& member(std::string_view kind, std::string_view name, std::string_view value);

@@ -18,11 +18,10 @@ void launch(LaunchPlan& plan, const DeviceTensor& tensor, MakeParams make_params
 
 }  // namespace
 
-void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const PlannedSchedule& schedule,
+void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, Address state,
                         const DeviceTensor& values, const Rows& lse, const Rows& stats) {
   const rules::Sequences& sequences = problem.sequences;
-  if (!sequences.queries.ragged() && !(schedule.schedule.owns_keys && sequences.keys.packed())) return;
-  launch(plan, values, [=, sinks = problem.sinks, state = schedule.state](void* workspace) {
+  launch(plan, values, [=, sinks = problem.sinks](void* workspace) {
     return FillPaddingParams{.sequences = sequences,
                              .heads = values.extent.heads,
                              .state = state.in<ScheduleState>(workspace),
@@ -33,11 +32,10 @@ void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, const Pl
   });
 }
 
-void fill_key_padding(LaunchPlan& plan, const core::Problem& problem, const PlannedSchedule& schedule,
+void fill_key_padding(LaunchPlan& plan, const core::Problem& problem, Address state,
                       const DeviceTensor& grad_k, const DeviceTensor& grad_v) {
   const rules::Sequences& sequences = problem.sequences;
-  if (!sequences.keys.ragged() && !sequences.queries.packed()) return;
-  launch(plan, grad_k, [=, state = schedule.state](void* workspace) {
+  launch(plan, grad_k, [=](void* workspace) {
     return FillPaddingParams{.sequences = sequences,
                              .keys = true,
                              .heads = grad_k.extent.heads,

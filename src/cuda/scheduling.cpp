@@ -23,7 +23,7 @@ int sorted_items(const core::Problem& problem, const DeviceInfo& device, const T
 /// The most parts that one tile could be split into. Only sums over queries can be split.
 i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
   if (shape.owner != Owner::keys) return 1;
-  const int queries = lesser(problem.sequences.queries.rows, problem.sequences.queries.longest);
+  const int queries = problem.sequences.queries.most_rows();
   return ceil_div<i64>(i64{ceil_div(queries, shape.queries)} * problem.group_size(), Survey::kLeastPartLimit);
 }
 
@@ -66,13 +66,14 @@ const char* PlannedSchedule::describe() const {
 
 PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
                               const TileShape& shape, const PlannedAttention& attention,
-                              const std::optional<Chains>& chains) {
+                              const ScheduleLimits& limits) {
+  const std::optional<Chains>& chains = limits.chains;
   const rules::Sequences& sequences = problem.sequences;
   const bool owns_keys = shape.owner == Owner::keys;
   const rules::Layout& layout = owns_keys ? sequences.keys : sequences.queries;
   const int heads = owns_keys ? problem.key_heads : problem.query_heads;
   const i64 tile_numbers = TileNumbers{shape.owned_rows()}.count(layout, sequences.batch_size);
-  const int longest = lesser(layout.rows, layout.longest);
+  const int longest = layout.most_rows();
   if (longest == 0 || tile_numbers * heads == 0) return {};
 
   const Chains all{sequences.batch_size / sequences.inner_size, sequences.inner_size, heads};
@@ -93,7 +94,8 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .tile_rows = shape.owned_rows(),
                    .owns_keys = owns_keys,
                    .last_first = limited_right != owns_keys,
-                   .sorted_items = sorted_items(problem, device, shape)},
+                   .sorted_items = sorted_items(problem, device, shape),
+                   .fewest_rows = limits.fewest_rows},
       .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
   const bool uneven = problem.band.limited() && items > planned.blocks;
   const i64 parts = chains ? 1 : parts_of_tile(problem, shape);

@@ -21,9 +21,15 @@ struct PlannedSchedule {
   [[nodiscard]] const char* describe() const;
 };
 
+/// As in Schedule.
+struct ScheduleLimits {
+  std::optional<Chains> chains{};
+  int fewest_rows = 0;
+};
+
 /// Adds the planning kernels that the schedule needs, if any.
 PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
                               const TileShape& shape, const PlannedAttention& attention,
-                              const std::optional<Chains>& chains);
+                              const ScheduleLimits& limits);
 
 }  // namespace foveal::cuda

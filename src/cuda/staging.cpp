@@ -17,26 +17,6 @@ support::Extent extent_of(const rules::Sequences& sequences, const rules::Layout
 
 i64 row_count(const support::Extent& extent) { return i64{extent.batch_size} * extent.rows * extent.heads; }
 
-/// Why kernels cannot use the tensor in place, or null.
-const char* obstacle(const DeviceTensor& tensor, Reader reader) {
-  if (row_count(tensor.extent) == 0) return nullptr;
-  const rules::Strides& strides = tensor.strides;
-  const auto element_bytes = static_cast<i64>(core::size_of(tensor.dtype));
-  if (reader == Reader::threads && tensor.width % kChannelStep != 0)
-    return "its head size is not a multiple of 8";
-  if (strides.channel != 1) return "its last axis is not contiguous";
-  if (reinterpret_cast<std::uintptr_t>(tensor.address.pointer) % 16 != 0)
-    return "it does not start on 16 bytes";
-  if ((strides.outer | strides.inner | strides.row | strides.head) * element_bytes % 16 != 0) {
-    return "a stride is not a multiple of 16 bytes";
-  }
-  constexpr i64 kRowBytesLimit = i64{1} << 40;
-  if (tensor.extent.rows > 1 && (strides.row <= 0 || strides.row >= kRowBytesLimit / element_bytes)) {
-    return "its rows do not follow one another";
-  }
-  return nullptr;
-}
-
 DeviceTensor reserve_copy(LaunchPlan& plan, const char* name, const char* reason, const DeviceTensor& tensor,
                           DType dtype) {
   plan.note([=] { return std::string("copy: ") + name + ", because " + reason; });
@@ -74,7 +54,36 @@ support::Extent query_extent(const core::Problem& problem) {
 }
 
 support::Extent key_extent(const core::Problem& problem) {
+  const rules::PageTable& pages = problem.pages;
+  if (pages.given()) return {pages.pool_pages, 1, pages.page_size, problem.key_heads};
   return extent_of(problem.sequences, problem.sequences.keys, problem.key_heads);
+}
+
+const char* misalignment(const DeviceTensor& tensor, Reader reader) {
+  const rules::Strides& strides = tensor.strides;
+  const auto element_bytes = static_cast<i64>(core::size_of(tensor.dtype));
+  if (reader == Reader::threads &&
+      (tensor.width % kChannelStep != 0 || tensor.width * element_bytes % 16 != 0)) {
+    return element_bytes == 1 ? "its head size is not a multiple of 16"
+                              : "its head size is not a multiple of 8";
+  }
+  if (strides.channel != 1) return "its last axis is not contiguous";
+  if (reinterpret_cast<std::uintptr_t>(tensor.address.pointer) % 16 != 0)
+    return "it does not start on 16 bytes";
+  if ((strides.outer | strides.inner | strides.row | strides.head) * element_bytes % 16 != 0) {
+    return "a stride is not a multiple of 16 bytes";
+  }
+  return nullptr;
+}
+
+const char* obstacle(const DeviceTensor& tensor, Reader reader) {
+  if (row_count(tensor.extent) == 0) return nullptr;
+  if (const char* reason = misalignment(tensor, reader)) return reason;
+  const i64 row_limit = (i64{1} << 40) / static_cast<i64>(core::size_of(tensor.dtype));
+  if (tensor.extent.rows > 1 && (tensor.strides.row <= 0 || tensor.strides.row >= row_limit)) {
+    return "its rows do not follow one another";
+  }
+  return nullptr;
 }
 
 DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype,

@@ -38,6 +38,12 @@ Rows scalar_rows(const core::BasicRows<Memory>& rows) {
 /// The copy engine can stop at any width, but threads take 8 channels at a time.
 enum class Reader : std::uint8_t { copy_engine, threads };
 
+/// Why rows cannot be read 16 bytes at a time, or null.
+const char* misalignment(const DeviceTensor& tensor, Reader reader);
+
+/// Why a reader cannot use the tensor in place, or null.
+const char* obstacle(const DeviceTensor& tensor, Reader reader);
+
 /// The tensor itself, or a copy of it in `dtype` that the plan now makes.
 DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype,
                          Reader reader);

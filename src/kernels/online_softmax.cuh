@@ -51,12 +51,15 @@ class OnlineSoftmax {
       const float previous = reference_[half];
       reference_[half] = ptx::max(previous, sink);
       const float shrink = ptx::exp2((previous - finite_reference(half)) * kLog2E);
-      const float sum = quad_sum(sum_[half]) * shrink + ptx::exp2((sink - finite_reference(half)) * kLog2E);
-      sum_[half] = sum == 0 ? 1 : sum;
+      const float total = sum(half) * shrink + ptx::exp2((sink - finite_reference(half)) * kLog2E);
+      sum_[half] = total == 0 ? 1 : total;
       factors[half] = gain * shrink * ptx::reciprocal(sum_[half]);
     }
     out.scale_rows(factors);
   }
+
+  /// The sum of a row's weights so far. All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
   /// After `normalise`, these two add up to the LSE.
   [[nodiscard]] FOVEAL_DEVICE float reference(int half) const { return reference_[half]; }

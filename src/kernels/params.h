@@ -5,6 +5,7 @@
 #include "rules/dropout.h"
 #include "rules/grid.h"
 #include "rules/mask.h"
+#include "rules/pages.h"
 #include "rules/portable.h"
 #include "rules/score.h"
 #include "rules/sequences.h"
@@ -59,7 +60,20 @@ struct Attention {
   rules::HeadValues sinks{};
   rules::DropoutTerms dropout{};
   float dropout_gain = 1;
+  rules::PageTable pages{};
+  rules::HeadValues k_scale{};
+  rules::HeadValues v_scale{};
 };
+
+/// The call's band, with the causal edge of its column mask.
+template <class Config>
+FOVEAL_PORTABLE rules::BandMask band_of(const Attention& attention, const rules::Sequence& sequence) {
+  if constexpr (Config::kColumnMask) {
+    return attention.column_mask.band(attention.band, attention.sequences.origin, sequence);
+  } else {
+    return {attention.band, sequence};
+  }
+}
 
 /// Numbers the tiles of one side so that a sequence finds its own without a prefix sum. Packed sequences
 /// leave gaps.

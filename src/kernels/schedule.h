@@ -117,6 +117,8 @@ struct Schedule {
   bool last_first = false;
   /// About how many items at the end are sorted by cost.
   int sorted_items = 0;
+  /// Sequences with fewer owned rows are left to another kernel. Needs a list.
+  int fewest_rows = 0;
 
   [[nodiscard]] FOVEAL_PORTABLE const rules::Layout& owned(const rules::Sequences& sequences) const {
     return owns_keys ? sequences.keys : sequences.queries;
@@ -127,7 +129,8 @@ struct Schedule {
   }
 
   [[nodiscard]] FOVEAL_PORTABLE int tiles_of(const rules::Sequence& sequence) const {
-    return ceil_div(owned(sequence).length, tile_rows);
+    const int rows = owned(sequence).length;
+    return rows < fewest_rows ? 0 : ceil_div(rows, tile_rows);
   }
 
   /// Leaves `steps` to the caller.

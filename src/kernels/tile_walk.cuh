@@ -57,7 +57,7 @@ class TileWalk {
           if (to_pass-- > 0) continue;
           to_pass = work_.part.count - 1;
         }
-        const int lane = ptx::count_bits(~left & (left - 1));
+        const int lane = ptx::first_lane(left);
         visit(Step{ptx::value_of_lane(own.first_row, lane), ptx::value_of_lane(own.head, lane),
                    ptx::value_of_lane(own.partial, lane)},
               index++);

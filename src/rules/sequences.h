@@ -44,6 +44,7 @@ struct Layout {
 
   [[nodiscard]] FOVEAL_PORTABLE bool packed() const { return boundaries.given(); }
   [[nodiscard]] FOVEAL_PORTABLE bool ragged() const { return packed() || starts.given() || lengths.given(); }
+  [[nodiscard]] FOVEAL_PORTABLE int most_rows() const { return lesser(rows, longest); }
 
   /// Lies inside the tensor whatever the index arrays hold.
   [[nodiscard]] FOVEAL_PORTABLE Span span(int batch) const {

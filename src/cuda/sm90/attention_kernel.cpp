@@ -21,14 +21,18 @@ DeviceTensor stage_bias(LaunchPlan& plan, const core::Problem& problem) {
 
 }  // namespace
 
-Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem) {
-  const auto stage = [&](const char* name, const core::InputRows& rows, const support::Extent& extent,
-                         int width) {
-    return stage_input(plan, name, device_tensor(rows, extent, width), rows.dtype, Reader::copy_engine);
+DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reader reader) {
+  const DeviceTensor q = device_tensor(problem.q, query_extent(problem), problem.head_size);
+  return stage_input(plan, "q", q, q.dtype, reader);
+}
+
+Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& q) {
+  const auto stage = [&](const char* name, const core::InputRows& rows, int width) {
+    return stage_input(plan, name, device_tensor(rows, key_extent(problem), width), rows.dtype,
+                       Reader::copy_engine);
   };
-  return {stage("q", problem.q, query_extent(problem), problem.head_size),
-          stage("k", problem.k, key_extent(problem), problem.head_size),
-          stage("v", problem.v, key_extent(problem), problem.value_size), stage_bias(plan, problem)};
+  return {q, stage("k", problem.k, problem.head_size), stage("v", problem.v, problem.value_size),
+          stage_bias(plan, problem)};
 }
 
 KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
@@ -40,6 +44,7 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
       .type("Result", result)
       .number("kHeadSize", compiled_size(problem.head_size))
       .number("kValueSize", compiled_size(problem.value_size))
+      .number("kBoxKeys", box_keys(problem, tiling))
       .number("kOwnedStages", tiling.owned_stages)
       .number("kBiasStages", tiling.bias_stages)
       .flag("kOverlapsExponentials", tiling.overlaps_exponentials);

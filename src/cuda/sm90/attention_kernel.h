@@ -1,6 +1,7 @@
 // What the launches of the Hopper attention kernels have in common.
 #pragma once
 
+#include <numeric>
 #include <optional>
 #include <string>
 
@@ -21,7 +22,15 @@ struct Inputs {
   DeviceTensor bias;
 };
 
-Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem);
+DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem,
+                           Reader reader = Reader::copy_engine);
+/// `q` comes from stage_queries.
+Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& q);
+
+/// The keys in one copy, which must not cross the end of a page.
+inline int box_keys(const core::Problem& problem, const Tiling& tiling) {
+  return std::gcd(problem.pages.page_size, tiling.keys);
+}
 
 /// The members that every attention kernel's configuration has. `bias_sums` are those that it adds to.
 KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
@@ -31,10 +40,11 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
 class AttentionKernel {
  public:
   AttentionKernel(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
-                  const Tiling& tiling, const std::optional<Chains>& chains = {})
+                  const Tiling& tiling, const ScheduleLimits& limits = {})
       : tiling_(tiling),
         attention_(plan, problem, tiling),
-        schedule_(plan_schedule(plan, problem, device, tiling, attention_, chains)) {}
+        schedule_(plan_schedule(plan, problem, device, tiling, attention_, limits)),
+        box_keys_(box_keys(problem, tiling)) {}
 
   [[nodiscard]] const PlannedSchedule& schedule() const { return schedule_; }
 
@@ -51,8 +61,8 @@ class AttentionKernel {
                 [*this, inputs, make_params](void* workspace) {
                   auto params = make_params(workspace);
                   params.q = tile_source(inputs.q, tiling_.queries, workspace);
-                  params.k = tile_source(inputs.k, tiling_.keys, workspace);
-                  params.v = tile_source(inputs.v, tiling_.keys, workspace);
+                  params.k = tile_source(inputs.k, box_keys_, workspace);
+                  params.v = tile_source(inputs.v, box_keys_, workspace);
                   params.bias = tile_source(inputs.bias, tiling_.queries, workspace);
                   params.attention = attention_.in(workspace);
                   params.schedule = schedule_.in(workspace);
@@ -66,6 +76,7 @@ class AttentionKernel {
   Tiling tiling_;
   PlannedAttention attention_;
   PlannedSchedule schedule_;
+  int box_keys_;
 };
 
 }  // namespace foveal::cuda::sm90

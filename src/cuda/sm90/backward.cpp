@@ -41,7 +41,7 @@ class BackwardPlanner {
         problem_(problem),
         device_(device),
         tiling_(choose_backward_tiling(problem)),
-        inputs_(stage_inputs(plan, problem)),
+        inputs_(stage_inputs(plan, problem, stage_queries(plan, problem))),
         out_(stage_input(plan, "out", like_out(problem.out), problem.out.dtype, Reader::threads)),
         grad_out_(
             stage_input(plan, "grad_out", like_out(problem.grad_out), problem.q.dtype, Reader::threads)),
@@ -64,8 +64,11 @@ class BackwardPlanner {
     }
     workspace_.bias_sums.finish(plan_, problem_, key_schedule.state);
 
-    fill_query_padding(plan_, problem_, key_schedule, grad_q_.target());
-    fill_key_padding(plan_, problem_, key_schedule, grad_k_.target(), grad_v_.target());
+    const rules::Sequences& sequences = problem_.sequences;
+    if (sequences.queries.ragged() || sequences.keys.packed())
+      fill_query_padding(plan_, problem_, key_schedule.state, grad_q_.target());
+    if (sequences.keys.ragged() || sequences.queries.packed())
+      fill_key_padding(plan_, problem_, key_schedule.state, grad_k_.target(), grad_v_.target());
     for (const StagedOutput* gradient : {&grad_q_, &grad_k_, &grad_v_}) gradient->deliver(plan_);
   }
 
@@ -116,7 +119,8 @@ class BackwardPlanner {
                : attention_config(problem_, tiling, problem_.grad_k.dtype);
     config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
 
-    const AttentionKernel planned(plan_, problem_, device_, tiling, grad_k ? sums.chains() : std::nullopt);
+    const AttentionKernel planned(plan_, problem_, device_, tiling,
+                                  {.chains = grad_k ? sums.chains() : std::nullopt});
     const PlannedSchedule& schedule = planned.schedule();
     const std::array partials{grad_k ? reserve_partial(plan_, schedule, grad_k_.target()) : DeviceTensor{},
                               grad_v ? reserve_partial(plan_, schedule, grad_v_.target()) : DeviceTensor{}};

@@ -63,6 +63,7 @@ bool is_plain(const core::Problem& problem) {
 bool suits_three_groups(const core::Problem& problem) {
   if (problem.head_size > 64 || problem.value_size > 64 || !is_plain(problem) || is_sparse(problem))
     return false;
+  if (problem.batch_invariant) return false;
   const i64 queries = typical_queries(problem);
   const rules::Band& band = problem.band;
   if (band.limited()) return lesser(queries, greater(band.left, band.right)) >= 2048;

@@ -106,6 +106,9 @@ FOVEAL_DEVICE int count_bits(u32 bits) {
   return count;
 }
 
+/// The lowest of the lanes in a ballot, which is not empty.
+FOVEAL_DEVICE int first_lane(u32 lanes) { return count_bits(~lanes & (lanes - 1)); }
+
 /// A word whose lowest `count` bits are set; `count` may be 32.
 FOVEAL_DEVICE u32 low_bits(int count) {
   u32 bits = 0;
@@ -142,6 +145,14 @@ FOVEAL_DEVICE float unpack(u32 pair, int index) {
   } else {
     return widen(f16{static_cast<unsigned short>(pair >> (16 * index))});
   }
+}
+
+/// Pair 0 or 1 of four e4m3 numbers, in 16 bits each. That is exact.
+template <class Element>
+FOVEAL_DEVICE u32 widen_pair(u32 bytes, int index) {
+  u32 pair = 0;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(bytes >> (16 * index))));
+  return kSame<Element, f16> ? pair : pack<Element>(unpack<f16>(pair, 0), unpack<f16>(pair, 1));
 }
 
 template <class Element>

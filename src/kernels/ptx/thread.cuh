@@ -22,6 +22,17 @@ FOVEAL_DEVICE int value_of_lane(int value, int source) {
   return value;
 }
 
+FOVEAL_DEVICE i64 value_of_lane(i64 value, int source) {
+  const auto low = static_cast<u32>(value_of_lane(static_cast<int>(value), source));
+  return i64{value_of_lane(static_cast<int>(value >> 32), source)} << 32 | low;
+}
+
+template <class T>
+FOVEAL_DEVICE T* value_of_lane(T* pointer, int source) {
+  return reinterpret_cast<T*>(
+      value_of_lane(reinterpret_cast<i64>(pointer), source));  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// The shuffle shows the compiler that the whole warp agrees, so what follows from the index (matrix
 /// descriptors above all) can live in uniform registers.
 FOVEAL_DEVICE int warp_index() { return value_of_lane(static_cast<int>(threadIdx.x / kWarpSize), 0); }

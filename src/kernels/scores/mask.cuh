@@ -20,13 +20,7 @@ class Mask {
   FOVEAL_DEVICE Mask(const Attention& attention, const rules::Sequence& sequence)
       : attention_(attention), sequence_(sequence) {}
 
-  [[nodiscard]] FOVEAL_DEVICE rules::BandMask band() const {
-    if constexpr (Config::kColumnMask) {
-      return attention_.column_mask.band(attention_.band, attention_.sequences.origin, sequence_);
-    } else {
-      return {attention_.band, sequence_};
-    }
-  }
+  [[nodiscard]] FOVEAL_DEVICE rules::BandMask band() const { return band_of<Config>(attention_, sequence_); }
 
   /// The class of a tile under the masks other than the band.
   [[nodiscard]] FOVEAL_DEVICE rules::TileClass classify(int head, int query_tile, int key_tile) const {

@@ -4,31 +4,11 @@
 
 #include "kernels/scores/bias.cuh"
 #include "kernels/scores/dropout.cuh"
+#include "kernels/scores/logits.cuh"
 #include "kernels/scores/mask.cuh"
 #include "kernels/tile_walk.cuh"
 
 namespace foveal {
-
-/// What rules::Score computes with on a GPU.
-struct ScoreMath {
-  FOVEAL_DEVICE static float product(float a, float b) { return ptx::rounded_product(a, b); }
-  FOVEAL_DEVICE static float fused(float a, float b, float c) { return ptx::fused(a, b, c); }
-  FOVEAL_DEVICE static float abs(float x) { return ptx::abs(x); }
-  FOVEAL_DEVICE static float sqrt(float x) { return ptx::sqrt(x); }
-
-  /// The tanh instruction has only 11 bits, and a softcap multiplies its error.
-  FOVEAL_DEVICE static float tanh(float x) {
-    const float large = fused(-2, ptx::reciprocal(ptx::rounded_sum(ptx::exp2(product(x, 2 * kLog2E)), 1)), 1);
-    const float small = fused(product(x, x), product(x, -1.0F / 3), x);
-    return abs(x) < 0.0625F ? small : large;
-  }
-};
-
-/// A score is a logit times this. Leaving a plain scale to the softmax saves a multiplication for each score.
-template <class Config>
-FOVEAL_DEVICE float logit_unit(const Attention& attention) {
-  return Config::kFoldsScale ? attention.score.scale : 1;
-}
 
 template <class Config>
 FOVEAL_DEVICE float dropout_gain(const Attention& attention) {
@@ -47,8 +27,7 @@ class TileRules {
         sequence_(sequence),
         head_(head),
         place_{row, 0},
-        score_(attention.score, sequence, head),
-        unscaled_alibi_factor_(score_.alibi_factor() * ptx::reciprocal(attention.score.scale)),
+        logit_(attention, sequence, head),
         distance_at_zero_(place_.query(0, 0) - place_.key(0, 0) + sequence.diagonal) {
     if constexpr (Config::kDropout)
       dropout_ = {attention.dropout, attention.sequences.origin, sequence, head};
@@ -62,6 +41,10 @@ class TileRules {
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
     visible_ = partial_ ? Mask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
                         : VisibleSlots{};
+    if constexpr (Config::kPaged) {
+      // The loader has marked the columns whose page is missing.
+      for (u32& row : visible_.rows) row &= ~static_cast<u32>(step.record);
+    }
   }
 
   /// Turns dot products into logits in place, with -inf for hidden pairs. `staged_bias()` gives this thread's
@@ -117,11 +100,7 @@ class TileRules {
     Tile slopes;
     tile.for_each([&](float& dot, int half, int slot) {
       const float distance = first_distance + static_cast<float>(place_.distance_from_first(half, slot));
-      if constexpr (!Config::kFoldsScale) {
-        dot = score_.apply(dot, distance, slopes(half, slot));
-      } else if constexpr (Config::kAlibi != rules::Alibi::none) {
-        dot = ptx::fused(score_.alibi_reach(distance), unscaled_alibi_factor_, dot);
-      }
+      dot = logit_.apply(dot, distance, slopes(half, slot));
     });
     if constexpr (Config::kSoftcap) slopes_ = to_operand<f16>(slopes);
   }
@@ -141,8 +120,7 @@ class TileRules {
   const rules::Sequence& sequence_;
   int head_;
   TilePlace<kTransposed> place_;
-  rules::Score<Config::kSoftcap, Config::kAlibi, ScoreMath> score_;
-  float unscaled_alibi_factor_;
+  Logit<Config> logit_;
   /// ALiBi's distance for element (0, 0) of the tile at column 0.
   i64 distance_at_zero_;
   rules::Dropout dropout_;

@@ -3,7 +3,7 @@
 
 #include "kernels/online_softmax.cuh"
 #include "kernels/scores/tile_rules.cuh"
-#include "kernels/sm90/persistent.cuh"
+#include "kernels/sm90/key_loader.cuh"
 #include "kernels/sm90/staged_bias.cuh"
 #include "kernels/tiles/store.cuh"
 
@@ -57,25 +57,21 @@ struct Forward {
   struct Loader : Role {
     using Role::Role, Role::params, Role::steps, Role::q, Role::k, Role::v, Role::bias;
 
-    TileOrigin k_origin{};
-    TileOrigin v_origin{};
-    int previous_row = 0;
+    KeyLoader<Config> keys{};
+    typename KeyLoader<Config>::Place previous{};
 
     /// K runs one tile ahead of V, as in the consumers.
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
-      if (index == 0) {
-        const int key_head = work.head / params.attention.group_size;
-        k_origin = params.k.origin(sequence, sequence.keys, key_head);
-        v_origin = params.v.origin(sequence, sequence.keys, key_head);
-      }
-      load_step(k, steps, step, params.k, k_origin);
+      if (index == 0) keys.begin(params, work);
+      const auto place = keys.find(params, work, step);
+      keys.load_keys(k, params.k, place, steps, step);
       if (index == 0)
         load_tile(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
       bias.load(params.bias, work, step);
-      if (index > 0) load_tile(v, params.v, v_origin, previous_row);
-      if (index == work.steps - 1) load_tile(v, params.v, v_origin, step.first_row);
-      previous_row = step.first_row;
+      if (index > 0) keys.load_values(v, params.v, previous);
+      if (index == work.steps - 1) keys.load_values(v, params.v, place);
+      previous = place;
     }
   };
 

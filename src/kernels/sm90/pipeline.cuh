@@ -65,6 +65,13 @@ class Ring {
     publish_copies(bytes, start_copies);
   }
 
+  /// For copies that the caller starts: the stage is announced when that many bytes have reached the barrier.
+  FOVEAL_DEVICE ptx::Mbarrier& expect_copies(u32 bytes) {
+    ptx::Mbarrier& barrier = barriers_.filled[index()];
+    publish_copies(bytes, [](ptx::Mbarrier& /*barrier*/) {});
+    return barrier;
+  }
+
   FOVEAL_DEVICE void advance() { ++count_; }
 
   FOVEAL_DEVICE Stage& wait() {
@@ -86,16 +93,23 @@ class Ring {
   u32 count_ = 0;
 };
 
+/// Starts copying one box of rows from `origin` to the tile's rows from `tile_row`, a multiple of 8.
+template <class Tile>
+FOVEAL_DEVICE void copy_box(Tile& tile, int tile_row, const TileSource& source, TileOrigin origin,
+                            ptx::Mbarrier& barrier, int first_column = 0) {
+  FOVEAL_UNROLL
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    ptx::load_box(tile.address() + panel * Tile::kPanelBytes + tile_row * Tile::kRowBytes, source.map,
+                  barrier, first_column + panel * Tile::kPanelColumns, origin.row, origin.fine,
+                  origin.coarse);
+  }
+}
+
 /// Starts copying the rows from `first_row` of a sequence. The barrier must expect sizeof(tile) bytes.
 template <class Tile>
 FOVEAL_DEVICE void copy_tile(Tile& tile, const TileSource& source, TileOrigin origin, int first_row,
                              ptx::Mbarrier& barrier, int first_column = 0) {
-  FOVEAL_UNROLL
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    ptx::load_box(tile.address() + panel * Tile::kPanelBytes, source.map, barrier,
-                  first_column + panel * Tile::kPanelColumns, origin.row + first_row, origin.fine,
-                  origin.coarse);
-  }
+  copy_box(tile, 0, source, {origin.row + first_row, origin.fine, origin.coarse}, barrier, first_column);
 }
 
 /// Fills a ring's next stage with one tile.

@@ -2,6 +2,7 @@
 // a survey. One block. Orders within a size class vary from run to run, which changes no result.
 #pragma once
 
+#include "kernels/overlap.cuh"
 #include "kernels/ptx/numbers.cuh"
 #include "kernels/support/params.h"
 
@@ -16,7 +17,7 @@ struct PlanWork {
     const rules::Sequences& sequences = params.attention.sequences;
     const Schedule& schedule = params.schedule;
     ScheduleState state{.heavy_above = 0x7fffffff};
-    if (sequences.ragged()) state.overlapping = any_overlap(sequences, schedule);
+    if (sequences.ragged()) state.overlapping = any_overlap(sequences, schedule.owns_keys, kThreads);
     if (schedule.list != nullptr) list_tiles(sequences, schedule, state);
     if (schedule.survey.heavy != nullptr) list_heavy_items(schedule, state);
     if (ptx::thread_index() == 0) *schedule.state = state;
@@ -24,15 +25,6 @@ struct PlanWork {
 
  private:
   static constexpr int kBuckets = 64;
-
-  FOVEAL_DEVICE static int any_overlap(const rules::Sequences& sequences, const Schedule& schedule) {
-    bool overlapping = false;
-    for (int batch = ptx::thread_index(); batch < sequences.batch_size; batch += kThreads) {
-      overlapping |= sequences.queries.overlaps_previous(batch) ||
-                     (schedule.owns_keys && sequences.keys.overlaps_previous(batch));
-    }
-    return __syncthreads_or(static_cast<int>(overlapping));
-  }
 
   /// A tile's cost goes with the length that it streams. Buckets are half an octave wide, longest first.
   FOVEAL_DEVICE static int bucket(const Schedule& schedule, const rules::Sequence& sequence) {

@@ -20,7 +20,8 @@ struct SurveyTiles {
     if (index >= schedule.survey.tile_count) return;
     const NumberedTile tile(sequences, schedule.owned(sequences), schedule.tile_rows, schedule.survey.heads,
                             index);
-    const Work work{.sequence = tile.sequence, .head = tile.head, .first_row = tile.first_row};
+    const int first_row = schedule.tiles_of(tile.sequence) > 0 ? tile.first_row : Work::kSkip;
+    const Work work{.sequence = tile.sequence, .head = tile.head, .first_row = first_row};
     const SurveyedTile surveyed = TileWalk<Config>(params.attention, work).survey();
     if (ptx::lane() == 0) schedule.survey.tiles[index] = surveyed;
   }

@@ -38,6 +38,9 @@ struct Accumulator {
     return values[slot / 2 * 4 + half * 2 + slot % 2];
   }
 
+  /// This thread's four elements of the eight columns from `first_column`.
+  FOVEAL_DEVICE float* group(int first_column) { return values + first_column / 2; }
+
   /// Calls visit(element, half, slot); half 1 is the lower row.
   template <class Visit>
   FOVEAL_DEVICE void for_each(Visit visit) {

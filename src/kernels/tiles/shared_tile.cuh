@@ -1,4 +1,4 @@
-// Tiles of 16-bit elements in shared memory.
+// Tiles in shared memory.
 #pragma once
 
 #include "kernels/ptx/matrix.cuh"
@@ -6,13 +6,13 @@
 
 namespace foveal {
 
-/// Stored as panels of 64 columns. A panel's row is 128 bytes, and its 16-byte pieces are permuted by the row
+/// Stored as panels whose rows are 128 bytes. A row's 16-byte pieces are permuted by the row
 /// number (the 128-byte swizzle), so that a row and a column of pieces are both free of bank conflicts.
 template <class Element, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static constexpr int kPanelColumns = 64;
-  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kRowBytes = 128;
+  static constexpr int kPanelColumns = kRowBytes / sizeof(Element);
+  static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kPanelBytes = kRows * kRowBytes;
   static_assert(kRows % 8 == 0 && kColumns % 16 == 0);
 
@@ -20,7 +20,23 @@ struct alignas(1024) SharedTile {
 
   [[nodiscard]] FOVEAL_DEVICE u32 address() const { return ptx::shared_address(storage); }
 
-  /// A warp reads or writes the 16 rows from `first_row`, a multiple of 16.
+  [[nodiscard]] FOVEAL_DEVICE static u32 piece_offset(u32 row, u32 piece) {
+    return piece / 8 * kPanelBytes + row * kRowBytes + (piece ^ row) % 8 * 16;
+  }
+
+  /// The elements from `column` on, which lie within one piece.
+  template <class T>
+  [[nodiscard]] FOVEAL_DEVICE T& at(u32 row, u32 column) {
+    const u32 byte = column * sizeof(Element);
+    return *reinterpret_cast<T*>(reinterpret_cast<char*>(storage) + piece_offset(row, byte / 16) + byte % 16);
+  }
+
+  template <class T>
+  [[nodiscard]] FOVEAL_DEVICE T at(u32 row, u32 column) const {
+    return const_cast<SharedTile&>(*this).template at<T>(row, column);
+  }
+
+  /// A warp reads or writes 16-bit elements in the 16 rows from `first_row`, a multiple of 16.
   [[nodiscard]] FOVEAL_DEVICE Operand<Element, kColumns> read_rows(int first_row) const {
     Operand<Element, kColumns> operand;
     FOVEAL_UNROLL
@@ -51,8 +67,7 @@ struct alignas(1024) SharedTile {
     }
   }
 
- private:
-  /// The piece of a 16x16 block whose address this lane supplies.
+  /// The address that this lane supplies to a matrix load or store of 16 rows by 32 bytes.
   [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int first_row, int block) const {
     const int lane = ptx::lane();
     const int piece = (block % 4 * 2 + lane / 16) ^ (lane % 8);

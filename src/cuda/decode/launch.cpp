@@ -1,0 +1,156 @@
+#include "cuda/decode/launch.h"
+
+#include <string>
+
+#include "cuda/attention.h"
+#include "cuda/decode/tiling.h"
+#include "cuda/tune.h"
+#include "kernels/decode/shares.h"
+
+namespace foveal::cuda::decode {
+namespace {
+
+namespace kernels = foveal::decode;
+
+constexpr KernelTemplate kDecode{"foveal_decode", "kernels/decode/decode.cuh", "decode::Decode"};
+constexpr KernelTemplate kMergeSplits{"foveal_merge_splits", "kernels/decode/merge_splits.cuh",
+                                      "decode::MergeSplits"};
+
+/// Two for each decoding block, so that all run at once.
+constexpr int kMergingBlocks = 4;
+
+int most_steps(const core::Problem& problem, const Tiling& tiling) {
+  return ceil_div(problem.sequences.keys.most_rows(), tiling.keys);
+}
+
+kernels::Deal make_deal(const core::Problem& problem, const DeviceInfo& device, const Task& task,
+                        const Tiling& tiling) {
+  const int group_size = sharing_heads(problem);
+  kernels::Deal deal{.heads = problem.query_heads / group_size,
+                     .group_size = group_size,
+                     .query_counts = task.query_counts,
+                     .least_share = tune("D_LEAST", 2)};
+  deal.teams = greater(device.multiprocessors * tiling.blocks_in_multiprocessor / deal.heads, 1);
+  if (problem.batch_invariant) {
+    // Sequences with many queries have tiles enough, and their parts would take too much room.
+    const int most_parts = task.query_counts.contains(1) ? kernels::kMostInvariantParts : 1;
+    const int parts = ceil_div(most_steps(problem, tiling), kernels::kInvariantPartKeys / tiling.keys);
+    deal.invariant_parts = clamped(parts, 1, most_parts);
+  }
+  return deal;
+}
+
+/// The partial sums in the workspace; all null if nothing can be split.
+struct PlannedPartials {
+  Address values{};
+  Address stats{};
+  Address splits{};
+  int rows = 0;
+
+  [[nodiscard]] kernels::Partials in(void* workspace) const {
+    return {values.in<float>(workspace), stats.in<kernels::PartStats>(workspace),
+            splits.in<kernels::Split>(workspace), rows};
+  }
+};
+
+PlannedPartials reserve_partials(LaunchPlan& plan, const core::Problem& problem, const kernels::Deal& deal,
+                                 const Tiling& tiling) {
+  const int most_parts = deal.invariant_parts > 0 ? deal.invariant_parts : deal.teams;
+  if (lesser(most_parts, most_steps(problem, tiling)) < 2) return {};
+  const int most_queries = lesser(problem.sequences.queries.most_rows(), deal.query_counts.end - 1);
+  const int rows = lesser(most_queries * deal.group_size, tiling.rows);
+  const i64 slots = deal.slots(problem.sequences.batch_size);
+  check_count(slots);
+  const std::size_t count = slots * deal.heads * rows;
+  return {.values = plan.reserve(count * tiling.value_size * sizeof(float)),
+          .stats = plan.reserve(count * sizeof(kernels::PartStats)),
+          .splits = deal.invariant_parts > 0 ? Address{} : plan.reserve(slots * sizeof(kernels::Split)),
+          .rows = rows};
+}
+
+KernelConfig merge_config(const core::ForwardProblem& problem, const Tiling& tiling) {
+  KernelConfig config;
+  config.type("Result", problem.out.dtype)
+      .flag("kPlainBatch", kernels::is_plain(problem.sequences))
+      .flag("kInvariant", problem.batch_invariant)
+      .flag("kColumnMask", problem.column_mask.given())
+      .number("kValueSize", tiling.value_size)
+      .number("kTileRows", tiling.rows)
+      .number("kTileKeys", tiling.keys);
+  return config;
+}
+
+KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& tiling, bool copies_pieces) {
+  KernelConfig config = merge_config(problem, tiling);
+  config.type("Element", problem.q.dtype)
+      .type("Cached", problem.k.dtype)
+      .number("kHeadSize", tiling.head_size)
+      .number("kWarps", tiling.warps)
+      .number("kStages", tiling.stages)
+      .number("kSharedBytes", tiling.shared_bytes)
+      .number("kHint", tune("D_HINT", 0))
+      .flag("kCopiesPieces", copies_pieces)
+      .flag("kDenseMask", problem.dense_mask.given);
+  add_score_config(config, problem, {});
+  return config;
+}
+
+std::string describe(const kernels::Deal& deal, const Tiling& tiling) {
+  return std::string(kDecode.entry) + ": tiles of " + std::to_string(tiling.rows) + " rows (" +
+         std::to_string(deal.group_size) + " for each query) x " + std::to_string(tiling.keys) + " keys, " +
+         std::to_string(i64{deal.teams} * deal.heads) + " blocks, " +
+         (deal.invariant_parts > 0 ? "keys split by each sequence's own length" : "keys shared out evenly");
+}
+
+}  // namespace
+
+int sharing_heads(const core::Problem& problem) {
+  const bool expanded = problem.k.strides.head == 0 && problem.v.strides.head == 0;
+  return greater(expanded ? problem.query_heads : problem.group_size(), 1);
+}
+
+Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
+               const Task& task) {
+  const i64 most_rows = i64{problem.sequences.queries.most_rows()} * sharing_heads(problem);
+  if (most_rows == 0 || problem.sequences.batch_size == 0 || problem.query_heads == 0) return {};
+  check_count(most_rows);
+  const Tiling tiling = choose_tiling(problem, i64{task.expected_queries} * sharing_heads(problem));
+  const kernels::Deal deal = make_deal(problem, device, task, tiling);
+  const PlannedPartials partials = reserve_partials(plan, problem, deal, tiling);
+  const Address state = task.checks_overlap ? plan.reserve(sizeof(ScheduleState)) : Address{};
+  plan.note([=] { return describe(deal, tiling); });
+
+  const DeviceTensor k = device_tensor(problem.k, key_extent(problem), problem.head_size);
+  const DeviceTensor v = device_tensor(problem.v, key_extent(problem), problem.value_size);
+  const char* obstacle = misalignment(k, Reader::threads);
+  if (obstacle == nullptr) obstacle = misalignment(v, Reader::threads);
+  if (obstacle != nullptr) {
+    plan.note([=] { return std::string("slow loader: k or v is read by elements, because ") + obstacle; });
+  }
+
+  const auto params = [=, attention = attention_of(problem), lse = scalar_rows(problem.lse),
+                       stats = scalar_rows(problem.stats)](void* workspace) {
+    return kernels::Params{.attention = attention,
+                           .deal = deal,
+                           .partials = partials.in(workspace),
+                           .state = state.in<ScheduleState>(workspace),
+                           .q = task.q.in(workspace),
+                           .k = k.in(workspace),
+                           .v = v.in(workspace),
+                           .out = task.out.in(workspace),
+                           .lse = lse,
+                           .stats = stats};
+  };
+  const int threads = 32 * tiling.warps;
+  plan.launch(decode_config(problem, tiling, obstacle == nullptr)
+                  .instantiate(kDecode, threads, tiling.blocks_in_registers),
+              {i64{deal.teams} * deal.heads, threads, tiling.shared_bytes}, params);
+  if (partials.rows == 0) return state;
+  const i64 entries = deal.invariant_parts > 0 ? problem.sequences.batch_size : deal.slots(0);
+  plan.launch(
+      merge_config(problem, tiling).instantiate(kMergeSplits, kernels::kMergingThreads, kMergingBlocks),
+      {entries * deal.heads, kernels::kMergingThreads}, params);
+  return state;
+}
+
+}  // namespace foveal::cuda::decode

@@ -1,0 +1,25 @@
+// Chooses the decode kernel's tiles from the bytes of a key and the rows that read it.
+#pragma once
+
+#include "core/problem.h"
+
+namespace foveal::cuda::decode {
+
+struct Tiling {
+  /// The head sizes that the kernel is compiled for; its loads fill the difference with zeros.
+  int head_size = 0;
+  int value_size = 0;
+  int rows = 0;
+  int keys = 0;
+  int warps = 0;
+  int stages = 0;
+  int shared_bytes = 0;
+  int blocks_in_multiprocessor = 0;
+  /// The blocks that the compiler leaves registers for. With one to spare, the next kernel can start early.
+  int blocks_in_registers = 0;
+};
+
+/// `rows` is how many pairs of query and head are expected to read each key head.
+Tiling choose_tiling(const core::Problem& problem, i64 rows);
+
+}  // namespace foveal::cuda::decode

@@ -1,0 +1,224 @@
+// Attention for few queries and many keys, where only the speed of memory matters. A block streams one key
+// head's part of the cache through a ring of shared tiles. Its warps take 16 rows each; if there are not rows
+// enough for all, they divide each tile's keys as well, and add up their sums at the end.
+#pragma once
+
+#include "kernels/decode/find_share.cuh"
+#include "kernels/decode/gather.cuh"
+#include "kernels/decode/part_sum.cuh"
+#include "kernels/decode/products.cuh"
+#include "kernels/online_softmax.cuh"
+#include "kernels/overlap.cuh"
+
+namespace foveal::decode {
+
+template <class Config>
+class Decode {
+ public:
+  using Params = decode::Params;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    static_assert(sizeof(Memory) <= Config::kSharedBytes);
+    extern __shared__ __align__(1024) unsigned char bytes[];
+    Memory& memory = *reinterpret_cast<Memory*>(bytes);
+    ptx::follow_previous_kernel();
+
+    const int team = ptx::block_index() / params.deal.heads;
+    const int head = ptx::block_index() % params.deal.heads;
+    Split* splits = params.partials.splits;
+    const bool records = head == 0 && ptx::thread_index() == 0 && splits != nullptr;
+    if (records) splits[team].parts = splits[params.deal.teams + team].parts = 0;
+
+    const Share share(params.deal, team, line_length<Config>(params, memory.warp_sums));
+    for_each_piece<Config>(params, share, [&](const rules::Sequence& sequence, const Piece& piece) {
+      const Split& split = piece.split;
+      if (records && split.parts > 1) splits[split.slot(split.part)] = split;
+      Decode(params, memory, sequence, piece, head).compute();
+    });
+    if (params.state != nullptr && ptx::block_index() == 0) note_overlap(params);
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Cached = typename Config::Cached;
+  using Out = Accumulator<Config::kValueSize>;
+  using Groups = ChannelGroups<Config>;
+
+  static constexpr int kThreads = Config::kWarps * ptx::kWarpSize;
+  /// The warps that share 16 rows, and the keys that each takes out of a tile.
+  static constexpr int kKeyWarps = Config::kWarps * kWarpRows / Config::kTileRows;
+  static constexpr int kWarpKeys = Config::kTileKeys / kKeyWarps;
+
+  using Multiply = Products<Element, Cached, kWarpKeys>;
+
+  struct Tiles {
+    SharedTile<Element, Config::kTileRows, Config::kHeadSize> q;
+    SharedTile<Cached, Config::kTileKeys, Config::kHeadSize> k[Config::kStages];
+    SharedTile<Cached, Config::kTileKeys, Config::kValueSize> v[Config::kStages];
+  };
+
+  struct WarpSums {
+    alignas(16) float values[kKeyWarps][Config::kTileRows][Config::kValueSize + kTradedRowPadding];
+    PartStats stats[kKeyWarps][Config::kTileRows];
+  };
+
+  struct Memory {
+    union {
+      Tiles tiles;
+      WarpSums sums;
+    };
+    /// The keys for which the page table names no page.
+    bool missing[Config::kStages][Config::kTileKeys];
+    i64 warp_sums[Config::kWarps];
+  };
+
+  FOVEAL_DEVICE Decode(const Params& params, Memory& memory, const rules::Sequence& sequence,
+                       const Piece& piece, int head)
+      : params_(params), memory_(memory), sequence_(sequence), piece_(piece), head_(head) {}
+
+  FOVEAL_DEVICE void compute() const {
+    const bool any_keys = piece_.keys.size() > 0;
+    if (any_keys) attend();
+    const Groups groups(params_.deal, sequence_, piece_.split.first_row);
+    FOVEAL_NO_UNROLL
+    for (int group = ptx::thread_index(); group < groups.count; group += kThreads) {
+      const int row = Groups::row(group);
+      const int channel = Groups::channel(group);
+      if (channel < params_.out.width) store(any_keys ? sum_warps(row, channel) : PartSum{}, row, channel);
+    }
+    if (any_keys) __syncthreads();
+  }
+
+  /// Leaves each warp's sums in shared memory.
+  FOVEAL_DEVICE void attend() const {
+    const Attention& attention = params_.attention;
+    load_queries();
+
+    const int warp_row = warp_ / kKeyWarps * kWarpRows;
+    const int warp_key = warp_ % kKeyWarps * kWarpKeys;
+    const bool has_rows = place_of(warp_row).query < sequence_.queries.length;
+    const RowRules<Config> rules[2] = {
+        {attention, sequence_, place_of(warp_row + row_in_warp()), piece_.keys},
+        {attention, sequence_, place_of(warp_row + row_in_warp() + 8), piece_.keys}};
+    OnlineSoftmax softmax(logit_unit<Config>(attention));
+    Out out{};
+    const int steps = piece_.steps(Config::kTileKeys);
+    FOVEAL_NO_UNROLL
+    for (int step = 1 - Config::kStages; step < steps; ++step) {
+      // After this barrier the step's tiles have landed, and nobody reads those of the step before.
+      ptx::wait_copies<Config::kStages - 2>();
+      __syncthreads();
+      load_step(step + Config::kStages - 1);
+      if (step < 0 || !has_rows) continue;
+
+      const int stage = step % Config::kStages;
+      const int first_key = piece_.first_key() + step * Config::kTileKeys + warp_key;
+      auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
+      scores.for_each([&](float& score, int half, int slot) {
+        score = rules[half].logit(score, first_key + column_of(slot));
+        if (Config::kPaged && memory_.missing[stage][warp_key + column_of(slot)]) score = -ptx::infinity();
+      });
+      softmax.weigh(scores);
+      softmax.rescale(out);
+      if constexpr (Config::kDropout)
+        rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
+      Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);
+    }
+    __syncthreads();
+    leave_sums(softmax, out, warp_row + row_in_warp());
+    __syncthreads();
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE RowPlace place_of(int row) const {
+    return {params_.deal, head_, piece_.split.first_row + row};
+  }
+
+  FOVEAL_DEVICE void load_queries() const {
+    constexpr int kCount = Config::kTileRows / Config::kWarps;
+    const RowPlace place = place_of(warp_ * kCount + ptx::lane() % kCount);
+    const Element* row =
+        place.query < sequence_.queries.length
+            ? params_.q.row<Element>(sequence_, place.head, sequence_.queries.start + place.query)
+            : nullptr;
+    gather_rows<kCount, true, 0>(memory_.tiles.q, warp_ * kCount, row, params_.q);
+  }
+
+  /// Keys outside the piece may hold NaN, so they arrive as zeros.
+  FOVEAL_DEVICE void load_step(int step) const {
+    constexpr int kCount = Config::kTileKeys / Config::kWarps;
+    const int first_key = piece_.first_key() + step * Config::kTileKeys;
+    if (first_key < piece_.keys.end) {
+      const int stage = step % Config::kStages;
+      const int own = warp_ * kCount + ptx::lane() % kCount;
+      bool present = piece_.keys.contains(first_key + own);
+      rules::Sequence entry = sequence_;
+      int row = sequence_.keys.start + first_key + own;
+      if constexpr (Config::kPaged) {
+        const rules::PagedRow paged =
+            present ? params_.attention.pages.locate(sequence_.batch, row) : rules::PagedRow{};
+        present = paged.exists();
+        entry = {.outer = paged.page};
+        row = paged.row;
+        if (ptx::lane() < kCount) memory_.missing[stage][own] = !present;
+      }
+      const auto gather = [&](auto& tile, const Rows& tensor) {
+        const Cached* source = present ? tensor.row<Cached>(entry, head_, row) : nullptr;
+        gather_rows<kCount, Config::kCopiesPieces, Config::kHint>(tile, warp_ * kCount, source, tensor);
+      };
+      gather(memory_.tiles.k[stage], params_.k);
+      gather(memory_.tiles.v[stage], params_.v);
+    }
+    ptx::commit_copies();
+  }
+
+  FOVEAL_DEVICE void leave_sums(const OnlineSoftmax& softmax, const Out& out, int upper_row) const {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = upper_row + 8 * half;
+      const PartStats stats{softmax.reference(half), softmax.sum(half)};
+      if (place_of(row).query >= sequence_.queries.length) continue;
+      if (lane_in_quad() == 0) memory_.sums.stats[warp_ % kKeyWarps][row] = stats;
+      float* values = memory_.sums.values[warp_ % kKeyWarps][row];
+      FOVEAL_UNROLL
+      for (int slot = 0; slot < Out::kSlots; ++slot) values[Multiply::channel_of(slot)] = out(half, slot);
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE PartSum sum_warps(int row, int channel) const {
+    PartSum parts[kKeyWarps];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kKeyWarps; ++i) {
+      parts[i] = {memory_.sums.stats[i][row],
+                  *reinterpret_cast<Channels*>(&memory_.sums.values[i][row][channel])};
+    }
+    PartSum total;
+    total.add(parts);
+    return total;
+  }
+
+  FOVEAL_DEVICE void store(PartSum sum, int row, int channel) const {
+    const Split& split = piece_.split;
+    if (split.parts < 2) {
+      sum.finish<typename Config::Result>(params_, sequence_, place_of(row), channel);
+      return;
+    }
+    const Partials& partials = params_.partials;
+    const i64 index = partials.index(params_.deal, split.slot(split.part), head_, row);
+    *reinterpret_cast<Channels*>(partials.values + index * Config::kValueSize + channel) = sum.channels;
+    if (channel == 0) partials.stats[index] = sum.stats;
+  }
+
+  FOVEAL_DEVICE static void note_overlap(const Params& params) {
+    const int overlapping = any_overlap(params.attention.sequences, false, kThreads);
+    if (ptx::thread_index() == 0) params.state->overlapping = overlapping;
+  }
+
+  const Params& params_;
+  Memory& memory_;
+  const rules::Sequence& sequence_;
+  const Piece& piece_;
+  int head_;
+  int warp_ = ptx::warp_index();
+};
+
+}  // namespace foveal::decode

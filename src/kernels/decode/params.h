@@ -1,0 +1,85 @@
+// The arguments of the decode kernels.
+//
+// Their rows are the pairs (query, head within its group) of one sequence and key head, with the head running
+// fastest. A tile of rows thus reads each cached byte once for the whole group.
+#pragma once
+
+#include "kernels/params.h"
+#include "kernels/schedule.h"
+
+namespace foveal::decode {
+
+/// Threads merge and store this many channels each.
+inline constexpr int kChannelsInThread = 4;
+inline constexpr int kMergingThreads = 128;
+/// Floats between the rows of the partial sums that warps trade, so that their stores meet in no bank.
+inline constexpr int kTradedRowPadding = 8;
+
+/// A row's softmax over some of its keys: the sum of exp(score - reference).
+struct alignas(8) PartStats {
+  float reference;
+  float sum;
+};
+
+/// Which of a row tile's parts a block computes, and where they all leave their sums.
+struct Split {
+  int batch = 0;
+  int first_row = 0;
+  int part = 0;
+  /// Below 2, there is nothing to merge.
+  int parts = 0;
+  /// Part 0 has `first_slot`; part p has `base_slot + p`.
+  int first_slot = 0;
+  int base_slot = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE int slot(int index) const {
+    return index == 0 ? first_slot : base_slot + index;
+  }
+};
+
+struct Deal {
+  /// The key heads that differ in memory, and the query heads that read each.
+  int heads = 0;
+  int group_size = 0;
+  /// Sequences whose query count is not in here belong to another launch.
+  Interval query_counts{};
+  /// A team has one block for each key head.
+  int teams = 0;
+  /// Not 0: sequences are cut by their own lengths alone, into this many parts at most.
+  int invariant_parts = 0;
+  /// The fewest steps that repay a team's start.
+  int least_share = 1;
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 slots(int batch_size) const {
+    return invariant_parts > 0 ? i64{batch_size} * invariant_parts : 2LL * teams;
+  }
+};
+
+/// The unnormalised sums of the parts, [slots, heads, rows].
+struct Partials {
+  float* values = nullptr;
+  PartStats* stats = nullptr;
+  /// [slots]; null if splits follow from the lengths alone.
+  Split* splits = nullptr;
+  int rows = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 index(const Deal& deal, int slot, int head, int row) const {
+    return (i64{slot} * deal.heads + head) * rows + row;
+  }
+};
+
+struct Params {
+  Attention attention{};
+  Deal deal{};
+  Partials partials{};
+  /// Where to note whether sequences share queries; null if they cannot, or if another kernel does so.
+  ScheduleState* state = nullptr;
+  Rows q{};
+  Rows k{};
+  Rows v{};
+  Rows out{};
+  Rows lse{};
+  Rows stats{};
+};
+
+}  // namespace foveal::decode

@@ -1,0 +1,75 @@
+// Adds up the partial results of a row: first those of a block's warps, then those of the blocks that shared
+// it.
+#pragma once
+
+#include "kernels/decode/row_rules.cuh"
+#include "kernels/tiles/store.cuh"
+
+namespace foveal::decode {
+
+using Channels = Vector<float, kChannelsInThread>;
+
+/// A few channels of one row's unnormalised output.
+struct PartSum {
+  PartStats stats{-ptx::infinity(), 0};
+  Channels channels{};
+
+  /// Taking several parts at once lets all their loads be in flight together.
+  template <int kCount>
+  FOVEAL_DEVICE void add(const PartSum (&parts)[kCount]) {
+    float reference = stats.reference;
+    FOVEAL_UNROLL
+    for (const PartSum& part : parts) reference = ptx::max(reference, part.stats.reference);
+    const PartSum earlier = *this;
+    *this = {{reference, 0}};
+    include(earlier);
+    FOVEAL_UNROLL
+    for (const PartSum& part : parts) include(part);
+  }
+
+  /// Adds the sink, normalises, and stores the channels from `channel` on.
+  template <class Result>
+  FOVEAL_DEVICE void finish(const Params& params, const rules::Sequence& sequence, RowPlace place,
+                            int channel) {
+    const Attention& attention = params.attention;
+    if (attention.sinks.given()) add({PartSum{{attention.sinks.at(0, place.head), 1}}});
+    // An empty row stays zero, and so does one whose sink is -inf.
+    const float sum = stats.sum == 0 ? 1 : stats.sum;
+    const float gain = attention.dropout_gain * place.scale(attention.v_scale, attention, sequence.batch);
+    Vector<Result, kChannelsInThread> result;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kChannelsInThread; ++i) {
+      result.values[i] = ptx::narrow<Result>(channels.values[i] * ptx::reciprocal(sum) * gain);
+    }
+    const int row = sequence.queries.start + place.query;
+    *reinterpret_cast<decltype(result)*>(params.out.row<Result>(sequence, place.head, row) + channel) =
+        result;
+    if (channel != 0) return;
+    store_stats(params.lse, params.stats, sequence, place.head, row, stats.reference, ptx::log2(sum) * kLn2);
+  }
+
+ private:
+  FOVEAL_DEVICE void include(const PartSum& part) {
+    const float reference = stats.reference == -ptx::infinity() ? 0 : stats.reference;
+    const float weight = ptx::exp2((part.stats.reference - reference) * kLog2E);
+    stats.sum += weight * part.stats.sum;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kChannelsInThread; ++i) channels.values[i] += weight * part.channels.values[i];
+  }
+};
+
+/// Numbers the groups of channels in a tile of rows, each of which is one thread's task.
+template <class Config>
+struct ChannelGroups {
+  static constexpr int kInRow = Config::kValueSize / kChannelsInThread;
+
+  int count;
+
+  FOVEAL_DEVICE ChannelGroups(const Deal& deal, const rules::Sequence& sequence, int first_row)
+      : count(lesser(sequence.queries.length * deal.group_size - first_row, Config::kTileRows) * kInRow) {}
+
+  FOVEAL_DEVICE static int row(int group) { return group / kInRow; }
+  FOVEAL_DEVICE static int channel(int group) { return group % kInRow * kChannelsInThread; }
+};
+
+}  // namespace foveal::decode

@@ -1,0 +1,158 @@
+// The two products of one warp's 16 rows, for each type of cache.
+//
+//   dot(q, first_row, k, first_key)        the rows' dot products with kKeys keys
+//   add_values(out, weights, v, first_key) out += weights V
+//   channel_of(slot)                       the channel that an element of `out` stands for
+#pragma once
+
+#include "kernels/ptx/mma.cuh"
+#include "kernels/tiles/shared_tile.cuh"
+
+namespace foveal::decode {
+
+/// 16-bit keys and values go to the tensor cores as they are.
+template <class Element, class Cached, int kKeys>
+struct Products {
+  template <int kRows, int kTileKeys, int kDepth>
+  FOVEAL_DEVICE static Accumulator<kKeys> dot(const SharedTile<Element, kRows, kDepth>& q, int first_row,
+                                              const SharedTile<Cached, kTileKeys, kDepth>& k, int first_key) {
+    Accumulator<kKeys> dots{};
+    FOVEAL_UNROLL
+    for (int block = 0; block < kDepth / 16; ++block) {
+      u32 queries[4];
+      ptx::load_matrices(queries, q.lane_address(first_row, block));
+      FOVEAL_UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
+        u32 keys[4];
+        ptx::load_matrices(keys, k.lane_address(first_key + key, block));
+        ptx::mma<Element>(dots.group(key), queries, keys[0], keys[2]);
+        ptx::mma<Element>(dots.group(key + 8), queries, keys[1], keys[3]);
+      }
+    }
+    return dots;
+  }
+
+  template <int kTileKeys, int kWidth>
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
+                                       const SharedTile<Cached, kTileKeys, kWidth>& v, int first_key) {
+    const auto operand = to_operand<Element>(weights);
+    FOVEAL_UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kWidth / 16; ++block) {
+        u32 values[4];
+        ptx::load_transposed_matrices(values, v.lane_address(first_key + key, block));
+        ptx::mma<Element>(out.group(16 * block), operand.blocks[key / 16], values[0], values[1]);
+        ptx::mma<Element>(out.group(16 * block + 8), operand.blocks[key / 16], values[2], values[3]);
+      }
+    }
+  }
+
+  FOVEAL_DEVICE static int channel_of(int slot) { return column_of(slot); }
+};
+
+/// Bytes are widened in registers. The matrix loads move pairs of them, so a lane ends up with four adjacent
+/// channels out of every 16, where a product expects two and two. It is cheaper to let the channels stay in
+/// that order: queries are read to match, and `channel_of` sorts out the result.
+template <class Element, int kKeys>
+struct Products<Element, e4m3, kKeys> {
+  template <int kRows, int kTileKeys, int kDepth>
+  FOVEAL_DEVICE static Accumulator<kKeys> dot(const SharedTile<Element, kRows, kDepth>& q, int first_row,
+                                              const SharedTile<e4m3, kTileKeys, kDepth>& k, int first_key) {
+    Accumulator<kKeys> dots{};
+    FOVEAL_UNROLL
+    for (int block = 0; block < kDepth / 32; ++block) {
+      u32 queries[2][4];
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const auto four = q.template at<Vector<u32, 2>>(first_row + row_in_warp() + i % 2 * 8,
+                                                        32 * block + i / 2 * 16 + 4 * lane_in_quad());
+        queries[i / 2][i % 2] = four.values[0];
+        queries[i / 2][i % 2 + 2] = four.values[1];
+      }
+      FOVEAL_UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
+        u32 bytes[4];
+        ptx::load_matrices(bytes, k.lane_address(first_key + key, block));
+        FOVEAL_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          ptx::mma<Element>(dots.group(key + i % 2 * 8), queries[i / 2],
+                            ptx::widen_pair<Element>(bytes[i], 0), ptx::widen_pair<Element>(bytes[i], 1));
+        }
+      }
+    }
+    return dots;
+  }
+
+  /// In fp16 whatever the queries are: it holds weights and values alike, and takes one instruction to reach.
+  template <int kTileKeys, int kWidth>
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
+                                       const SharedTile<e4m3, kTileKeys, kWidth>& v, int first_key) {
+    const auto operand = to_operand<f16>(weights);
+    FOVEAL_UNROLL
+    for (int key = 0; key < kKeys; key += 16) {
+      FOVEAL_UNROLL
+      for (int block = 0; block < kWidth / 32; ++block) {
+        u32 bytes[4];
+        ptx::load_transposed_matrices(bytes, v.lane_address(first_key + key, block));
+        // From two channels of two keys to two keys of two channels.
+        FOVEAL_UNROLL
+        for (u32& word : bytes) word = ptx::pick_bytes(word, 0, 0x3120);
+        FOVEAL_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          ptx::mma<f16>(out.group(32 * block + 8 * i), operand.blocks[key / 16],
+                        ptx::widen_pair<f16>(bytes[i / 2 * 2], i % 2),
+                        ptx::widen_pair<f16>(bytes[i / 2 * 2 + 1], i % 2));
+        }
+      }
+    }
+  }
+
+  FOVEAL_DEVICE static int channel_of(int slot) {
+    return slot / 4 * 16 + 4 * lane_in_quad() + slot % 2 * 2 + slot / 2 % 2;
+  }
+};
+
+/// The tensor cores would round fp32, so each thread works out its own elements.
+template <int kKeys>
+struct Products<float, float, kKeys> {
+  template <int kRows, int kTileKeys, int kDepth>
+  FOVEAL_DEVICE static Accumulator<kKeys> dot(const SharedTile<float, kRows, kDepth>& q, int first_row,
+                                              const SharedTile<float, kTileKeys, kDepth>& k, int first_key) {
+    using Four = Vector<float, 4>;
+    Accumulator<kKeys> dots{};
+#pragma unroll 4
+    for (int channel = 0; channel < kDepth; channel += 4) {
+      dots.for_each([&](float& sum, int half, int slot) {
+        const Four query = q.template at<Four>(first_row + row_in_warp() + 8 * half, channel);
+        const Four key = k.template at<Four>(first_key + column_of(slot), channel);
+        // Summing in fours first keeps the rounding error of a long chain down.
+        sum += query.values[0] * key.values[0] + query.values[1] * key.values[1] +
+               query.values[2] * key.values[2] + query.values[3] * key.values[3];
+      });
+    }
+    return dots;
+  }
+
+  template <int kTileKeys, int kWidth>
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
+                                       const SharedTile<float, kTileKeys, kWidth>& v, int first_key) {
+    FOVEAL_NO_UNROLL
+    for (int neighbour = 0; neighbour < 4; ++neighbour) {
+      FOVEAL_UNROLL
+      for (int key_slot = 0; key_slot < Accumulator<kKeys>::kSlots; ++key_slot) {
+        const int key = first_key + key_slot / 2 * 8 + 2 * (lane_in_quad() ^ neighbour) + key_slot % 2;
+        const float weight[2] = {ptx::exchange(weights(0, key_slot), neighbour),
+                                 ptx::exchange(weights(1, key_slot), neighbour)};
+        out.for_each([&](float& sum, int half, int slot) {
+          sum +=
+              weight[half] * v.template at<Vector<float, 2>>(key, column_of(slot / 2 * 2)).values[slot % 2];
+        });
+      }
+    }
+  }
+
+  FOVEAL_DEVICE static int channel_of(int slot) { return column_of(slot); }
+};
+
+}  // namespace foveal::decode

@@ -1,0 +1,53 @@
+// From a dot product to a logit. Every kernel must get the same bits, since the backward recomputes them.
+#pragma once
+
+#include "kernels/params.h"
+#include "kernels/ptx/numbers.cuh"
+
+namespace foveal {
+
+/// What rules::Score computes with on a GPU.
+struct ScoreMath {
+  FOVEAL_DEVICE static float product(float a, float b) { return ptx::rounded_product(a, b); }
+  FOVEAL_DEVICE static float fused(float a, float b, float c) { return ptx::fused(a, b, c); }
+  FOVEAL_DEVICE static float abs(float x) { return ptx::abs(x); }
+  FOVEAL_DEVICE static float sqrt(float x) { return ptx::sqrt(x); }
+
+  /// The tanh instruction has only 11 bits, and a softcap multiplies its error.
+  FOVEAL_DEVICE static float tanh(float x) {
+    const float large = fused(-2, ptx::reciprocal(ptx::rounded_sum(ptx::exp2(product(x, 2 * kLog2E)), 1)), 1);
+    const float small = fused(product(x, x), product(x, -1.0F / 3), x);
+    return abs(x) < 0.0625F ? small : large;
+  }
+};
+
+/// A score is a logit times this. Leaving a plain scale to the softmax saves a multiplication for each score.
+template <class Config>
+FOVEAL_DEVICE float logit_unit(const Attention& attention) {
+  return Config::kFoldsScale ? attention.score.scale : 1;
+}
+
+/// rules::Score, in units of logits.
+template <class Config>
+class Logit {
+ public:
+  FOVEAL_DEVICE Logit(const Attention& attention, const rules::Sequence& sequence, int head)
+      : score_(attention.score, sequence, head),
+        unscaled_alibi_factor_(score_.alibi_factor() * ptx::reciprocal(attention.score.scale)) {}
+
+  [[nodiscard]] FOVEAL_DEVICE float apply(float dot, float distance, float& slope) const {
+    if constexpr (!Config::kFoldsScale) {
+      return score_.apply(dot, distance, slope);
+    } else if constexpr (Config::kAlibi != rules::Alibi::none) {
+      return ptx::fused(score_.alibi_reach(distance), unscaled_alibi_factor_, dot);
+    } else {
+      return dot;
+    }
+  }
+
+ private:
+  rules::Score<Config::kSoftcap, Config::kAlibi, ScoreMath> score_;
+  float unscaled_alibi_factor_;
+};
+
+}  // namespace foveal
