@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import foveal
-from support.accuracy import Expected
+from foveal import _explicit
+from support.accuracy import Expected, assert_identical
 from support.backends import each_gpu_backward, gpu_only
+from support.caches import KINDS, cached, on_kinds, paged
 from support.cases import GRADIENTS, check, run
 from support.explicit import both_passes, workspace_bytes
 from support.features import D64, DENSE, column_mask, dense_mask, normal, on_kernels
@@ -82,6 +84,79 @@ def test_a_packed_sequence_longer_than_its_mask_or_bias_is_named(backend, name):
     case = backend.packed([20, 30], [40, 9], **{name: option})
     with pytest.raises(ValueError, match=rf"{name} covers 39 .* 40 .*sequence 0"):
         foveal.attention(*case.inputs, **case.options)
+
+
+@pytest.mark.usefixtures("_checked")
+@pytest.mark.parametrize("page", [-1, 18, 2**32 + 1])
+def test_a_page_outside_the_pool_is_named(backend, page):
+    case = paged(cached(backend, 1, [70, 33, 0]))
+    assert len(case.k) == 18
+    check(case)
+    table = case.options["page_table"].long()
+    table[1, 2] = page
+    with pytest.raises(ValueError, match=rf"page_table\[1, 2\] is {page}\b.* 18"):
+        run(case.but(page_table=table))
+
+
+@pytest.mark.usefixtures("_checked")
+def test_a_length_beyond_the_page_table_is_named(backend):
+    case = paged(cached(backend, 1, [70, 80], capacity=80))
+    with pytest.raises(ValueError, match=r"seqlens_k\[1\] is 81.* 80"):
+        run(case.but(seqlens_k=backend.indices([70, 81])))
+
+
+@on_kinds("paged", "paged-fp8", fp32=True, cpu=False)
+@pytest.mark.parametrize("queries", [2, 150], ids=["decode", "prefill"])
+def test_unchecked_pages_outside_the_pool_hold_hidden_keys(backend, kind, queries):
+    case = KINDS[kind](cached(backend, queries, [2100, 300, 200, 150]))
+    table, pool = case.options["page_table"].long(), len(case.k)
+    table[0, [0, 7, 131]] = backend.indices([-1, pool, 2**32 + 1], torch.int64)
+    table[0, 40:100], table[1, 2:], table[2] = 2**31 - 1, -(2**40), pool
+    # A read outside the pool would bring NaN into the output.
+    k, v = (Guarded(cache, torch.nan).tensor for cache in (case.k, case.v))
+    results = check(case.but(k=k, v=v, page_table=table))
+    assert torch.equal(results["out"][3], run(case)["out"][3])
+
+
+@on_kinds("paged", cpu=False)
+@pytest.mark.parametrize("queries", [2, 150], ids=["decode", "prefill"])
+def test_unchecked_pages_of_an_empty_pool(backend, kind, queries):
+    case = KINDS[kind](cached(backend, queries, [300, 20]))
+    assert not check(case.but(k=case.k[:0], v=case.v[:0]))["out"].any()
+
+
+@on_kinds("padded", "paged", "paged-fp8", cpu=False)
+@pytest.mark.parametrize("queries", [2, 150], ids=["decode", "prefill"])
+def test_an_unchecked_length_stays_within_its_own_cache(backend, kind, queries):
+    case = KINDS[kind](cached(backend, queries, [320, 0, 320, 170, 320], capacity=320))
+    wild = backend.indices([321, -1, 2**32 + 5, 170, 2**31 - 1], torch.int64)
+    assert_identical(run(case.but(seqlens_k=wild)), check(case))
+
+
+@on_kinds("padded", "paged", cpu=False)
+def test_garbage_indices_into_a_cache_touch_nothing_outside_the_tensors(backend, kind):
+    draw = random.Random(kind)
+
+    def garbage(count, most):
+        extremes = [-(2**31), 2**31 - 1, -1, 0, most, most + 1, 2**30]
+        values = [
+            draw.choice(extremes) if draw.random() < 0.3 else draw.randrange(most) for _ in range(count)
+        ]
+        return backend.indices(values)
+
+    clean = KINDS[kind](cached(backend, [3, 100, 1, 16], [1600] * 4, capacity=1600)).with_padding(0)
+    clean = clean.but(**{name: Guarded(getattr(clean, name), torch.nan).tensor for name in ("q", "k", "v")})
+    for trial in range(12):
+        indices = {name: garbage(4, 1600) for name in ("seqlens_k", "starts_k", "align")[: 1 + trial % 3]}
+        if trial % 2:
+            indices |= {"cu_seqlens_q": garbage(5, 120), "max_seqlen_q": draw.choice([None, 1])}
+        if kind == "paged":
+            indices["page_table"] = garbage(400, len(clean.k)).view(4, 100)
+        case, out = clean.but(**indices), Guarded(torch.zeros_like(clean.q), 7)
+        _explicit.forward(*case.inputs, out=out.tensor, **case.options)
+        assert out.intact(), case
+        assert out.tensor.isfinite().all() or (trial % 2 and out.tensor.isnan().all()), case
+    check(clean)
 
 
 @on_kernels(DENSE, cpu=[], where=lambda backend: backend == D64)

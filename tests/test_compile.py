@@ -7,7 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import foveal
 from support.accuracy import Expected
 from support.backends import BF16, CPU, FP32, SM90_TILINGS, cpu_only, on
-from support.cases import differentiate
+from support.caches import cached, paged, quantised
+from support.cases import FORWARD, differentiate
 from support.features import (
     D64,
     D128_DETERMINISTIC,
@@ -76,6 +77,19 @@ def test_inductor(backend):
 def test_inductor_with_features(backend):
     compiled = torch.compile(foveal.attention, fullgraph=True, dynamic=True)
     check_compiled(compiled, [KINDS["features"](backend, length) for length in (70, 131)])
+
+
+@cpu_only
+def test_steps_against_a_paged_fp8_cache_compile_once(backend):
+    attend = torch.compile(foveal.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    steps = [([1, 40, 2], [300, 70, 9]), ([9, 1, 1, 1, 1], [9, 500, 30, 0, 7])]
+    for index, step in enumerate(steps):
+        case = quantised(paged(cached(backend.but(dtype=BF16), *step, batch_invariant=True))).but(
+            k_scale=0.02
+        )
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            results = attend(*case.inputs, return_lse=True, **case.options)
+        Expected(case).check(dict(zip(FORWARD, results, strict=True)))
 
 
 def checkpointed(*inputs, **options):

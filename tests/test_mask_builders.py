@@ -218,6 +218,19 @@ def test_deep_trees_after_cached_tokens():
     assert_shows(mask, lambda b, i, j: j < 5 or j - 5 in lineage(trees[b], i), batch=2, queries=70, keys=75)
 
 
+@pytest.mark.parametrize("trees", [[[-1, 0, 1, 0]], [[-1, 0, 1, 0], [-1, -1, 1, 1], [-1, 0, 0, 0]]], ids=str)
+@pytest.mark.parametrize("cached", [3, [3], [0, 8, 10], torch.tensor([5, 0, 2], dtype=torch.int32)], ids=str)
+def test_trees_after_caches_of_different_lengths(trees, cached):
+    counts = torch.as_tensor(cached).view(-1).tolist()
+
+    def sees(b, i, j):
+        token = j - counts[b % len(counts)]
+        return token < 0 or token in lineage(trees[b % len(trees)], i)
+
+    mask = masks.token_tree(trees, cached_tokens=cached, key_length=12)
+    assert_shows(mask, sees, batch=max(len(trees), len(counts)), queries=4, keys=12)
+
+
 FLASHMASK_HIDES = {
     (True, 1): lambda i, r0: i >= r0,
     (True, 2): lambda i, r0, r1: r0 <= i < r1,
@@ -310,6 +323,14 @@ def examples(device="cpu"):
         "global": (masks.global_window, {"length": 64, "global_tokens": counts, "window": (6, 3)}),
         "chunks": (masks.chunks, {"size": 10, "causal": False, "document_ids": ids}),
         "tree": (masks.token_tree, {"parents": torch.where(token % 20 == 1, 0, token - 1)}),
+        "trees": (
+            masks.token_tree,
+            {
+                "parents": torch.where(token % 20 == 1, 0, token - 1),
+                "cached_tokens": counts,
+                "key_length": 64,
+            },
+        ),
         "flashmask": (
             masks.from_flashmask,
             {"indices": torch.stack((token + 9, token - 4), 1).int()[None, None], "causal": False},
@@ -346,6 +367,7 @@ def test_lists_and_ints_follow_the_device():
     ids = torch.zeros(8, dtype=torch.int32, device="meta")
     assert masks.prefix_lm(prefix_lengths=[2], document_ids=ids).hidden.is_meta
     assert masks.shared_prompt(ids, document_ids=[0] * 8).hidden.is_meta
+    assert masks.token_tree([-1, 0], cached_tokens=ids, key_length=4).hidden.is_meta
     assert masks.chunks(8, size=2, causal=True, device="meta").hidden.is_meta
     assert masks.chunks(8, size=2, causal=True).to("meta").hidden.is_meta
     with pytest.raises(ValueError, match="sink_tokens must not be negative"):
@@ -452,6 +474,10 @@ REFUSALS = [
     (lambda: masks.chunks(4, size=2, causal=True, query_length=5), ValueError, "keys, 4, not 5"),
     (lambda: masks.token_tree([-1, 1]), ValueError, "an earlier index; found 1 at index 1"),
     (lambda: masks.token_tree([-2]), ValueError, "an earlier index; found -2 at index 0"),
+    (lambda: masks.token_tree([-1], cached_tokens=[3, 4]), ValueError, "key_length is needed unless"),
+    (lambda: masks.token_tree([-1], key_length=-1), ValueError, "key_length must be at least 0, not -1"),
+    (lambda: masks.token_tree([-1], cached_tokens=[-3], key_length=4), ValueError, "must not be negative"),
+    (lambda: masks.token_tree([[-1]] * 3, cached_tokens=[1, 2], key_length=4), ValueError, "2 and parents 3"),
     (lambda: masks.from_dense(torch.zeros(2, 2)), TypeError, "mask must hold bools"),
     (lambda: masks.from_dense([True]), ValueError, "queries, keys], not [1]"),
     (

@@ -7,7 +7,8 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, cpu_only, gpu_only, on
+from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, boundaries, cpu_only, gpu_only, on
+from support.caches import SM90_BF16, SM90_FP32, paged, quantised
 from support.cases import check
 from support.features import EVERYTHING, EVERYTHING_ELSE, KERNELS, Bias, Features, on_pairs, with_features
 from support.strides import GRID_STRIDES, STRIDES
@@ -96,19 +97,71 @@ def cases(draw, backend, features=None):
     case = backend.case(query_rows, key_rows, heads, lse_gradient=draw(st.booleans()), **options)
     if features:
         case = with_features(case, features, draw(st.integers(0, 10_000)))
-    case = case.with_padding(torch.nan)
+    return draw(restrided(case.with_padding(torch.nan), ["q", "k", "v", "grad_out"]))
 
-    def restrided(grid):
+
+@st.composite
+def restrided(draw, case, names):
+    """Masks, biases and the named tensors, some of them in other layouts."""
+
+    def moved(grid):
         kind = draw(st.none() | st.sampled_from(list(GRID_STRIDES)))
         return GRID_STRIDES[kind](grid) if kind else grid
 
-    case = case.with_biases(restrided)
+    case = case.with_biases(moved)
     if "mask" in case.options:
-        case = case.but(mask=restrided(case.options["mask"]))
-    strides = draw(
-        st.dictionaries(st.sampled_from(["q", "k", "v", "grad_out"]), st.sampled_from(list(STRIDES)))
-    )
+        case = case.but(mask=moved(case.options["mask"]))
+    strides = draw(st.dictionaries(st.sampled_from(names), st.sampled_from(list(STRIDES))))
     return case.but(**{name: STRIDES[kind](getattr(case, name)) for name, kind in strides.items()})
+
+
+@st.composite
+def steps(draw, backend, features=None, fp8=False, one_tile=False):
+    """Forward passes against a cache. `one_tile` keeps a GPU to the decode kernel's smallest tile."""
+    out_dtype = None
+    if not backend.is_gpu:
+        backend = backend.but(**draw(CPU_ONLY_CHOICES))
+        fp8 = backend.dtype != FP32 and draw(st.booleans())
+        out_dtype = draw(st.sampled_from([None, FP32]))
+    batch, key_heads = draw(st.integers(1, 5)), draw(st.integers(1, 2))
+    group = draw(st.sampled_from([1, 2, 3, 4, 7] + [8, 20] * (not one_tile)))
+    counts = st.integers(0, 16 // group) if one_tile else st.integers(0, 3) | st.integers(0, 17) | LENGTHS
+
+    def for_each(strategy):
+        return draw(st.lists(strategy, min_size=batch, max_size=batch))
+
+    queries, lengths = for_each(counts), for_each(LENGTHS | st.integers(300, 2500))
+    options = {
+        "seqlens_k": lengths,
+        "scale": draw(st.none() | st.floats(0.01, 0.5)),
+        "causal": draw(st.booleans()),
+        "window": draw(st.none() | st.tuples(WINDOW_SIDES | st.integers(200, 2000), WINDOW_SIDES)),
+        "align": draw(st.sampled_from(["bottom_right"] * 3 + ["top_left", for_each(st.integers(-20, 2000))])),
+        "max_seqlen_q": draw(st.sampled_from([max(queries)] + [None, 1] * (not one_tile))),
+        "max_seqlen_k": draw(st.none() | LENGTHS),
+        "batch_invariant": not one_tile and draw(st.booleans()),
+        "out_dtype": out_dtype,
+    }
+    # A bias of one row or column would be constant along it, and so of another kind.
+    query_rows, capacity = (batch, max(2, *queries)), max(2, *lengths) + draw(st.integers(0, 300))
+    query_layout = draw(st.sampled_from(["dense", "padded", "packed"]))
+    if query_layout == "padded":
+        options["seqlens_q"] = queries
+    elif query_layout == "packed":
+        query_rows, options["cu_seqlens_q"] = (sum(queries) + draw(st.integers(0, 3)),), boundaries(queries)
+    if draw(st.integers(0, 3)) == 3:
+        options["starts_k"], capacity = for_each(st.integers(0, 70)), capacity + 70
+
+    seed = draw(st.integers(0, 10_000))
+    case = backend.case(query_rows, (batch, capacity), (key_heads * group, key_heads), seed=seed, **options)
+    case = case.forward_only()
+    if page_size := draw(st.sampled_from([None, 16, 1, 5, 8, 24, 256])):
+        case = paged(case, page_size, seed)
+    if fp8:
+        case = quantised(case, draw(st.sampled_from(["", "H", "B1", "BH"])), seed)
+    if features:
+        case = with_features(case, features, seed)
+    return draw(restrided(case.with_padding(torch.nan), ["q"] if one_tile else ["q", "k", "v"]))
 
 
 def check_drawn(strategy, name, count, is_gpu):
@@ -160,3 +213,26 @@ def test_every_feature_at_once(backend, features):
     check_drawn(
         cases(backend, features), f"{backend} {features}", 8 if backend.is_gpu else 20, backend.is_gpu
     )
+
+
+@on(CPU, SM90)
+@pytest.mark.parametrize("part", range(2))
+def test_any_step_against_a_cache(backend, part):
+    check_drawn(steps(backend), f"{backend} step {part}", 20 if backend.is_gpu else 40, backend.is_gpu)
+
+
+@cpu_only
+@pytest.mark.parametrize("part", range(2))
+def test_any_features_against_a_cache(backend, part):
+    drawn = ANY_FEATURES.flatmap(lambda features: steps(backend, features))
+    check_drawn(drawn, f"cache features {part}", 40, is_gpu=False)
+
+
+@gpu_only
+@pytest.mark.parametrize(
+    ("variant", "features", "fp8"),
+    [(SM90, EVERYTHING, False), (SM90_BF16, EVERYTHING_ELSE, True), (SM90_FP32, EVERYTHING, False)],
+    ids=["fp16", "fp8", "fp32"],
+)
+def test_every_feature_against_a_cache(backend, variant, features, fp8):
+    check_drawn(steps(variant, features, fp8, one_tile=True), f"{variant} cache", 15, is_gpu=True)

@@ -8,6 +8,7 @@ import torch
 import foveal
 from foveal.masks import ColumnMask
 from support.backends import FP32, cpu_only, gpu_only
+from support.caches import FP8
 
 
 def zeros(*shape, dtype=None):
@@ -30,6 +31,8 @@ def columns(*shape):
 def biases(*shapes):
     return lambda q: [q.new_zeros(shape) for shape in shapes]
 
+
+FP8_CACHE = {"q": zeros(2, 5, 4, 8, dtype=torch.float16)} | dict.fromkeys("kv", zeros(2, 7, 2, 8, dtype=FP8))
 
 # Changes to a good call with q [2,5,4,8] and k, v [2,7,2,8], and words that the message must hold.
 WRONG_VALUES = {
@@ -57,6 +60,24 @@ WRONG_VALUES = {
     "align-unknown": ({"align": "left"}, ["align", "left", "bottom_right", "top_left"]),
     "align-length": ({"align": indices(3)}, ["align", "[3]", "[2]"]),
     "negative-hint": ({"max_seqlen_k": -1}, ["max_seqlen_k", "-1", "at least 0"]),
+    "table-rank": ({"page_table": indices(2)}, ["page_table", "[2]", "[B, pages]"]),
+    "table-batch": ({"page_table": indices(3, 1)}, ["page_table", "[3, 1]", "[2, 1]"]),
+    "table-and-packed-keys": (
+        {"page_table": indices(2, 1), "cu_seqlens_k": indices(3)},
+        ["page_table", "cu_seqlens_k"],
+    ),
+    "pool-rank": ({"page_table": indices(2, 1), "k": zeros(14, 2, 8)}, ["k", "[14, 2, 8]", "page_size"]),
+    "pools-differ": (
+        {"page_table": indices(2, 1), "v": zeros(3, 7, 2, 8)},
+        ["v", "[3, 7, 2, 8]", "[2, 7, 2, 8]"],
+    ),
+    "empty-pages": (
+        {"page_table": indices(2, 1)} | dict.fromkeys("kv", zeros(2, 0, 2, 8)),
+        ["k", "page size", "0"],
+    ),
+    "table-outruns-mask": ({"page_table": indices(2, 2), "mask": flags(5, 7)}, ["mask", "7", "14"]),
+    "scale-without-fp8": ({"k_scale": 0.5}, ["k_scale", "float8_e4m3"]),
+    "scale-for-query-heads": (FP8_CACHE | {"v_scale": zeros(4, dtype=FP32)}, ["v_scale", "[4]", "[2, 2]"]),
     "seqlens-length": ({"seqlens_q": indices(3)}, ["seqlens_q", "[3]", "[2]"]),
     "seqlens-rank": ({"seqlens_k": indices(2, 1)}, ["seqlens_k", "[2, 1]", "[2]"]),
     "starts-scalar": ({"starts_k": indices()}, ["starts_k", "[]", "[2]"]),
@@ -126,6 +147,19 @@ WRONG_TYPES = {
     "sinks-list": ({"sinks": [0.0] * 4}, ["sinks", "list", "Tensor"]),
     "dropout-text": ({"dropout_p": "0.1"}, ["dropout_p"]),
     "state-int32": ({"dropout_p": 0.1, "rng_state": indices(2)}, ["rng_state", "int32", "int64"]),
+    "table-float": ({"page_table": zeros(2, 1, dtype=FP32)}, ["page_table", "float32", "int32", "int64"]),
+    "fp8-keys-alone": (
+        FP8_CACHE | {"v": zeros(2, 7, 2, 8, dtype=torch.float16)},
+        ["v", "float16", "float8_e4m3"],
+    ),
+    "fp8-under-fp32": (FP8_CACHE | {"q": zeros(2, 5, 4, 8, dtype=FP32)}, ["q", "float32", "bfloat16"]),
+    "fp8-queries": (FP8_CACHE | {"q": zeros(2, 5, 4, 8, dtype=FP8)}, ["q", "float8_e4m3", "bfloat16"]),
+    "fp8-e5m2": (
+        FP8_CACHE | dict.fromkeys("kv", zeros(2, 7, 2, 8, dtype=torch.float8_e5m2)),
+        ["k", "float8_e5m2"],
+    ),
+    "cache-scale-text": (FP8_CACHE | {"k_scale": "1"}, ["k_scale", "str"]),
+    "invariant-text": ({"batch_invariant": "no"}, ["batch_invariant"]),
     "unknown-option": ({"is_causal": True}, ["is_causal"]),
 }
 
@@ -167,9 +201,10 @@ def test_a_gpu_refuses_the_same(backend):
 
 
 @gpu_only
-def test_fp32_on_a_gpu(backend):
-    changes = dict.fromkeys("qkv", zeros(2, 7, 2, 8, dtype=FP32))
-    assert_refused(backend, changes, TypeError, ["q", "float32", "bfloat16", "GPU"])
+def test_fp32_backward_on_a_gpu(backend):
+    out = foveal.attention(*backend.but(dtype=FP32).case((2, 5), (2, 7)).with_leaves().inputs)
+    with pytest.raises(TypeError, match=r"\bq\b.*float32.*bfloat16.*backward on a GPU"):
+        out.sum().backward()
 
 
 @gpu_only

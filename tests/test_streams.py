@@ -5,9 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import foveal
 from support.accuracy import Expected
 from support.backends import each_gpu_backward
-from support.cases import differentiate, run
+from support.caches import KINDS, cached, on_kinds
+from support.cases import FORWARD, differentiate, run
 from support.features import (
     COLUMNS,
     D64,
@@ -41,12 +43,16 @@ def side_stream():
     return stream
 
 
-def captured(case):
+def forward(case):
+    return dict(zip(FORWARD, foveal.attention(*case.inputs, return_lse=True, **case.options), strict=True))
+
+
+def captured(case, call=differentiate):
     with torch.cuda.stream(side_stream()):
-        differentiate(case)
+        call(case)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = differentiate(case)
+        results = call(case)
     return graph, results
 
 
@@ -158,6 +164,51 @@ def test_graph_replays_read_new_lengths(backend, rows, replays, hint):
             case.options[name].copy_(backend.indices(values))
         graph.replay()
         Expected(case).check(results)
+
+
+each_cache = on_kinds("padded", "paged", "paged-fp8", cpu=False)
+
+
+@each_cache
+@pytest.mark.parametrize("mixed", [False, True], ids=["decode", "mixed"])
+def test_one_graph_serves_any_cache_lengths(backend, kind, mixed):
+    steps = [
+        ([1, 1, 1, 97], [1, 1, 1, 97]),
+        ([70, 0, 29, 1], [6000, 0, 29, 4100]),
+        ([25, 25, 25, 25], [0, 0, 0, 0]),
+        ([1, 82, 1, 16], [6000, 6000, 5999, 130]),
+    ]
+    cases = [
+        KINDS[kind](cached(backend, queries if mixed else 1, lengths, capacity=6000, seed=seed))
+        for seed, (queries, lengths) in enumerate(steps)
+    ]
+    case = KINDS[kind](cached(backend, steps[0][0] if mixed else 1, steps[0][1], capacity=6000))
+    graph, results = captured(case, forward)
+    for step in cases:
+        for held, new in zip(case.tensors(), step.tensors(), strict=True):
+            held.copy_(new)
+        for tensor in results.values():
+            tensor.fill_(torch.nan)
+        graph.replay()
+        Expected(step).check(results)
+
+
+@each_cache
+def test_a_warm_call_on_a_cache_keeps_to_the_callers_stream_and_never_waits(backend, kind):
+    case = KINDS[kind](cached(backend, [1, 70, 3], [3000, 200, 40]))
+    if "fp8" in kind:
+        case = case.but(k_scale=0.02)
+    with torch.cuda.stream(side_stream()):
+        forward(case)
+        torch.cuda._sleep(200 * CYCLES_PER_MILLISECOND)
+        awake = torch.cuda.Event()
+        awake.record()
+        case.q.neg_()
+        case.options["seqlens_k"].sub_(9)
+        results = forward(case)
+        assert not awake.query()
+    torch.cuda.synchronize()
+    Expected(case).check(results)
 
 
 each_masked_backward = on_pairs([COLUMNS, EVERYTHING], cpu=[], where=lambda backend: backend.head_size == 128)

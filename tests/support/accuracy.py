@@ -20,8 +20,9 @@ LSE_ABSOLUTE, LSE_RELATIVE = 1e-3, 1e-6
 ROW_AXES = ("outer batch", "batch", "row", "head", "channel")
 GRID_AXES = ("outer batch", "batch", "head", "query", "key")
 
-# Heads are taken a few at a time to keep each fp64 score matrix near this many elements.
-_SCORES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 23}
+# Heads are taken a few at a time to keep each fp64 score matrix near this many elements, and a long cache
+# within a few times as many.
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 23}
 
 
 def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
@@ -51,6 +52,8 @@ def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
         relative = relative + eps32 * torch.where(exact.visible & ~exact.huge, addend.double().abs(), 0)
     weights_error = relative * kept
     out_floor = through(weights_error, v)
+    if grad_out is None:
+        return {"out": out_floor}
 
     row_sum_error = (grad_out * (out_floor + eps * exact.out.abs())).norm(dim=-1, keepdim=True)
     row_sum_error += eps32 * (grad_out.abs() * (kept @ v.abs())).sum(-1, keepdim=True)
@@ -107,8 +110,8 @@ class Expected:
         allowed = (LSE_ABSOLUTE + LSE_RELATIVE * lse.abs()).masked_fill(lse.isneginf(), 0)
         plain_error = _distance(queries.scatter(plain["lse"], sinks), lse)
         self.targets = {"lse": Target(lse, allowed, plain_error, empty_queries)}
-        for name, factor in PLAIN_ERROR_FACTORS.items():
-            by_query = name in ("out", "dq")
+        for name in _judged_by_plain_error(case):
+            factor, by_query = PLAIN_ERROR_FACTORS[name], name in ("out", "dq")
             rows, empty = (queries, empty_queries) if by_query else (keys, unseen_keys)
             value = rows.scatter(exact[name])
             plain_error = _distance(rows.scatter(plain[name]), value)
@@ -176,11 +179,17 @@ def assert_identical(first, second, names=None):
         raise AssertionError("\n".join(lines))
 
 
+def _judged_by_plain_error(case):
+    return tuple(PLAIN_ERROR_FACTORS) if case.has_backward else ("out",)
+
+
 def _evaluate(case, queries, keys, batch):
     """The reference, plain PyTorch and the floors, each as a mapping from names to dense tensors."""
     query_heads, key_heads = case.q.shape[-2], case.k.shape[-2]
-    q, grad_out = (queries.gather(tensor) for tensor in (case.q, case.grad_out))
-    k, v = (keys.gather(tensor).repeat_interleave(query_heads // key_heads, 1) for tensor in (case.k, case.v))
+    q, grad_out = queries.gather(case.q), queries.gather(case.grad_out) if case.has_backward else None
+    k = reference.real_values(case.k, keys, case.options.get("k_scale"))
+    v = reference.real_values(case.v, keys, case.options.get("v_scale"))
+    key_head_of = torch.arange(query_heads, device=q.device) // (query_heads // key_heads)
     grad_lse = torch.zeros_like(q[..., :1])
     if case.grad_lse is not None:
         grad_lse = queries.gather(reference.lse_as_rows(case.grad_lse))
@@ -193,7 +202,7 @@ def _evaluate(case, queries, keys, batch):
     by_head = {name: (shape[0], None, *shape[2:]) for name, shape in shapes.items()}
 
     def results(terms):
-        parts = {name: getattr(terms, name) for name in ("lse", *PLAIN_ERROR_FACTORS)}
+        parts = {name: getattr(terms, name) for name in ("lse", *_judged_by_plain_error(case))}
         for name, shape in by_head.items():
             grad = terms.grad_sink_by_row if name == "dsinks" else terms.grad_scores
             parts[name] = reference.sum_like(grad, shape)
@@ -207,10 +216,13 @@ def _evaluate(case, queries, keys, batch):
         return parts
 
     chunks = []
-    step = max(1, _SCORES_AT_ONCE[q.device.type] // max(1, batch.visible[:, :1].numel()))
+    step = max(
+        1, _ELEMENTS_AT_ONCE[q.device.type] // max(1, batch.visible[:, :1].numel(), k[:, :1].numel() // 4)
+    )
     for first in range(0, query_heads, step):
         heads = slice(first, first + step)
-        inputs = [tensor[:, heads].double() for tensor in (q, k, v, grad_out)]
+        inputs = [x.double() for x in (q[:, heads], k[:, key_head_of[heads]], v[:, key_head_of[heads]])]
+        inputs.append(grad_out[:, heads].double() if case.has_backward else None)
         part = batch.of_heads(heads)
         plain = results(reference.formula(*inputs, grad_lse[:, heads], part, case.q.dtype))
         terms = reference.formula(*inputs, grad_lse[:, heads], part, torch.float64)
@@ -225,7 +237,8 @@ def _evaluate(case, queries, keys, batch):
         return tensor.unflatten(1, (heads, query_heads // heads))
 
     exact["viewers"] = over_heads(exact["viewers"], key_heads).sum(2)
-    for name, heads in ({"dk": key_heads, "dv": key_heads} | {n: s[1] for n, s in shapes.items()}).items():
+    summed = {"dk": key_heads, "dv": key_heads} if case.has_backward else {}
+    for name, heads in (summed | {n: s[1] for n, s in shapes.items()}).items():
         exact[name] = over_heads(exact[name], heads).sum(2)
         plain[name] = over_heads(plain[name], heads).sum(2)
         floors[name] = over_heads(floors[name], heads).norm(dim=2)

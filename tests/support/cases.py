@@ -19,7 +19,10 @@ LONG = 2048
 
 class Case:
     def __init__(self, q, k, v, grad_out, grad_lse, options, frozen=()):
-        """Biases and sinks get gradients, named dbias0, dbias1 and dsinks, unless those are `frozen`."""
+        """Biases and sinks get gradients, named dbias0, dbias1 and dsinks, unless those are `frozen`.
+
+        With no `grad_out`, the case is a forward pass alone.
+        """
         self.q, self.k, self.v = q, k, v
         self.grad_out, self.grad_lse = grad_out, grad_lse
         self.options, self.frozen = options, frozen
@@ -29,11 +32,21 @@ class Case:
         return self.q, self.k, self.v
 
     @property
+    def has_backward(self):
+        return self.grad_out is not None
+
+    @property
     def biases(self):
         return reference.biases_of(self.options)
 
+    def tensors(self):
+        """q, k, v and the options that are tensors."""
+        return [*self.inputs, *(x for x in self.options.values() if isinstance(x, torch.Tensor))]
+
     def learned(self):
         """The options' tensors that get a gradient, by the name of that gradient."""
+        if not self.has_backward:
+            return {}
         tensors = {f"dbias{index}": bias for index, bias in enumerate(self.biases)}
         tensors["dsinks"] = self.options.get("sinks")
         return {name: x for name, x in tensors.items() if x is not None and name not in self.frozen}
@@ -62,6 +75,9 @@ class Case:
         tensors = {name: changes.pop(name) for name in vars(self) if name in changes}
         return Case(**vars(self) | {"options": self.options | changes} | tensors)
 
+    def forward_only(self):
+        return self.but(grad_out=None, grad_lse=None)
+
     def with_padding(self, value):
         """A copy with `value` in every row and bias entry that no sequence uses, gradients' rows too."""
         layouts = reference.layouts(self.q, self.k, self.options)
@@ -72,11 +88,13 @@ class Case:
             uses = reference.sum_like(reference.in_use(*layouts).int(), bias.shape)
             return torch.where(uses == 0, value, bias).reshape(bias.shape)
 
+        # masked_fill does not take fp8.
+        k, v = (cache.float().masked_fill(keys, value).to(cache.dtype) for cache in (self.k, self.v))
         return self.with_biases(padded).but(
             q=self.q.masked_fill(queries, value),
-            k=self.k.masked_fill(keys, value),
-            v=self.v.masked_fill(keys, value),
-            grad_out=self.grad_out.masked_fill(queries, value),
+            k=k,
+            v=v,
+            grad_out=self.grad_out.masked_fill(queries, value) if self.has_backward else None,
             grad_lse=None if self.grad_lse is None else self.grad_lse.masked_fill(lse_padding, value),
         )
 
@@ -104,7 +122,14 @@ class Case:
     def __repr__(self):
         tensors = [f"{name} {_layout(x)}" for name, x in vars(self).items() if isinstance(x, torch.Tensor)]
         options = [f"{name}={_summary(value)}" for name, value in self.options.items() if value is not None]
-        return ", ".join([str(self.q.dtype), *tensors, *options, *(f"no {name}" for name in self.frozen)])
+        return ", ".join(
+            [
+                *dict.fromkeys(str(x.dtype) for x in self.inputs),
+                *tensors,
+                *options,
+                *(f"no {name}" for name in self.frozen),
+            ]
+        )
 
 
 def _layout(tensor):
@@ -149,7 +174,7 @@ def differentiate(case, attend=None):
 
 def run(case, backward=True):
     with poisoned_allocations():
-        if backward:
+        if backward and case.has_backward:
             results = differentiate(case)
         else:
             outputs = foveal.attention(*case.inputs, return_lse=True, **case.options)
@@ -164,13 +189,18 @@ def run(case, backward=True):
 def check(case, backward=True):
     """Runs the case, applies the accuracy rule and returns the results.
 
-    A GPU chooses its kernels by length, so there a small case also runs on those for long sequences.
+    A GPU chooses its training kernels by length, so there a small case also runs on those for long sequences.
     """
     __tracebackhide__ = True
     expected = Expected(case)
     results = run(case, backward)
     expected.check(results)
-    if case.q.is_cuda and case.q.numel() and expected.sequence_count * case.q.shape[-2] <= 64:
+    if (
+        case.q.is_cuda
+        and case.has_backward
+        and case.q.numel()
+        and expected.sequence_count * case.q.shape[-2] <= 64
+    ):
         rows = case.q.shape[-3]
         longer = run(case.lengthened(), backward)
         longer |= {name: longer[name][..., :rows, :, :] for name in ("out", "dq") if name in longer}
@@ -190,7 +220,8 @@ def check_same(case, twin):
 
 
 def repeatable(case):
-    return (*FORWARD, *GRADIENTS, *case.learned()) if case.options["deterministic"] else FORWARD
+    both = case.has_backward and case.options["deterministic"]
+    return (*FORWARD, *GRADIENTS, *case.learned()) if both else FORWARD
 
 
 def nan_like(tensor, dtype=None):

@@ -98,11 +98,11 @@ def on_pairs(features, cpu=(CPU,), where=lambda backend: True):
 
 
 def grid_shape(case, pattern="BHQK"):
-    """The shape of a pattern such as "1HQK" or "K". Packed sides get a few more rows than they need."""
+    """The shape of a pattern such as "1HQK" or "K". Packed or paged sides get a few rows to spare."""
     queries, keys = reference.layouts(case.q, case.k, case.options)
     sizes = {"1": 1, "B": len(queries.lengths), "H": case.q.shape[-2]}
     for letter, rows in (("Q", queries), ("K", keys)):
-        sizes[letter] = rows.longest + 3 if rows.packed else rows.shape[1]
+        sizes[letter] = rows.longest + 3 if rows.packed or rows.paged else rows.shape[1]
     return tuple(sizes[letter] for letter in pattern)
 
 

@@ -17,30 +17,37 @@ HUGE_SCORE = 1e4
 
 
 class Rows:
-    """Where one side's sequences lie in tensors shaped [B,S,H,C], or [total,H,C] when packed."""
+    """Where one side's sequences lie in tensors shaped [B,S,H,C], [total,H,C] or [pages,page_size,H,C]."""
 
-    def __init__(self, tensor, boundaries=None, starts=None, lengths=None):
-        self.packed = boundaries is not None
+    def __init__(self, tensor, boundaries=None, starts=None, lengths=None, page_table=None):
+        self.packed, self.paged = boundaries is not None, page_table is not None
         self.shape = tensor.shape[:-2]
         if self.packed:
             boundaries = boundaries.cpu().long()
             first, end = boundaries[:-1], boundaries[1:]
         else:
-            first = torch.zeros(self.shape[0], dtype=torch.long)
-            end = first + self.shape[1]
+            sequences, pages = page_table.shape if self.paged else (self.shape[0], 1)
+            first = torch.zeros(sequences, dtype=torch.long)
+            end = first + pages * self.shape[1]
         if starts is not None:
             first = first + starts.cpu()
         lengths = end - first if lengths is None else lengths.cpu().long()
 
         # One row at least, so that reductions are defined.
         self.longest = max([1, *lengths.tolist()])
-        batch, position = (torch.arange(self.longest) < lengths[:, None]).nonzero(as_tuple=True)
-        self.lengths, batch, position, row = (
-            index.to(tensor.device, non_blocking=True)
-            for index in (lengths, batch, position, first[batch] + position)
+        present = torch.arange(self.longest) < lengths[:, None]
+        batch, position = present.nonzero(as_tuple=True)
+        outer, row = batch, first[batch] + position
+        if self.paged:
+            outer, row = page_table.cpu().long()[batch, row // self.shape[1]], row % self.shape[1]
+            # A key whose page is not in the pool keeps its position, but is not there.
+            present[batch, position] = in_pool = (outer >= 0) & (outer < self.shape[0])
+            batch, position, outer, row = (index[in_pool] for index in (batch, position, outer, row))
+        self.lengths, self.present, batch, position, outer, row = (
+            x.to(tensor.device, non_blocking=True) for x in (lengths, present, batch, position, outer, row)
         )
         self._dense = (batch, position)
-        self._stored = (row,) if self.packed else (batch, row)
+        self._stored = (row,) if self.packed else (outer, row)
 
     def gather(self, tensor):
         dense = tensor.new_zeros(len(self.lengths), self.longest, *tensor.shape[-2:])
@@ -62,8 +69,16 @@ class Rows:
 def layouts(q, k, options):
     return (
         Rows(q, options.get("cu_seqlens_q"), None, options.get("seqlens_q")),
-        Rows(k, options.get("cu_seqlens_k"), options.get("starts_k"), options.get("seqlens_k")),
+        Rows(k, *map(options.get, ("cu_seqlens_k", "starts_k", "seqlens_k", "page_table"))),
     )
+
+
+def real_values(cache, keys, scale):
+    """k or v as [B,Hk,Sk,C]. An fp8 one is multiplied by its scale, with no rounding."""
+    if cache.element_size() > 1:
+        return keys.gather(cache)
+    scale = torch.as_tensor(1 if scale is None else scale, dtype=torch.float32, device=cache.device)
+    return keys.gather(cache.float()).double() * scale[..., None, None]
 
 
 def lse_as_rows(lse):
@@ -116,8 +131,7 @@ def _diagonal(queries, keys, align):
 
 def in_use(queries, keys):
     """[B,1,Sq,Sk]: whether neither query i nor key j is padding."""
-    i, j = _positions(queries, keys)
-    return (i < queries.lengths.view(-1, 1, 1, 1)) & (j < keys.lengths.view(-1, 1, 1, 1))
+    return queries.present[:, None, :, None] & keys.present[:, None, None, :]
 
 
 def visibility(queries, keys, heads, options):
@@ -218,16 +232,16 @@ class Terms:
     weights: torch.Tensor
     weights_after_dropout: torch.Tensor
     sink_weight: torch.Tensor
-    softcap_slope: torch.Tensor | float
-    grad_scores: torch.Tensor
-    grad_sink_by_row: torch.Tensor
-    dq: torch.Tensor
-    dk: torch.Tensor
-    dv: torch.Tensor
+    softcap_slope: torch.Tensor | float | None = None
+    grad_scores: torch.Tensor | None = None
+    grad_sink_by_row: torch.Tensor | None = None
+    dq: torch.Tensor | None = None
+    dk: torch.Tensor | None = None
+    dv: torch.Tensor | None = None
 
 
 def formula(q, k, v, grad_out, grad_lse, batch, dtype):
-    """Both passes, with the result of every step stored in `dtype`.
+    """Both passes, or with no `grad_out` the forward, with the result of every step stored in `dtype`.
 
     With fp64 this is the reference. With the inputs' dtype it is plain PyTorch, softmax(q @ k.T * scale) @ v,
     whose operators compute in at least fp32 and round once; ALiBi and an fp32 bias promote the scores to
@@ -249,7 +263,7 @@ def formula(q, k, v, grad_out, grad_lse, batch, dtype):
 
     q, k, v = (tensor.detach().to(wide).requires_grad_() for tensor in (q, k, v))
     sink = batch.sinks.to(wide).expand_as(q[..., :1]).clone().requires_grad_()
-    with torch.enable_grad():
+    with torch.set_grad_enabled(grad_out is not None):
         dots = q @ k.mT
         in_fp32 = scores_in(torch.float32, dots * batch.scale)
         visible = batch.visible & ~in_fp32.isneginf()
@@ -267,9 +281,11 @@ def formula(q, k, v, grad_out, grad_lse, batch, dtype):
         # Not logsumexp, whose derivative goes through the sum of the maximum and the log, rounded.
         shift = logits.detach().amax(-1, keepdim=True)
         lse = (shift + (logits - shift).exp().sum(-1, keepdim=True).log()).masked_fill(nothing, -math.inf)
+    forward = [x.detach() for x in (out, lse, top_score, huge, visible, weights, kept, with_sink[..., -1:])]
+    if grad_out is None:
+        return Terms(*forward)
     grad_scores, grad_sink, *grads = torch.autograd.grad(
         (out, lse), (scores, sink, q, k, v), (grad_out.to(wide), grad_lse.to(wide))
     )
     slope = 1 - (dots.detach() * batch.scale / batch.softcap).tanh().square() if batch.softcap else 1.0
-    forward = (out, lse, top_score, huge, visible, weights, kept, with_sink[..., -1:])
-    return Terms(*(x.detach() for x in forward), slope, grad_scores, grad_sink, *map(stored, grads))
+    return Terms(*forward, slope, grad_scores, grad_sink, *map(stored, grads))

@@ -11,6 +11,8 @@ from foveal._bench.case import Case
 from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
 from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
+from foveal._bench.serving import Serving
+from foveal._bench.step import Step
 from foveal._bench.throughput import Throughput
 from foveal._bench.workload import Workload, ragged_lengths
 
@@ -58,6 +60,57 @@ def _mask() -> Group:
     yield "mask/prefix-lm-document", Throughput(replace(base, mask=PrefixDocuments(documents)))
 
 
+def decoding(lengths: Sequence[int]) -> Step:
+    return Step(queries=(1,) * len(lengths), lengths=tuple(lengths))
+
+
+def _paged_and_ragged(batch: int) -> Step:
+    return replace(decoding(ragged_lengths(batch * 3000, 3000 - 16)), page_size=16)
+
+
+def _named_by_cache(batch: int, length: int, kv_heads: int = 8) -> tuple[str, Step]:
+    step = replace(decoding([length] * batch), kv_heads=kv_heads)
+    return f"b{batch}-n{length}-h{step.heads}x{kv_heads}", step
+
+
+def _decode() -> Group:
+    sizes = (
+        (1, 2048),
+        (1, 32768),
+        (1, 131072),
+        (8, 8192),
+        (64, 2048),
+        (64, 8192),
+        (32, 8192, 1),
+        (16, 4096, 32),
+    )
+    steps = dict(_named_by_cache(*size) for size in sizes)
+    large, small = "b64-n8192-h32x8", "b8-n8192-h32x8"
+    steps[f"{large}-fp8"] = replace(steps[large], fp8=True)
+    steps[f"{small}-4-queries"] = replace(steps[small], queries=(4,) * 8)
+    steps[f"{small}-batch-invariant"] = replace(steps[small], batch_invariant=True)
+    steps["paged16-ragged-b64"] = paged = _paged_and_ragged(64)
+    lanes = decoding([length if lane == 0 else 0 for length in paged.lengths for lane in range(8)])
+    steps["paged16-ragged-b64-of-512"] = replace(lanes, page_size=16)
+    for name, step in steps.items():
+        yield f"decode/{name}", Serving(step)
+
+
+def _prefill() -> Group:
+    prompts = Step(queries=(4096,) * 4, lengths=(4096,) * 4, heads=16, kv_heads=16)
+    yield "prefill/contiguous", Serving(prompts, "TFLOP/s")
+    yield "prefill/paged16", Serving(replace(prompts, page_size=16), "TFLOP/s")
+
+
+def _mixed() -> Group:
+    prompts, decode = Step(queries=(1536, 512), lengths=(4096, 512), page_size=16), _paged_and_ragged(64)
+    both = replace(
+        prompts, queries=prompts.queries + decode.queries, lengths=prompts.lengths + decode.lengths
+    )
+    for name, step in {"prefill-alone": prompts, "decode-alone": decode, "together": both}.items():
+        yield f"mixed/{name}", Serving(step, "µs")
+
+
 def _host() -> Group:
     small, usual = dense(1, 128, 8, 8, 64, causal=True), dense(2, 1024, 16, 16, 128, causal=True)
     yield "host/warm-call", WarmCall(small, requires_grad=False)
@@ -75,9 +128,17 @@ def _cpu() -> Group:
     for head_size, causal in itertools.product((64, 128), (False, True)):
         workload = dense(2, 2048, 8, 8, head_size, causal=causal)
         yield _named_by_shape("cpu", replace(workload, dtype=torch.float32, device="cpu"))
+    steps = dict([_named_by_cache(1, 16384), _named_by_cache(8, 2048)])
+    steps["paged16-ragged-b8"] = _paged_and_ragged(8)
+    for name, step in steps.items():
+        yield f"cpu/decode-{name}", Serving(replace(step, dtype=torch.float32, device="cpu"))
 
 
-CASES: dict[str, Case] = dict(itertools.chain(_dense(), _feature(), _mask(), _host(), _memory(), _cpu()))
+CASES: dict[str, Case] = dict(
+    itertools.chain(
+        _dense(), _feature(), _mask(), _decode(), _prefill(), _mixed(), _host(), _memory(), _cpu()
+    )
+)
 
 
 def select(patterns: Sequence[str]) -> dict[str, Case]:

@@ -74,7 +74,7 @@ def as_counts(name: str, value: object) -> Tensor:
     return counts.clamp(max=NO_END)
 
 
-def per_sequence(name: str, value: object, like: Tensor) -> Tensor | int:
+def per_sequence(name: str, value: object, like: Tensor, like_name: str = "document_ids") -> Tensor | int:
     """A count for all sequences or for each, made to broadcast with `like`, which is [batch or 1, tokens]."""
     if not isinstance(value, (Tensor, list, tuple, range)):
         check_count(name, value)
@@ -83,14 +83,14 @@ def per_sequence(name: str, value: object, like: Tensor) -> Tensor | int:
     if tensor.ndim > 1:
         raise ValueError(f"{name} must be an int or [batch], not {list(tensor.shape)}")
     counts = as_counts(name, tensor.reshape(-1)).T
-    check_batch(name, counts, like)
+    check_batch(name, counts, like, like_name)
     return move(counts, like.device)
 
 
-def check_batch(name: str, rows: Tensor, document_ids: Tensor) -> None:
-    if len(rows) != 1 and len(document_ids) != 1 and len(rows) != len(document_ids):
+def check_batch(name: str, rows: Tensor, like: Tensor, like_name: str = "document_ids") -> None:
+    if len(rows) != 1 and len(like) != 1 and len(rows) != len(like):
         raise ValueError(
-            f"{name} has batch size {len(rows)} and document_ids {len(document_ids)}; they must match or be 1"
+            f"{name} has batch size {len(rows)} and {like_name} {len(like)}; they must match or be 1"
         )
 
 

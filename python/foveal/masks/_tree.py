@@ -1,25 +1,54 @@
 """The mask of a tree of tokens."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from foveal.masks._arguments import NO_END, Integers, as_rows, check_count, require
+from foveal.masks._arguments import (
+    NO_END,
+    Integers,
+    as_rows,
+    check_count,
+    choose_device,
+    move,
+    per_sequence,
+    require,
+)
 from foveal.masks._column_mask import ColumnMask
 from foveal.masks._intervals import seen_by
 
 
-def token_tree(parents: Integers, *, cached_tokens: int = 0) -> ColumnMask:
+def token_tree(
+    parents: Integers, *, cached_tokens: int | Tensor | Sequence[int] = 0, key_length: int | None = None
+) -> ColumnMask:
     """A token sees itself, its ancestors and all cached tokens.
 
     Args:
         parents: [tokens] or [batch, tokens]: the index of each token's parent, or -1 for a root. The order
             must be depth first, so that each token is followed at once by all its descendants.
-        cached_tokens: keys that come before the tree and are not queries.
+        cached_tokens: keys that come before the tree and are not queries: an int, or [batch].
+        key_length: the keys that the mask covers, such as a cache's capacity. No query sees those after its
+            tree. It is needed unless `cached_tokens` is an int.
     """
-    parent = as_rows("parents", parents)
-    check_count("cached_tokens", cached_tokens)
-    count = parent.shape[1]
-    token = torch.arange(count, device=parent.device).expand_as(parent)
+    end = move(_subtree_ends(as_rows("parents", parents)), choose_device(None, parents, cached_tokens))
+    cached, count = per_sequence("cached_tokens", cached_tokens, end, "parents"), end.shape[1]
+    if key_length is None:
+        if isinstance(cached, Tensor):
+            raise ValueError(
+                "key_length is needed unless cached_tokens is an int; give the keys that the cache can hold"
+            )
+        return seen_by(None, pad(end + cached, (cached, 0), value=NO_END), query_length=count)
+    check_count("key_length", key_length)
+    # Each key's place in its tree. The mask has no causal edge, whose place would depend on the lengths.
+    token = torch.arange(key_length, device=end.device)[None] - cached
+    return seen_by(token, pad(end, (1, 1), value=NO_END).take_along_dim(token.clamp(-1, count) + 1, 1))
+
+
+def _subtree_ends(parent: Tensor) -> Tensor:
+    """For each token, the index after its last descendant."""
+    token = torch.arange(parent.shape[1], device=parent.device).expand_as(parent)
     require((parent >= -1) & (parent < token), "each of parents must be -1 or an earlier index", parent)
     is_child = parent >= 0
     parent_or_self = parent.minimum(token).where(is_child, token)
@@ -32,8 +61,7 @@ def token_tree(parents: Integers, *, cached_tokens: int = 0) -> ColumnMask:
         "parents must be in depth-first order, with each token followed at once by all its descendants",
         parent,
     )
-    end = torch.nn.functional.pad(end + cached_tokens, (cached_tokens, 0), value=NO_END)
-    return seen_by(None, end, query_length=count)
+    return end
 
 
 def _last_descendants(parent_or_self: Tensor, token: Tensor) -> Tensor:

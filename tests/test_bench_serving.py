@@ -1,0 +1,116 @@
+import statistics
+from dataclasses import replace
+
+import pytest
+import torch
+
+import foveal
+from foveal._bench import serving, timing
+from foveal._bench.case import PHASES
+from foveal._bench.cases import CASES, select
+from foveal._bench.serving import Serving
+from foveal._bench.step import Step
+
+DECODE = Step(
+    queries=(1, 1, 1),
+    lengths=(70, 70, 70),
+    heads=4,
+    kv_heads=2,
+    head_size=16,
+    dtype=torch.float32,
+    device="cpu",
+)
+PAGED = replace(DECODE, lengths=(33, 70, 0), page_size=16)
+STEPS = {
+    "decode": DECODE,
+    "speculative": replace(DECODE, queries=(4, 4, 4)),
+    "prefill": replace(DECODE, queries=(70, 70, 70)),
+    "ragged": replace(PAGED, page_size=None),
+    "paged": PAGED,
+    "mixed": replace(PAGED, queries=(20, 1, 1)),
+    "fp8": replace(DECODE, fp8=True, dtype=torch.bfloat16),
+    "paged-fp8": replace(PAGED, fp8=True, dtype=torch.bfloat16),
+    "batch-invariant": replace(DECODE, batch_invariant=True),
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(timing, "PAUSE_SECONDS", 0)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_foveal_passes_the_check_and_sdpa_joins_where_it_can(name):
+    [row] = Serving(STEPS[name]).measure(name, PHASES, ["sdpa", "cudnn"])
+    peers = ["sdpa"] * (name in ("decode", "speculative", "prefill"))
+    assert (row.phase, row.error, list(row.values)) == ("fwd", None, ["foveal", *peers])
+    assert all(reason.startswith("UnableError") for reason in row.failures.values())
+
+
+def test_there_is_no_backward_row():
+    assert list(Serving(DECODE).measure("decode", ["bwd"], [])) == []
+    assert DECODE.compile_kernels("bwd") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "change"),
+    [
+        ("speculative", "causal", lambda _: False),
+        ("ragged", "seqlens_k", lambda lengths: lengths.clamp(min=1)),
+        ("paged", "page_table", torch.zeros_like),
+        ("fp8", "k_scale", lambda scale: scale.flip(0)),
+        ("fp8", "v_scale", lambda scale: scale.flip(0)),
+    ],
+)
+def test_the_check_notices_an_option_that_is_misread(name, option, change, monkeypatch):
+    options = STEPS[name].options()
+    options[option] = change(options[option])
+    monkeypatch.setitem(
+        serving.CONTENDERS, "foveal", lambda _: lambda *qkv: foveal.attention(*qkv, **options)
+    )
+    [row] = Serving(STEPS[name]).measure(name, PHASES, [])
+    assert row.error.startswith("WrongResultError")
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "figure"),
+    [
+        ("paged", "GB/s", 2 * 103 * 2 * 16 * 4 / 1e3),
+        ("paged-fp8", "GB/s", 2 * 103 * 2 * 16 / 1e3),
+        ("mixed", "TFLOP/s", 4 * 16 * 4 * (sum(range(14, 34)) + 70) / 1e6),
+        ("mixed", "µs", 1),
+    ],
+)
+def test_a_figure_counts_only_what_is_in_use(name, unit, figure, monkeypatch):
+    monkeypatch.setattr("foveal._bench.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6))
+    [row] = Serving(STEPS[name], unit).measure(name, PHASES, [])
+    assert (row.unit, row.values) == (unit, {"foveal": pytest.approx(figure)})
+
+
+def test_pages_are_shuffled_and_each_is_used_once():
+    step = replace(CASES["decode/paged16-ragged-b64"].workload, device="cpu")
+    table = step.options()["page_table"]
+    pages = torch.cat([row[: -(-length // 16)] for row, length in zip(table, step.lengths, strict=True)])
+    assert torch.equal(pages.sort().values, torch.arange(step.cache_shape()[0], dtype=torch.int32))
+    assert (pages.diff() == 1).float().mean() < 0.01
+    assert (len(step.lengths), statistics.mean(step.lengths)) == (64, 3000)
+
+
+def test_twins_do_the_same_work():
+    def total(measure, pattern):
+        return sum(measure(case.workload) for case in select([pattern]).values())
+
+    assert total(Step.flops, "prefill/paged16") == total(Step.flops, "prefill/contiguous")
+    assert total(Step.flops, "mixed/together") == total(Step.flops, "mixed/*-alone")
+    assert total(Step.bytes_in_use, "decode/*-of-512") == total(
+        Step.bytes_in_use, "decode/paged16-ragged-b64"
+    )
+    assert 2 * total(Step.bytes_in_use, "decode/*-fp8") == total(Step.bytes_in_use, "decode/b64-n8192-h32x8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["decode", "speculative", "mixed", "paged-fp8"])
+def test_gpu_cases_run_beside_their_peers(name):
+    step = replace(STEPS[name], head_size=128, dtype=torch.bfloat16, device="cuda")
+    [row] = Serving(step).measure(name, PHASES, ["flash"])
+    assert (row.error, list(row.values)) == (None, ["foveal"] if step.page_size else ["foveal", "flash"])
