@@ -139,6 +139,13 @@ def _new_workspace(q: Tensor, size: int) -> Tensor:
     return q.new_empty(size, dtype=torch.uint8)
 
 
+def stream_and_threads(tensor: Tensor) -> tuple[int, int]:
+    """Where a call on this tensor's device runs."""
+    if tensor.is_cuda:
+        return torch._C._cuda_getCurrentRawStream(tensor.get_device()), 0
+    return 0, torch.get_num_threads()
+
+
 def run(
     native_pass: Callable[..., None],
     tensors: tuple[Any, ...],
@@ -148,10 +155,7 @@ def run(
     """Runs `_native.forward` or `_native.backward`, whose tensors begin with q."""
     q = tensors[0]
     get_workspace = _new_workspace if workspace is None else lambda q, size: workspace
-    if q.is_cuda:
-        stream, threads = torch._C._cuda_getCurrentRawStream(q.get_device()), 0
-    else:
-        stream, threads = 0, torch.get_num_threads()
+    stream, threads = stream_and_threads(q)
     native_pass(tensors, options, to_capsule, get_workspace, stream, threads)
 
 

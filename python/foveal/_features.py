@@ -30,7 +30,7 @@ def normalised(options: Options, q: Tensor) -> Options:
         )
     for name in ("k_scale", "v_scale"):
         if name in flat:
-            flat[name] = _cache_scale(flat[name], name, q)
+            flat[name] = cache_scale(flat[name], name, q)
     if "sinks" in flat:
         flat["sinks"] = _as_float32(flat["sinks"], "sinks")
     if "rng_state" in flat and not isinstance(flat["rng_state"], Tensor):
@@ -98,7 +98,7 @@ def _constant(values: Tensor, name: str, remedy: str) -> Tensor:
     return converted
 
 
-def _cache_scale(scale: object, name: str, q: Tensor) -> Tensor:
+def cache_scale(scale: object, name: str, q: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         return _constant(scale, name, "detach it")
     if not isinstance(scale, (int, float)) or isinstance(scale, bool):

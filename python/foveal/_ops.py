@@ -83,12 +83,9 @@ def attention(
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
     _calls.check_result_dtype(out_dtype, "out_dtype", q)
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            "foveal.attention does not work under torch.func transforms such as vmap and grad; fold the "
-            "mapped axis into the batch axis, and use torch.autograd for gradients"
-        )
-    _refuse_tangents(q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, *_CONSTANTS)])
+    refuse_transforms(
+        "foveal.attention", q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, *_CONSTANTS)]
+    )
     return torch.ops.foveal.attention.default(q, k, v, out_dtype, *_flatten(options))
 
 
@@ -103,15 +100,25 @@ def attention_backward(
 
     `saved` is q, k, v, out and stats.
     """
-    _refuse_tangents(grad_out, grad_lse)
+    _refuse_tangents("foveal.attention", grad_out, grad_lse)
     return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *_flatten(options))
 
 
-def _refuse_tangents(*tensors: Tensor | None) -> None:
+def refuse_transforms(function: str, *tensors: Tensor | None) -> None:
+    """For a public `function` that is about to hand these tensors to its operator."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"{function} does not work under torch.func transforms such as vmap and grad; fold the "
+            "mapped axis into the batch axis, and use torch.autograd for gradients"
+        )
+    _refuse_tangents(function, *tensors)
+
+
+def _refuse_tangents(function: str, *tensors: Tensor | None) -> None:
     # An operator with no forward-mode formula would drop them silently.
     for tensor in tensors:
         if tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError("foveal.attention has no forward-mode derivative; use reverse mode")
+            raise NotImplementedError(f"{function} has no forward-mode derivative; use reverse mode")
 
 
 def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> None:

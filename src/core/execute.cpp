@@ -1,6 +1,4 @@
 #include <cstdint>
-#include <cstdlib>
-#include <string_view>
 
 #include "core/index_check.h"
 #include "core/plan.h"
@@ -8,6 +6,15 @@
 
 namespace foveal::core {
 namespace {
+
+void check_and_run(const Problem& problem, Pass pass, const Plan& plan, const Resources& resources) {
+  check_resources(resources, plan.workspace_bytes());
+  const bool has_indices = problem.sequences.ragged() || problem.pages.given();
+  if (has_indices && indices_are_checked(problem.device)) check_indices(problem, pass, resources.stream);
+  plan.run(resources);
+}
+
+}  // namespace
 
 void check_resources(const Resources& resources, std::size_t needed_bytes) {
   if (resources.threads < 0) {
@@ -23,22 +30,6 @@ void check_resources(const Resources& resources, std::size_t needed_bytes) {
             ", but must be aligned to one"});
   }
 }
-
-/// Reading a GPU's index tensors costs a synchronisation, so there it is done only on request.
-bool index_check_is_due(const Problem& problem) {
-  if (!problem.sequences.ragged() && !problem.pages.given()) return false;
-  if (problem.device.kind == DeviceKind::cpu) return true;
-  const char* setting = std::getenv("FOVEAL_CHECK");
-  return setting != nullptr && std::string_view(setting) == "1";
-}
-
-void check_and_run(const Problem& problem, Pass pass, const Plan& plan, const Resources& resources) {
-  check_resources(resources, plan.workspace_bytes());
-  if (index_check_is_due(problem)) check_indices(problem, pass, resources.stream);
-  plan.run(resources);
-}
-
-}  // namespace
 
 void execute(const ForwardProblem& problem, const Plan& plan, const Resources& resources) {
   check_and_run(problem, Pass::forward, plan, resources);

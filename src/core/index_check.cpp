@@ -1,13 +1,12 @@
 #include "core/index_check.h"
 
-#include <cstddef>
 #include <cstdlib>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "core/grids.h"
+#include "core/host_copies.h"
 #include "core/text.h"
-#include "cuda/device.h"
 
 namespace foveal::core {
 namespace {
@@ -21,7 +20,7 @@ class LayoutCheck {
 
   /// Passes exactly when `Layout::span` has nothing to clamp.
   void check_ranges(const Coverage& coverage) const {
-    if (layout_.packed()) check_boundaries();
+    if (layout_.packed()) check_boundaries(join({"cu_seqlens_", side_}).c_str(), side_, layout_, batch_size_);
     for (int batch = 0; batch < batch_size_; ++batch) {
       i64 start = layout_.packed() ? layout_.boundaries[batch] : 0;
       const i64 end = ends_at_boundary() ? layout_.boundaries[batch + 1] : layout_.rows;
@@ -58,19 +57,6 @@ class LayoutCheck {
     return join({stem, side_, "[", at, "] is ", array[at]});
   }
 
-  void check_boundaries() const {
-    const rules::IndexArray& boundaries = layout_.boundaries;
-    for (i64 at = 0; at <= batch_size_; ++at) {
-      const auto entry = [&](i64 index) { return quote("cu_seqlens_", boundaries, index); };
-      if (boundaries[at] < 0 || boundaries[at] > layout_.rows) {
-        refuse({entry(at), ", but must be from 0 to ", layout_.rows, ", the row count of ", side_});
-      }
-      if (ends_at_boundary() && at > 0 && boundaries[at] < boundaries[at - 1]) {
-        refuse({entry(at), " and ", entry(at - 1), ", but the entries must not decrease"});
-      }
-    }
-  }
-
   i64 checked_count(const char* stem, const rules::IndexArray& counts, int batch, i64 room) const {
     if (counts[batch] < 0 || counts[batch] > room) {
       refuse({quote(stem, counts, batch), ", but must be from 0 to ", room, ", the rows that ", side_,
@@ -99,51 +85,26 @@ void check_pages(const rules::PageTable& table, const rules::Layout& keys, int b
   }
 }
 
-/// Host copies of index arrays, which last as long as this does.
-class HostCopies {
- public:
-  HostCopies(int device, void* stream) : device_(device), stream_(static_cast<CUstream>(stream)) {}
-
-  rules::Layout of(const rules::Layout& layout, i64 batch_size) {
-    return {.boundaries = of(layout.boundaries, batch_size + 1),
-            .starts = of(layout.starts, batch_size),
-            .lengths = of(layout.lengths, batch_size),
-            .rows = layout.rows,
-            .longest = layout.longest};
-  }
-
-  rules::PageTable of(rules::PageTable table, i64 batch_size, int rows) {
-    if (batch_size == 0 || rows == 0) return table;
-    const i64 last_entry = (rows - 1) / table.page_size;
-    table.entries =
-        between(table.entries, (batch_size - 1) * table.batch_stride, last_entry * table.entry_stride);
-    return table;
-  }
-
- private:
-  rules::IndexArray of(const rules::IndexArray& array, i64 count) {
-    return array.given() && count > 0 ? between(array, (count - 1) * array.stride, 0) : array;
-  }
-
-  /// Copies everything that two axes span, given the offset of each one's last entry, so that any strides
-  /// take one transfer.
-  rules::IndexArray between(rules::IndexArray array, i64 last_row, i64 last_column) {
-    const i64 entry_bytes = array.is_int64 ? 8 : 4;
-    const i64 lowest = (lesser<i64>(last_row, 0) + lesser<i64>(last_column, 0)) * entry_bytes;
-    std::vector<std::byte>& copy =
-        buffers_.emplace_back((std::abs(last_row) + std::abs(last_column) + 1) * entry_bytes);
-    cuda::copy_to_host(copy.data(), static_cast<const std::byte*>(array.data) + lowest, copy.size(), device_,
-                       stream_);
-    array.data = copy.data() - lowest;
-    return array;
-  }
-
-  int device_;
-  CUstream stream_;
-  std::vector<std::vector<std::byte>> buffers_;
-};
-
 }  // namespace
+
+void check_boundaries(const char* name, const char* tensor, const rules::Layout& layout, int batch_size) {
+  const rules::IndexArray& boundaries = layout.boundaries;
+  const auto entry = [&](int at) { return join({name, "[", at, "] is ", boundaries[at]}); };
+  for (int at = 0; at <= batch_size; ++at) {
+    if (boundaries[at] < 0 || boundaries[at] > layout.rows) {
+      refuse({entry(at), ", but must be from 0 to ", layout.rows, ", the row count of ", tensor});
+    }
+    if (!layout.lengths.given() && at > 0 && boundaries[at] < boundaries[at - 1]) {
+      refuse({entry(at), " and ", entry(at - 1), ", but the entries must not decrease"});
+    }
+  }
+}
+
+bool indices_are_checked(Device device) {
+  if (device.kind == DeviceKind::cpu) return true;
+  const char* setting = std::getenv("FOVEAL_CHECK");
+  return setting != nullptr && std::string_view(setting) == "1";
+}
 
 void check_indices(const Problem& problem, Pass pass, void* stream) {
   const rules::Sequences& sequences = problem.sequences;

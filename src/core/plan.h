@@ -28,6 +28,8 @@ class Plan {
 std::unique_ptr<Plan> make_plan(const ForwardProblem& problem);
 std::unique_ptr<Plan> make_plan(const BackwardProblem& problem);
 
+void check_resources(const Resources& resources, std::size_t needed_bytes);
+
 /// Checks the resources, and the index tensors where that is due, then runs the plan.
 void execute(const ForwardProblem& problem, const Plan& plan, const Resources& resources);
 void execute(const BackwardProblem& problem, const Plan& plan, const Resources& resources);

@@ -35,16 +35,6 @@ void check_rank(const char* name, const TensorView& tensor, const Labels& labels
           " axes: ", packed ? if_packed : join({if_padded, " (or ", if_packed, ")"})});
 }
 
-int read_size(const char* name, const TensorView& tensor, std::size_t axis, const char* what, int least = 0,
-              int most = rules::kMaxRows) {
-  const i64 size = tensor.shape[axis];
-  if (size < least || size > most) {
-    refuse(
-        {name, " has shape ", shape_of(tensor), ", but its ", what, " must be from ", least, " to ", most});
-  }
-  return static_cast<int>(size);
-}
-
 int read_head_size(const char* name, const TensorView& tensor) {
   return read_size(name, tensor, tensor.rank - 1, "head size", 1, kMaxHeadSize);
 }
@@ -113,6 +103,16 @@ void check_heads(i64 query_heads, i64 key_heads, i64 batch_size) {
 }
 
 }  // namespace
+
+int read_size(const char* name, const TensorView& tensor, std::size_t axis, const char* what, int least,
+              int most) {
+  const i64 size = tensor.shape[axis];
+  if (size < least || size > most) {
+    refuse(
+        {name, " has shape ", shape_of(tensor), ", but its ", what, " must be from ", least, " to ", most});
+  }
+  return static_cast<int>(size);
+}
 
 Sizes read_sizes(const TensorView& q, const TensorView& k, const TensorView& v,
                  const SequenceOptions& sequences, bool two_batch_axes) {

@@ -54,6 +54,10 @@ struct Sizes {
   [[nodiscard]] Axis score_keys() const { return {"Sk", keys.rows.size, &rules::Strides::channel}; }
 };
 
+/// The size of one axis, which a refusal calls `what`.
+int read_size(const char* name, const TensorView& tensor, std::size_t axis, const char* what, int least = 0,
+              int most = rules::kMaxRows);
+
 /// Takes each size from the first tensor that has it. Whether the others agree is left to `Arguments`.
 Sizes read_sizes(const TensorView& q, const TensorView& k, const TensorView& v,
                  const SequenceOptions& sequences, bool two_batch_axes);

@@ -40,7 +40,7 @@ struct FillPadding {
   FOVEAL_DEVICE static bool is_padding(const rules::Layout& layout, int batch_size, int entry, int row) {
     const auto starts_in_time = [&](int batch) { return layout.span(batch).start <= row; };
     const rules::Span span =
-        layout.span(layout.packed() ? last_batch_where(batch_size, starts_in_time) : entry);
+        layout.span(layout.packed() ? rules::last_batch_where(batch_size, starts_in_time) : entry);
     return row < span.start || row >= span.end();
   }
 

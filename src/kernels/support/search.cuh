@@ -3,19 +3,9 @@
 
 #include "kernels/params.h"
 #include "kernels/ptx/thread.cuh"
+#include "rules/search.h"
 
 namespace foveal::support {
-
-/// The last batch entry for which `starts_in_time` holds, or 0.
-template <class Predicate>
-FOVEAL_DEVICE int last_batch_where(int batch_size, Predicate starts_in_time) {
-  int low = 0;
-  for (int high = batch_size; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    (starts_in_time(middle) ? low : high) = middle;
-  }
-  return low;
-}
 
 /// The tile and head at an index of an array [TileNumbers, heads].
 struct NumberedTile {
@@ -32,7 +22,7 @@ struct NumberedTile {
       return static_cast<int>(TileNumbers{tile_rows}.first(layout, batch, layout.span(batch).start));
     };
     const auto starts_in_time = [&](int batch) { return first_number(batch) <= number; };
-    const int batch = layout.packed() ? last_batch_where(sequences.batch_size, starts_in_time)
+    const int batch = layout.packed() ? rules::last_batch_where(sequences.batch_size, starts_in_time)
                                       : number / ceil_div(layout.rows, tile_rows);
     sequence = sequences[batch];
     const int tile = number - first_number(batch);
