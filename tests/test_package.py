@@ -25,7 +25,16 @@ def python(*arguments, **environment):
 
 
 def test_the_public_names():
-    assert sorted(foveal.__all__) == ["__version__", "attention", "explain", "masks", "use_backend"]
+    assert sorted(foveal.__all__) == [
+        "Rotary",
+        "__version__",
+        "append_kv",
+        "attention",
+        "explain",
+        "masks",
+        "merge",
+        "use_backend",
+    ]
     assert all(getattr(foveal, name) for name in foveal.__all__)
 
 

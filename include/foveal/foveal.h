@@ -12,7 +12,9 @@
 #include <string>
 #include <variant>
 
+#include "foveal/append_kv.h"
 #include "foveal/cache_scales.h"
+#include "foveal/merge.h"
 #include "foveal/resources.h"
 #include "foveal/tensor.h"
 

@@ -5,15 +5,24 @@ from typing import TYPE_CHECKING
 
 from foveal._native import version as __version__
 
-__all__ = ["__version__", "attention", "explain", "masks", "use_backend"]
+__all__ = ["Rotary", "__version__", "append_kv", "attention", "explain", "masks", "merge", "use_backend"]
 
 # These need torch, which is imported only when one of them is first used.
-_MODULES = {"attention": "_attention", "explain": "_attention", "use_backend": "_backend"}
+_MODULES = {
+    "Rotary": "_append",
+    "append_kv": "_append",
+    "merge": "_merge",
+    "attention": "_attention",
+    "explain": "_attention",
+    "use_backend": "_backend",
+}
 
 if TYPE_CHECKING:
     from foveal import masks
+    from foveal._append import Rotary, append_kv
     from foveal._attention import attention, explain
     from foveal._backend import use_backend
+    from foveal._merge import merge
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,5 @@
 # Instruction sets are switched on inside the sources (simd/target.h says why), so there are no -m flags here.
-set(kernel_sources simd/baseline.cpp simd/avx2.cpp simd/avx512.cpp)
+set(kernel_sources append.cpp merge.cpp simd/baseline.cpp simd/avx2.cpp simd/avx512.cpp)
 target_sources(foveal PRIVATE
   backend.cpp dispatch.cpp grid_sums.cpp masks.cpp padding.cpp parallel.cpp schedule.cpp waves.cpp
   ${kernel_sources})

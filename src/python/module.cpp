@@ -23,6 +23,7 @@
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
 #include "cuda/sm90/backend.h"
+#include "python/append_and_merge.h"
 #include "python/options.h"
 #include "python/tensors.h"
 
@@ -158,6 +159,7 @@ void bind(nb::module_& module) {
 
   module.attr("version") = FOVEAL_VERSION;
   module.def("read_directly", read_directly);
+  bind_append_and_merge(module);
   bind_pass<ForwardTensors>(module, "forward");
   bind_pass<BackwardTensors>(module, "backward");
 

@@ -1,0 +1,105 @@
+#include "python/append_and_merge.h"
+
+#include <nanobind/stl/string.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cuda/append.h"
+#include "cuda/merge.h"
+#include "python/tensors.h"
+
+namespace foveal::python {
+namespace {
+
+struct AppendCall {
+  AppendTensors tensors;
+  AppendOptions options;
+
+  /// `values` has the order that _native.pyi gives.
+  AppendCall(const nb::tuple& values, Tensors& views)
+      : tensors{.k_cache = views.output(values[0], "k_cache"),
+                .v_cache = views.output(values[1], "v_cache"),
+                .k = views.input(values[2], "k"),
+                .v = views.input(values[3], "v"),
+                .seqlens = views.input(values[4], "seqlens"),
+                .q = views.optional_input(values[5], "q"),
+                .rotated_q = views.optional_output(values[13], "rotated_q")},
+        options{.cu_seqlens = views.optional_input(values[6], "cu_seqlens"),
+                .page_table = views.optional_input(values[7], "page_table"),
+                .cache_scales = {.k = views.optional_input(values[8], "k_scale"),
+                                 .v = views.optional_input(values[9], "v_scale")}} {
+    if (values[10].is_none()) return;
+    options.rotary = {.cos = views.input(values[10], "rotary.cos"),
+                      .sin = views.input(values[11], "rotary.sin"),
+                      .interleaved = nb::cast<bool>(values[12])};
+  }
+
+  void run(const Resources& resources) const { append_kv(tensors, options, resources); }
+
+  void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& gpu) const {
+    cuda::plan_append(plan, core::make_problem(tensors, options), gpu);
+  }
+};
+
+struct MergeCall {
+  std::vector<MergePart> parts;
+  MutableTensorView out;
+  MutableTensorView lse;
+
+  MergeCall(const nb::tuple& values, Tensors& views) {
+    const nb::object outs = values[0];
+    const nb::object lses = values[1];
+    const std::size_t count = nb::len(outs);
+    parts.reserve(count);
+    for (std::size_t index = 0; index < count; ++index) {
+      // The core refuses more parts than have names.
+      const core::PartNames names = core::part_names(index % kMaxMergeParts);
+      parts.push_back(
+          {.out = views.input(outs[index], names.out), .lse = views.input(lses[index], names.lse)});
+    }
+    out = views.output(values[2], "out");
+    lse = views.output(values[3], "lse");
+  }
+
+  void run(const Resources& resources) const { merge(parts, out, lse, resources); }
+
+  void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& /*gpu*/) const {
+    cuda::plan_merge(plan, core::make_problem(parts, out, lse));
+  }
+};
+
+template <class Call>
+void run(const nb::tuple& values, nb::handle to_capsule, std::uintptr_t stream, int threads) {
+  Tensors views(to_capsule);
+  const Call call(values, views);
+  const nb::gil_scoped_release release;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  call.run({.stream = reinterpret_cast<void*>(stream), .threads = threads});
+}
+
+/// Entry, source and compiler log of the kernel that the call would launch on a GPU of this capability.
+template <class Call>
+nb::list compile(const nb::tuple& values, nb::handle to_capsule, int capability) {
+  Tensors views(to_capsule);
+  cuda::LaunchPlan plan(0);
+  Call(values, views).plan(plan, {.capability = capability, .multiprocessors = 1});
+  nb::list kernels;
+  for (const cuda::KernelSource& source : plan.sources()) {
+    kernels.append(nb::make_tuple(source.entry, source.text, cuda::compile_cached(source, capability).log));
+  }
+  return kernels;
+}
+
+}  // namespace
+
+void bind_append_and_merge(nb::module_& module) {
+  module.def("append_kv", run<AppendCall>);
+  module.def("compile_append_kv", compile<AppendCall>);
+  module.attr("max_merge_parts") = kMaxMergeParts;
+  module.def("merge", run<MergeCall>);
+  module.def("compile_merge", compile<MergeCall>);
+}
+
+}  // namespace foveal::python
