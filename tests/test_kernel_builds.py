@@ -7,8 +7,9 @@ import pytest
 import torch
 from cuda.bindings import nvrtc
 
-from foveal import _explicit
+from foveal import _calls, _explicit, _native
 from support.backends import BF16, FP16, FP32
+from support.caches import FP8
 from support.features import visible_between
 
 # ptxas reports lost asynchrony as mere information.
@@ -155,6 +156,50 @@ def test_only_the_kind_of_a_feature_chooses_kernels():
         301, 128, softcap=2.0, dropout_p=0.013, window=(9, 9), alibi_slopes=grid(2, 2, dtype=FP32), sinks=None
     )
     assert sources(*other) <= sources(*everything(300, 128))
+
+
+def check_builds_without_local_memory(compile_call, arguments, capability):
+    ((_, source, log),) = compile_call(arguments, _calls.to_capsule, capability)
+    assert spilled_bytes(log) == 0, source
+    assert " 0 bytes stack frame" in log, source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "cached", "head_size", "interleaved", "capability"),
+    [
+        (BF16, BF16, 128, None, 90),
+        (BF16, BF16, 128, False, 90),
+        (FP16, FP8, 128, True, 90),
+        (FP32, FP32, 128, False, 80),
+        (BF16, FP8, 36, False, 80),
+        (FP32, FP16, 36, True, 120),
+    ],
+)
+def test_append_kv_builds(dtype, cached, head_size, interleaved, capability):
+    caches = grid(2, 4, 64, 2, head_size, dtype=cached)
+    k, v, q, rotated = grid(4, 4, 1, 2, head_size, dtype=dtype)
+    cos, sin = grid(2, 64, head_size // 2, dtype=FP32)
+    if interleaved is None:
+        q = rotated = cos = sin = None
+    arguments = (*caches, k, v, grid(4, dtype=torch.int32), q, *[None] * 4, cos, sin, interleaved, rotated)
+    check_builds_without_local_memory(_native.compile_append_kv, arguments, capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "result", "parts", "head_size", "capability"),
+    [
+        (BF16, BF16, 2, 128, 90),
+        (FP16, FP32, 16, 128, 90),
+        (FP32, FP32, 16, 128, 80),
+        (FP32, FP16, 1, 36, 120),
+    ],
+)
+def test_merge_builds(dtype, result, parts, head_size, capability):
+    outs, (lse, *lses) = grid(parts, 9, 4, head_size, dtype=dtype), grid(parts + 1, 4, 9, dtype=FP32)
+    arguments = (outs.unbind(), lses, grid(9, 4, head_size, dtype=result), lse)
+    check_builds_without_local_memory(_native.compile_merge, arguments, capability)
 
 
 PRODUCT_IN_FLIGHT = r"""

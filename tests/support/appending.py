@@ -1,0 +1,153 @@
+"""Calls to append_kv, and their results worked out a token at a time with PyTorch on the CPU.
+
+A GPU compiles a kernel for each set of dtypes, each pairing (or none), and aligned or odd rows.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+
+import foveal
+from support.backends import FP32, boundaries
+from support.caches import FP8
+
+
+@dataclass
+class Append:
+    """The arguments of one call."""
+
+    k_cache: torch.Tensor
+    v_cache: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    seqlens: torch.Tensor
+    cu_seqlens: torch.Tensor | None = None
+    page_table: torch.Tensor | None = None
+    rotary: foveal.Rotary | None = None
+    q: torch.Tensor | None = None
+    k_scale: torch.Tensor | float | None = None
+    v_scale: torch.Tensor | float | None = None
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def run(self, append=foveal.append_kv):
+        return append(**vars(self))
+
+
+def rotary_tables(backend, positions, pairs, interleaved=False, dtype=FP32):
+    angles = torch.arange(positions)[:, None] * 100 ** -(torch.arange(pairs) / pairs)
+    cos, sin = (table.to(dtype).to(backend.device) for table in (angles.cos(), angles.sin()))
+    return foveal.Rotary(cos, sin, interleaved)
+
+
+def appending(
+    backend,
+    lengths,
+    added,
+    *,
+    capacity=48,
+    page_size=None,
+    heads=(6, 2),
+    cache_dtype=None,
+    rotary=None,
+    seed=0,
+):
+    """Random tokens and caches. `added` is one count, or a list for packed tokens. Rotary brings q."""
+    generator, batch = torch.Generator().manual_seed(seed), len(lengths)
+
+    def normal(*shape, dtype=backend.dtype):
+        return torch.randn(shape, generator=generator).to(dtype).to(backend.device)
+
+    slots, table = (batch, capacity), None
+    if page_size:
+        pages = -(-capacity // page_size)
+        slots = (batch * pages + 2, page_size)
+        table = torch.randperm(slots[0], generator=generator)[2:].view(batch, pages).int().to(backend.device)
+    packed = isinstance(added, list)
+    rows = (sum(added),) if packed else (batch, added)
+    sizes = backend.head_size, backend.value_size or backend.head_size
+    return Append(
+        *(normal(*slots, heads[1], size, dtype=cache_dtype or backend.dtype) for size in sizes),
+        *(normal(*rows, heads[1], size) for size in sizes),
+        seqlens=backend.indices(lengths),
+        cu_seqlens=backend.indices(boundaries(added)) if packed else None,
+        page_table=table,
+        rotary=rotary,
+        q=normal(*rows, heads[0], backend.head_size) if rotary else None,
+    )
+
+
+def rotated(x, rotary, position):
+    x, cos, sin = (tensor.cpu().float() for tensor in (x, rotary.cos[position], rotary.sin[position]))
+    pairs = torch.arange(len(cos))
+    first, second = (2 * pairs, 2 * pairs + 1) if rotary.interleaved else (pairs, pairs + len(cos))
+    result = x.clone()
+    result[:, first] = x[:, first] * cos - x[:, second] * sin
+    result[:, second] = x[:, second] * cos + x[:, first] * sin
+    return result
+
+
+def new_tokens(call):
+    """The sequence, the index into k and the position of each new token that has a position."""
+    limit = call.k_cache.shape[1] * (1 if call.page_table is None else call.page_table.shape[1])
+    if call.rotary:
+        limit = min(limit, len(call.rotary.cos))
+    if call.cu_seqlens is None:
+        rows = [[(batch, row) for row in range(call.k.shape[1])] for batch in range(len(call.k))]
+    else:
+        rows = itertools.starmap(range, itertools.pairwise(call.cu_seqlens.tolist()))
+    for batch, (length, own_rows) in enumerate(zip(call.seqlens.tolist(), rows, strict=True)):
+        for position, row in enumerate(own_rows, length):
+            if length >= 0 and position < limit:
+                yield batch, row, position
+
+
+def expected(call):
+    """What the caches will hold, and q rotated. A token with no place in the cache is dropped."""
+    k_cache, v_cache = (cache.cpu().clone() for cache in (call.k_cache, call.v_cache))
+    q = None if call.q is None else torch.zeros(call.q.shape, dtype=call.q.dtype)
+    page_size = k_cache.shape[1]
+
+    def stored(values, scale, batch):
+        if k_cache.dtype != FP8:
+            return values.to(k_cache.dtype)
+        scales = torch.as_tensor(1.0 if scale is None else scale).cpu().float()
+        scales = scales.expand(len(call.seqlens), len(values))[batch, :, None]
+        return (values.float() / scales).clamp(-448, 448).to(FP8)
+
+    for batch, row, position in new_tokens(call):
+        if q is not None:
+            q[row] = rotated(call.q[row], call.rotary, position)
+        page = batch if call.page_table is None else call.page_table[batch, position // page_size].item()
+        if 0 <= page < len(k_cache):
+            k = rotated(call.k[row], call.rotary, position) if call.rotary else call.k[row].cpu()
+            k_cache[page, position % page_size] = stored(k, call.k_scale, batch)
+            v_cache[page, position % page_size] = stored(call.v[row].cpu(), call.v_scale, batch)
+    return {"k_cache": k_cache, "v_cache": v_cache, "q": q}
+
+
+def assert_holds(call, q, wanted):
+    """Exactly, in every slot of the caches, written or not."""
+    __tracebackhide__ = True
+    for name, found in {"k_cache": call.k_cache, "v_cache": call.v_cache, "q": q}.items():
+        if wanted[name] is None:
+            assert found is None
+            continue
+        assert found.dtype == wanted[name].dtype, name
+        torch.testing.assert_close(
+            found.cpu().float(),
+            wanted[name].float(),
+            rtol=0,
+            atol=0,
+            equal_nan=True,
+            msg=f"{name}: {{}}".format,
+        )
+
+
+def check_append(call, append=foveal.append_kv):
+    __tracebackhide__ = True
+    wanted, lengths = expected(call), call.seqlens.clone()
+    assert_holds(call, call.run(append), wanted)
+    assert torch.equal(call.seqlens, lengths)
