@@ -69,6 +69,19 @@ struct Float16 {
   static constexpr std::int32_t kNan = 0x7E00;
 };
 
+/// Is only ever read. It has no infinity, and one NaN of each sign.
+struct Float8E4M3 {
+  using Stored = std::uint8_t;
+
+  static float widen(Stored bits) {
+    constexpr std::int32_t kBiasGap = (127 - 7) << 23;
+    const std::int32_t magnitude = bits & 0x7F;
+    const auto subnormal = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+    const std::int32_t large = magnitude == 0x7F ? 0x7FC0'0000 : (magnitude << 20) + kBiasGap;
+    return std::bit_cast<float>((magnitude < 8 ? subnormal : large) | ((bits & 0x80) << 24));
+  }
+};
+
 /// Calls `function` with the floating-point element type that `dtype` names.
 template <class Function>
 [[gnu::always_inline]] inline void with_element(DType dtype, Function function) {

@@ -2,58 +2,64 @@
 // tile. One head's rows usually lie too far apart for the hardware to do this by itself.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 #include "core/problem.h"
-#include "cpu/head_rows.h"
+#include "cpu/key_tile.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
-#include "rules/sequences.h"
 
 namespace foveal::cpu {
 
 class Lookahead {
  public:
-  Lookahead(const core::Problem& problem, const rules::Sequence& sequence, int key_head)
-      : k_(key_rows(problem.k, sequence, key_head), problem.head_size),
-        v_(key_rows(problem.v, sequence, key_head), problem.value_size) {}
+  explicit Lookahead(const core::Problem& problem)
+      : k_(problem.k, problem.head_size), v_(problem.v, problem.value_size) {}
 
-  void aim_at(Interval keys) { keys_ = keys; }
+  void aim_at(const KeyTile& tile, int key_head) {
+    rows_ = tile.rows();
+    k_.aim_at(tile.k(key_head), rows_.end);
+    v_.aim_at(tile.v(key_head), rows_.end);
+  }
 
   [[gnu::always_inline]] void step() {
-    if (keys_.begin >= keys_.end) return;
-    k_.prefetch(keys_.begin);
-    v_.prefetch(keys_.begin);
-    ++keys_.begin;
+    if (rows_.begin >= rows_.end) return;
+    k_.prefetch(rows_.begin);
+    v_.prefetch(rows_.begin);
+    ++rows_.begin;
   }
 
  private:
-  struct Bytes {
-    Bytes(const InputHead& head, int channels) : data(static_cast<const std::byte*>(head.tensor.data)) {
-      const auto element = static_cast<i64>(core::size_of(head.tensor.dtype));
-      first = head.first * element;
-      stride = head.tensor.strides.row * element;
-      length = head.tensor.strides.channel == 1 ? channels * element : 0;
+  class Bytes {
+   public:
+    Bytes(const core::InputRows& tensor, int channels)
+        : element_(static_cast<i64>(core::size_of(tensor.dtype))),
+          length_(tensor.strides.channel == 1 ? channels * element_ : 0) {}
+
+    void aim_at(const TileRows& rows, int count) {
+      const auto* const data = static_cast<const std::byte*>(rows.tensor.data);
+      for (int row = 0; row < count; ++row) starts_[row] = data + rows.offset(row) * element_;
     }
 
     // A call to a function that only prefetches counts as doing nothing, and would be removed.
     [[gnu::always_inline]] void prefetch(int row) const {
       constexpr int kForReading = 0;
       constexpr int kSecondLevel = 2;
-      for (i64 at = 0; at < length; at += kCacheLineBytes) {
-        __builtin_prefetch(data + (first + row * stride + at), kForReading, kSecondLevel);
+      for (i64 at = 0; at < length_; at += kCacheLineBytes) {
+        __builtin_prefetch(starts_[row] + at, kForReading, kSecondLevel);
       }
     }
 
-    const std::byte* data;
-    i64 first;
-    i64 stride;
-    i64 length;
+   private:
+    i64 element_;
+    i64 length_;
+    std::array<const std::byte*, kTileKeys> starts_;
   };
 
   Bytes k_;
   Bytes v_;
-  Interval keys_{};
+  Interval rows_{};
 };
 
 }  // namespace foveal::cpu

@@ -13,6 +13,7 @@
 #include "cpu/head_rows.h"
 #include "cpu/kernels.h"
 #include "cpu/key_sums.h"
+#include "cpu/key_tile.h"
 #include "cpu/lookahead.h"
 #include "cpu/masks.h"
 #include "cpu/parallel.h"
@@ -60,7 +61,7 @@ class Backward {
         key_head_(head / problem.group_size()),
         mask_(problem, masks, sequence_, head),
         dropout_(problem, sequence_, head),
-        lookahead_(problem, sequence_, key_head_),
+        lookahead_(problem),
         scratch_(thread_scratch<BackwardScratch>()),
         scores_(problem, sequence_, head, mask_, scratch_.scores) {}
 
@@ -72,7 +73,7 @@ class Backward {
 
     for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
       load_keys(walk.keys());
-      lookahead_.aim_at(walk.next_keys());
+      lookahead_.aim_at(KeyTile(problem_, sequence_, walk.next_keys()), key_head_);
       for (const Interval run : walk.panel_runs()) {
         for (int index = run.begin; index < run.end; ++index) {
           const Panel panel(block_, index);
@@ -174,8 +175,9 @@ class Backward {
   }
 
   void load_keys(Interval keys) {
-    load_rows(key_rows(problem_.k, sequence_, key_head_), keys, problem_.head_size, scratch_.k.matrix());
-    load_rows(key_rows(problem_.v, sequence_, key_head_), keys, problem_.value_size, scratch_.v.matrix());
+    const KeyTile tile(problem_, sequence_, keys);
+    load_rows(tile.k(key_head_), tile.rows(), problem_.head_size, scratch_.k.matrix());
+    load_rows(tile.v(key_head_), tile.rows(), problem_.value_size, scratch_.v.matrix());
   }
 
   /// Leaves the panel's dS behind, and its P after dropout.

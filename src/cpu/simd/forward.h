@@ -6,6 +6,7 @@
 
 #include "core/problem.h"
 #include "cpu/head_rows.h"
+#include "cpu/key_tile.h"
 #include "cpu/lookahead.h"
 #include "cpu/masks.h"
 #include "cpu/parallel.h"
@@ -48,7 +49,7 @@ class Forward {
         key_head_(head / problem.group_size()),
         mask_(problem, masks, sequence_, head),
         dropout_(problem, sequence_, head),
-        lookahead_(problem, sequence_, key_head_),
+        lookahead_(problem),
         scratch_(thread_scratch<ForwardScratch>()),
         scores_(problem, sequence_, head, mask_, scratch_.scores) {}
 
@@ -59,7 +60,7 @@ class Forward {
 
     for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
       load_keys(walk.keys());
-      lookahead_.aim_at(walk.next_keys());
+      lookahead_.aim_at(KeyTile(problem_, sequence_, walk.next_keys()), key_head_);
       for (const Interval run : walk.panel_runs()) {
         for (int index = run.begin; index < run.end; ++index) {
           const Panel panel(block_, index);
@@ -75,6 +76,7 @@ class Forward {
   }
 
  private:
+  [[nodiscard]] Group group() const { return {sequence_.batch, key_head_}; }
   Matrix q(const Panel& panel) { return scratch_.q.panel(panel.index, problem_.head_size); }
   Matrix out(const Panel& panel) { return scratch_.out.panel(panel.index, problem_.value_size); }
   Matrix weights() { return scratch_.weights.matrix(); }
@@ -82,6 +84,7 @@ class Forward {
 
   void start(const Panel& panel) {
     load_panel(query_rows(problem_.q, sequence_, head_), panel, problem_.head_size, staging(), q(panel));
+    apply_cache_scale(problem_.k_scale, group(), q(panel), problem_.head_size, panel.lanes());
     // A sink is a first key whose value is zero.
     const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head_) : -kInfinity;
     std::fill_n(&scratch_.largest[panel.offset], kPanelQueries, sink);
@@ -89,8 +92,9 @@ class Forward {
   }
 
   void load_keys(Interval keys) {
-    load_rows(key_rows(problem_.k, sequence_, key_head_), keys, problem_.head_size, scratch_.k.matrix());
-    load_rows(key_rows(problem_.v, sequence_, key_head_), keys, problem_.value_size, scratch_.v.matrix());
+    const KeyTile tile(problem_, sequence_, keys);
+    load_rows(tile.k(key_head_), tile.rows(), problem_.head_size, scratch_.k.matrix());
+    load_rows(tile.v(key_head_), tile.rows(), problem_.value_size, scratch_.v.matrix());
   }
 
   void attend(const Panel& panel, Interval keys, TileClasses classes) {
@@ -137,6 +141,7 @@ class Forward {
   void store_out(const Panel& panel) {
     const Matrix sums = out(panel);
     const int channels = problem_.value_size;
+    apply_cache_scale(problem_.v_scale, group(), sums, channels, panel.lanes());
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
       const Vector total = load(&scratch_.total[panel.offset + lane]);
       for (int channel = 0; channel < channels; ++channel) {

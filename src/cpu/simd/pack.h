@@ -8,6 +8,7 @@
 
 #include "cpu/elements.h"
 #include "cpu/head_rows.h"
+#include "cpu/key_tile.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
 #include "foveal/tensor.h"
@@ -16,11 +17,11 @@
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
-template <class Element>
-void load_rows_of(const InputHead& from, Interval rows, int channels, Matrix to) {
+template <class Element, class Rows>
+void load_rows_of(const Rows& from, Interval rows, int channels, Matrix to) {
   const i64 stride = from.tensor.strides.channel;
   for (int row = 0; row < rows.size(); ++row) {
-    const auto* const source = from.at<const typename Element::Stored>(rows.begin + row);
+    const auto* const source = from.template at<const typename Element::Stored>(rows.begin + row);
     float* const target = to.at(row);
     if (stride == 1) {
 #pragma omp simd
@@ -66,6 +67,12 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
 
 [[gnu::noinline]] inline void load_rows(const InputHead& from, Interval rows, int channels, Matrix to) {
   if (from.tensor.dtype == DType::boolean) return load_rows_of<Boolean>(from, rows, channels, to);
+  with_element(from.tensor.dtype,
+               [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
+}
+
+[[gnu::noinline]] inline void load_rows(const TileRows& from, Interval rows, int channels, Matrix to) {
+  if (from.tensor.dtype == DType::float8_e4m3) return load_rows_of<Float8E4M3>(from, rows, channels, to);
   with_element(from.tensor.dtype,
                [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
 }

@@ -99,6 +99,19 @@ struct Panel {
   Interval queries;
 };
 
+/// Multiplies rows by an fp8 cache's scale, if it has one. K's goes into the queries and V's into the output,
+/// which are far fewer than the keys.
+inline void apply_cache_scale(const rules::HeadValues& scales, Group group, Matrix matrix, int rows,
+                              int columns) {
+  if (!scales.given()) return;
+  const float scale = scales.at(group.batch, group.key_head);
+  for (int row = 0; row < rows; ++row) {
+    for (int column = 0; column < columns; column += kLanes) {
+      store(matrix.at(row, column), load(matrix.at(row, column)) * scale);
+    }
+  }
+}
+
 /// Replaces each vector of a panel's [key, query] tile with function(vector, row, first lane).
 template <class Function>
 [[gnu::always_inline]] inline void update(Matrix tile, const Panel& panel, Interval keys, Function function) {
