@@ -40,6 +40,16 @@ def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
     )
 
 
+def applies_backward(grad_out: Tensor) -> bool:
+    """Under create_graph it does not, since only an operator leaves a node behind."""
+    return (
+        type(grad_out) is Tensor
+        and not torch.is_grad_enabled()
+        and _nothing_intercepts()
+        and not _is_included(_BATCHED_GRADS)
+    )
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -78,10 +88,9 @@ class FovealAttention(torch.autograd.Function):
         ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         saved, grad_out, options = _ops.restore(ctx, grad_out)
-        plain = type(grad_out) is Tensor and (grad_lse is None or type(grad_lse) is Tensor)
         wanted = ctx.needs_input_grad[4:]
         # Under create_graph the operator leaves a node behind that refuses a second derivative.
-        if not plain or torch.is_grad_enabled() or not _nothing_intercepts() or _is_included(_BATCHED_GRADS):
+        if not (applies_backward(grad_out) and (grad_lse is None or type(grad_lse) is Tensor)):
             return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
         q, k, v, out, stats = saved
         option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)

@@ -1,28 +1,15 @@
 // The entry points of the two operations that are one small kernel on any GPU.
 #include "core/append.h"
+#include "core/backends.h"
 #include "core/index_check.h"
 #include "core/merge.h"
 #include "core/plan.h"
-#include "core/text.h"
 #include "cpu/append.h"
 #include "cpu/merge.h"
 #include "cuda/append.h"
 #include "cuda/merge.h"
 
 namespace foveal {
-namespace {
-
-/// `name` is an argument that is on `device`.
-const cuda::DeviceInfo& usable_gpu(const char* name, Device device) {
-  const cuda::DeviceInfo& gpu = cuda::device_info(device.index);
-  if (gpu.capability < 80) {
-    core::refuse({name, " is on ", device, " (", gpu.name,
-                  "), but must be on a GPU of compute capability 8.0 or later, or on the CPU"});
-  }
-  return gpu;
-}
-
-}  // namespace
 
 void append_kv(const AppendTensors& tensors, const AppendOptions& options, const Resources& resources) {
   const core::AppendProblem problem = core::make_problem(tensors, options);
@@ -30,7 +17,7 @@ void append_kv(const AppendTensors& tensors, const AppendOptions& options, const
   if (core::indices_are_checked(problem.device)) core::check_indices(problem, resources.stream);
   if (problem.device.kind == DeviceKind::cpu) return cpu::append_kv(problem, resources);
   cuda::LaunchPlan plan(problem.device.index);
-  cuda::plan_append(plan, problem, usable_gpu("k_cache", problem.device));
+  cuda::plan_append(plan, problem, core::usable_gpu("k_cache", problem.device));
   plan.run(resources);
 }
 
@@ -39,7 +26,7 @@ void merge(std::span<const MergePart> parts, const MutableTensorView& out, const
   const core::MergeProblem problem = core::make_problem(parts, out, lse);
   core::check_resources(resources, 0);
   if (problem.device.kind == DeviceKind::cpu) return cpu::merge(problem, resources);
-  cuda::LaunchPlan plan(usable_gpu("outs[0]", problem.device).index);
+  cuda::LaunchPlan plan(core::usable_gpu("outs[0]", problem.device).index);
   cuda::plan_merge(plan, problem);
   plan.run(resources);
 }

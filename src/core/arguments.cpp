@@ -1,9 +1,9 @@
 #include "core/arguments.h"
 
-#include <cstdint>
 #include <string>
 
 #include "core/dtypes.h"
+#include "core/memory_checks.h"
 #include "core/text.h"
 
 namespace foveal::core {
@@ -56,16 +56,9 @@ OutputRows Arguments::output(const char* name, const MutableTensorView& tensor, 
   const std::size_t earlier = start_count_;
   const InputRows rows = input(name, tensor.read_only(), form);
   if (!is_empty(form)) {
-    for (std::size_t axis = 0; axis < form.rank(); ++axis) {
-      if (form[axis].size > 1 && tensor.strides[axis] == 0) {
-        refuse({name, " overlaps itself: axis ", axis, " has size ", form[axis].size,
-                " and stride 0, but every element of an output needs its own memory"});
-      }
-    }
+    check_is_not_broadcast(name, tensor);
     for (std::size_t other = 0; other < earlier; ++other) {
-      if (starts_[other].address == tensor.data) {
-        refuse({name, " shares memory with ", starts_[other].name, ", but an output needs its own"});
-      }
+      check_is_apart(name, tensor, starts_[other].name, starts_[other].address);
     }
   }
   return {.data = tensor.data, .dtype = rows.dtype, .strides = rows.strides};
@@ -81,18 +74,9 @@ void Arguments::check(const char* name, const TensorView& tensor, const Form& fo
   if (!has_form(tensor, form)) {
     refuse({name, " has shape ", shape_of(tensor), ", but must have shape ", spell_out(form)});
   }
-  if (tensor.device != device_) {
-    refuse({name, " is on ", tensor.device, ", but must be on ", leader_, "'s device, ", device_});
-  }
+  check_device(name, tensor, leader_, device_);
   if (is_empty(form)) return;
-  if (tensor.data == nullptr) {
-    refuse(
-        {name, " has shape ", shape_of(tensor), " and a null pointer; only an empty tensor needs no data"});
-  }
-  if (reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
-    refuse({name, " starts in the middle of an element: the address of a ", tensor.dtype,
-            " tensor must be a multiple of ", size_of(tensor.dtype)});
-  }
+  check_address(name, tensor);
   starts_.at(start_count_++) = {name, tensor.data};
 }
 

@@ -45,6 +45,15 @@ void check_backward_dtype(Device device, DType dtype) {
   }
 }
 
+const cuda::DeviceInfo& usable_gpu(const char* name, Device device) {
+  const cuda::DeviceInfo& gpu = cuda::device_info(device.index);
+  if (gpu.capability < 80) {
+    refuse({name, " is on ", device, " (", gpu.name,
+            "), but must be on a GPU of compute capability 8.0 or later, or on the CPU"});
+  }
+  return gpu;
+}
+
 std::string describe_backend(const Problem& problem) {
   const std::string place =
       problem.backend == Backend::cpu ? "the CPU" : describe_gpu(cuda::device_info(problem.device.index));

@@ -1,14 +1,10 @@
 #include "python/append_and_merge.h"
 
-#include <nanobind/stl/string.h>
-
-#include <cstdint>
-#include <string>
 #include <vector>
 
 #include "cuda/append.h"
 #include "cuda/merge.h"
-#include "python/tensors.h"
+#include "python/small_call.h"
 
 namespace foveal::python {
 namespace {
@@ -70,36 +66,12 @@ struct MergeCall {
   }
 };
 
-template <class Call>
-void run(const nb::tuple& values, nb::handle to_capsule, std::uintptr_t stream, int threads) {
-  Tensors views(to_capsule);
-  const Call call(values, views);
-  const nb::gil_scoped_release release;
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  call.run({.stream = reinterpret_cast<void*>(stream), .threads = threads});
-}
-
-/// Entry, source and compiler log of the kernel that the call would launch on a GPU of this capability.
-template <class Call>
-nb::list compile(const nb::tuple& values, nb::handle to_capsule, int capability) {
-  Tensors views(to_capsule);
-  cuda::LaunchPlan plan(0);
-  Call(values, views).plan(plan, {.capability = capability, .multiprocessors = 1});
-  nb::list kernels;
-  for (const cuda::KernelSource& source : plan.sources()) {
-    kernels.append(nb::make_tuple(source.entry, source.text, cuda::compile_cached(source, capability).log));
-  }
-  return kernels;
-}
-
 }  // namespace
 
 void bind_append_and_merge(nb::module_& module) {
-  module.def("append_kv", run<AppendCall>);
-  module.def("compile_append_kv", compile<AppendCall>);
+  bind_call<AppendCall>(module, "append_kv");
+  bind_call<MergeCall>(module, "merge");
   module.attr("max_merge_parts") = kMaxMergeParts;
-  module.def("merge", run<MergeCall>);
-  module.def("compile_merge", compile<MergeCall>);
 }
 
 }  // namespace foveal::python

@@ -1,0 +1,47 @@
+// Checks of where a tensor argument lies. Each throws std::invalid_argument, naming the argument.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.h"
+#include "core/text.h"
+
+namespace foveal::core {
+
+/// `device` is that of the argument named `leader`.
+inline void check_device(const char* name, const TensorView& tensor, const char* leader, Device device) {
+  if (tensor.device != device) {
+    refuse({name, " is on ", tensor.device, ", but must be on ", leader, "'s device, ", device});
+  }
+}
+
+// The rest are for tensors that are not empty.
+
+inline void check_address(const char* name, const TensorView& tensor) {
+  if (tensor.data == nullptr) {
+    refuse(
+        {name, " has shape ", shape_of(tensor), " and a null pointer; only an empty tensor needs no data"});
+  }
+  if (reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
+    refuse({name, " starts in the middle of an element: the address of a ", tensor.dtype,
+            " tensor must be a multiple of ", size_of(tensor.dtype)});
+  }
+}
+
+inline void check_is_not_broadcast(const char* name, const MutableTensorView& output) {
+  for (std::size_t axis = 0; axis < output.rank; ++axis) {
+    if (output.shape[axis] > 1 && output.strides[axis] == 0) {
+      refuse({name, " overlaps itself: axis ", axis, " has size ", output.shape[axis],
+              " and stride 0, but every element of an output needs its own memory"});
+    }
+  }
+}
+
+inline void check_is_apart(const char* name, const MutableTensorView& output, const char* other,
+                           const void* other_start) {
+  if (output.data == other_start)
+    refuse({name, " shares memory with ", other, ", but an output needs its own"});
+}
+
+}  // namespace foveal::core

@@ -1,0 +1,51 @@
+// Binds an operation that needs no workspace.
+//
+// A `Call` is made from a tuple of arguments and the `Tensors` that view them. It has `run(resources)`, and
+// `plan(plan, gpu)`, which adds its launches to a cuda::LaunchPlan.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include <cstdint>
+#include <string>
+
+#include "cuda/device.h"
+#include "cuda/launch_plan.h"
+#include "python/tensors.h"
+
+namespace foveal::python {
+
+template <class Call>
+void run_call(const nb::tuple& values, nb::handle to_capsule, std::uintptr_t stream, int threads) {
+  Tensors views(to_capsule);
+  const Call call(values, views);
+  const nb::gil_scoped_release release;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  call.run({.stream = reinterpret_cast<void*>(stream), .threads = threads});
+}
+
+/// Entry, source and compiler log of the kernel that the call would launch on a GPU of this capability.
+template <class Call>
+nb::list compile_call(const nb::tuple& values, nb::handle to_capsule, int capability) {
+  Tensors views(to_capsule);
+  cuda::LaunchPlan plan(0);
+  Call(values, views).plan(plan, {.capability = capability, .multiprocessors = 1});
+  nb::list kernels;
+  for (const cuda::KernelSource& source : plan.sources()) {
+    const std::string log = [&] {
+      const nb::gil_scoped_release release;
+      return cuda::compile_cached(source, capability).log;
+    }();
+    kernels.append(nb::make_tuple(source.entry, source.text, log));
+  }
+  return kernels;
+}
+
+template <class Call>
+void bind_call(nb::module_& module, const std::string& name) {
+  module.def(name.c_str(), run_call<Call>);
+  module.def(("compile_" + name).c_str(), compile_call<Call>);
+}
+
+}  // namespace foveal::python
