@@ -33,6 +33,7 @@ def test_the_public_names():
         "explain",
         "masks",
         "merge",
+        "scaled_masked_softmax",
         "use_backend",
     ]
     assert all(getattr(foveal, name) for name in foveal.__all__)

@@ -16,6 +16,7 @@
 #include "foveal/cache_scales.h"
 #include "foveal/merge.h"
 #include "foveal/resources.h"
+#include "foveal/softmax.h"
 #include "foveal/tensor.h"
 
 namespace foveal {

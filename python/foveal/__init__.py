@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING
 
 from foveal._native import version as __version__
 
-__all__ = ["Rotary", "__version__", "append_kv", "attention", "explain", "masks", "merge", "use_backend"]
+__all__ = [
+    "Rotary",
+    "__version__",
+    "append_kv",
+    "attention",
+    "explain",
+    "masks",
+    "merge",
+    "scaled_masked_softmax",
+    "use_backend",
+]
 
 # These need torch, which is imported only when one of them is first used.
 _MODULES = {
@@ -14,6 +24,7 @@ _MODULES = {
     "merge": "_merge",
     "attention": "_attention",
     "explain": "_attention",
+    "scaled_masked_softmax": "_softmax",
     "use_backend": "_backend",
 }
 
@@ -23,6 +34,7 @@ if TYPE_CHECKING:
     from foveal._attention import attention, explain
     from foveal._backend import use_backend
     from foveal._merge import merge
+    from foveal._softmax import scaled_masked_softmax
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,6 @@
 #include "cuda/launch_plan.h"
 
+#include <array>
 #include <limits>
 #include <stdexcept>
 
@@ -39,9 +40,16 @@ void LaunchPlan::run(const Resources& resources) const {
 }
 
 void LaunchPlan::Launcher::enqueue(void* params) const {
-  CUlaunchAttribute early_start{
-      .id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .pad = {}, .value = {}};
-  early_start.value.programmaticStreamSerializationAllowed = 1;
+  std::array<CUlaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (starts_early) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (geometry.cluster_blocks > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {static_cast<unsigned>(geometry.cluster_blocks), 1, 1};
+  }
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(geometry.blocks),
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -50,8 +58,8 @@ void LaunchPlan::Launcher::enqueue(void* params) const {
                               .blockDimZ = 1,
                               .sharedMemBytes = static_cast<unsigned>(geometry.shared_bytes),
                               .hStream = static_cast<CUstream>(stream),
-                              .attrs = &early_start,
-                              .numAttrs = starts_early ? 1U : 0U};
+                              .attrs = attributes.data(),
+                              .numAttrs = count};
   check(driver().cuLaunchKernelEx(&config, function, &params, nullptr), "launching a kernel");
 }
 

@@ -29,6 +29,8 @@ struct Geometry {
   i64 blocks = 1;
   int threads = 0;
   int shared_bytes = 0;
+  /// More than 1 needs compute capability 9.0.
+  int cluster_blocks = 1;
 };
 
 /// Refuses more tiles than kernels can number in 32 bits.

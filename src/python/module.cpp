@@ -25,6 +25,7 @@
 #include "cuda/sm90/backend.h"
 #include "python/append_and_merge.h"
 #include "python/options.h"
+#include "python/softmax.h"
 #include "python/tensors.h"
 
 namespace foveal::python {
@@ -162,6 +163,7 @@ void bind(nb::module_& module) {
   bind_append_and_merge(module);
   bind_pass<ForwardTensors>(module, "forward");
   bind_pass<BackwardTensors>(module, "backward");
+  bind_softmax(module);
 
   nb::class_<cuda::DeviceInfo>(module, "DeviceInfo")
       .def_ro("index", &cuda::DeviceInfo::index)

@@ -1,0 +1,55 @@
+#include "python/softmax.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <string>
+#include <string_view>
+
+#include "core/softmax_problem.h"
+#include "core/text.h"
+#include "cuda/softmax.h"
+#include "python/small_call.h"
+
+namespace foveal::python {
+namespace {
+
+rules::Hiding read_hiding(nb::handle value) {
+  const auto name = nb::cast<std::string_view>(value);
+  if (name == "exact") return rules::Hiding::exact;
+  if (name == "megatron") return rules::Hiding::megatron;
+  if (name == "megatron_generic") return rules::Hiding::megatron_generic;
+  core::refuse({"hiding is '", std::string(name), "', but must be exact, megatron or megatron_generic"});
+}
+
+/// `call` is the input, its partner, the result, scale, causal, and the hiding or None for a backward.
+core::SoftmaxProblem read_problem(const nb::tuple& call, Tensors& tensors) {
+  const SoftmaxOptions options{.scale = nb::cast<float>(call[3]), .causal = nb::cast<bool>(call[4])};
+  if (call[5].is_none()) {
+    return core::make_problem(SoftmaxBackwardTensors{.out = tensors.input(call[0], "out"),
+                                                     .grad_out = tensors.input(call[1], "grad_out"),
+                                                     .grad_x = tensors.output(call[2], "grad_x")},
+                              options);
+  }
+  return core::make_problem(SoftmaxForwardTensors{.x = tensors.input(call[0], "x"),
+                                                  .hidden = tensors.optional_input(call[1], "hidden"),
+                                                  .out = tensors.output(call[2], "out")},
+                            options, read_hiding(call[5]));
+}
+
+struct SoftmaxCall {
+  core::SoftmaxProblem problem;
+
+  SoftmaxCall(const nb::tuple& values, Tensors& views) : problem(read_problem(values, views)) {}
+
+  void run(const Resources& resources) const { core::execute(problem, resources); }
+
+  void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& gpu) const {
+    cuda::plan_softmax(plan, problem, gpu);
+  }
+};
+
+}  // namespace
+
+void bind_softmax(nb::module_& module) { bind_call<SoftmaxCall>(module, "softmax"); }
+
+}  // namespace foveal::python
