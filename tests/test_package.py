@@ -30,6 +30,7 @@ def test_the_public_names():
         "__version__",
         "append_kv",
         "attention",
+        "evoformer_attention",
         "explain",
         "masks",
         "merge",

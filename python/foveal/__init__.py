@@ -10,6 +10,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "evoformer_attention",
     "explain",
     "masks",
     "merge",
@@ -24,6 +25,7 @@ _MODULES = {
     "merge": "_merge",
     "attention": "_attention",
     "explain": "_attention",
+    "evoformer_attention": "_evoformer",
     "scaled_masked_softmax": "_softmax",
     "use_backend": "_backend",
 }
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from foveal._append import Rotary, append_kv
     from foveal._attention import attention, explain
     from foveal._backend import use_backend
+    from foveal._evoformer import evoformer_attention
     from foveal._merge import merge
     from foveal._softmax import scaled_masked_softmax
 else:

@@ -6,11 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from foveal import _calls, _eager, _features, _native, _ops
+from foveal import _autocast, _calls, _eager, _features, _ops
 from foveal._backend import chosen_backend
 from foveal.masks import ColumnMask
-
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def attention(
@@ -100,7 +98,7 @@ def attention(
     """
     autocast = torch._C._is_any_autocast_enabled()
     if autocast:
-        q, k, v = _autocast_inputs(q, k, v, paged=page_table is not None)
+        q, k, v = _autocast.inputs(q, k, v, paged=page_table is not None)
     # Every later step walks the options, so those at their defaults are left out.
     options: _calls.Options = {"causal": causal}
     if scale is not None:
@@ -164,8 +162,8 @@ def attention(
             rng_state=rng_state,
         )
         options = _features.normalised(options, q)
-        if autocast and _autocasts(q):
-            _features.widen_biases(options, q)
+        if autocast:
+            _autocast.widen_biases(options, q)
         if _features.lacks_rng_state(options):
             options["rng_state"] = _features.draw_rng_state(q)
     if not torch.compiler.is_compiling() and _eager.applies(q, k, v):
@@ -189,37 +187,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
-    q, k, v = _autocast_inputs(q, k, v, paged=options.get("page_table") is not None)
+    q, k, v = _autocast.inputs(q, k, v, paged=options.get("page_table") is not None)
     options = _features.for_planning({**options, "backend": chosen_backend(q)}, q)
-    if _autocasts(q):
-        _features.widen_biases(options, q)
-    with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(_calls.learned(options))
-    passes = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
-    options = _calls.with_determinism(options)
-    text = _native.explain_forward(passes[0], options, _calls.to_capsule)
-    if not with_backward:
-        return text
-    try:
-        return f"{text}\n{_native.explain_backward(passes[1], options, _calls.to_capsule)}"
-    except (TypeError, ValueError) as refusal:
-        return f"{text}\nbackward: refused: {refusal}\n"
-
-
-def _autocasts(tensor: Tensor) -> bool:
-    device = tensor.device.type
-    return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-
-
-def _is_castable(tensor: Tensor) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype in _CASTABLE and _autocasts(tensor)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _is_castable(tensor) else tensor
-
-
-def _autocast_inputs(q: Tensor, k: Tensor, v: Tensor, *, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Casts as autocast does for PyTorch's own attention. But a pool is never copied, so q takes its dtype."""
-    if not paged:
-        return _autocast(q), _autocast(k), _autocast(v)
-    return q.to(k.dtype) if _is_castable(q) and _is_castable(k) else _autocast(q), k, v
+    _autocast.widen_biases(options, q)
+    return _calls.explain(q, k, v, out_dtype, return_lse, options)

@@ -11,8 +11,9 @@ from foveal import _native
 # Keyword arguments by name, as src/python/options.cpp reads and checks them.
 Options: TypeAlias = dict[str, Any]
 
+BIASES = ("bias", "second_bias")
 # The options that have gradients, in the order in which those follow the gradients of q, k and v.
-LEARNABLE = ("bias", "second_bias", "sinks")
+LEARNABLE = (*BIASES, "sinks")
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
@@ -24,7 +25,9 @@ def check_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
     if value.is_nested:
-        raise TypeError(f"{name} is a nested tensor; pass its values, with cu_seqlens_q and cu_seqlens_k")
+        raise TypeError(
+            f"{name} is a nested tensor; pad it, or give foveal.attention its values and cu_seqlens"
+        )
     if value.layout != torch.strided:
         raise TypeError(f"{name} has layout {value.layout}; it must be torch.strided")
 
@@ -164,3 +167,19 @@ def with_determinism(options: Options) -> Options:
     if options.get("deterministic") is None and torch.are_deterministic_algorithms_enabled():
         return {**options, "deterministic": True}
     return options
+
+
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
+) -> str:
+    """The core's account of the forward, and of the backward if anything requires grad."""
+    with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(learned(options))
+    passes = tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
+    options = with_determinism(options)
+    text = _native.explain_forward(passes[0], options, to_capsule)
+    if not with_backward:
+        return text
+    try:
+        return f"{text}\n{_native.explain_backward(passes[1], options, to_capsule)}"
+    except (TypeError, ValueError) as refusal:
+        return f"{text}\nbackward: refused: {refusal}\n"

@@ -57,20 +57,12 @@ def draw_rng_state(q: Tensor) -> Tensor:
     return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)
 
 
-def widen_biases(options: Options, q: Tensor) -> None:
-    """For autocast, which may have left a 16-bit bias in another dtype than q's."""
-    for name in ("bias", "second_bias"):
-        bias = options.get(name)
-        if bias is not None and bias.dtype != q.dtype and bias.dtype in (torch.float16, torch.bfloat16):
-            options[name] = _widened(bias)
-
-
-def _widened(bias: Tensor) -> Tensor:
-    if bias.requires_grad:
-        return bias.float()
-    # A plain conversion would write out every axis that is only expanded.
-    distinct = tuple(slice(1) if stride == 0 else slice(None) for stride in bias.stride())
-    return bias[distinct].float().expand(bias.shape)
+def unexpanded(bias: Tensor) -> Tensor:
+    """A view with size 1 along each axis that is only expanded."""
+    strides = bias.stride()
+    if 0 not in strides:
+        return bias
+    return bias[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
 
 
 def _biases(bias: object) -> Options:

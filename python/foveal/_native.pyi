@@ -13,6 +13,7 @@ _GetWorkspace: TypeAlias = Callable[[Any, int], object]
 _Kernel: TypeAlias = tuple[str, str, str]
 
 version: str
+max_head_size: int
 
 def read_directly(tensor_type: type, is_special: str, /) -> None: ...
 def forward(

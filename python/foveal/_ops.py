@@ -46,6 +46,7 @@ _OPTION_TYPES = {
     "deterministic": "bool",
     "batch_invariant": "bool",
     "backend": "str",
+    "two_batch_axes": "bool",
 }
 
 # Floating-point options that have no derivative.
@@ -205,7 +206,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
     raise NotImplementedError(
-        "foveal.attention has no double backward: its gradients cannot be differentiated again"
+        "foveal's attention has no double backward: its gradients cannot be differentiated again"
     )
 
 

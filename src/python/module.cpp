@@ -159,6 +159,7 @@ void bind(nb::module_& module) {
   nb::register_exception_translator(translate_dtype_error);
 
   module.attr("version") = FOVEAL_VERSION;
+  module.attr("max_head_size") = core::kMaxHeadSize;
   module.def("read_directly", read_directly);
   bind_append_and_merge(module);
   bind_pass<ForwardTensors>(module, "forward");
