@@ -98,6 +98,7 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
       .dropout = make_dropout(options.dropout, origin, arguments),
       .deterministic = options.deterministic,
       .batch_invariant = options.batch_invariant,
+      .two_batch_axes = sizes.batch.rank() == 2,
       .q = arguments.input("q", q, sizes.q()),
       .k = arguments.input("k", tensors.k, sizes.k()),
       .v = arguments.input("v", tensors.v, sizes.v())};

@@ -84,6 +84,7 @@ struct Problem {
   int likely_keys = 0;
   bool deterministic = false;
   bool batch_invariant = false;
+  bool two_batch_axes = false;
   InputRows q{};
   InputRows k{};
   InputRows v{};

@@ -74,15 +74,21 @@ BiasSums PlannedBiasSums::in(void* workspace, int bias) const {
 
 void PlannedBiasSums::finish(LaunchPlan& plan, const core::BackwardProblem& problem, Address state) const {
   for (int i = 0; i < 2; ++i) {
-    const core::OutputGrid& gradient = problem.grad_bias[i];
-    if (!needs_sums(gradient)) continue;
-    launch_support(plan, kFinish, KernelConfig().type("Result", gradient.dtype),
-                   blocks_for(gradient.shape.size()), [*this, i, gradient, state](void* workspace) {
-                     return support::FinishBiasGradientParams{in(workspace, i), grid_of(gradient),
-                                                              gradient.shape,
-                                                              state.in<ScheduleState>(workspace)};
-                   });
+    if (needs_sums(problem.grad_bias[i]))
+      finish_bias_gradient(plan, problem.grad_bias[i], sums_[i], addresses_[i], state);
   }
+}
+
+void finish_bias_gradient(LaunchPlan& plan, const core::OutputGrid& gradient, const BiasSums& layout,
+                          Address sums, Address state) {
+  launch_support(plan, kFinish, KernelConfig().type("Result", gradient.dtype),
+                 blocks_for(gradient.shape.size()), [=](void* workspace) {
+                   return support::FinishBiasGradientParams{
+                       {sums.in<float>(workspace), layout.shape, layout.heads_together},
+                       grid_of(gradient),
+                       gradient.shape,
+                       state.in<ScheduleState>(workspace)};
+                 });
 }
 
 void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms,

@@ -33,6 +33,10 @@ class PlannedBiasSums {
   std::array<Address, 2> addresses_{};
 };
 
+/// Adds the kernel that turns one bias's sums, laid out as `layout` says, into its gradient.
+void finish_bias_gradient(LaunchPlan& plan, const core::OutputGrid& gradient, const BiasSums& layout,
+                          Address sums, Address state);
+
 /// Adds the kernels for the gradients that need no such sums. They read the queries' terms at `terms`.
 void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms,
                         int tile_queries);

@@ -1,8 +1,7 @@
 // The softmax of rows that arrive one tile at a time.
 #pragma once
 
-#include "kernels/params.h"
-#include "kernels/tiles/fragment.cuh"
+#include "kernels/tiles/store.cuh"
 
 namespace foveal {
 
@@ -12,7 +11,7 @@ namespace foveal {
 class OnlineSoftmax {
  public:
   /// Scores are logits times `unit`, which is positive.
-  FOVEAL_DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {}
+  FOVEAL_DEVICE explicit OnlineSoftmax(float unit = 1) : unit_(unit) {}
 
   /// Turns logits into weights in place.
   template <int kColumns>
@@ -61,9 +60,17 @@ class OnlineSoftmax {
   /// The sum of a row's weights so far. All lanes take part.
   [[nodiscard]] FOVEAL_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
-  /// After `normalise`, these two add up to the LSE.
   [[nodiscard]] FOVEAL_DEVICE float reference(int half) const { return reference_[half]; }
-  [[nodiscard]] FOVEAL_DEVICE float log_sum(int half) const { return ptx::log2(sum_[half]) * kLn2; }
+
+  /// After `normalise`, stores the LSE and stats of this thread's rows `row` and `row + 8` of a sequence.
+  FOVEAL_DEVICE void store(const Rows& lse, const Rows& stats, const rules::Sequence& sequence, int head,
+                           int row) const {
+    // Every lane of a quad knows both rows' terms, so lanes 0 and 1 store a row each.
+    const int half = lane_in_quad();
+    if (half >= 2 || row + 8 * half >= sequence.queries.length) return;
+    store_stats(lse, stats, sequence, head, sequence.queries.start + row + 8 * half,
+                half == 0 ? reference_[0] : reference_[1], ptx::log2(half == 0 ? sum_[0] : sum_[1]) * kLn2);
+  }
 
  private:
   /// Weights stay under 2^8, well inside fp16's range.

@@ -6,27 +6,34 @@
 
 namespace foveal {
 
+/// This thread's element `slot` of values that are in the order of QueryTerms::position.
+FOVEAL_DEVICE float column_value(const float* values, int slot) {
+  const auto four = reinterpret_cast<const Vector<float, 4>*>(values)[slot / 4 * 4 + lane_in_quad()];
+  return four.values[slot % 4];
+}
+
 /// The terms of the queries that are a transposed tile's columns, read from shared memory as they are needed.
 template <int kQueries>
 class ColumnTerms {
  public:
-  FOVEAL_DEVICE explicit ColumnTerms(const QueryTerms<kQueries>& terms)
-      : terms_(terms), any_huge_(terms.any_huge != 0) {}
+  /// The tile begins at query `first`, a multiple of 16.
+  FOVEAL_DEVICE explicit ColumnTerms(const QueryTerms<kQueries>& terms, int first = 0)
+      : terms_(terms), first_(first), any_huge_(terms.any_huge != 0) {}
 
   [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return any_huge_; }
-  [[nodiscard]] FOVEAL_DEVICE float shift(int /*half*/, int slot) const { return at(terms_.shift, slot); }
-  [[nodiscard]] FOVEAL_DEVICE float mean(int /*half*/, int slot) const { return at(terms_.mean, slot); }
+  [[nodiscard]] FOVEAL_DEVICE float shift(int /*half*/, int slot) const {
+    return column_value(terms_.shift + first_, slot);
+  }
+  [[nodiscard]] FOVEAL_DEVICE float mean(int /*half*/, int slot) const {
+    return column_value(terms_.mean + first_, slot);
+  }
   [[nodiscard]] FOVEAL_DEVICE float reference(int /*half*/, int slot) const {
-    return at(terms_.reference, slot);
+    return column_value(terms_.reference + first_, slot);
   }
 
  private:
-  FOVEAL_DEVICE static float at(const float* values, int slot) {
-    const auto four = reinterpret_cast<const Vector<float, 4>*>(values)[slot / 4 * 4 + lane_in_quad()];
-    return four.values[slot % 4];
-  }
-
   const QueryTerms<kQueries>& terms_;
+  int first_;
   bool any_huge_;
 };
 
@@ -34,6 +41,8 @@ class ColumnTerms {
 template <int kQueries>
 class RowTerms {
  public:
+  RowTerms() = default;
+
   FOVEAL_DEVICE RowTerms(const Attention& attention, const BackwardWorkspace& workspace,
                          const rules::Sequence& sequence, int head, int row) {
     FOVEAL_UNROLL
@@ -61,6 +70,12 @@ class RowTerms {
   float mean_[2] = {};
   float reference_[2] = {};
 };
+
+/// The scores' gradient is P (dP - mean). A product that adds dP to this gets the subtraction for nothing.
+template <int kColumns, class Terms>
+FOVEAL_DEVICE void start_at_minus_mean(Accumulator<kColumns>& gradient, const Terms& terms) {
+  gradient.for_each([&](float& value, int half, int slot) { value = -terms.mean(half, slot); });
+}
 
 /// Turns logits into probabilities in place. Scores are logits times `unit`.
 template <int kColumns, class Terms>

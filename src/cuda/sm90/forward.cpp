@@ -1,4 +1,5 @@
 #include "cuda/decode/launch.h"
+#include "cuda/evoformer/backend.h"
 #include "cuda/padding.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
@@ -27,6 +28,7 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
 }  // namespace
 
 std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const DeviceInfo& device) {
+  if (const auto roles = evoformer::bias_roles(problem)) return evoformer::make_plan(problem, *roles, device);
   auto plan = std::make_unique<LaunchPlan>(device.index);
   const Routing routing = route(problem);
   const bool decodes = routing.few.size() > 0 || routing.obstacle != nullptr;

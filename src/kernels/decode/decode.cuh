@@ -9,6 +9,7 @@
 #include "kernels/decode/products.cuh"
 #include "kernels/online_softmax.cuh"
 #include "kernels/overlap.cuh"
+#include "kernels/tiles/copy_ring.cuh"
 
 namespace foveal::decode {
 
@@ -102,16 +103,9 @@ class Decode {
         {attention, sequence_, place_of(warp_row + row_in_warp() + 8), piece_.keys}};
     OnlineSoftmax softmax(logit_unit<Config>(attention));
     Out out{};
-    const int steps = piece_.steps(Config::kTileKeys);
-    FOVEAL_NO_UNROLL
-    for (int step = 1 - Config::kStages; step < steps; ++step) {
-      // After this barrier the step's tiles have landed, and nobody reads those of the step before.
-      ptx::wait_copies<Config::kStages - 2>();
-      __syncthreads();
-      load_step(step + Config::kStages - 1);
-      if (step < 0 || !has_rows) continue;
-
-      const int stage = step % Config::kStages;
+    const auto load = [&](int step, int stage) { load_step(step, stage); };
+    run_copy_ring<Config::kStages>(piece_.steps(Config::kTileKeys), load, [&](int step, int stage) {
+      if (!has_rows) return;
       const int first_key = piece_.first_key() + step * Config::kTileKeys + warp_key;
       auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
       scores.for_each([&](float& score, int half, int slot) {
@@ -123,8 +117,7 @@ class Decode {
       if constexpr (Config::kDropout)
         rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
       Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);
-    }
-    __syncthreads();
+    });
     leave_sums(softmax, out, warp_row + row_in_warp());
     __syncthreads();
   }
@@ -144,31 +137,27 @@ class Decode {
   }
 
   /// Keys outside the piece may hold NaN, so they arrive as zeros.
-  FOVEAL_DEVICE void load_step(int step) const {
+  FOVEAL_DEVICE void load_step(int step, int stage) const {
     constexpr int kCount = Config::kTileKeys / Config::kWarps;
     const int first_key = piece_.first_key() + step * Config::kTileKeys;
-    if (first_key < piece_.keys.end) {
-      const int stage = step % Config::kStages;
-      const int own = warp_ * kCount + ptx::lane() % kCount;
-      bool present = piece_.keys.contains(first_key + own);
-      rules::Sequence entry = sequence_;
-      int row = sequence_.keys.start + first_key + own;
-      if constexpr (Config::kPaged) {
-        const rules::PagedRow paged =
-            present ? params_.attention.pages.locate(sequence_.batch, row) : rules::PagedRow{};
-        present = paged.exists();
-        entry = {.outer = paged.page};
-        row = paged.row;
-        if (ptx::lane() < kCount) memory_.missing[stage][own] = !present;
-      }
-      const auto gather = [&](auto& tile, const Rows& tensor) {
-        const Cached* source = present ? tensor.row<Cached>(entry, head_, row) : nullptr;
-        gather_rows<kCount, Config::kCopiesPieces, Config::kHint>(tile, warp_ * kCount, source, tensor);
-      };
-      gather(memory_.tiles.k[stage], params_.k);
-      gather(memory_.tiles.v[stage], params_.v);
+    const int own = warp_ * kCount + ptx::lane() % kCount;
+    bool present = piece_.keys.contains(first_key + own);
+    rules::Sequence entry = sequence_;
+    int row = sequence_.keys.start + first_key + own;
+    if constexpr (Config::kPaged) {
+      const rules::PagedRow paged =
+          present ? params_.attention.pages.locate(sequence_.batch, row) : rules::PagedRow{};
+      present = paged.exists();
+      entry = {.outer = paged.page};
+      row = paged.row;
+      if (ptx::lane() < kCount) memory_.missing[stage][own] = !present;
     }
-    ptx::commit_copies();
+    const auto gather = [&](auto& tile, const Rows& tensor) {
+      const Cached* source = present ? tensor.row<Cached>(entry, head_, row) : nullptr;
+      gather_rows<kCount, Config::kCopiesPieces, Config::kHint>(tile, warp_ * kCount, source, tensor);
+    };
+    gather(memory_.tiles.k[stage], params_.k);
+    gather(memory_.tiles.v[stage], params_.v);
   }
 
   FOVEAL_DEVICE void leave_sums(const OnlineSoftmax& softmax, const Out& out, int upper_row) const {

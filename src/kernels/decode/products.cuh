@@ -5,8 +5,7 @@
 //   channel_of(slot)                       the channel that an element of `out` stands for
 #pragma once
 
-#include "kernels/ptx/mma.cuh"
-#include "kernels/tiles/shared_tile.cuh"
+#include "kernels/tiles/warp_product.cuh"
 
 namespace foveal::decode {
 
@@ -35,17 +34,8 @@ struct Products {
   template <int kTileKeys, int kWidth>
   FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
                                        const SharedTile<Cached, kTileKeys, kWidth>& v, int first_key) {
-    const auto operand = to_operand<Element>(weights);
-    FOVEAL_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      FOVEAL_UNROLL
-      for (int block = 0; block < kWidth / 16; ++block) {
-        u32 values[4];
-        ptx::load_transposed_matrices(values, v.lane_address(first_key + key, block));
-        ptx::mma<Element>(out.group(16 * block), operand.blocks[key / 16], values[0], values[1]);
-        ptx::mma<Element>(out.group(16 * block + 8), operand.blocks[key / 16], values[2], values[3]);
-      }
-    }
+    const Operand<Element, kKeys> strips[1] = {to_operand<Element>(weights)};
+    add_product_with_columns(&out, strips, v, first_key, 0);
   }
 
   FOVEAL_DEVICE static int channel_of(int slot) { return column_of(slot); }

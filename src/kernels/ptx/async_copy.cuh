@@ -8,21 +8,20 @@ namespace foveal::ptx {
 /// Copies 16 aligned bytes. A source that is not `present` is never read, and gives zeros.
 template <int kHint = 0>
 FOVEAL_DEVICE void copy_piece(u32 destination, const void* source, bool present) {
-  const int bytes = present ? 16 : 0;
+#define FOVEAL_COPY(hint, operand, ...)                                                              \
+  asm volatile(                                                                                      \
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"                                            \
+      "  cp.async.cg.shared.global" hint " [%0], [%1], 16, absent" operand "; }" ::"r"(destination), \
+      "l"(source), "r"(static_cast<u32>(present))__VA_ARGS__                                         \
+      : "memory")
   if constexpr (kHint == 0) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source), "r"(bytes)
-                 : "memory");
+    FOVEAL_COPY("", "");
   } else if constexpr (kHint == 1) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(bytes)
-                 : "memory");
+    FOVEAL_COPY(".L2::256B", "");
   } else {
     u64 policy = 0;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
-        "l"(source), "r"(bytes), "l"(policy)
-        : "memory");
+    FOVEAL_COPY(".L2::cache_hint.L2::128B", ", %3", , "l"(policy));
   }
 }
 

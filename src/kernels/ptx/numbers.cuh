@@ -94,6 +94,13 @@ FOVEAL_DEVICE void add_to_global(float* place, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(place), "f"(value) : "memory");
 }
 
+/// The same for 16 aligned bytes.
+FOVEAL_DEVICE void add_four_to_global(float* place, const float* four) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(four[0]),
+               "f"(four[1]), "f"(four[2]), "f"(four[3])
+               : "memory");
+}
+
 /// Each nibble of `choice` picks one byte of the result: 0 to 3 from `low`, 4 to 7 from `high`.
 FOVEAL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));

@@ -177,13 +177,7 @@ struct Forward {
       const int head = work.head;
       const int row = work.first_row + seat.row();
       store_rows<typename Config::Result>(params.out, sequence, sequence.queries, head, row, out);
-
-      // Every lane of a quad knows both rows' terms, so lanes 0 and 1 store a row each.
-      const int half = lane_in_quad();
-      if (half >= 2 || row + 8 * half >= sequence.queries.length) return;
-      store_stats(params.lse, params.stats, sequence, head, sequence.queries.start + row + 8 * half,
-                  half == 0 ? softmax.reference(0) : softmax.reference(1),
-                  half == 0 ? softmax.log_sum(0) : softmax.log_sum(1));
+      softmax.store(params.lse, params.stats, sequence, head, row);
     }
   };
 

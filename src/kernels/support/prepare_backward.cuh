@@ -69,7 +69,7 @@ struct PrepareBackward {
 
   /// products[query] = dO . O. A few adjacent lanes share a row, 8 channels each.
   FOVEAL_DEVICE static void multiply_rows(const Params& params, const Place& place, float* products) {
-    constexpr int kLanes = Config::kValueSize <= 64 ? 8 : Config::kValueSize <= 128 ? 16 : 32;
+    constexpr int kLanes = Config::kValueSize / 8;
     constexpr int kRowsAtOnce = kThreads / kLanes;
     constexpr int kPasses = ceil_div(kQueries, kRowsAtOnce);
     using OutPiece = Piece<typename Config::Out>;

@@ -1,0 +1,32 @@
+// What every backward pass on a GPU begins with: its staged tensors, and the queries' terms.
+#pragma once
+
+#include "cuda/staging.h"
+
+namespace foveal::cuda {
+
+struct StagedBackward {
+  DeviceTensor out;
+  DeviceTensor grad_out;
+  StagedOutput grad_q;
+  StagedOutput grad_k;
+  StagedOutput grad_v;
+
+  StagedBackward(LaunchPlan& plan, const core::BackwardProblem& problem);
+
+  /// Call once every kernel that writes a gradient is in the plan.
+  void deliver(LaunchPlan& plan) const;
+};
+
+/// The records of a BackwardWorkspace: one for each head of each query tile.
+struct PlannedRecords {
+  i64 count = 0;
+  Address terms{};
+  Address grad_q_sums{};
+};
+
+/// Adds the kernel that fills the records in.
+PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
+                                const StagedBackward& tensors, int tile_queries, bool with_grad_q_sums);
+
+}  // namespace foveal::cuda

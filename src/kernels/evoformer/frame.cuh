@@ -1,0 +1,302 @@
+// What the three Evoformer kernels share: where a block and its warps are, the stream of tiles, and the
+// logits.
+//
+// At these head sizes the products are cheap, and the limits are instruction issue and L2. A pair bias tile
+// has twice the bytes of K and V, so a block takes several sequences through each one. A warp has kStrips
+// strips of 16 rows, which share its reads of the streamed tiles, in each of kWarpSequences sequences, which
+// share its reads of the pair bias.
+#pragma once
+
+#include "kernels/evoformer/params.h"
+#include "kernels/probabilities.cuh"
+#include "kernels/support/search.cuh"
+#include "kernels/tiles/copy_ring.cuh"
+#include "kernels/tiles/store.cuh"
+#include "kernels/tiles/warp_product.cuh"
+
+namespace foveal::evoformer {
+
+/// `Columns` is what comes with a step's positions: a KeyBias, or the queries' terms.
+template <class Config, class Columns>
+class Frame {
+ public:
+  using Element = typename Config::Element;
+  using Pair = typename Config::PairBias;
+  /// A warp takes a step in chunks of this many columns.
+  using Scores = Accumulator<Config::kChunkColumns>;
+  using Owned = Operand<Element, Config::kWidth>;
+
+  static constexpr int kTileStrips = Config::kTileRows / kWarpRows;
+
+  struct Stage {
+    /// Two tensors side by side, which at head size 32 fill one 128-byte row.
+    SharedTile<Element, kStepColumns, 2 * Config::kWidth> tiles[Config::kBlockSequences];
+    PairSquare<Pair> pairs[Config::kHasPairBias ? kTileStrips : 1][PackedPairs::kSquaresInStrip];
+    Columns columns[Config::kBlockSequences];
+  };
+
+  struct Chunk {
+    const Stage& stage;
+    int step;
+    int column;
+  };
+
+  /// Blocks that read the same streamed rows run together, and so do the heads, whose rows are adjacent.
+  FOVEAL_DEVICE explicit Frame(const Params& params) : params_(params) {
+    const rules::Sequences& sequences = params.attention.sequences;
+    support::Unravel unravel{static_cast<u64>(ptx::block_index())};
+    first_row_ = Config::kTileRows * unravel(ceil_div(owned_length(), Config::kTileRows));
+    head_ = unravel(params.attention.query_heads);
+    chain_ = unravel(params.chains);
+    outer_ = static_cast<int>(unravel.rest);
+    first_inner_ = chain_ * Config::kBlockSequences;
+    inner_size_ = sequences.inner_size;
+    ptx::follow_previous_kernel();
+  }
+
+  /// Moves on to the chain's next group of sequences, if it has one.
+  FOVEAL_DEVICE bool advance() {
+    first_inner_ += params_.chains * Config::kBlockSequences;
+    return first_inner_ < inner_size_;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
+  [[nodiscard]] FOVEAL_DEVICE int chain() const { return chain_; }
+  [[nodiscard]] FOVEAL_DEVICE int first_strip() const { return first_row_ / kWarpRows + warp_strip(); }
+  /// The upper of this thread's two rows in one of its warp's strips.
+  [[nodiscard]] FOVEAL_DEVICE int row(int strip) const {
+    return (first_strip() + strip) * kWarpRows + row_in_warp();
+  }
+  /// Where one of this warp's sequences is in a stage.
+  [[nodiscard]] FOVEAL_DEVICE int seat(int index) const {
+    return warp_ % kWarpsAcross * Config::kWarpSequences + index;
+  }
+  [[nodiscard]] FOVEAL_DEVICE rules::Sequence sequence(int index) const { return sequence_in(seat(index)); }
+
+  /// Calls visit(sequence index, strip).
+  template <class Visit>
+  FOVEAL_DEVICE static void for_each_strip(Visit visit) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < Config::kWarpSequences * Config::kStrips; ++i)
+      visit(i / Config::kStrips, i % Config::kStrips);
+  }
+
+  /// Owned rows are read once, straight into registers.
+  [[nodiscard]] FOVEAL_DEVICE Owned read_owned(const Rows& tensor, int index, int strip) const {
+    const rules::Sequence own = sequence(index);
+    const Element* upper = tensor.row<Element>(own, head_, row(strip));
+    Owned operand{};
+    FOVEAL_UNROLL
+    for (int i = 0; i < Config::kWidth / 4; ++i) {
+      const int column = column_of(i / 2 * 2);
+      if (row(strip) + i % 2 * 8 < owned_span(own).length && column < tensor.width)
+        operand.blocks[i / 4][i % 4] =
+            *reinterpret_cast<const u32*>(upper + i % 2 * 8 * tensor.strides.row + column);
+    }
+    return operand;
+  }
+
+  FOVEAL_DEVICE void store_owned(const Rows& tensor, int index, int strip,
+                                 const Accumulator<Config::kWidth>& tile) const {
+    const rules::Sequence own = sequence(index);
+    store_rows<typename Config::Result>(tensor, own, owned_span(own), head_, row(strip), tile);
+  }
+
+  /// Streams `left` and `right` and calls use(chunk) for each chunk. A sequence's Columns lie
+  /// `columns_stride` apart from find_columns(sequence) on.
+  template <class FindColumns, class Use>
+  FOVEAL_DEVICE void stream(const Rows& left, const Rows& right, FindColumns find_columns, int columns_stride,
+                            Use use) const {
+    static_assert(Config::kStages * sizeof(Stage) <= Config::kSharedBytes);
+    extern __shared__ __align__(1024) unsigned char memory[];
+    auto* stages = reinterpret_cast<Stage*>(memory);
+
+    const rules::Sequence loaded = sequence_in(ptx::thread_index() / kLoadingThreads);
+    const RowLoader rows(left, right, loaded, head_,
+                         (Config::kOwnsKeys ? loaded.queries : loaded.keys).length);
+    const Columns* columns = find_columns(loaded);
+    const PackedPairs& packed = params_.pair_bias;
+    const auto* pairs =
+        packed.strip<Pair>(packed.planes.index({.outer = outer_}, head_), first_row_ / kWarpRows);
+    const int length = streamed_length();
+    const bool has_work = first_strip() * kWarpRows < owned_length() && first_inner_ + seat(0) < inner_size_;
+    run_copy_ring<Config::kStages>(
+        ceil_div(length, kStepColumns),
+        [&](int step, int stage) {
+          const int own = ptx::thread_index() / kLoadingThreads;
+          rows.load(stages[stage].tiles[own].address(), step);
+          copy<kLoadingThreads>(stages[stage].columns[own], columns + i64{step} * columns_stride);
+          if constexpr (Config::kHasPairBias)
+            copy<kThreads>(stages[stage].pairs, pairs + step * packed.squares_in_step());
+        },
+        [&](int step, int stage) {
+          const int end = has_work ? lesser(length - step * kStepColumns, kStepColumns) : 0;
+          FOVEAL_NO_UNROLL
+          for (int column = 0; column < end; column += Config::kChunkColumns)
+            use(Chunk{stages[stage], step, column});
+        });
+  }
+
+  FOVEAL_DEVICE void read_pair_bias(Scores (&bias)[Config::kStrips], const Chunk& chunk) const {
+    if constexpr (Config::kHasPairBias) {
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < Config::kStrips; ++strip) {
+        const PairSquare<Pair>* squares = chunk.stage.pairs[warp_strip() + strip] + chunk.column / 16;
+        constexpr int kInPiece = PairSquare<Pair>::kInPiece;
+        FOVEAL_UNROLL
+        for (int first = 0; first < 2 * Scores::kSlots; first += kInPiece) {
+          const void* piece = squares[first / 8].pieces[first % 8 / kInPiece][ptx::lane()];
+          const auto words = *static_cast<const Vector<u32, 4>*>(piece);
+          FOVEAL_UNROLL
+          for (int i = 0; i < kInPiece; ++i) bias[strip].values[first + i] = element_of(words, i);
+        }
+      }
+    }
+  }
+
+  /// Turns dot products into logits. key_bias(half, slot) gives that element's. The biases are added in the
+  /// caller's order, since -1e9 swallows whatever comes before it.
+  template <class KeyBiasAt>
+  FOVEAL_DEVICE void make_logits(Scores& dots, const Scores& pair_bias, KeyBiasAt key_bias) const {
+    const float scale = params_.attention.score.scale;
+    dots.for_each([&](float& value, int half, int slot) {
+      if constexpr (!Config::kHasPairBias) {
+        value = ptx::fused(value, scale, key_bias(half, slot));
+      } else if constexpr (Config::kKeyBiasFirst) {
+        value = ptx::rounded_sum(ptx::fused(value, scale, key_bias(half, slot)), pair_bias(half, slot));
+      } else {
+        value = ptx::rounded_sum(ptx::fused(value, scale, pair_bias(half, slot)), key_bias(half, slot));
+      }
+    });
+  }
+
+ private:
+  static constexpr int kWarpsAcross = Config::kBlockSequences / Config::kWarpSequences;
+  static constexpr int kThreads = kTileStrips / Config::kStrips * kWarpsAcross * ptx::kWarpSize;
+  /// The threads that load each sequence.
+  static constexpr int kLoadingThreads = kThreads / Config::kBlockSequences;
+
+  /// A thread copies the same 16 bytes of every few rows.
+  class RowLoader {
+   public:
+    FOVEAL_DEVICE RowLoader(const Rows& left, const Rows& right, const rules::Sequence& sequence, int head,
+                            int length) {
+      const Rows& tensor = piece() < kPieces ? left : right;
+      const int column = piece() % kPieces * 8;
+      source_ = tensor.row<Element>(sequence, head, first_row()) + column;
+      stride_ = tensor.strides.row * kRowsApart;
+      rows_ = column < tensor.width ? length - first_row() : 0;
+    }
+
+    FOVEAL_DEVICE void load(u32 tile, int step) const {
+      if (2 * kPieces < kRowThreads && piece() >= 2 * kPieces) return;
+      const u32 offset = Tile::piece_offset(first_row(), piece());
+      const Element* source = source_ + stride_ * step * (kStepColumns / kRowsApart);
+      const int rows_left = rows_ - step * kStepColumns;
+      FOVEAL_UNROLL
+      for (int row = 0; row < kStepColumns; row += kRowsApart, source += stride_) {
+        ptx::copy_piece(tile + (offset ^ row % 8 * 16) + row * Tile::kRowBytes, source, row < rows_left);
+      }
+    }
+
+   private:
+    using Tile = SharedTile<Element, kStepColumns, 2 * Config::kWidth>;
+    static constexpr int kPieces = Config::kWidth / 8;
+    static constexpr int kRowThreads = kPieces <= 2 ? 4 : kPieces <= 4 ? 8 : 16;
+    static constexpr int kRowsApart = kLoadingThreads / kRowThreads;
+    static_assert(kStepColumns % kRowsApart == 0);
+
+    FOVEAL_DEVICE static int piece() { return ptx::thread_index() % kRowThreads; }
+    FOVEAL_DEVICE static int first_row() { return ptx::thread_index() % kLoadingThreads / kRowThreads; }
+
+    const Element* source_;
+    i64 stride_;
+    int rows_;
+  };
+
+  template <int kCopiers, class T>
+  FOVEAL_DEVICE static void copy(T& destination, const void* source) {
+    const u32 own = ptx::thread_index() % kCopiers * 16;
+    FOVEAL_UNROLL
+    for (u32 first = 0; first < sizeof(T); first += kCopiers * 16) {
+      if (first + kCopiers * 16 > sizeof(T) && first + own >= sizeof(T)) break;
+      ptx::copy_piece(ptx::shared_address(&destination) + own + first,
+                      static_cast<const char*>(source) + own + first, true);
+    }
+  }
+
+  FOVEAL_DEVICE static float element_of(const Vector<u32, 4>& words, int index) {
+    if constexpr (kSame<Pair, float>) {
+      return __int_as_float(static_cast<int>(words.values[index]));
+    } else {
+      return ptx::unpack<Pair>(words.values[index / 2], index % 2);
+    }
+  }
+
+  /// A seat past the last sequence has one of length 0, at a valid address.
+  [[nodiscard]] FOVEAL_DEVICE rules::Sequence sequence_in(int seat) const {
+    const rules::Sequences& sequences = params_.attention.sequences;
+    const bool exists = first_inner_ + seat < inner_size_;
+    const int inner = exists ? first_inner_ + seat : 0;
+    return {.batch = outer_ * inner_size_ + inner,
+            .outer = outer_,
+            .inner = inner,
+            .queries = {0, exists ? sequences.queries.rows : 0},
+            .keys = {0, exists ? sequences.keys.rows : 0}};
+  }
+
+  FOVEAL_DEVICE static rules::Span owned_span(const rules::Sequence& sequence) {
+    return Config::kOwnsKeys ? sequence.keys : sequence.queries;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int length(bool of_keys) const {
+    return (of_keys ? params_.attention.sequences.keys : params_.attention.sequences.queries).rows;
+  }
+  [[nodiscard]] FOVEAL_DEVICE int owned_length() const { return length(Config::kOwnsKeys); }
+  [[nodiscard]] FOVEAL_DEVICE int streamed_length() const { return length(!Config::kOwnsKeys); }
+
+  /// The last warps are those that a short tile leaves idle, which spreads them over the schedulers.
+  [[nodiscard]] FOVEAL_DEVICE int warp_strip() const { return warp_ / kWarpsAcross * Config::kStrips; }
+
+  const Params& params_;
+  int warp_ = ptx::warp_index();
+  int first_row_;
+  int head_;
+  int chain_;
+  int outer_;
+  int first_inner_;
+  int inner_size_;
+};
+
+/// The frame of a kernel that owns queries and streams K and V.
+template <class Config>
+struct QueryFrame : Frame<Config, KeyBias> {
+  using Base = Frame<Config, KeyBias>;
+  using Base::Base;
+
+  template <class Use>
+  FOVEAL_DEVICE void stream_keys(const Params& params, Use use) const {
+    const auto find_bias = [&](const rules::Sequence& sequence) {
+      return params.key_bias.plane(sequence, this->head());
+    };
+    this->stream(params.k, params.v, find_bias, 1, use);
+  }
+
+  /// The logits of one of this warp's sequences.
+  FOVEAL_DEVICE void compute_logits(typename Base::Scores (&logits)[Config::kStrips],
+                                    const typename Base::Owned (&q)[Config::kStrips],
+                                    const typename Base::Scores (&pair_bias)[Config::kStrips],
+                                    const typename Base::Chunk& chunk, int index) const {
+    typename Base::Scores key_bias;
+    const float* values = chunk.stage.columns[this->seat(index)].values + chunk.column;
+    key_bias.for_each([&](float& value, int /*half*/, int slot) { value = column_value(values, slot); });
+    FOVEAL_UNROLL
+    for (auto& strip : logits) strip = {};
+    add_product_with_rows(logits, q, chunk.stage.tiles[this->seat(index)], chunk.column, 0);
+    FOVEAL_UNROLL
+    for (int strip = 0; strip < Config::kStrips; ++strip)
+      this->make_logits(logits[strip], pair_bias[strip], key_bias);
+  }
+};
+
+}  // namespace foveal::evoformer
