@@ -83,10 +83,12 @@ Team team_for(int keys, int width, const DeviceInfo& gpu) {
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(row_vectors, most_vectors))));
   const int row_threads = std::clamp(wanted_threads, kMinRowThreads, most_blocks * kMaxBlockThreads);
   const int block_threads = std::clamp(row_threads, tune("S_MIN_BLOCK", 128), tune("S_MAX_BLOCK", 256));
-  return {.vectors = std::min(ceil_div(row_vectors, row_threads), most_vectors),
+  const bool rereads = wanted_threads > row_threads;
+  // The loop over chunks needs some registers of its own.
+  return {.vectors = rereads ? most_vectors - 1 : ceil_div(row_vectors, row_threads),
           .row_threads = row_threads,
           .block_threads = std::max(block_threads, row_threads / most_blocks),
-          .rereads = wanted_threads > row_threads};
+          .rereads = rereads};
 }
 
 /// Rows that share a mask come in turn, a run of neighbours at a time, so that it stays in L2 between uses.

@@ -46,9 +46,8 @@ FOVEAL_DEVICE void write_four_words(void* to, const u32* words) {
 
 /// No instruction. It keeps the compiler from working out the address again before every load.
 template <class T>
-FOVEAL_DEVICE T* pinned(T* address) {
+FOVEAL_DEVICE void pin(T*& address) {
   asm("" : "+l"(address));
-  return address;
 }
 
 /// Bits [shift, shift + 32) of high:low, for a shift below 32.

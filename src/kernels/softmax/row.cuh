@@ -45,8 +45,10 @@ struct Row {
       offsets.advance(step, static_cast<i64>(index - outer * static_cast<Index>(size.value)));
       index = outer;
     }
-    input = ptx::pinned(static_cast<const Element*>(params.input) + offsets.input);
-    partner = ptx::pinned(static_cast<const Partner*>(params.partner) + offsets.partner);
+    input = static_cast<const Element*>(params.input) + offsets.input;
+    partner = static_cast<const Partner*>(params.partner) + offsets.partner;
+    ptx::pin(input);
+    ptx::pin(partner);
     result = static_cast<Element*>(params.result) + offsets.result;
     visible_keys = Config::kCausal ? lesser(keys, rules::causal_keys(offsets.query, params.diagonal)) : keys;
     body = {0, keys};
