@@ -11,6 +11,7 @@ from foveal import _calls, _explicit, _native
 from support.backends import BF16, FP16, FP32
 from support.caches import FP8
 from support.features import visible_between
+from support.strides import STRIDES
 
 # ptxas reports lost asynchrony as mere information.
 SERIALISED = re.compile(r"Potential Performance Loss|is injected|\bC75\d\d\b")
@@ -200,6 +201,39 @@ def test_merge_builds(dtype, result, parts, head_size, capability):
     outs, (lse, *lses) = grid(parts, 9, 4, head_size, dtype=dtype), grid(parts + 1, 4, 9, dtype=FP32)
     arguments = (outs.unbind(), lses, grid(9, 4, head_size, dtype=result), lse)
     check_builds_without_local_memory(_native.compile_merge, arguments, capability)
+
+
+def softmax(shape, dtype=BF16, *, masked=True, causal=False, hiding="exact", layout=lambda x: x):
+    """The arguments of both passes. Nothing is read, so the tensors' pages are never touched."""
+    x, result = layout(grid(*shape, dtype=dtype)), grid(*shape, dtype=dtype)
+    hidden = grid(shape[0], 1, *shape[2:], dtype=torch.uint8) if masked else None
+    return (x, hidden, result, 1.0, causal, hiding), (torch.empty_like(result), x, result, 1.0, causal, None)
+
+
+SOFTMAX = {
+    "512": lambda: softmax((64, 16, 512, 512)),
+    "2048": lambda: softmax((4, 16, 2048, 2048)),
+    "1001": lambda: softmax((8, 16, 1000, 1001)),
+    "8192": lambda: softmax((1, 16, 2048, 8192)),
+    "32768": lambda: softmax((1, 8, 1024, 32768)),
+    "one-key": lambda: softmax((2, 3, 5, 1), FP32),
+    "short-megatron": lambda: softmax((2, 3, 5, 24), FP16, hiding="megatron"),
+    "generic-megatron": lambda: softmax((2, 3, 5, 1203), hiding="megatron_generic"),
+    "causal": lambda: softmax((2, 3, 5, 4096), FP16, masked=False, causal=True),
+    "misaligned": lambda: softmax((2, 3, 5, 1001), FP32, causal=True, layout=STRIDES["misaligned"]),
+    "strided": lambda: softmax((2, 3, 5, 1000), layout=STRIDES["channels-first"]),
+    "largest-cluster": lambda: softmax((1, 1, 2, 262_144)),
+    "a-million": lambda: softmax((1, 1, 2, 1_000_003), causal=True),
+    "rows-past-2-31": lambda: softmax((2**25 + 1, 1, 64, 1), masked=False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", SOFTMAX)
+def test_softmax_builds(name, capability):
+    for arguments in SOFTMAX[name]():
+        check_builds_without_local_memory(_native.compile_softmax, arguments, capability)
 
 
 PRODUCT_IN_FLIGHT = r"""

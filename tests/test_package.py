@@ -73,6 +73,9 @@ def test_each_instruction_set(name):
             "tests/test_properties.py",
             "tests/test_score_terms.py::test_softcap",
             "tests/test_biases.py::test_a_finite_bias_across_a_row_is_a_number",
+            "tests/test_softmax.py::test_every_short_length_and_alignment",
+            "tests/test_softmax.py::test_dtypes",
+            "tests/test_softmax.py::test_nan_spoils_only_the_visible_entries_of_its_row",
         ]
         options = ["-q", "-x", "-m", "not gpu and not slow", "-p", "no:cacheprovider"]
         result = python("-m", "pytest", *options, *files, FOVEAL_CPU_ISA=name)
