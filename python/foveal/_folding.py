@@ -61,7 +61,7 @@ def plan(*shapes_and_strides: tuple[Shape, Shape]) -> Folding:
             Steps(
                 expanded if expands or permutes else None,
                 order if permutes else None,
-                None if rank == 5 and not permutes and tuple(given_shape) == folded else folded,
+                None if len(given_shape) == rank and not permutes and expanded == folded else folded,
                 repeated=expands or (loops and not _varies(shape, groups[0])),
             )
         )
@@ -102,8 +102,6 @@ def _group_axes(layouts: Sequence[Layout]) -> list[Axes]:
     """The leading axes, but for those of size 1, as (outer, inner) or (looped, outer, inner)."""
     inputs, sizes = layouts[:3], layouts[0].shape[:-3]
     axes = [axis for axis, size in enumerate(sizes) if size != 1]
-    if any(size == 0 for size in sizes):
-        return [axes, []]
     pairs = [bias for bias in layouts[3:] if bias.shape[-2] != 1]
 
     def shares_pairs(group: Axes) -> bool:
@@ -123,6 +121,8 @@ def _group_axes(layouts: Sequence[Layout]) -> list[Axes]:
             if _size(sizes, groups[index]) < _size(sizes, groups[smallest]):
                 smallest = index
         looped += groups.pop(smallest)
+    if _size(sizes, looped) == 0:
+        return [axes, []]  # One empty call, so that there are gradients.
 
     outer, inner = [*groups, [], []][:2]
     if shares_pairs(outer) and (
