@@ -35,6 +35,25 @@ class OnlineSoftmax {
     });
   }
 
+  /// A shortcut that finds no maximum. It weighs by the references as they stand and adds the weights to
+  /// `sums`, which betray a score that has outgrown its reference. If it returns true in all lanes, `accept`
+  /// those; otherwise start again from the logits with `weigh`.
+  template <int kColumns>
+  [[nodiscard]] FOVEAL_DEVICE bool try_weighing(Accumulator<kColumns>& logits, float (&sums)[2]) const {
+    logits.for_each([&](float& logit, int half, int slot) {
+      logit = ptx::exp2(logit * (unit_ * kLog2E) - reference_[half] * kLog2E);
+      sums[half] = slot == 0 ? logit : sums[half] + logit;
+    });
+    return sums[0] + sums[1] <= kLargestWeight;
+  }
+
+  FOVEAL_DEVICE void accept(const float (&sums)[2]) { sum_[0] += sums[0], sum_[1] += sums[1]; }
+
+  /// Whether this lane may try the shortcut: its rows have seen a key, and no huge score.
+  [[nodiscard]] FOVEAL_DEVICE bool is_settled() const {
+    return ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1])) <= kHugeScore;
+  }
+
   /// Brings a sum of earlier tiles' weighted values into line with the latest weights.
   template <int kColumns>
   FOVEAL_DEVICE void rescale(Accumulator<kColumns>& out) const {
@@ -74,6 +93,7 @@ class OnlineSoftmax {
 
  private:
   /// Weights stay under 2^8, well inside fp16's range.
+  static constexpr float kLargestWeight = 256;
   static constexpr float kSlack = 8 * kLn2;
 
   template <int kColumns>

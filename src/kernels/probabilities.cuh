@@ -71,26 +71,31 @@ class RowTerms {
   float reference_[2] = {};
 };
 
-/// The scores' gradient is P (dP - mean). A product that adds dP to this gets the subtraction for nothing.
+/// Leaves scores less their references, which only huge rows have. Scores are logits times `unit`.
 template <int kColumns, class Terms>
-FOVEAL_DEVICE void start_at_minus_mean(Accumulator<kColumns>& gradient, const Terms& terms) {
-  gradient.for_each([&](float& value, int half, int slot) { value = -terms.mean(half, slot); });
+FOVEAL_DEVICE void subtract_references(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
+  logits.for_each([&](float& logit, int half, int slot) {
+    const float excess = ptx::rounded_product(logit, unit) - terms.reference(half, slot);
+    // One unit in the last place of a huge score is enough to overflow, so cap the probability at 1.
+    logit = lesser(excess, terms.shift(half, slot) * kLn2);
+  });
 }
 
-/// Turns logits into probabilities in place. Scores are logits times `unit`.
+template <int kColumns, class Terms>
+FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, float factor, const Terms& terms) {
+  logits.for_each(
+      [&](float& logit, int half, int slot) { logit = ptx::exp2(logit * factor - terms.shift(half, slot)); });
+}
+
+/// Turns logits into probabilities in place.
 template <int kColumns, class Terms>
 FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
   float factor = unit * kLog2E;
   if (terms.any_huge()) {
-    logits.for_each([&](float& logit, int half, int slot) {
-      const float excess = ptx::rounded_product(logit, unit) - terms.reference(half, slot);
-      // One unit in the last place of a huge score is enough to overflow, so cap the probability at 1.
-      logit = lesser(excess, terms.shift(half, slot) * kLn2);
-    });
+    subtract_references(logits, unit, terms);
     factor = kLog2E;
   }
-  logits.for_each(
-      [&](float& logit, int half, int slot) { logit = ptx::exp2(logit * factor - terms.shift(half, slot)); });
+  exponentiate(logits, factor, terms);
 }
 
 }  // namespace foveal

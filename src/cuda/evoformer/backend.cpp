@@ -33,6 +33,8 @@ struct Launch {
   Tiling tiling;
   DType result;
   bool bias_gradient = false;
+  /// A block takes several groups of sequences, one after another.
+  bool chained = false;
 
   [[nodiscard]] int groups(const core::Problem& problem) const {
     return ceil_div(problem.sequences.inner_size, tiling.sequences);
@@ -105,6 +107,7 @@ class Planner {
         .flag("kHasPairBias", pair.given)
         .flag("kKeyBiasFirst", roles_.key == 0 || !problem_.bias[roles_.key].given)
         .flag("kBiasGradient", launch.bias_gradient)
+        .flag("kChained", launch.chained)
         .flag("kOwnsKeys", launch.owner == Owner::keys)
         .number("kWidth", tiling.width)
         .number("kTileRows", tiling.rows)
@@ -178,11 +181,14 @@ std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, Bias
   const core::OutputGrid& grad_pair = problem.grad_bias[roles.pair];
   const Launch keys{kKeys, Owner::keys, choose_tiling(problem, pair_bias, Kernel::backward_keys),
                     problem.grad_k.dtype, grad_key.given};
-  const Launch queries{
-      kQueries, Owner::queries,
-      choose_tiling(problem, pair_bias, grad_pair.given ? Kernel::backward_pairs : Kernel::backward_queries),
-      problem.grad_q.dtype, grad_pair.given};
   const bool repeats = grad_pair.given && problem.deterministic;
+  const Launch queries{
+      kQueries,
+      Owner::queries,
+      choose_tiling(problem, pair_bias, grad_pair.given ? Kernel::backward_pairs : Kernel::backward_queries),
+      problem.grad_q.dtype,
+      grad_pair.given,
+      repeats};
   const int chains = repeats ? repeatable_chains(problem, queries, device) : queries.groups(problem);
   const int pair_sums = repeats ? chains : 1;
   const Planner planner(*plan, problem, roles, {queries.tiling.rows, keys.tiling.rows},

@@ -27,8 +27,8 @@ FOVEAL_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int f
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int column = panel * Tile::kPanelColumns + piece * kPieceColumns;
       if constexpr (kInPieces) {
-        ptx::copy_piece<kHint>(address + panel * Tile::kPanelBytes, source + column,
-                               source != nullptr && column < tensor.width);
+        ptx::copy_piece_or_zeros<kHint>(address + panel * Tile::kPanelBytes, source + column,
+                                        source != nullptr && column < tensor.width);
       } else {
         Vector<Element, kPieceColumns> values{};
         FOVEAL_UNROLL

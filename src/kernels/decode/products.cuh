@@ -23,9 +23,9 @@ struct Products {
       FOVEAL_UNROLL
       for (int key = 0; key < kKeys; key += 16) {
         u32 keys[4];
-        ptx::load_matrices(keys, k.lane_address(first_key + key, block));
-        ptx::mma<Element>(dots.group(key), queries, keys[0], keys[2]);
-        ptx::mma<Element>(dots.group(key + 8), queries, keys[1], keys[3]);
+        ptx::load_matrices(keys, k.lane_address_across(first_key + key, block));
+        ptx::mma<Element>(dots.group(key), queries, keys[0], keys[1]);
+        ptx::mma<Element>(dots.group(key + 8), queries, keys[2], keys[3]);
       }
     }
     return dots;

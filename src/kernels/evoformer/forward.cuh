@@ -9,45 +9,81 @@ namespace foveal::evoformer {
 template <class Config>
 struct Forward {
   using Params = evoformer::Params;
-  using Block = QueryFrame<Config>;
-  using Element = typename Config::Element;
-  using Scores = typename Block::Scores;
-
-  static constexpr int kSequences = Config::kWarpSequences;
-  static constexpr int kStrips = Config::kStrips;
 
   FOVEAL_DEVICE static void run(const Params& params) {
     const Block block(params);
-    typename Block::Owned q[kSequences][kStrips];
-    Block::for_each_strip([&](int i, int strip) { q[i][strip] = block.read_owned(params.q, i, strip); });
-    OnlineSoftmax softmax[kSequences][kStrips];
-    Accumulator<Config::kWidth> out[kSequences][kStrips] = {};
+    Queries queries[Config::kWarpSequences];
+    Block::for_each_strip(
+        [&](int i, int strip) { queries[i].q[strip] = block.read_owned(params.q, i, strip); });
 
-    block.stream_keys(params, [&](const typename Block::Chunk& chunk) {
-      Scores pair_bias[kStrips];
-      block.read_pair_bias(pair_bias, chunk);
+    block.stream_keys(params, [&](const Chunk& chunk) {
       FOVEAL_UNROLL
-      for (int i = 0; i < kSequences; ++i) {
-        Scores scores[kStrips];
-        block.compute_logits(scores, q[i], pair_bias, chunk, i);
-        Operand<Element, Config::kChunkColumns> weights[kStrips];
-        FOVEAL_UNROLL
-        for (int strip = 0; strip < kStrips; ++strip) {
-          softmax[i][strip].weigh(scores[strip]);
-          softmax[i][strip].rescale(out[i][strip]);
-          weights[strip] = to_operand<Element>(scores[strip]);
-        }
-        add_product_with_columns(out[i], weights, chunk.stage.tiles[block.seat(i)], chunk.column,
-                                 Config::kWidth);
-      }
+      for (int i = 0; i < Config::kWarpSequences; ++i) queries[i].attend(block, chunk, i);
     });
 
     Block::for_each_strip([&](int i, int strip) {
-      softmax[i][strip].normalise(out[i][strip], -ptx::infinity(), 1);
-      block.store_owned(params.out, i, strip, out[i][strip]);
-      softmax[i][strip].store(params.lse, params.stats, block.sequence(i), block.head(), block.row(strip));
+      OnlineSoftmax& softmax = queries[i].softmax[strip];
+      softmax.normalise(queries[i].out[strip], -ptx::infinity(), 1);
+      block.store_owned(params.out, i, strip, queries[i].out[strip]);
+      softmax.store(params.lse, params.stats, block.sequence(i), block.head(), block.row(strip));
     });
   }
+
+ private:
+  using Block = QueryFrame<Config>;
+  using Chunk = typename Block::Chunk;
+  using Scores = typename Block::Scores;
+  using Element = typename Config::Element;
+  using Weights = Operand<Element, Config::kChunkColumns>;
+
+  static constexpr int kStrips = Config::kStrips;
+
+  /// A warp's rows of one sequence.
+  struct Queries {
+    typename Block::Owned q[kStrips];
+    OnlineSoftmax softmax[kStrips];
+    Accumulator<Config::kWidth> out[kStrips] = {};
+    /// The same in all lanes.
+    bool settled = false;
+
+    FOVEAL_DEVICE void attend(const Block& block, const Chunk& chunk, int index) {
+      Weights weights[kStrips];
+      if (!settled || !try_weighing(weights, block, chunk, index)) weigh(weights, block, chunk, index);
+      add_product_with_columns(out, weights, chunk.stage.tiles[block.seat(index)], chunk.column,
+                               Config::kWidth);
+    }
+
+    FOVEAL_DEVICE bool try_weighing(Weights (&weights)[kStrips], const Block& block, const Chunk& chunk,
+                                    int index) {
+      Scores scores[kStrips];
+      block.compute_logits(scores, q, chunk, index);
+      float sums[kStrips][2];
+      bool served = true;
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) {
+        served &= softmax[strip].try_weighing(scores[strip], sums[strip]);
+        weights[strip] = to_operand<Element>(scores[strip]);
+      }
+      if (ptx::any_lane(!served)) return false;
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) softmax[strip].accept(sums[strip]);
+      return true;
+    }
+
+    FOVEAL_DEVICE void weigh(Weights (&weights)[kStrips], const Block& block, const Chunk& chunk, int index) {
+      Scores scores[kStrips];
+      block.compute_logits(scores, q, chunk, index);
+      bool all_settled = true;
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) {
+        softmax[strip].weigh(scores[strip]);
+        softmax[strip].rescale(out[strip]);
+        all_settled &= softmax[strip].is_settled();
+        weights[strip] = to_operand<Element>(scores[strip]);
+      }
+      settled = !ptx::any_lane(!all_settled);
+    }
+  };
 };
 
 }  // namespace foveal::evoformer

@@ -112,8 +112,7 @@ class Frame {
     auto* stages = reinterpret_cast<Stage*>(memory);
 
     const rules::Sequence loaded = sequence_in(ptx::thread_index() / kLoadingThreads);
-    const RowLoader rows(left, right, loaded, head_,
-                         (Config::kOwnsKeys ? loaded.queries : loaded.keys).length);
+    RowLoader rows(left, right, loaded, head_, (Config::kOwnsKeys ? loaded.queries : loaded.keys).length);
     const Columns* columns = find_columns(loaded);
     const PackedPairs& packed = params_.pair_bias;
     const auto* pairs =
@@ -122,12 +121,13 @@ class Frame {
     const bool has_work = first_strip() * kWarpRows < owned_length() && first_inner_ + seat(0) < inner_size_;
     run_copy_ring<Config::kStages>(
         ceil_div(length, kStepColumns),
-        [&](int step, int stage) {
+        [&](int /*step*/, int stage) {
           const int own = ptx::thread_index() / kLoadingThreads;
-          rows.load(stages[stage].tiles[own].address(), step);
-          copy<kLoadingThreads>(stages[stage].columns[own], columns + i64{step} * columns_stride);
-          if constexpr (Config::kHasPairBias)
-            copy<kThreads>(stages[stage].pairs, pairs + step * packed.squares_in_step());
+          rows.load_next(stages[stage].tiles[own].address());
+          copy<kLoadingThreads>(stages[stage].columns[own], columns);
+          if constexpr (Config::kHasPairBias) copy<kThreads>(stages[stage].pairs, pairs);
+          columns += columns_stride;
+          pairs += packed.squares_in_step();
         },
         [&](int step, int stage) {
           const int end = has_work ? lesser(length - step * kStepColumns, kStepColumns) : 0;
@@ -188,15 +188,15 @@ class Frame {
       rows_ = column < tensor.width ? length - first_row() : 0;
     }
 
-    FOVEAL_DEVICE void load(u32 tile, int step) const {
+    FOVEAL_DEVICE void load_next(u32 tile) {
       if (2 * kPieces < kRowThreads && piece() >= 2 * kPieces) return;
       const u32 offset = Tile::piece_offset(first_row(), piece());
-      const Element* source = source_ + stride_ * step * (kStepColumns / kRowsApart);
-      const int rows_left = rows_ - step * kStepColumns;
       FOVEAL_UNROLL
-      for (int row = 0; row < kStepColumns; row += kRowsApart, source += stride_) {
-        ptx::copy_piece(tile + (offset ^ row % 8 * 16) + row * Tile::kRowBytes, source, row < rows_left);
+      for (int row = 0; row < kStepColumns; row += kRowsApart, source_ += stride_) {
+        ptx::copy_piece_or_zeros(tile + (offset ^ row % 8 * 16) + row * Tile::kRowBytes, source_,
+                                 row < rows_);
       }
+      rows_ -= kStepColumns;
     }
 
    private:
@@ -221,7 +221,7 @@ class Frame {
     for (u32 first = 0; first < sizeof(T); first += kCopiers * 16) {
       if (first + kCopiers * 16 > sizeof(T) && first + own >= sizeof(T)) break;
       ptx::copy_piece(ptx::shared_address(&destination) + own + first,
-                      static_cast<const char*>(source) + own + first, true);
+                      static_cast<const char*>(source) + own + first);
     }
   }
 
@@ -268,6 +268,19 @@ class Frame {
   int inner_size_;
 };
 
+/// Turns logits into probabilities in place, and returns the scores' gradient. kHuge is Terms::any_huge().
+template <bool kHuge, int kColumns, class Terms>
+FOVEAL_DEVICE Accumulator<kColumns> differentiate_softmax(Accumulator<kColumns>& logits,
+                                                          Accumulator<kColumns> gradient,
+                                                          const Terms& terms) {
+  if constexpr (kHuge) subtract_references(logits, 1, terms);
+  exponentiate(logits, kLog2E, terms);
+  gradient.for_each([&](float& value, int half, int slot) {
+    value = logits(half, slot) * (value - terms.mean(half, slot));
+  });
+  return gradient;
+}
+
 /// The frame of a kernel that owns queries and streams K and V.
 template <class Config>
 struct QueryFrame : Frame<Config, KeyBias> {
@@ -283,6 +296,14 @@ struct QueryFrame : Frame<Config, KeyBias> {
   }
 
   /// The logits of one of this warp's sequences.
+  FOVEAL_DEVICE void compute_logits(typename Base::Scores (&logits)[Config::kStrips],
+                                    const typename Base::Owned (&q)[Config::kStrips],
+                                    const typename Base::Chunk& chunk, int index) const {
+    typename Base::Scores pair_bias[Config::kStrips];
+    this->read_pair_bias(pair_bias, chunk);
+    compute_logits(logits, q, pair_bias, chunk, index);
+  }
+
   FOVEAL_DEVICE void compute_logits(typename Base::Scores (&logits)[Config::kStrips],
                                     const typename Base::Owned (&q)[Config::kStrips],
                                     const typename Base::Scores (&pair_bias)[Config::kStrips],

@@ -5,9 +5,14 @@
 
 namespace foveal::ptx {
 
-/// Copies 16 aligned bytes. A source that is not `present` is never read, and gives zeros.
+/// Copies 16 aligned bytes.
+FOVEAL_DEVICE void copy_piece(u32 destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
+}
+
+/// A source that is not `present` is never read, and gives zeros.
 template <int kHint = 0>
-FOVEAL_DEVICE void copy_piece(u32 destination, const void* source, bool present) {
+FOVEAL_DEVICE void copy_piece_or_zeros(u32 destination, const void* source, bool present) {
 #define FOVEAL_COPY(hint, operand, ...)                                                              \
   asm volatile(                                                                                      \
       "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"                                            \

@@ -73,6 +73,14 @@ struct alignas(1024) SharedTile {
     const int piece = (block % 4 * 2 + lane / 16) ^ (lane % 8);
     return address() + block / 4 * kPanelBytes + (first_row + lane % 16) * kRowBytes + piece * 16;
   }
+
+  /// The same, but with the upper two matrices first, since a right factor needs them in adjacent registers.
+  [[nodiscard]] FOVEAL_DEVICE u32 lane_address_across(int first_row, int block) const {
+    const int lane = ptx::lane();
+    const int piece = (block % 4 * 2 + lane / 8 % 2) ^ (lane % 8);
+    return address() + block / 4 * kPanelBytes + (first_row + lane / 16 * 8 + lane % 8) * kRowBytes +
+           piece * 16;
+  }
 };
 
 }  // namespace foveal

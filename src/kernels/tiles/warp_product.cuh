@@ -17,11 +17,11 @@ FOVEAL_DEVICE void add_product_with_rows(Accumulator<kColumns>* c,
     FOVEAL_UNROLL
     for (int column = 0; column < kColumns; column += 16) {
       u32 b[4];
-      ptx::load_matrices(b, tile.lane_address(first_row + column, first_column / 16 + block));
+      ptx::load_matrices(b, tile.lane_address_across(first_row + column, first_column / 16 + block));
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        ptx::mma<Element>(c[strip].group(column), a[strip].blocks[block], b[0], b[2]);
-        ptx::mma<Element>(c[strip].group(column + 8), a[strip].blocks[block], b[1], b[3]);
+        ptx::mma<Element>(c[strip].group(column), a[strip].blocks[block], b[0], b[1]);
+        ptx::mma<Element>(c[strip].group(column + 8), a[strip].blocks[block], b[2], b[3]);
       }
     }
   }
