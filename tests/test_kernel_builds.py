@@ -44,6 +44,11 @@ def columns(length):
     return visible_between(torch.arange(length), torch.tensor(length), causal=True)
 
 
+def evoformer(rows, length, heads):
+    biases = grid(1, rows, 1, 1, length), grid(1, 1, heads, length, length, learned=True)
+    return call((1, rows, length), (heads, heads), 32, bias=biases, two_batch_axes=True)
+
+
 def everything(length, head_size, value_size=None, **options):
     features = {
         "column_mask": columns(length),
@@ -92,6 +97,8 @@ BENCHMARKED = {
     "alibi": call((4, 4096), (16, 16), 128, causal=True, alibi_slopes=grid(16, dtype=FP32)),
     "bias": call((4, 4096), (16, 16), 128, bias=grid(1, 16, 4096, 4096)),
     "column-mask": call((1, 16384), (16, 16), 128, column_mask=columns(16384)),
+    **{f"evo-l{length}": evoformer(length, length, 4) for length in (256, 300, 384, 768, 3000)},
+    "evo-h8": evoformer(512, 384, 8),
 }
 OTHERS = {
     "d16-fp16": call((2, 300), (2, 2), 16, dtype=FP16),

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from foveal._bench.case import Case
+from foveal._bench.evoformer import RowMemory, Rows, RowThroughput
 from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
 from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
@@ -111,6 +112,12 @@ def _mixed() -> Group:
         yield f"mixed/{name}", Serving(step, "µs")
 
 
+def _evo() -> Group:
+    triangles = [Rows(length, length) for length in (256, 300, 384, 768)]
+    for w in *triangles, Rows(512, 384, heads=8), Rows(3000, 3000):
+        yield f"evo/n{w.rows}-l{w.length}-h{w.heads}-d{w.head_size}", RowThroughput(w)
+
+
 def _host() -> Group:
     small, usual = dense(1, 128, 8, 8, 64, causal=True), dense(2, 1024, 16, 16, 128, causal=True)
     yield "host/warm-call", WarmCall(small, requires_grad=False)
@@ -122,6 +129,8 @@ def _host() -> Group:
 def _memory() -> Group:
     for length in 16384, 163840:
         yield f"memory/s{length}", PeakMemory(dense(1, length, 16, 16, 128, causal=True))
+    for length in 384, 768:
+        yield f"memory/evo-l{length}", RowMemory(Rows(length, length))
 
 
 def _cpu() -> Group:
@@ -136,7 +145,7 @@ def _cpu() -> Group:
 
 CASES: dict[str, Case] = dict(
     itertools.chain(
-        _dense(), _feature(), _mask(), _decode(), _prefill(), _mixed(), _host(), _memory(), _cpu()
+        _dense(), _feature(), _mask(), _decode(), _prefill(), _mixed(), _evo(), _host(), _memory(), _cpu()
     )
 )
 

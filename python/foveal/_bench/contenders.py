@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal._bench.workload import Inputs, Workload
+from foveal._bench.workload import Workload
 from foveal.masks import from_flashmask
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -139,11 +139,16 @@ def contenders_on(device: str, peers: Iterable[str]) -> list[str]:
     return [OURS, *(name for name in peers if name in PEERS_ON[device])]
 
 
-def bind(attend: Attend, inputs: Inputs, phase: str) -> Callable[[], tuple[Tensor, ...]]:
-    """One pass as a call with no arguments. It returns (out,) for "fwd" and (dq, dk, dv) for "bwd"."""
-    q, k, v, grad_out = inputs
+def bind(
+    attend: Callable[..., Tensor], inputs: Sequence[Tensor], phase: str
+) -> Callable[[], tuple[Tensor, ...]]:
+    """One pass as a call with no arguments. `inputs` are the arguments of `attend`, and then grad_out.
+
+    It returns (out,) for "fwd", and the arguments' gradients for "bwd".
+    """
+    *arguments, grad_out = inputs
     if phase == "fwd":
-        return lambda: (attend(q, k, v),)
-    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        return lambda: (attend(*arguments),)
+    leaves = [x.detach().requires_grad_() for x in arguments]
     out = attend(*leaves)
     return lambda: torch.autograd.grad(out, leaves, grad_out, retain_graph=True)

@@ -16,16 +16,27 @@ class PeakMemory:
     workload: Workload
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
-        inputs = self.workload.inputs()
-        for x in inputs.q, inputs.k, inputs.v:
-            x.requires_grad_()  # what the forward saves for the backward counts
-        for phase in phases:
-            row = Row(name, phase, "MiB")
-            for contender in contenders_on(self.workload.device, peers):
-                with row.attempt(contender):
-                    attend = CONTENDERS[contender](self.workload)
-                    row.values[contender] = _extra_bytes(bind(attend, inputs, phase)) / 2**20
-            yield row
+        workload = self.workload
+        contenders = contenders_on(workload.device, peers)
+        return peak_rows(name, phases, contenders, lambda each: CONTENDERS[each](workload), workload.inputs())
+
+
+def peak_rows(
+    name: str,
+    phases: Sequence[str],
+    contenders: Sequence[str],
+    attend_of: Callable[[str], Callable[..., torch.Tensor]],
+    inputs: Sequence[torch.Tensor],
+) -> Iterator[Row]:
+    """`inputs` are as `bind` takes them."""
+    for x in inputs[:-1]:
+        x.requires_grad_()  # what the forward saves for the backward counts
+    for phase in phases:
+        row = Row(name, phase, "MiB")
+        for contender in contenders:
+            with row.attempt(contender):
+                row.values[contender] = _extra_bytes(bind(attend_of(contender), inputs, phase)) / 2**20
+        yield row
 
 
 def _extra_bytes(call: Callable[[], Sequence[torch.Tensor]]) -> int:
