@@ -53,7 +53,7 @@ Tiling choose_tiling(const core::Problem& problem, i64 rows) {
       lesser((foveal::sm90::kSharedBytes + kReservedBytes) / (tiling.shared_bytes + kReservedBytes),
              tune("D_BLOCKS", 2));
   tiling.blocks_in_registers =
-      tiling.warps == 4 && tiling.value_size <= 128 && tiling.keys / key_warps <= 32 ? tune("D_REGS", 3) : 1;
+      tiling.warps == 4 && tiling.value_size <= 128 && tiling.keys / key_warps <= 32 ? tune("D_REGS", 2) : 1;
   return tiling;
 }
 

@@ -86,7 +86,8 @@ class KeyLoader<Config, true> {
   template <class Tile>
   FOVEAL_DEVICE static void copy_boxes(Tile& tile, const TileSource& source, TileOrigin own,
                                        ptx::Mbarrier& barrier) {
-    FOVEAL_UNROLL
+    // More copies at once would overflow the uniform registers.
+#pragma unroll 4
     for (int key = 0; key < Config::kTileKeys; key += Config::kBoxKeys) {
       const int lane = key / 4;
       const TileOrigin origin{ptx::value_of_lane(own.row, lane), ptx::value_of_lane(own.fine, lane),
