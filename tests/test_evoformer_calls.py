@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -326,3 +327,10 @@ def test_transforms_and_second_derivatives_are_refused():
     (grad,) = torch.autograd.grad(foveal.evoformer_attention(q, K, K).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="double backward"):
         grad.sum().backward()
+
+
+def test_the_example_in_the_guide(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    page, names = (Path(__file__).parents[1] / "docs/evoformer.md").read_text(), {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert names["pair_bias"].grad.isfinite().all()
