@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <span>
 #include <vector>
 
 #include "core/softmax_problem.h"
@@ -69,6 +70,10 @@ struct WideRow {
   float* values;
   float* partner;
   int keys;
+  /// Its offset in the result.
+  i64 result;
+  /// What the last stage found, for the next.
+  float summary = 0;
 };
 
 /// Turns x into logits, and returns the largest.
@@ -89,69 +94,115 @@ inline float find_logits(const core::SoftmaxProblem& problem, WideRow row) {
   return fold_lanes(largest, [](float a, float b) { return a > b ? a : b; });
 }
 
-inline void softmax_forward(const core::SoftmaxProblem& problem, WideRow row) {
-  const float largest = find_logits(problem, row);
+/// Turns logits into weights, given the largest, and returns the factor that normalises them.
+inline float find_weights(rules::Hiding hiding, WideRow row) {
   const float sum = sum_over(row.keys, [=](int key) {
-    const Vector weights = exp(load(row.values + key) - largest);
+    const Vector weights = exp(load(row.values + key) - row.summary);
     store(row.values + key, weights);
     return weights;
   });
-  const float factor = sum == 0 || rules::blanks_row(problem.hiding, largest) ? 0 : 1 / sum;
+  return sum == 0 || rules::blanks_row(hiding, row.summary) ? 0 : 1 / sum;
+}
+
+inline void normalise(WideRow row) {
   for (int key = 0; key < row.keys; key += kLanes) {
     const Vector weights = load(row.values + key);
     // A NaN or +inf spoils its row, but not the hidden entries.
-    store(row.values + key, weights == 0 ? weights : weights * factor);
+    store(row.values + key, weights == 0 ? weights : weights * row.summary);
   }
 }
 
 /// Where out is 0, grad_out may be anything: the gradient of a logarithm is not finite there.
-inline void softmax_backward(float scale, WideRow row) {
-  store(row.values + row.keys, Vector{});
-  const float dot = sum_over(row.keys, [=](int key) {
+inline float find_dot(WideRow row) {
+  return sum_over(row.keys, [=](int key) {
     const Vector out = load(row.values + key);
     return out == 0 ? out : out * load(row.partner + key);
   });
+}
+
+/// Turns out into grad_x, given the dot product.
+inline void find_gradients(float scale, WideRow row) {
   for (int key = 0; key < row.keys; key += kLanes) {
     const Vector out = load(row.values + key);
-    store(row.values + key, out == 0 ? out : (load(row.partner + key) - dot) * out * scale);
+    store(row.values + key, out == 0 ? out : (load(row.partner + key) - row.summary) * out * scale);
   }
 }
 
-inline rules::SoftmaxOffsets offsets_of_row(const core::SoftmaxProblem& problem, i64 index) {
-  rules::SoftmaxOffsets offsets;
-  for (const core::RowAxis& axis : problem.axes()) {
-    offsets.advance(axis.step, index % axis.size);
-    index /= axis.size;
+/// Where each row lies, from a given one on.
+class RowWalk {
+ public:
+  RowWalk(const core::SoftmaxProblem& problem, i64 first) : problem_(problem), index_(first), run_end_(first) {}
+
+  rules::SoftmaxOffsets next() {
+    const core::RowAxis& fastest = problem_.axis_storage[0];
+    if (index_ < run_end_) {
+      at_.advance(fastest.step, 1);
+    } else {
+      at_ = {};
+      for (i64 rest = index_; const core::RowAxis& axis : problem_.axes()) {
+        at_.advance(axis.step, rest % axis.size);
+        rest /= axis.size;
+      }
+      run_end_ = round_up(index_ + 1, fastest.size);
+    }
+    ++index_;
+    return at_;
   }
-  return offsets;
-}
+
+ private:
+  const core::SoftmaxProblem& problem_;
+  i64 index_;
+  i64 run_end_;
+  rules::SoftmaxOffsets at_;
+};
 
 template <class Element>
-void softmax_rows_of(const core::SoftmaxProblem& problem, i64 begin, i64 end) {
-  const auto room = static_cast<std::size_t>(round_up(problem.keys, kLanes)) + kLanes;
-  std::vector<float> scratch(2 * room + kLanes);
-  float* const aligned = scratch.data() + -reinterpret_cast<std::uintptr_t>(scratch.data()) / 4 % kLanes;
+void read_row(const core::SoftmaxProblem& problem, const rules::SoftmaxOffsets& at, const WideRow& row) {
   const rules::SoftmaxOffsets& step = problem.key_step;
-  const core::RowAxis fastest = problem.axis_storage[0];
-  rules::SoftmaxOffsets at;
-  for (i64 index = begin, run_end = begin; index < end; ++index, at.advance(fastest.step, 1)) {
-    if (index == run_end) {
-      at = offsets_of_row(problem, index);
-      run_end = round_up(index + 1, fastest.size);
+  widen_row<Element>(problem.input, at.input, step.input, row.keys, row.values);
+  if (problem.backward) {
+    widen_row<Element>(problem.partner, at.partner, step.partner, row.keys, row.partner);
+    store(row.values + row.keys, Vector{});
+  } else if (problem.partner != nullptr) {
+    widen_row<Boolean>(problem.partner, at.partner, step.partner, row.keys, row.partner);
+  }
+}
+
+/// A short row is one chain of dependent steps, so a batch of them goes through each stage together.
+template <class Element>
+void softmax_rows_of(const core::SoftmaxProblem& problem, i64 begin, i64 end) {
+  constexpr int kBatchRows = 8;
+  constexpr int kBatchKeys = 1024;
+  const i64 batch_rows = std::clamp(kBatchKeys / problem.keys, 1, kBatchRows);
+  const i64 room = round_up(problem.keys, kLanes) + kLanes;
+  std::vector<float> scratch(static_cast<std::size_t>(2 * batch_rows * room + kLanes));
+  float* const aligned = scratch.data() + -reinterpret_cast<std::uintptr_t>(scratch.data()) / 4 % kLanes;
+
+  RowWalk walk(problem, begin);
+  std::array<WideRow, kBatchRows> rows{};
+  for (i64 first = begin; first < end; first += batch_rows) {
+    const std::span batch(rows.data(), static_cast<std::size_t>(std::min(batch_rows, end - first)));
+    for (float* place = aligned; WideRow& row : batch) {
+      const rules::SoftmaxOffsets at = walk.next();
+      row = {.values = place,
+             .partner = place + room,
+             .keys = problem.causal ? rules::causal_keys(at.query, problem.diagonal) : problem.keys,
+             .result = at.result};
+      read_row<Element>(problem, at, row);
+      place += 2 * room;
     }
-    const WideRow row{aligned, aligned + room,
-                      problem.causal ? rules::causal_keys(at.query, problem.diagonal) : problem.keys};
-    widen_row<Element>(problem.input, at.input, step.input, row.keys, row.values);
     if (problem.backward) {
-      widen_row<Element>(problem.partner, at.partner, step.partner, row.keys, row.partner);
-      softmax_backward(problem.scale, row);
+      for (WideRow& row : batch) row.summary = find_dot(row);
+      for (const WideRow& row : batch) find_gradients(problem.scale, row);
     } else {
-      if (problem.partner)
-        widen_row<Boolean>(problem.partner, at.partner, step.partner, row.keys, row.partner);
-      softmax_forward(problem, row);
+      for (WideRow& row : batch) row.summary = find_logits(problem, row);
+      for (WideRow& row : batch) row.summary = find_weights(problem.hiding, row);
+      for (const WideRow& row : batch) normalise(row);
     }
-    std::fill(row.values + row.keys, row.values + problem.keys, 0.F);
-    narrow_row<Element>(row.values, problem.keys, problem.result, at.result, step.result);
+    for (const WideRow& row : batch) {
+      std::fill(row.values + row.keys, row.values + problem.keys, 0.F);
+      narrow_row<Element>(row.values, problem.keys, problem.result, row.result, problem.key_step.result);
+    }
   }
 }
 
