@@ -131,7 +131,8 @@ inline void find_gradients(float scale, WideRow row) {
 /// Where each row lies, from a given one on.
 class RowWalk {
  public:
-  RowWalk(const core::SoftmaxProblem& problem, i64 first) : problem_(problem), index_(first), run_end_(first) {}
+  RowWalk(const core::SoftmaxProblem& problem, i64 first)
+      : problem_(problem), index_(first), run_end_(first) {}
 
   rules::SoftmaxOffsets next() {
     const core::RowAxis& fastest = problem_.axis_storage[0];
