@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="print the names of the cases and run nothing")
     bench.add_argument("--pass", dest="phase", choices=("fwd", "bwd"), help="default: both")
     bench.add_argument(
-        "--peers", help="'none', or some of cudnn,flash,efficient,fa3,flex,sdpa (default: all but flex)"
+        "--peers",
+        help="'none', or some of cudnn,flash,efficient,fa3,flex,sdpa,plain,compiled "
+        "(default: all but flex and compiled)",
     )
     bench.add_argument(
         "--out",

@@ -13,6 +13,7 @@ from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
 from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
 from foveal._bench.serving import Serving
+from foveal._bench.softmax import Bandwidth, Scores
 from foveal._bench.step import Step
 from foveal._bench.throughput import Throughput
 from foveal._bench.workload import Workload, ragged_lengths
@@ -118,6 +119,17 @@ def _evo() -> Group:
         yield f"evo/n{w.rows}-l{w.length}-h{w.heads}-d{w.head_size}", RowThroughput(w)
 
 
+def _softmax() -> Group:
+    for shape in (
+        (64, 16, 512, 512),
+        (4, 16, 2048, 2048),
+        (8, 16, 1000, 1001),
+        (1, 16, 2048, 8192),
+        (1, 8, 1024, 32768),
+    ):
+        yield f"softmax/{'x'.join(map(str, shape))}", Bandwidth(Scores(shape))
+
+
 def _host() -> Group:
     small, usual = dense(1, 128, 8, 8, 64, causal=True), dense(2, 1024, 16, 16, 128, causal=True)
     yield "host/warm-call", WarmCall(small, requires_grad=False)
@@ -141,11 +153,22 @@ def _cpu() -> Group:
     steps["paged16-ragged-b8"] = _paged_and_ragged(8)
     for name, step in steps.items():
         yield f"cpu/decode-{name}", Serving(replace(step, dtype=torch.float32, device="cpu"))
+    yield "cpu/softmax-2x8x512x512", Bandwidth(Scores((2, 8, 512, 512), torch.float32, "cpu"))
 
 
 CASES: dict[str, Case] = dict(
     itertools.chain(
-        _dense(), _feature(), _mask(), _decode(), _prefill(), _mixed(), _evo(), _host(), _memory(), _cpu()
+        _dense(),
+        _feature(),
+        _mask(),
+        _decode(),
+        _prefill(),
+        _mixed(),
+        _evo(),
+        _softmax(),
+        _host(),
+        _memory(),
+        _cpu(),
     )
 )
 

@@ -131,8 +131,9 @@ CONTENDERS: dict[str, Callable[[Workload], Attend]] = {
     "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),  # PyTorch's only fused CPU kernel
 }
 PEERS_ON = {"cuda": ("cudnn", "flash", "efficient", "fa3", "flex"), "cpu": ("sdpa",)}
-PEERS = tuple(name for name in CONTENDERS if name != OURS)
-DEFAULT_PEERS = tuple(name for name in PEERS if name != "flex")  # FlexAttention compiles for a minute a case
+SOFTMAX_PEERS = ("plain", "compiled")  # on any device; see softmax.py
+PEERS = (*(name for name in CONTENDERS if name != OURS), *SOFTMAX_PEERS)
+DEFAULT_PEERS = tuple(name for name in PEERS if name not in ("flex", "compiled"))  # those compile slowly
 
 
 def contenders_on(device: str, peers: Iterable[str]) -> list[str]:

@@ -20,6 +20,8 @@ STYLES = {
     "efficient": ("#c4c9cf", "PyTorch efficient"),
     "flex": ("#9b84c4", "FlexAttention"),
     "sdpa": ("#6c757d", "PyTorch SDPA"),
+    "plain": ("#b5a583", "plain PyTorch"),
+    "compiled": ("#5c9ead", "torch.compile"),
 }
 PASS_TITLES = {"fwd": "Forward", "bwd": "Backward", "fwd+bwd": "Forward and backward"}
 INCHES_PER_BAR = 0.125
