@@ -6,7 +6,7 @@ from pathlib import Path
 
 from foveal._bench.case import PHASES, Case, Row
 from foveal._bench.cases import CASES, select
-from foveal._bench.contenders import DEFAULT_PEERS, OURS, PEERS, PEERS_ON, SOFTMAX_PEERS
+from foveal._bench.contenders import DEFAULT_PEERS, OURS, PEERS, PEERS_ON, FORMULA_PEERS
 from foveal._bench.plot import write_plot
 from foveal._bench.precompile import precompile
 from foveal._bench.report import Table, caption, describe_machine, write_json, write_markdown
@@ -45,7 +45,7 @@ def run(cases: Mapping[str, Case], phase: str | None, peers: Sequence[str], fold
     """Returns whether foveal ran every case correctly. An interrupted run still writes the rows it has."""
     devices = {case.workload.device for case in cases.values()}
     machine = describe_machine(devices)
-    columns = [name for name in peers if "cuda" in devices or name in (*PEERS_ON["cpu"], *SOFTMAX_PEERS)]
+    columns = [name for name in peers if "cuda" in devices or name in (*PEERS_ON["cpu"], *FORMULA_PEERS)]
     table = Table(list(cases), [OURS, *columns])
     print(caption(machine), table.header(), sep="\n", flush=True)
     phases = [phase] if phase else PHASES

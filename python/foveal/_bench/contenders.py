@@ -131,8 +131,8 @@ CONTENDERS: dict[str, Callable[[Workload], Attend]] = {
     "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),  # PyTorch's only fused CPU kernel
 }
 PEERS_ON = {"cuda": ("cudnn", "flash", "efficient", "fa3", "flex"), "cpu": ("sdpa",)}
-SOFTMAX_PEERS = ("plain", "compiled")  # on any device; see softmax.py
-PEERS = (*(name for name in CONTENDERS if name != OURS), *SOFTMAX_PEERS)
+FORMULA_PEERS = ("plain", "compiled")  # on any device; see softmax.py and evoformer.py
+PEERS = (*(name for name in CONTENDERS if name != OURS), *FORMULA_PEERS)
 DEFAULT_PEERS = tuple(name for name in PEERS if name not in ("flex", "compiled"))  # those compile slowly
 
 
