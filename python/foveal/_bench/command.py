@@ -6,7 +6,7 @@ from pathlib import Path
 
 from foveal._bench.case import PHASES, Case, Row
 from foveal._bench.cases import CASES, select
-from foveal._bench.contenders import DEFAULT_PEERS, OURS, PEERS, PEERS_ON, FORMULA_PEERS
+from foveal._bench.contenders import DEFAULT_PEERS, FORMULA_PEERS, OURS, PEERS, PEERS_ON
 from foveal._bench.plot import write_plot
 from foveal._bench.precompile import precompile
 from foveal._bench.report import Table, caption, describe_machine, write_json, write_markdown

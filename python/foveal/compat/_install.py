@@ -1,0 +1,60 @@
+"""foveal.compat.install."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from types import ModuleType
+
+# For each library: its import names, and the module that stands in for each, submodules included.
+_STAND_INS: dict[str, dict[str, str]] = {
+    "flash_attn": {"flash_attn": "foveal.compat.flash_attn"},
+    "xformers": {"xformers": "foveal.compat.xformers"},
+}
+
+
+def install(name: str) -> None:
+    """Makes this process find a drop-in module under the import name of the library that it replaces.
+
+    It is for code that cannot be edited. Call it before that code is imported; calling it again does nothing.
+
+    Raises:
+        ValueError: There is no such drop-in module.
+        RuntimeError: The original has already been imported.
+    """
+    if not isinstance(name, str) or name not in _STAND_INS:
+        raise ValueError(f"name is {name!r}; it must be one of {sorted(_STAND_INS)}")
+    stand_ins = {original: importlib.import_module(ours) for original, ours in _STAND_INS[name].items()}
+    for original, module in stand_ins.items():
+        if sys.modules.get(original) not in (None, module):
+            raise RuntimeError(
+                f"{original} is already imported, and its users would keep it; call "
+                f"foveal.compat.install({name!r}) before anything imports it"
+            )
+    for original, module in stand_ins.items():
+        # A module may have operators to register under the original's names.
+        if hook := getattr(module, "_on_install", None):
+            hook()
+        for loaded, submodule in list(sys.modules.items()):
+            if loaded.startswith(f"{module.__name__}."):
+                sys.modules[original + loaded.removeprefix(module.__name__)] = submodule
+        _place(original, module)
+
+
+def _place(name: str, module: ModuleType) -> None:
+    sys.modules[name] = module
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(_package(parent), child, module)
+
+
+def _package(name: str) -> ModuleType:
+    """The real package, which has other uses than attention, or else an empty one."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+    package = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None, is_package=True))
+    _place(name, package)
+    return package
