@@ -8,8 +8,26 @@ from types import ModuleType
 
 # For each library: its import names, and the module that stands in for each, submodules included.
 _STAND_INS: dict[str, dict[str, str]] = {
+    "cuequivariance": {},
+    "deepspeed": {
+        "deepspeed.ops.deepspeed4science": "foveal.compat.deepspeed",
+        "deepspeed.ops.deepspeed4science.evoformer_attn": "foveal.compat.deepspeed",
+    },
     "flash_attn": {"flash_attn": "foveal.compat.flash_attn"},
+    "megatron": {
+        f"{name}_softmax_cuda": f"foveal.compat.megatron.{name}_softmax_cuda"
+        for name in ("generic_scaled_masked", "scaled", "scaled_masked", "scaled_upper_triang_masked")
+    },
     "xformers": {"xformers": "foveal.compat.xformers"},
+}
+
+# A module that has other uses stays, and only these of its names are replaced, from foveal.compat.<library>.
+_REPLACED_NAMES: dict[str, dict[str, list[str]]] = {
+    "cuequivariance": {
+        "cuequivariance_torch": ["triangle_attention"],
+        "cuequivariance_torch.primitives.triangle": ["triangle_attention"],
+        "cuequivariance_ops_torch.triangle_attention": ["CUEQ_TRIATTN_FALLBACK_THRESHOLD"],
+    },
 }
 
 
@@ -39,6 +57,9 @@ def install(name: str) -> None:
             if loaded.startswith(f"{module.__name__}."):
                 sys.modules[original + loaded.removeprefix(module.__name__)] = submodule
         _place(original, module)
+    for original, names in _REPLACED_NAMES.get(name, {}).items():
+        module = importlib.import_module(f"foveal.compat.{name}")
+        vars(_package(original)).update({replaced: getattr(module, replaced) for replaced in names})
 
 
 def _place(name: str, module: ModuleType) -> None:

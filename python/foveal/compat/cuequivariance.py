@@ -1,0 +1,113 @@
+"""Stands in for cuEquivariance's `triangle_attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _autocast, _calls, _explicit
+from foveal._evoformer import evoformer_attention
+
+__all__ = ["CUEQ_TRIATTN_FALLBACK_THRESHOLD", "triangle_attention"]
+
+# Callers keep to plain PyTorch up to this length.
+CUEQ_TRIATTN_FALLBACK_THRESHOLD = 0
+
+_MASKED_LOGIT = -1e9
+# Added to a logit, this replaces it: no logit survives rounding beside it. One of 32 would survive -1e9.
+_ABSORBING = -1e30
+# An LSE of logits that are this much larger is their maximum, to 1e-8 a unit of log(keys).
+_SHARPENING = 2.0**27
+
+
+def triangle_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    return_aux: bool = False,
+    *,
+    kv_lengths: Tensor | None = None,
+) -> Any:
+    """softmax(scale * q @ k^T + bias) @ v, in which a masked key's logit is replaced by -1e9.
+
+    Args:
+        q: [B, N, H, Q, D]. Leading axes of size 1 may be left out, here and in the other tensors.
+        k, v: [B, N, H, K, D].
+        bias: [B, 1, H, Q, K].
+        mask: [B, N, 1, 1, K]. True, or any number but 0, keeps a key. A row that keeps none gets the mean of
+            v, and gives a gradient to v alone.
+        scale: Defaults to D ** -0.5.
+        return_aux: Also returns each row's LSE and largest logit, float32 [B, N, H, Q] with no gradient.
+        kv_lengths: [B, N, 1, 1, 1], in place of `mask`: how many leading keys each row keeps. All the results
+            of a row that keeps none are 0.
+
+    Returns:
+        [B, N, H, Q, D], a transposed view of [B, N, Q, H, D]; with `return_aux`, (out, lse, max).
+    """
+    q, k, v = (_five_axes(x, name).transpose(2, 3) for x, name in ((q, "q"), (k, "k"), (v, "v")))
+    q, k, v = _autocast.inputs(q, k, v)
+    bias = _five_axes(bias, "bias")
+    if bias.dtype != q.dtype:
+        bias = bias.float()
+    kept = _kept_keys(mask, kv_lengths, k)
+
+    if kept is None:
+        out = evoformer_attention(q, k, v, bias, scale=scale)
+    elif mask is not None and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, bias))):
+        out = evoformer_attention(q, k, v, (bias, _key_bias(kept, _ABSORBING)), scale=scale)
+    else:
+        # A finite bias would pass the gradients of a wholly masked row on to its logits.
+        out = evoformer_attention(q, k, v, (bias, _key_bias(kept, -math.inf)), scale=scale)
+        if mask is not None and v.shape[2]:
+            out = out + v.mean(2, keepdim=True).where(~kept.any(-1, keepdim=True), 0)
+    out = out.transpose(2, 3)
+    if not return_aux:
+        return out
+    fill = -math.inf if mask is None else _MASKED_LOGIT
+    biases = [bias] if kept is None else [bias, _key_bias(kept, fill)]
+    return out, _lse(q, k, v, biases, scale, 1.0), _lse(q, k, v, biases, scale, _SHARPENING)
+
+
+def _five_axes(tensor: Tensor, name: str) -> Tensor:
+    _calls.check_tensor(tensor, name)
+    if tensor.dim() > 5:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have at most five axes")
+    return tensor[(None,) * (5 - tensor.dim())]
+
+
+def _kept_keys(mask: Tensor | None, kv_lengths: Tensor | None, k: Tensor) -> Tensor | None:
+    """bool [B or 1, N or 1, 1, 1, K]."""
+    if mask is not None and kv_lengths is not None:
+        raise ValueError("mask and kv_lengths are both given; give at most one")
+    if mask is not None:
+        return _per_row(mask, "mask", k, k.shape[2]).bool()
+    if kv_lengths is not None:
+        return torch.arange(k.shape[2], device=k.device) < _per_row(kv_lengths, "kv_lengths", k, 1)
+    return None
+
+
+def _per_row(tensor: Tensor, name: str, k: Tensor, size: int) -> Tensor:
+    rows, wanted = _five_axes(tensor, name), (*k.shape[:2], 1, 1, size)
+    if any(found != 1 and found != full for found, full in zip(rows.shape, wanted, strict=True)):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must broadcast to {list(wanted)}")
+    if rows.device != k.device:
+        raise ValueError(f"{name} is on {rows.device}; it must be on k's device ({k.device})")
+    return rows
+
+
+def _key_bias(kept: Tensor, fill: float) -> Tensor:
+    return torch.full_like(kept, fill, dtype=torch.float32).masked_fill(kept, 0)
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def _lse(q: Tensor, k: Tensor, v: Tensor, biases: list[Tensor], scale: float | None, factor: float) -> Tensor:
+    """LSE(factor * logits) / factor, or 0 for an empty row. The kernels keep no exact maximum."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    biases = [factor * bias.float() for bias in biases]
+    _, lse, _ = _explicit.forward(q, k, v, bias=biases, scale=factor * scale, two_batch_axes=True)
+    return lse.masked_fill(lse.isneginf(), 0) / factor
