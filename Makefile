@@ -32,6 +32,11 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/python -m pip install --config-settings=wheel.cmake=false --editable '.[dev]'
 	touch $@
 
+$(VENV)/clients: $(VENV)/installed
+	$(BIN)/python -m pip install --config-settings=wheel.cmake=false --editable '.[dev,clients]'
+	$(BIN)/python -m pip install --no-deps openfold3==0.5.0
+	touch $@
+
 build: $(VENV)/installed
 	$(CONFIGURE)
 	$(COMPILE) _native
@@ -45,7 +50,7 @@ test: test-cpp test-package test-python
 test-quick: build
 	$(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
 
-test-python: build
+test-python: build $(VENV)/clients
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 test-cpp: $(VENV)/installed
