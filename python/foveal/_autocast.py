@@ -12,8 +12,8 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 def inputs(q: Tensor, k: Tensor, v: Tensor, *, paged: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """Casts as for PyTorch's own attention. But a pool is never copied, so q takes its dtype."""
     if not paged:
-        return _cast(q), _cast(k), _cast(v)
-    return q.to(k.dtype) if _is_castable(q) and _is_castable(k) else _cast(q), k, v
+        return cast(q), cast(k), cast(v)
+    return q.to(k.dtype) if _is_castable(q) and _is_castable(k) else cast(q), k, v
 
 
 def bias(values: Tensor, q: Tensor) -> Tensor:
@@ -30,6 +30,10 @@ def widen_biases(options: Options, q: Tensor) -> None:
             options[name] = bias(options[name], q)
 
 
+def disabled(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+
+
 def _applies(tensor: Tensor) -> bool:
     device = tensor.device.type
     return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
@@ -39,5 +43,5 @@ def _is_castable(tensor: Tensor) -> bool:
     return isinstance(tensor, Tensor) and tensor.dtype in _CASTABLE and _applies(tensor)
 
 
-def _cast(tensor: Tensor) -> Tensor:
+def cast(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _is_castable(tensor) else tensor

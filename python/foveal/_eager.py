@@ -1,5 +1,6 @@
 """Eager calls on plain tensors. They skip the dispatcher, which costs more than the rest of the call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,6 +64,12 @@ def attention(
     return out if lse is None else (out, lse)
 
 
+def allocate_gradients_with(out: Tensor, new_gradients: Callable[..., tuple[Tensor, ...]]) -> None:
+    """Replaces `_calls.new_gradients` in the backward of the call that returned `out`, if it was eager."""
+    if not torch.compiler.is_compiling() and type(node := out.grad_fn) is FovealAttention._backward_cls:
+        vars(node)["new_gradients"] = new_gradients
+
+
 class FovealAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -94,7 +101,7 @@ class FovealAttention(torch.autograd.Function):
             return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
         q, k, v, out, stats = saved
         option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)
-        grads = *_calls.new_gradients(q, k, v, options), *option_grads
+        grads = *getattr(ctx, "new_gradients", _calls.new_gradients)(q, k, v, options), *option_grads
         tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
         _calls.run(_native.backward, tensors, _calls.with_determinism(options))
         return None, *grads

@@ -1,0 +1,239 @@
+"""FlashAttention-2's seven functions.
+
+Causal masks and windows are aligned to the bottom right. With `return_attn_probs`, a function returns
+(out, lse, S_dmask): the LSE is +inf on empty rows and has no gradient, and S_dmask is empty without dropout.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import foveal
+from foveal import _autocast, _features, _materialise
+from foveal._calls import Options, check_tensor
+from foveal.compat import _lse, _stacked
+from foveal.compat._axes import check_axes
+from foveal.compat.flash_attn import _cache
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is [B, Sq, Hq, D]; k and v are [B, Sk, Hk, D]."""
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is [B, Sq, Hq, D], and kv is [B, Sk, 2, Hk, D]."""
+    k, v = _unpacked(kv, "kv", "B", "Sk", 2, "Hk", "D")
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [B, S, 3, H, D]."""
+    q, k, v = _unpacked(qkv, "qkv", "B", "S", 3, "H", "D")
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """q is [total_q, Hq, D]; k and v are [total_k, Hk, D], or [pages, size, Hk, D] with `block_table`."""
+    sequences = _packed_sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if block_table is not None:
+        sequences.update(cu_seqlens_k=None, seqlens_k=cu_seqlens_k.diff(), page_table=block_table)
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, sequences | scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is [total_q, Hq, D], and kv is [total_k, 2, Hk, D]."""
+    k, v = _unpacked(kv, "kv", "total_k", 2, "Hk", "D")
+    sequences = _packed_sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, sequences | scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [total, 3, H, D]."""
+    q, k, v = _unpacked(qkv, "qkv", "total", 3, "H", "D")
+    sequences = _packed_sequences(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, sequences | scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Writes k and v into the caches after `cache_seqlens` entries, then attends to the caches.
+
+    It has no backward. `cache_seqlens` is not updated, and `num_splits` is ignored.
+    """
+    check_axes(q, "q", "B", "Sq", "Hq", "D")
+    scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    with torch.no_grad():
+        cache = _cache.locate(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table)
+        if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
+            queries_advance = scores["causal"] or scores["window"] is not None
+            rotary = _cache.rotary(rotary_cos, rotary_sin, rotary_interleaved)
+            q, cache = _cache.append(cache, q, k, v, rotary, queries_advance)
+        results = foveal.attention(
+            q, cache.k, cache.v, **cache.options(cache_leftpad), **scores, return_lse=bool(return_softmax_lse)
+        )
+    return (results[0], _lse.with_empty_rows_high(results[1])) if return_softmax_lse else results
+
+
+def _unpacked(packed: Tensor, name: str, *axes: str | int) -> tuple[Tensor, ...]:
+    check_axes(packed, name, *axes)
+    # Cast one by one, the parts would no longer lie in one buffer.
+    return _stacked.unbind(_autocast.cast(packed), -3)
+
+
+def _packed_sequences(
+    cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor
+) -> Options:
+    check_tensor(cu_seqlens_q, "cu_seqlens_q")
+    check_tensor(cu_seqlens_k, "cu_seqlens_k")
+    # The lengths are only hints, which are not worth the synchronisation of reading a tensor.
+    return {
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q,
+        "max_seqlen_k": None if isinstance(max_seqlen_k, Tensor) else max_seqlen_k,
+    }
+
+
+def _scores(
+    scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, slopes: Tensor | None
+) -> Options:
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), -1 for no limit")
+    left, right = (None if side is None or side < 0 else side for side in window_size)
+    return {
+        "scale": scale,
+        "causal": bool(causal),
+        "window": None if left is None and right is None else (left, right),
+        "softcap": None if softcap is None or softcap <= 0 else softcap,
+        "alibi_slopes": slopes.detach() if isinstance(slopes, Tensor) else slopes,
+    }
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float, deterministic: bool, details: bool
+) -> Any:
+    options.update(dropout_p=dropout_p, deterministic=True if deterministic else None)
+    if not details:
+        return _stacked.attention(q, k, v, **options)
+    check_tensor(q, "q")
+    if _features.lacks_rng_state(options):
+        options["rng_state"] = _features.draw_rng_state(q)
+    out, lse = _stacked.attention(q, k, v, **options, return_lse=True)
+    signed = _signed_probabilities(q, k, options) if dropout_p else out.new_empty(0)
+    return out, _lse.with_empty_rows_high(lse), signed
+
+
+@torch.no_grad()
+def _signed_probabilities(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    """S_dmask: negative where dropped, with both lengths padded to a multiple of 128."""
+    q, k = _autocast.cast(q), _autocast.cast(k)
+    weights = _materialise.probabilities(q, k, **options).to(q.dtype)
+    kept = _materialise.keep_mask(weights.shape, options["dropout_p"], options["rng_state"], q.device)
+    rows, columns = weights.shape[2:]
+    return pad(weights.where(kept, -weights), (0, -columns % 128, 0, -rows % 128))
