@@ -1,0 +1,77 @@
+"""foveal.compat.install for whole packages. It changes a process for good, so these tests start their own."""
+
+import subprocess
+import sys
+
+import pytest
+
+import foveal.compat
+
+IMPORT_NAMES = """
+import importlib.util
+import sys
+
+import foveal.compat.flash_attn
+import foveal.compat.xformers as ours
+import torch
+
+assert not {"flash_attn", "xformers"} & sys.modules.keys()
+assert not hasattr(torch.ops.xformers_flash, "flash_fwd")
+for name in ("flash_attn", "xformers") * 2:
+    foveal.compat.install(name)
+    assert importlib.util.find_spec(name)
+
+import xformers.ops
+from flash_attn.bert_padding import unpad_input
+from flash_attn.flash_attn_interface import flash_attn_func
+from xformers.ops.fmha import decoder, flash
+from xformers.ops.fmha.attn_bias import BlockDiagonalMask
+
+assert flash_attn_func is foveal.compat.flash_attn.flash_attn_func
+assert BlockDiagonalMask is ours.ops.fmha.BlockDiagonalMask
+assert xformers.ops.memory_efficient_attention is ours.memory_efficient_attention
+"""
+
+OPERATORS = """
+def same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+q, k, v, grad = torch.randn(4, 9, 2, 8)
+starts = torch.tensor([0, 4, 9], dtype=torch.int32)
+shared, alibi = (starts, starts, 5, 5, 0.0, 0.3, True, 3), (True, 1, 0)
+forward = q, k, v, *shared, False, *alibi
+out, lse, *_ = expected = flash.FwOp.OPERATOR(*forward)
+same(torch.ops.xformers_flash.flash_fwd(*forward), expected)
+with torch.inference_mode():
+    same(torch.ops.xformers_flash.flash_fwd(*forward), expected)
+on_meta = [x.to("meta") if torch.is_tensor(x) else x for x in forward]
+assert torch.ops.xformers_flash.flash_fwd(*on_meta)[1].shape == lse.shape
+
+grads = torch.zeros(2, 3, 9, 2, 8)
+for operator, buffers in zip((torch.ops.xformers_flash.flash_bwd, flash.BwOp.OPERATOR), grads):
+    same(torch.stack(operator(grad, q, k, v, out, lse, *buffers, *shared, *alibi)), buffers)
+same(*grads)
+assert grads.any()
+
+step = q[None, :1], k[None], v[None], starts[1:2], 0.3
+same(torch.ops.xformers.efficient_attention_forward_decoder(*step), decoder.FwOp.OPERATOR(*step))
+"""
+
+
+@pytest.mark.slow
+def test_import_names_and_operators():
+    command = [sys.executable, "-c", IMPORT_NAMES + OPERATORS]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["flash_attn", "xformers"])
+def test_it_is_too_late_once_the_original_is_imported(monkeypatch, name):
+    monkeypatch.setitem(sys.modules, name, type(sys)(name))
+    with pytest.raises(RuntimeError, match=f"{name} is already imported"):
+        foveal.compat.install(name)
+
+
+def test_an_unknown_name_is_refused():
+    with pytest.raises(ValueError, match="name is 'flash-attn'; it must be one of"):
+        foveal.compat.install("flash-attn")
