@@ -10,6 +10,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "distributed",
     "evoformer_attention",
     "explain",
     "masks",
@@ -31,7 +32,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from foveal import masks
+    from foveal import distributed, masks
     from foveal._append import Rotary, append_kv
     from foveal._attention import attention, explain
     from foveal._backend import use_backend
@@ -41,8 +42,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "masks":
-            return importlib.import_module("foveal.masks")
+        if name in ("distributed", "masks"):
+            return importlib.import_module(f"foveal.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'foveal' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"foveal.{_MODULES[name]}"), name)

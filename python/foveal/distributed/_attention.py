@@ -1,0 +1,145 @@
+"""foveal.distributed.attention: its checks, and its place in autograd."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _attention, _autocast, _calls, _features, _ops
+from foveal._backend import chosen_backend
+from foveal._calls import Options
+from foveal.distributed._agreement import agree, sharing_refusals
+from foveal.distributed._parts import HEADS, ROWS, resized
+from foveal.distributed._sharding import Sharding
+from foveal.distributed._whole_call import check_whole_call
+
+_NAME = "foveal.distributed.attention"
+_DEFAULTS = _attention.attention.__kwdefaults__ or {}
+_CACHE_OPTIONS = ("page_table", "k_scale", "v_scale")
+# These change neither what is sent nor which scores count.
+_MAY_DIFFER = ("max_seqlen_q", "max_seqlen_k", "rng_state", "deterministic", "backend")
+
+
+@torch.compiler.disable
+def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options: Any) -> Any:
+    """This rank's rows of `foveal.attention` over the whole sequence.
+
+    Every rank of the sharding's group must make the same calls in the same order, and so must their backward
+    passes.
+
+    Args:
+        q, k, v: This rank's rows, as `sharding.shard` gives them: [B, rows, H, D], or [rows, H, D] if packed.
+        sharding: How the rows are split, and the strategy.
+        **options: Those of `foveal.attention`, except for a paged or fp8 cache. They describe the whole
+            sequence and are the same on every rank: masks, biases and cu_seqlens are not sharded. The ring
+            refuses ALiBi and a few combinations, and drops other positions than one process would.
+
+    Returns:
+        This rank's rows of out, or of (out, lse). Its rows of q, k and v get their whole gradients. Biases
+        and sinks get this rank's terms, to be summed over the ranks like those of any shared weight.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: A shape or value is wrong, the strategy cannot apply an option, another rank refused its
+            arguments, or the ranks disagree.
+    """
+    if not isinstance(sharding, Sharding):
+        raise TypeError(
+            f"sharding has type {type(sharding).__name__}; it must be a foveal.distributed.Sharding"
+        )
+    _calls.check_tensor(q, "q")
+    with sharing_refusals(sharding._link, q.device):
+        _check_inputs(q, k, v, sharding, options)
+        q, k, v = _autocast.inputs(q, k, v)
+        out_dtype, return_lse = options.pop("out_dtype", None), bool(options.pop("return_lse", False))
+        _calls.check_result_dtype(out_dtype, "out_dtype", q)
+        options = _normalised(options, q)
+        inputs = q, k, v, *map(options.get, _calls.LEARNABLE)
+        _ops.refuse_transforms(_NAME, *inputs)
+        with_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        check_whole_call(q, k, v, sharding.length, with_backward, options)
+        sharding._schedule.check(options)
+    facts = {
+        **sharding._facts("attention"),
+        **{
+            name: f"{x.dtype} {resized(x, ROWS, sharding.length)}"
+            for name, x in (("q", q), ("k", k), ("v", v))
+        },
+        **{name: _describe(options[name]) for name in sorted(options) if name not in _MAY_DIFFER},
+        "out_dtype": out_dtype or q.dtype,
+        "return_lse": return_lse,
+        "requires_grad": with_backward,
+    }
+    agree(sharding._link, q.device, facts)
+    call = _Call(sharding, out_dtype, return_lse, k.shape[HEADS], facts)
+    return _ShardedAttention.apply(call, options, *inputs)
+
+
+def _check_inputs(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, options: Options) -> None:
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise TypeError(f"{_NAME}() got an unexpected keyword argument {min(unknown)!r}")
+    for name in _CACHE_OPTIONS:
+        if options.get(name) is not None:
+            raise ValueError(f"{name} is given, but {_NAME} takes no paged or fp8 cache")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        _calls.check_input(x, name)
+        _calls.to_capsule(x, name)
+        sharding._check_shard(x, name, ROWS)
+    if k.dtype is torch.float8_e4m3fn:
+        raise TypeError(f"k has dtype {k.dtype}, but {_NAME} takes no fp8 cache; convert it to q's dtype")
+
+
+def _normalised(options: Options, q: Tensor) -> Options:
+    """Leaves out the options that are at their defaults, so that giving one changes nothing."""
+    given = {
+        name: value
+        for name, value in options.items()
+        if not (type(value) is type(_DEFAULTS[name]) and value == _DEFAULTS[name])
+    }
+    flat = _features.normalised({**given, "backend": chosen_backend(q)}, q)
+    _autocast.widen_biases(flat, q)
+    if _features.lacks_rng_state(flat):
+        flat["rng_state"] = _features.draw_rng_state(q)
+    return flat
+
+
+def _describe(option: object) -> object:
+    if isinstance(option, Tensor):
+        return f"a tensor of shape {list(option.shape)}"
+    return tuple(option) if isinstance(option, list) else option
+
+
+@dataclass(frozen=True)
+class _Call:
+    sharding: Sharding
+    out_dtype: torch.dtype | None
+    return_lse: bool
+    key_heads: int
+    facts: dict[str, object]
+
+
+class _ShardedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, options: Options, q: Tensor, k: Tensor, v: Tensor, *learnable: Tensor | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`learnable` repeats those options for autograd to see."""
+        out, lse, saved = call.sharding._schedule.forward(q, k, v, call.out_dtype, call.return_lse, options)
+        ctx.call = call
+        _ops.save_for_backward(ctx, saved, options)
+        return out if lse is None else (out, lse)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        """A result that this rank did not use gets zeros, because another rank may have used it."""
+        call: _Call = ctx.call
+        link = call.sharding._link
+        with sharing_refusals(link, grad_out.device):
+            if torch.is_grad_enabled():
+                raise NotImplementedError(f"{_NAME} has no double backward; leave out create_graph")
+            saved, grad_out, options = _ops.restore(ctx, grad_out)
+        agree(link, grad_out.device, call.facts | {"the call": "attention's backward"})
+        wanted = ctx.needs_input_grad[5:]
+        grads = call.sharding._schedule.backward(saved, grad_out, grad_lse, call.key_heads, wanted, options)
+        return None, None, *grads
