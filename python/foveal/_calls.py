@@ -127,6 +127,7 @@ def tensors_for_planning(
     with_lse: bool,
     with_backward: bool,
     options: Options,
+    grad_dtype: torch.dtype | None = None,
 ) -> list[tuple[Tensor | None, ...]]:
     """What the forward, and then any backward, would be given. Nothing is initialised."""
     for name, value in (("q", q), ("k", k), ("v", v)):
@@ -134,7 +135,7 @@ def tensors_for_planning(
     out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
     if not with_backward:
         return [(q, k, v, out, lse, stats)]
-    grads = *new_gradients(q, k, v, options), *new_option_gradients(options, learned(options))
+    grads = *new_gradients(q, k, v, options, grad_dtype), *new_option_gradients(options, learned(options))
     return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *grads)]
 
 

@@ -88,7 +88,13 @@ def backward(
 
 @torch.enable_grad()
 def compile_kernels(
-    q: Tensor, k: Tensor, v: Tensor, *, backward: bool = False, **options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    backward: bool = False,
+    grad_dtype: torch.dtype | None = None,
+    **options: Any,
 ) -> list[Kernel]:
     """Compiles the kernels of the forward pass, or else the backward, as planned for an H100.
 
@@ -98,7 +104,7 @@ def compile_kernels(
     _calls.check_input(q, "q")
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
     options = _features.for_planning(options, q)
-    tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options)
+    tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
     compile_pass = _native.compile_backward if backward else _native.compile_forward
     kernels = compile_pass(tensors[-1], _calls.with_determinism(options), _calls.to_capsule)
     return [Kernel(*kernel) for kernel in kernels]

@@ -12,6 +12,7 @@ from foveal._bench.evoformer import RowMemory, Rows, RowThroughput
 from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
 from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
+from foveal._bench.ring import RingShares, Split
 from foveal._bench.serving import Serving
 from foveal._bench.softmax import Bandwidth, Scores
 from foveal._bench.step import Step
@@ -130,6 +131,13 @@ def _softmax() -> Group:
         yield f"softmax/{'x'.join(map(str, shape))}", Bandwidth(Scores(shape))
 
 
+def _ring() -> Group:
+    yield (
+        "ring/8-ranks-s262144-h8x2-d128-causal",
+        RingShares(Split(dense(1, 262144, 8, 2, 128, causal=True), 8)),
+    )
+
+
 def _host() -> Group:
     small, usual = dense(1, 128, 8, 8, 64, causal=True), dense(2, 1024, 16, 16, 128, causal=True)
     yield "host/warm-call", WarmCall(small, requires_grad=False)
@@ -166,6 +174,7 @@ CASES: dict[str, Case] = dict(
         _mixed(),
         _evo(),
         _softmax(),
+        _ring(),
         _host(),
         _memory(),
         _cpu(),
