@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import foveal
+from support.accuracy import Expected
 from support.appending import Append, appending, assert_holds, check_append, expected, rotary_tables
 from support.backends import BF16, CPU, FP16, FP32, cpu_only, gpu_only
 from support.caches import FP8
-from support.cases import poisoned_allocations
+from support.cases import FORWARD, poisoned_allocations
 from support.strides import STRIDES, Guarded
 
 LENGTHS = [0, 15, 31, 7]
@@ -199,6 +200,19 @@ def test_drawn_calls(backend, seed):
         seed=seed,
     )
     check_append(call)
+
+
+def test_attention_reads_what_was_appended(backend):
+    case = backend.case((2, 1), (2, 21), heads=(4, 2), causal=True).forward_only()
+    k_cache, v_cache = case.k.new_full((2, 5, 16, 2, backend.head_size), math.nan)
+    table, lengths = backend.indices([[3, 0], [1, 4]]), backend.indices([0, 0])
+    for rows in (slice(0, 20), slice(20, 21)):
+        foveal.append_kv(k_cache, v_cache, case.k[:, rows], case.v[:, rows], lengths, page_table=table)
+        lengths += rows.stop - rows.start
+    results = foveal.attention(
+        case.q, k_cache, v_cache, page_table=table, seqlens_k=lengths, causal=True, return_lse=True
+    )
+    Expected(case).check(dict(zip(FORWARD, results, strict=True)))
 
 
 # The index tensor, the entry and its value; then the page size, the rotary positions and what is said.

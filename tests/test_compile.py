@@ -5,9 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
+from foveal import _native
 from support.accuracy import Expected
+from support.appending import appending, check_append, rotary_tables
 from support.backends import BF16, CPU, FP32, SM90_TILINGS, cpu_only, on
-from support.caches import cached, paged, quantised
+from support.caches import FP8, cached, paged, quantised
 from support.cases import FORWARD, differentiate
 from support.features import (
     D64,
@@ -21,6 +23,7 @@ from support.features import (
     with_features,
     with_sinks,
 )
+from support.merging import check_merge, random_parts
 from support.strides import STRIDES
 
 # One worker takes all of these, and takes them first, since loading the compiler is slow.
@@ -191,6 +194,100 @@ def test_opcheck_with_odd_strides_and_fp32_output(backend):
 @on(D128_DETERMINISTIC)
 def test_opcheck_with_features(backend):
     check_operators(KINDS["features"](backend, 20))
+
+
+def append_of_kind(backend, kind, tokens=13):
+    if kind == "plain":
+        return appending(backend, [1, 20, 3], tokens)
+    rotary = rotary_tables(backend, 48, backend.head_size // 2)
+    call = appending(backend, [1, 20, 3], [tokens, 0, 1], page_size=16, rotary=rotary, cache_dtype=FP8)
+    return call.but(k_scale=0.02)
+
+
+@cpu_only
+@pytest.mark.parametrize("kind", ["plain", "everything"])
+def test_append_kv_compiles_once_for_any_count_of_tokens(backend, kind):
+    append = torch.compile(foveal.append_kv, fullgraph=True, dynamic=True, backend="aot_eager")
+    check_append(append_of_kind(backend, kind), append)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_append(append_of_kind(backend, kind, tokens=22), append)
+
+
+@pytest.mark.parametrize(
+    ("views", "dynamic"), [("none", False), ("outside", False), ("outside", True), ("inside", True)]
+)
+def test_inductor_appends_in_place_before_attention_reads(backend, views, dynamic, monkeypatch):
+    """One compiled step serves two layers, whose caches are tensors of their own or views of one pool."""
+    call = appending(backend, [1, 20, 3], 1, rotary=rotary_tables(backend, 48, backend.head_size // 2))
+    lengths = call.seqlens + 1
+
+    def step(k_cache, v_cache):
+        q = foveal.append_kv(k_cache, v_cache, call.k, call.v, call.seqlens, rotary=call.rotary, q=call.q)
+        return foveal.attention(q, k_cache, v_cache, seqlens_k=lengths)
+
+    def step_on_pool(pool, layer):
+        return step(pool[layer, 0], pool[layer, 1])
+
+    def spy(arguments, *resources):
+        written.update(cache.data_ptr() for cache in arguments[:2])
+        append_kv(arguments, *resources)
+
+    pool = torch.stack([torch.stack([call.k_cache, call.v_cache])] * 2)
+    eager_pool, append_kv = pool.clone(), _native.append_kv
+    compiled = torch.compile(step_on_pool if views == "inside" else step, fullgraph=True, dynamic=dynamic)
+    monkeypatch.setattr(_native, "append_kv", spy)
+    for layer in range(2):
+        caches, written = [cache.clone() if views == "none" else cache for cache in pool[layer]], set()
+        out = compiled(pool, layer) if views == "inside" else compiled(*caches)
+        assert written == {cache.data_ptr() for cache in caches}
+        assert torch.equal(out, step_on_pool(eager_pool, layer))
+        assert torch.equal(torch.stack(caches), eager_pool[layer])
+
+
+@cpu_only
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_that_inductor_would_misplace_is_refused(backend, mode):
+    def append(layer):
+        foveal.append_kv(layer[0], layer[1], call.k, call.v, call.seqlens)
+
+    call = appending(backend, [1, 20, 3], 1)
+    pool = torch.zeros(4, 2, *call.k_cache.shape)
+    with mode(), pytest.raises(RuntimeError, match="k_cache is a view, made in a compiled function"):
+        torch.compile(append, fullgraph=True)(pool[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "with_q"), [("append_kv", False), ("write_kv", True), ("write_k", True), ("write_v", False)]
+)
+def test_opcheck_of_append_kv(backend, name, with_q):
+    rotary = rotary_tables(backend, 48, backend.head_size // 2) if with_q else None
+    with OperatorCalls() as recorded:
+        appending(backend, [1, 20, 3], [13, 0, 1], page_size=16, rotary=rotary).run()
+    ((_, args),) = recorded.calls
+    # New keys and values, or a write that the schema leaves out would not show.
+    args[2].neg_()
+    args[3].neg_()
+    torch.library.opcheck(getattr(torch.ops.foveal, name).default, args)
+
+
+def test_merge_compiles_once_for_any_rows(backend):
+    compiler = "inductor" if backend.is_gpu else "aot_eager"
+    merge = torch.compile(foveal.merge, fullgraph=True, dynamic=True, backend=compiler)
+    check_merge(random_parts(backend, rows=(2, 9)), merge)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_merge(random_parts(backend, rows=(4, 11)), merge)
+
+
+def test_opcheck_of_merge(backend):
+    parts = random_parts(backend, empty=0)
+    parts.outs[0] = STRIDES["heads-first"](parts.outs[0])
+    arguments = tuple(
+        [tensor.detach().requires_grad_() for tensor in side] for side in (parts.outs, parts.lses)
+    )
+    with OperatorCalls() as recorded:
+        foveal.merge(*arguments)
+    ((operator, _),) = recorded.calls
+    torch.library.opcheck(operator, arguments)
 
 
 def test_meta_tensors_give_shapes_and_dtypes():

@@ -191,7 +191,7 @@ def test_append_kv_builds(dtype, cached, head_size, interleaved, capability):
     if interleaved is None:
         q = rotated = cos = sin = None
     arguments = (*caches, k, v, grid(4, dtype=torch.int32), q, *[None] * 4, cos, sin, interleaved, rotated)
-    check_builds_without_local_memory(_native.compile_append_kv, arguments, capability)
+    check_builds_without_local_memory(_native.compile_append_kv, (*arguments, True, True), capability)
 
 
 @pytest.mark.slow

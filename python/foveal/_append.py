@@ -1,11 +1,14 @@
-"""foveal.append_kv, and the operator that carries it where PyTorch must see the call."""
+"""foveal.append_kv, and the operators that carry it where PyTorch must see the call."""
 
+import itertools
+from functools import partial
 from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
 from foveal import _calls, _eager, _features, _native, _ops
+from foveal._written_views import static_offset
 
 
 class Rotary(NamedTuple):
@@ -32,6 +35,9 @@ _NAMES = (
 )
 _REQUIRED = 5
 _NO_ROTARY = (None, None, False)
+# Whether a call writes k_cache (and q's result), and whether it writes v_cache.
+_Writes = tuple[bool, bool]
+_BOTH = (True, True)
 
 
 @overload
@@ -111,7 +117,7 @@ def append_kv(
     if torch.is_grad_enabled():
         _refuse_gradients(tensors)
     if not torch.compiler.is_compiling() and _eager.applies(k_cache, k, v):
-        return _run(*tensors, interleaved)
+        return _run(_BOTH, *tensors, interleaved)
     for index, value in enumerate(tensors):
         if value is not None or index < _REQUIRED:
             _calls.check_tensor(value, _NAMES[index])
@@ -162,17 +168,17 @@ def _to_capsule(value: Any, name: str) -> object:
     return _calls.to_capsule(value, name)
 
 
-def _run(*call: Any) -> Tensor | None:
+def _run(writes: _Writes, *call: Any) -> Tensor | None:
     q = call[_REQUIRED]
     rotated = None if q is None else _new_rotated(q)
-    _native.append_kv((*call, rotated), _to_capsule, *_calls.stream_and_threads(call[0]))
-    torch._C._increment_version(call[:2])
+    _native.append_kv((*call, rotated, *writes), _to_capsule, *_calls.stream_and_threads(call[0]))
+    torch._C._increment_version(itertools.compress(call, writes))
     return rotated
 
 
-def _real(*call: Any) -> Tensor:
+def _real(writes: _Writes, *call: Any) -> Tensor:
     """An operator that writes its arguments cannot return an optional tensor, so no q gives an empty one."""
-    rotated = _run(*call)
+    rotated = _run(writes, *call)
     return call[2].new_empty(0) if rotated is None else rotated
 
 
@@ -186,12 +192,33 @@ def _fake(*call: Any) -> Tensor:
     return call[2].new_empty(0) if q is None else _new_rotated(q)
 
 
-torch.library.define(
-    "foveal::append_kv",
-    "(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor seqlens, Tensor? q, "
-    "Tensor? cu_seqlens, Tensor? page_table, Tensor? k_scale, Tensor? v_scale, Tensor? cos, Tensor? sin, "
-    "bool interleaved) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-torch.library.impl("foveal::append_kv", "CompositeExplicitAutograd", _real)
-torch.library.register_fake("foveal::append_kv", _fake)
+def _decompose(*call: Any) -> Tensor:
+    """Inductor copies one of two views of a pool that a single operator writes, so they get one each."""
+    if static_offset(call[0], "k_cache") + static_offset(call[1], "v_cache") == 0:
+        return torch.ops.foveal.write_kv.default(*call)
+    rotated = torch.ops.foveal.write_k.default(*call)
+    torch.ops.foveal.write_v.default(*call[:_REQUIRED], None, *call[_REQUIRED + 1 :])
+    return rotated
+
+
+def _define(name: str, writes: _Writes) -> None:
+    k_mark, v_mark = "(a!)" * writes[0], "(b!)" * writes[1]
+    schema = (
+        f"(Tensor{k_mark} k_cache, Tensor{v_mark} v_cache, Tensor k, Tensor v, Tensor seqlens, Tensor? q, "
+        "Tensor? cu_seqlens, Tensor? page_table, Tensor? k_scale, Tensor? v_scale, Tensor? cos, Tensor? sin, "
+        "bool interleaved) -> Tensor"
+    )
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+
+
+def _define_writer(name: str, writes: _Writes) -> None:
+    _define(name, writes)
+    torch.library.impl(name, "CompositeExplicitAutograd", partial(_real, writes))
+    torch.library.register_fake(name, _fake)
+
+
+_define_writer("foveal::write_kv", _BOTH)
+_define_writer("foveal::write_k", (True, False))
+_define_writer("foveal::write_v", (False, True))
+_define("foveal::append_kv", _BOTH)
+torch.library.impl("foveal::append_kv", "CompositeImplicitAutograd", _decompose)

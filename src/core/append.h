@@ -8,7 +8,7 @@
 
 namespace foveal::core {
 
-/// One of k, v and q, and where it goes. An absent q has no heads.
+/// One of k, v and q, and where it goes. One that is left out has no heads.
 struct AppendTransfer {
   InputRows source{};
   OutputRows destination{};
@@ -40,5 +40,8 @@ AppendProblem make_problem(const AppendTensors& tensors, const AppendOptions& op
 /// Throws std::invalid_argument, naming the first write that would be dropped. On a GPU it waits for
 /// `stream`.
 void check_indices(const AppendProblem& problem, void* stream);
+
+/// Checks the resources, and the index tensors where that is due, then appends.
+void execute(const AppendProblem& problem, const Resources& resources);
 
 }  // namespace foveal::core

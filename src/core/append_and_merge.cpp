@@ -11,14 +11,17 @@
 
 namespace foveal {
 
-void append_kv(const AppendTensors& tensors, const AppendOptions& options, const Resources& resources) {
-  const core::AppendProblem problem = core::make_problem(tensors, options);
-  core::check_resources(resources, 0);
-  if (core::indices_are_checked(problem.device)) core::check_indices(problem, resources.stream);
+void core::execute(const AppendProblem& problem, const Resources& resources) {
+  check_resources(resources, 0);
+  if (indices_are_checked(problem.device)) check_indices(problem, resources.stream);
   if (problem.device.kind == DeviceKind::cpu) return cpu::append_kv(problem, resources);
   cuda::LaunchPlan plan(problem.device.index);
   cuda::plan_append(plan, problem, core::usable_gpu("k_cache", problem.device));
   plan.run(resources);
+}
+
+void append_kv(const AppendTensors& tensors, const AppendOptions& options, const Resources& resources) {
+  core::execute(core::make_problem(tensors, options), resources);
 }
 
 void merge(std::span<const MergePart> parts, const MutableTensorView& out, const MutableTensorView& lse,

@@ -12,6 +12,8 @@ namespace {
 struct AppendCall {
   AppendTensors tensors;
   AppendOptions options;
+  bool writes_k;
+  bool writes_v;
 
   /// `values` has the order that _native.pyi gives.
   AppendCall(const nb::tuple& values, Tensors& views)
@@ -25,17 +27,26 @@ struct AppendCall {
         options{.cu_seqlens = views.optional_input(values[6], "cu_seqlens"),
                 .page_table = views.optional_input(values[7], "page_table"),
                 .cache_scales = {.k = views.optional_input(values[8], "k_scale"),
-                                 .v = views.optional_input(values[9], "v_scale")}} {
+                                 .v = views.optional_input(values[9], "v_scale")}},
+        writes_k(nb::cast<bool>(values[14])),
+        writes_v(nb::cast<bool>(values[15])) {
     if (values[10].is_none()) return;
     options.rotary = {.cos = views.input(values[10], "rotary.cos"),
                       .sin = views.input(values[11], "rotary.sin"),
                       .interleaved = nb::cast<bool>(values[12])};
   }
 
-  void run(const Resources& resources) const { append_kv(tensors, options, resources); }
+  [[nodiscard]] core::AppendProblem problem() const {
+    core::AppendProblem problem = core::make_problem(tensors, options);
+    if (!writes_k) problem.k.heads = 0;
+    if (!writes_v) problem.v.heads = 0;
+    return problem;
+  }
+
+  void run(const Resources& resources) const { core::execute(problem(), resources); }
 
   void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& gpu) const {
-    cuda::plan_append(plan, core::make_problem(tensors, options), gpu);
+    cuda::plan_append(plan, problem(), gpu);
   }
 };
 
