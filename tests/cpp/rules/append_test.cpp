@@ -1,0 +1,132 @@
+#include "rules/append.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <random>
+#include <vector>
+
+#include "rules/quantise.h"
+#include "rules/rotary.h"
+
+namespace foveal::rules {
+namespace {
+
+using Indices = std::vector<std::int64_t>;
+/// Position, page and row in that page.
+using Place = std::array<int, 3>;
+
+constexpr Place kNowhere{-1, -1, 0};
+
+IndexArray view(const Indices& indices) { return {.data = indices.data(), .is_int64 = true}; }
+
+std::vector<Place> places(const NewTokens& tokens) {
+  std::vector<Place> result;
+  for (int index = 0; index < tokens.count(); ++index) {
+    const NewToken token = tokens[index];
+    result.push_back({token.position, token.slot.page, token.slot.row});
+  }
+  return result;
+}
+
+TEST(NewTokens, FollowThoseCachedUntilThereIsNoRoom) {
+  const Indices lengths{0, 4, -1};
+  const NewTokens tokens{.batch_size = 3, .rows = 2, .lengths = view(lengths), .positions = 5};
+  EXPECT_THAT(places(tokens), testing::ElementsAre(Place{0, 0, 0}, Place{1, 0, 1}, Place{4, 1, 4}, kNowhere,
+                                                   kNowhere, kNowhere));
+}
+
+TEST(NewTokens, PackedOnesSkipEmptySequencesAndCrossPages) {
+  const Indices boundaries{1, 3, 3, 5};
+  const Indices lengths{1, 0, 1};
+  const Indices table{7, 2, 0, 0, 5, 8};
+  const NewTokens tokens{.batch_size = 3,
+                         .rows = 6,
+                         .boundaries = view(boundaries),
+                         .lengths = view(lengths),
+                         .pages = {.page_size = 2,
+                                   .pool_pages = 8,
+                                   .entries = view(table),
+                                   .batch_stride = 2,
+                                   .entry_stride = 1},
+                         .positions = 4};
+  EXPECT_THAT(places(tokens), testing::ElementsAre(kNowhere, Place{1, 7, 1}, Place{2, 2, 0}, Place{1, 5, 1},
+                                                   Place{2, -1, 0}, kNowhere));
+}
+
+TEST(NewTokens, AnyIndicesLeadOnlyToUnusedSlotsOfTheTokensOwnSequence) {
+  using Limits = std::numeric_limits<std::int64_t>;
+  const Indices values{Limits::min(), -1, 0, 1, 2, 4, 5, 7, 8, 9, (1LL << 32) + 1, Limits::max()};
+  std::mt19937 generator(0);
+  int written = 0;
+  for (int trial = 0; trial < 5000; ++trial) {
+    Indices boundaries(4);
+    Indices lengths(3);
+    for (std::int64_t& entry : boundaries) entry = values[generator() % values.size()];
+    for (std::int64_t& entry : lengths) entry = values[generator() % values.size()];
+    const NewTokens tokens{
+        .batch_size = 3, .rows = 8, .boundaries = view(boundaries), .lengths = view(lengths), .positions = 6};
+    for (int row = 0; row < tokens.count(); ++row) {
+      const NewToken token = tokens[row];
+      if (!token.slot.exists()) continue;
+      ++written;
+      const int batch = token.slot.page;
+      ASSERT_TRUE(boundaries.at(batch) <= row && row < boundaries.at(batch + 1));
+      ASSERT_TRUE(0 <= lengths[batch] && lengths[batch] <= token.slot.row && token.slot.row < 6);
+    }
+  }
+  EXPECT_GT(written, 1000);
+}
+
+TEST(Rotation, PairsEachChannelThatTurnsWithOneOther) {
+  for (const bool interleaved : {false, true}) {
+    const Rotation rotation{.pairs = 3, .interleaved = interleaved};
+    for (int pair = 0; pair < 3; ++pair) {
+      const int first = interleaved ? 2 * pair : pair;
+      const int second = interleaved ? first + 1 : first + 3;
+      EXPECT_EQ(rotation.partner(first), second);
+      EXPECT_EQ(rotation.partner(second), first);
+      EXPECT_EQ(rotation.pair(first), pair);
+      EXPECT_EQ(rotation.pair(second), pair);
+      EXPECT_FALSE(rotation.is_second(first));
+      EXPECT_TRUE(rotation.is_second(second));
+    }
+    EXPECT_TRUE(rotation.turns(5));
+    EXPECT_FALSE(rotation.turns(6));
+  }
+}
+
+float value_of_e4m3(int bits) {
+  const int exponent = bits >> 3;
+  const auto fraction = static_cast<float>(bits & 7);
+  return exponent == 0 ? std::ldexp(fraction, -9) : std::ldexp(8 + fraction, exponent - 10);
+}
+
+TEST(Quantised, RoundsToTheNearestValueAndTiesToEven) {
+  for (int bits = 0; bits < 0x7E; ++bits) {
+    const float value = value_of_e4m3(bits);
+    const float tie = (value + value_of_e4m3(bits + 1)) / 2;
+    EXPECT_EQ(quantised(value, 1), bits);
+    EXPECT_EQ(quantised(-3 * value, 3), bits | 0x80);
+    EXPECT_EQ(quantised(std::nextafter(tie, 0.0F), 1), bits);
+    EXPECT_EQ(quantised(tie, 1), bits + bits % 2);
+    EXPECT_EQ(quantised(std::nextafter(tie, 448.0F), 1), bits + 1);
+  }
+}
+
+TEST(Quantised, SaturatesAndKeepsNan) {
+  using Limits = std::numeric_limits<float>;
+  for (const float large : {448.0F, 465.0F, Limits::max(), Limits::infinity()}) {
+    EXPECT_EQ(quantised(large, 1), 0x7E);
+    EXPECT_EQ(quantised(-large, 1), 0xFE);
+  }
+  EXPECT_EQ(quantised(Limits::quiet_NaN(), 1), 0x7F);
+  EXPECT_EQ(quantised(-Limits::quiet_NaN(), 1), 0x7F);
+}
+
+}  // namespace
+}  // namespace foveal::rules
