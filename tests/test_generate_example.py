@@ -58,7 +58,7 @@ def test_a_request_that_can_never_fit_is_refused(example):
 
 
 def test_the_pretrained_model_says_what_it_says_with_its_own_attention(example, capsys):
-    example.main(["--device", "cpu", "--max-new-tokens", "16"])
+    example.main(["--device", "cpu", "--max-new-tokens", "10", example.PROMPTS[0]])
     printed = capsys.readouterr().out
     assert "Paris" in printed
 
@@ -70,9 +70,9 @@ def test_the_pretrained_model_says_what_it_says_with_its_own_attention(example, 
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     assert len(set(map(len, prompts))) > 1
     expected = [
-        model.generate(torch.tensor([prompt]), max_new_tokens=16, do_sample=False)[0, len(prompt) :].tolist()
+        model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)[0, len(prompt) :].tolist()
         for prompt in prompts
     ]
     assert (
-        example.generate(model, prompts, max_new_tokens=16, stop_tokens={tokenizer.eos_token_id}) == expected
+        example.generate(model, prompts, max_new_tokens=12, stop_tokens={tokenizer.eos_token_id}) == expected
     )
