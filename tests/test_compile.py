@@ -217,7 +217,7 @@ def test_append_kv_compiles_once_for_any_count_of_tokens(backend, kind):
     ("views", "dynamic"), [("none", False), ("outside", False), ("outside", True), ("inside", True)]
 )
 def test_inductor_appends_in_place_before_attention_reads(backend, views, dynamic, monkeypatch):
-    """One compiled step serves two layers, whose caches are tensors of their own or views of one pool."""
+    """One compiled step serves several layers, whose caches are tensors of their own or views of one pool."""
     call = appending(backend, [1, 20, 3], 1, rotary=rotary_tables(backend, 48, backend.head_size // 2))
     lengths = call.seqlens + 1
 
@@ -232,13 +232,16 @@ def test_inductor_appends_in_place_before_attention_reads(backend, views, dynami
         written.update(cache.data_ptr() for cache in arguments[:2])
         append_kv(arguments, *resources)
 
-    pool = torch.stack([torch.stack([call.k_cache, call.v_cache])] * 2)
+    pool = torch.stack([torch.stack([call.k_cache, call.v_cache])] * 3)
     eager_pool, append_kv = pool.clone(), _native.append_kv
     compiled = torch.compile(step_on_pool if views == "inside" else step, fullgraph=True, dynamic=dynamic)
     monkeypatch.setattr(_native, "append_kv", spy)
-    for layer in range(2):
+    for layer in range(3):
         caches, written = [cache.clone() if views == "none" else cache for cache in pool[layer]], set()
-        out = compiled(pool, layer) if views == "inside" else compiled(*caches)
+        with torch.compiler.set_stance(
+            "fail_on_recompile" if layer == 2 and views != "inside" else "default"
+        ):
+            out = compiled(pool, layer) if views == "inside" else compiled(*caches)
         assert written == {cache.data_ptr() for cache in caches}
         assert torch.equal(out, step_on_pool(eager_pool, layer))
         assert torch.equal(torch.stack(caches), eager_pool[layer])

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from foveal import _calls, _eager, _features, _native, _ops
-from foveal._written_views import static_offset
+from foveal import _calls, _eager, _features, _native, _ops, _written_views
 
 
 class Rotary(NamedTuple):
@@ -194,7 +193,10 @@ def _fake(*call: Any) -> Tensor:
 
 def _decompose(*call: Any) -> Tensor:
     """Inductor copies one of two views of a pool that a single operator writes, so they get one each."""
-    if static_offset(call[0], "k_cache") + static_offset(call[1], "v_cache") == 0:
+    k_cache, v_cache = call[:2]
+    _written_views.fix_place(k_cache, "k_cache")
+    _written_views.fix_place(v_cache, "v_cache")
+    if k_cache.storage_offset() == 0 and v_cache.storage_offset() == 0:
         return torch.ops.foveal.write_kv.default(*call)
     rotated = torch.ops.foveal.write_k.default(*call)
     torch.ops.foveal.write_v.default(*call[:_REQUIRED], None, *call[_REQUIRED + 1 :])
