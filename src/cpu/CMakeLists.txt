@@ -2,7 +2,7 @@
 set(kernel_sources append.cpp merge.cpp simd/baseline.cpp simd/avx2.cpp simd/avx512.cpp
   simd/softmax_baseline.cpp simd/softmax_avx2.cpp simd/softmax_avx512.cpp)
 target_sources(foveal PRIVATE
-  backend.cpp dispatch.cpp grid_sums.cpp masks.cpp padding.cpp parallel.cpp schedule.cpp waves.cpp
+  backend.cpp dispatch.cpp grid_sums.cpp masks.cpp padding.cpp parallel.cpp schedule.cpp splits.cpp waves.cpp
   softmax.cpp ${kernel_sources})
 
 # Contraction would fuse score * scale - largest, which leaves a huge residue when the scores are huge.

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/aligned_floats.h"
 #include "cpu/grid_sums.h"
 #include "cpu/kernels.h"
 #include "cpu/key_sums.h"
@@ -19,15 +20,16 @@
 #include "cpu/padding.h"
 #include "cpu/parallel.h"
 #include "cpu/schedule.h"
+#include "cpu/splits.h"
 #include "cpu/tiling.h"
 #include "cpu/waves.h"
 
 namespace foveal::cpu {
 namespace {
 
-void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int threads) {
-  const MaskSummary masks(problem, threads);
-  std::vector<QueryBlock> blocks = cut_into_blocks(problem, masks, threads);
+void run_blocks(const core::ForwardProblem& problem, const MaskSummary& masks, const Kernels& kernels,
+                int threads) {
+  std::vector<QueryBlock> blocks = cut_into_blocks(problem, masks, kFewQueries + 1, threads);
   if (blocks.empty()) return;
   std::ranges::sort(blocks, {}, [](const QueryBlock& block) { return std::pair(-block.cost, block.batch); });
   // A bundle of blocks goes head by head before the next begins. In a long sequence the threads then read the
@@ -40,6 +42,26 @@ void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int 
     const i64 within = task - first * heads;
     kernels.forward(problem, masks, blocks[first + within % size], static_cast<int>(within / size));
   });
+}
+
+void run_decoding(const core::ForwardProblem& problem, const MaskSummary& masks, const Kernels& kernels,
+                  int threads) {
+  const DecodeSchedule schedule = schedule_decoding(problem, threads);
+  const AlignedFloats kept(schedule.kept_floats);
+  const auto run_each = [&](const std::vector<DecodeTask>& tasks, auto run) {
+    if (tasks.empty()) return;
+    parallel_for(std::ssize(tasks), tasks.front().cost, threads, [&](i64 index) { run(tasks[index]); });
+  };
+  run_each(schedule.tasks,
+           [&](const DecodeTask& task) { kernels.decode(problem, masks, task, kept.data()); });
+  run_each(schedule.merges,
+           [&](const DecodeTask& task) { kernels.merge_splits(problem, task, kept.data()); });
+}
+
+void run_tasks(const core::ForwardProblem& problem, const Kernels& kernels, int threads) {
+  const MaskSummary masks(problem, threads);
+  run_blocks(problem, masks, kernels, threads);
+  run_decoding(problem, masks, kernels, threads);
 }
 
 Interval keys_of(const core::Problem& problem, Group group) {
@@ -84,7 +106,7 @@ class BackwardPass {
 
   void run() const {
     const i64 wave_count = std::max<i64>(std::ssize(waves_.groups()), 1);
-    const std::vector<QueryBlock> blocks = cut_into_blocks(problem_, masks_, threads_, wave_count);
+    const std::vector<QueryBlock> blocks = cut_into_blocks(problem_, masks_, 1, threads_, wave_count);
     for (const std::vector<Group>& groups : waves_.groups()) {
       run_wave(cut_into_parts(problem_, blocks, groups, waves_.heads_together(), threads_));
     }
@@ -160,7 +182,12 @@ class CpuPlan final : public core::Plan {
          << "threads: "
          << (kForward ? "each takes a block of queries at a time"
                       : "each sums dK and dV of a key head, or of a fixed part of its queries")
-         << "\ncopies: none; tiles are read in place, whatever the strides\n";
+         << "\n";
+    if (kForward && (problem_.sequences.queries.ragged() || problem_.sequences.queries.rows <= kFewQueries)) {
+      text << "decoding: a sequence of up to " << kFewQueries << " queries reads each key once for "
+           << heads_sharing_keys(problem_) << " of its heads, and threads share its keys\n";
+    }
+    text << "copies: none; tiles are read in place, whatever the strides\n";
     return text.str();
   }
 

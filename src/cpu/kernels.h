@@ -7,6 +7,7 @@
 #include "core/problem.h"
 #include "cpu/key_sums.h"
 #include "cpu/masks.h"
+#include "cpu/splits.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 
@@ -26,6 +27,11 @@ struct Kernels {
   /// Writes the block's rows of out, lse and stats.
   void (*forward)(const core::ForwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
                   int head);
+  /// Writes the task's rows of out, lse and stats, or else its sums in `kept`.
+  void (*decode)(const core::ForwardProblem& problem, const MaskSummary& masks, const DecodeTask& task,
+                 float* kept);
+  /// Writes the task's rows from the sums that others have left in `kept`.
+  void (*merge_splits)(const core::ForwardProblem& problem, const DecodeTask& task, float* kept);
   /// Writes the block's rows of dQ, and adds to `sums`.
   void (*backward)(const core::BackwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
                    int head, const SharedSums& sums);

@@ -1,10 +1,10 @@
 // fp32 sums of dK (before scaling) and dV over some of a group's queries, for the keys that those visit.
 #pragma once
 
-#include <memory>
-#include <new>
+#include <algorithm>
 
 #include "core/problem.h"
+#include "cpu/aligned_floats.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 
@@ -19,24 +19,20 @@ class KeySums {
       : keys_(keys),
         grad_v_offset_(round_up(problem.head_size, kCacheLineFloats)),
         pitch_(pitch_for(grad_v_offset_ + problem.value_size)),
-        floats_(new (kAlignment) float[keys.size() * pitch_]{}) {}
+        floats_(keys.size() * pitch_) {
+    std::fill_n(floats_.data(), keys.size() * pitch_, 0.F);
+  }
 
   [[nodiscard]] Interval keys() const { return keys_; }
   [[nodiscard]] i64 pitch() const { return pitch_; }
-  [[nodiscard]] float* grad_k(int key) const { return floats_.get() + (key - keys_.begin) * pitch_; }
+  [[nodiscard]] float* grad_k(int key) const { return floats_.data() + (key - keys_.begin) * pitch_; }
   [[nodiscard]] float* grad_v(int key) const { return grad_k(key) + grad_v_offset_; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLineBytes};
-
-  struct Free {
-    void operator()(float* floats) const { ::operator delete[](floats, kAlignment); }
-  };
-
   Interval keys_{};
   int grad_v_offset_ = 0;
   i64 pitch_ = 0;
-  std::unique_ptr<float, Free> floats_;
+  AlignedFloats floats_;
 };
 
 }  // namespace foveal::cpu

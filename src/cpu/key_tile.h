@@ -27,9 +27,11 @@ struct TileRows {
 
 class KeyTile {
  public:
+  KeyTile() = default;
+
   /// The pages of `keys` exist, because a call on the CPU has had its indices checked.
   KeyTile(const core::Problem& problem, const rules::Sequence& sequence, Interval keys)
-      : problem_(problem), size_(keys.size()) {
+      : problem_(&problem), size_(keys.size()) {
     const rules::PageTable& pages = problem.pages;
     const int first = sequence.keys.start + keys.begin;
     for (int row = 0; row < size_; ++row) {
@@ -45,12 +47,16 @@ class KeyTile {
   }
 
   [[nodiscard]] Interval rows() const { return {0, size_}; }
-  [[nodiscard]] TileRows k(int head) const { return {problem_.k, k_.data(), head * problem_.k.strides.head}; }
-  [[nodiscard]] TileRows v(int head) const { return {problem_.v, v_.data(), head * problem_.v.strides.head}; }
+  [[nodiscard]] TileRows k(int head) const {
+    return {problem_->k, k_.data(), head * problem_->k.strides.head};
+  }
+  [[nodiscard]] TileRows v(int head) const {
+    return {problem_->v, v_.data(), head * problem_->v.strides.head};
+  }
 
  private:
-  const core::Problem& problem_;
-  int size_;
+  const core::Problem* problem_ = nullptr;
+  int size_ = 0;
   std::array<i64, kTileKeys> k_;
   std::array<i64, kTileKeys> v_;
 };

@@ -10,8 +10,6 @@ namespace {
 
 /// Packing a query costs about as much as this many more keys would, and the same for a key.
 constexpr double kPackingCost = 16;
-/// No block should exceed this fraction of a thread's share.
-constexpr double kLargestBlockShare = 1.0 / 8;
 /// Groups below this fraction of a thread's share even out by themselves, and are never cut.
 constexpr double kSmallGroupShare = 1.0 / 16;
 
@@ -67,11 +65,12 @@ void measure(const core::Problem& problem, const MaskSummary& masks, QueryBlock&
   }
 }
 
-std::vector<QueryBlock> blocks_of_size(const core::Problem& problem, const MaskSummary& masks, int size,
-                                       int threads) {
+std::vector<QueryBlock> blocks_of_size(const core::Problem& problem, const MaskSummary& masks,
+                                       int fewest_queries, int size, int threads) {
   std::vector<QueryBlock> blocks;
   for (int batch = 0; batch < problem.sequences.batch_size; ++batch) {
     const int length = problem.sequences.queries.span(batch).length;
+    if (length < fewest_queries) continue;
     for (int first = 0; first < length; first += size) {
       blocks.push_back({.batch = batch, .queries = {first, std::min(first + size, length)}});
     }
@@ -89,13 +88,13 @@ int largest_block(const core::Problem& problem) {
   return problem.head_size + problem.value_size <= 256 ? kMaxBlockQueries : kMaxBlockQueries / 2;
 }
 
-std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, const MaskSummary& masks, int threads,
-                                        i64 waves) {
+std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, const MaskSummary& masks,
+                                        int fewest_queries, int threads, i64 waves) {
   if (problem.query_heads == 0) return {};
   for (int size = largest_block(problem);; size /= 2) {
-    std::vector<QueryBlock> blocks = blocks_of_size(problem, masks, size, threads);
+    std::vector<QueryBlock> blocks = blocks_of_size(problem, masks, fewest_queries, size, threads);
     const double share = cost_of(blocks) * problem.query_heads / static_cast<double>(threads * waves);
-    const double limit = share * kLargestBlockShare;
+    const double limit = share * kLargestTaskShare;
     const bool even =
         std::ranges::all_of(blocks, [&](const QueryBlock& block) { return highest_cost(block) <= limit; });
     if (even || threads == 1 || size == kMinBlockQueries) return blocks;

@@ -14,10 +14,11 @@ namespace foveal::cpu {
 /// The most queries in a block: more would crowd its scratch out of the second-level cache.
 int largest_block(const core::Problem& problem);
 
-/// The blocks of all sequences, in order; each stands for one task per query head. They are made smaller
-/// than the largest where that is needed to share out each of `waves` equal parts of the work evenly.
-std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, const MaskSummary& masks, int threads,
-                                        i64 waves = 1);
+/// The blocks of the sequences with at least `fewest_queries`, in order; each stands for one task per query
+/// head. They are made smaller than the largest where that is needed to share out each of `waves` equal parts
+/// of the work evenly.
+std::vector<QueryBlock> cut_into_blocks(const core::Problem& problem, const MaskSummary& masks,
+                                        int fewest_queries, int threads, i64 waves = 1);
 
 /// A task of the backward pass: all or some of a group's work. Its steps go through the group's heads for
 /// the first block, then for the second, and so on.

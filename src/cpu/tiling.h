@@ -11,6 +11,9 @@ inline constexpr int kTileKeys = 64;
 inline constexpr int kMinBlockQueries = 32;
 inline constexpr int kMaxBlockQueries = 256;
 
+/// No task should exceed this fraction of a thread's share of the work.
+inline constexpr double kLargestTaskShare = 1.0 / 8;
+
 inline constexpr int kCacheLineBytes = 64;
 inline constexpr int kCacheLineFloats = kCacheLineBytes / sizeof(float);
 

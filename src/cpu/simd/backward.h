@@ -169,9 +169,7 @@ class Backward {
           exp(sink - load(&scratch_.reference[slot])) * load(&scratch_.normaliser[slot]);
       sums -= probability * load(&scratch_.delta[slot]);
     }
-    float sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    return sum;
+    return sum_of_lanes(sums);
   }
 
   void load_keys(Interval keys) {

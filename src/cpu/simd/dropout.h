@@ -1,4 +1,4 @@
-// Applies dropout to a panel's tile.
+// Applies dropout to a tile.
 #pragma once
 
 #include <array>
@@ -42,6 +42,21 @@ class TileDropout {
       const auto bits = load_bits(&bits_[row / kSide][first + lane]);
       return (bits & 1U << rules::Dropout::bit_of(0, row)) != 0 ? values * gain : Vector{};
     });
+  }
+
+  /// A strip's tile is used once, so its bits are not kept.
+  void draw_and_apply(Matrix tile, const Strip& strip, Interval keys) const {
+    if (!rule_) return;
+    for (int query = strip.queries.begin; query < strip.queries.end; ++query) {
+      float* const weights = tile.at(query - strip.queries.begin);
+      for (int first = 0; first < keys.size(); first += kSide) {
+        const u32 word = rule_->word(query, keys.begin + first) >> rules::Dropout::bit_of(query, 0);
+        for (int key = 0; key < kSide; ++key) {
+          float& weight = weights[first + key];
+          weight = (word & 1U << rules::Dropout::bit_of(0, key)) != 0 ? weight * gain_ : 0;
+        }
+      }
+    }
   }
 
  private:

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels.h"
 #include "cpu/simd/backward.h"
+#include "cpu/simd/decode.h"
 #include "cpu/simd/forward.h"
 #include "cpu/simd/key_gradients.h"
 #include "cpu/simd/target.h"
@@ -10,7 +11,12 @@
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
 consteval Kernels entry_points(const char* name) noexcept {
-  return {.name = name, .forward = forward, .backward = backward, .store_key_gradients = store_key_gradients};
+  return {.name = name,
+          .forward = forward,
+          .decode = decode,
+          .merge_splits = merge_splits,
+          .backward = backward,
+          .store_key_gradients = store_key_gradients};
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/problem.h"
 #include "cpu/head_rows.h"
@@ -10,6 +9,7 @@
 #include "cpu/lookahead.h"
 #include "cpu/masks.h"
 #include "cpu/parallel.h"
+#include "cpu/row_stats.h"
 #include "cpu/simd/dropout.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/pack.h"
@@ -152,18 +152,9 @@ class Forward {
   }
 
   void store_stats(const Panel& panel) {
-    const OutputHead lse = query_rows(problem_.lse, sequence_, head_);
-    const OutputHead stats = query_rows(problem_.stats, sequence_, head_);
-    if (!lse.given() && !stats.given()) return;
     for (int query = panel.queries.begin; query < panel.queries.end; ++query) {
-      const float largest = scratch_.largest[query - block_.begin];
-      const float total = scratch_.total[query - block_.begin];
-      const float log_total = total == 0 ? 0 : std::log(total);
-      if (lse.given()) *lse.at<float>(query) = largest + log_total;
-      if (stats.given()) {
-        *stats.at<float>(query, 0) = largest;
-        *stats.at<float>(query, 1) = log_total;
-      }
+      const int slot = query - block_.begin;
+      store_row_stats(problem_, sequence_, head_, query, scratch_.largest[slot], scratch_.total[slot]);
     }
   }
 

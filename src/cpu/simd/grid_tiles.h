@@ -9,6 +9,7 @@
 #include "cpu/simd/pack.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
+#include "cpu/splits.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 
@@ -31,6 +32,12 @@ class GridTiles {
       for (int lane = 0; lane < kPanelQueries; lane += kLanes) store(tile.at(row, lane), same);
     }
     return tile;
+  }
+
+  /// A strip's tile lies as the tensor does.
+  Matrix read(const InputHead& grid, const Strip& strip, Interval keys) {
+    load_rows(grid.from_channel(keys.begin), strip.queries, keys.size(), rows());
+    return rows();
   }
 
   /// Adds `tile` to `grid`, after summing it along the axes that `grid` is broadcast over.
@@ -62,7 +69,7 @@ class GridTiles {
     }
   }
 
-  Floats<std::size_t{kPanelQueries} * kTileKeys> rows_;
+  Floats<std::size_t{greater(kPanelQueries, kFewQueries)} * kTileKeys> rows_;
   PanelTile tile_;
 };
 

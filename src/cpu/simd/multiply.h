@@ -1,6 +1,8 @@
 // The register-blocked matrix product behind all seven products of attention.
 #pragma once
 
+#include <numeric>
+
 #include "cpu/lookahead.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
@@ -91,22 +93,33 @@ template <int Rows, int Vectors, class Left, class Output>
   }
 }
 
-/// All rows of a strip of columns. That strip of `right` stays in the first-level cache meanwhile.
+/// 12 sums in 16 registers, or 24 in 32. Either way there are fewer loads than multiplications.
+inline constexpr int kBlockRows = kRegisters * 3 / 4 / kPanelVectors;
+
+/// How many of the rows can be cut into blocks of kBlockRows and of 4.
+constexpr int rows_in_blocks(int rows) { return rows < 4 ? 0 : rows - rows % std::gcd(kBlockRows, 4); }
+
+/// Those rows of a strip of columns. That strip of `right` stays in the first-level cache meanwhile.
 template <int Vectors, class Left, class Output>
 void multiply_strip(Left left, Matrix right, int column, Shape shape, const Output& output,
                     Lookahead& lookahead) {
-  // 12 sums in 16 registers, or 24 in 32. Either way there are fewer loads than multiplications.
-  constexpr int kRows = kRegisters * 3 / 4 / kPanelVectors;
+  const int rows = rows_in_blocks(shape.rows);
   int row = 0;
-  for (; shape.rows - row >= kRows; row += kRows) {
-    // It takes four rows to hide the latency of multiply_add, so 8 is better cut as 4 + 4 than 6 + 2.
-    if (shape.rows - row == 8) break;
+  // It takes four rows to hide the latency of multiply_add, so 8 is cut as 4 + 4 and not 6 + 2.
+  for (; rows - row >= kBlockRows && rows - row != 8; row += kBlockRows) {
     lookahead.step();
-    multiply_block<kRows, Vectors>(left, right, shape.depth, output, row, column);
+    multiply_block<kBlockRows, Vectors>(left, right, shape.depth, output, row, column);
   }
-  for (; shape.rows - row >= 4; row += 4)
-    multiply_block<4, Vectors>(left, right, shape.depth, output, row, column);
-  for (; row < shape.rows; ++row) multiply_block<1, Vectors>(left, right, shape.depth, output, row, column);
+  for (; row < rows; row += 4) multiply_block<4, Vectors>(left, right, shape.depth, output, row, column);
+}
+
+/// A row alone has only its width to hide the latency with.
+template <int Vectors, class Left, class Output>
+void multiply_row(Left left, Matrix right, int row, int column, Shape shape, const Output& output) {
+  for (; shape.columns - column > (Vectors - 1) * kLanes; column += Vectors * kLanes) {
+    multiply_block<1, Vectors>(left, right, shape.depth, output, row, column);
+  }
+  if constexpr (Vectors > 1) multiply_row<Vectors / 2>(left, right, row, column, shape, output);
 }
 
 template <class Left, class Output>
@@ -116,6 +129,9 @@ void multiply_chain(Left left, Matrix right, Shape shape, const Output& output, 
     multiply_strip<kPanelVectors>(left, right, column, shape, output, lookahead);
   }
   if (column < shape.columns) multiply_strip<1>(left, right, column, shape, output, lookahead);
+  for (int row = rows_in_blocks(shape.rows); row < shape.rows; ++row) {
+    multiply_row<4>(left, right, row, 0, shape, output);
+  }
 }
 
 /// Updates `output` with left * right.

@@ -107,6 +107,47 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
   }
 }
 
+/// Within each `kGroup` lanes, takes `kUnit` lanes from two vectors by turns: from their lower or upper half.
+template <int kUnit, int kGroup, int kHalf>
+constexpr int zipped_lane(int lane) {
+  const int unit = lane % kGroup / kUnit;
+  return unit % 2 * kLanes + lane / kGroup * kGroup + kHalf * kGroup / 2 + unit / 2 * kUnit + lane % kUnit;
+}
+
+/// Transposes the squares of units that each `kGroup` lanes of that many lines form.
+template <int kUnit, int kGroup>
+[[gnu::always_inline]] inline void transpose_units(Vector (&lines)[kLanes]) {
+  constexpr int kApart = kGroup / 2;
+#pragma GCC unroll 2
+  for (int round = kUnit; round < kGroup; round *= 2) {
+    Vector zipped[kLanes];
+#pragma GCC unroll 16
+    for (int line = 0; line < kLanes; ++line) {
+      const int unit = line % kGroup / kUnit;
+      const int source = line / kGroup * kGroup + unit / 2 * kUnit + line % kUnit;
+      zipped[line] = unit % 2 == 0
+                         ? shuffle<zipped_lane<kUnit, kGroup, 0>>(lines[source], lines[source + kApart])
+                         : shuffle<zipped_lane<kUnit, kGroup, 1>>(lines[source], lines[source + kApart]);
+    }
+#pragma GCC unroll 16
+    for (int line = 0; line < kLanes; ++line) lines[line] = zipped[line];
+  }
+}
+
+/// Transposes as many rows as a vector has lanes. Columns are rounded up to that too.
+[[gnu::noinline]] inline void transpose_vectors(Matrix from, int columns, Matrix to) {
+  for (int column = 0; column < columns; column += kLanes) {
+    Vector lines[kLanes];
+#pragma GCC unroll 16
+    for (int line = 0; line < kLanes; ++line) lines[line] = load(from.at(line, column));
+    // Shuffles are cheapest if they stay within 128 bits, or move those whole.
+    transpose_units<1, 4>(lines);
+    transpose_units<4, kLanes>(lines);
+#pragma GCC unroll 16
+    for (int line = 0; line < kLanes; ++line) store(to.at(column + line), lines[line]);
+  }
+}
+
 /// Loads a panel's queries as `rows`, and transposed as `columns`. Lanes without a query become zero.
 inline void load_panel(const InputHead& from, const Panel& panel, int channels, Matrix rows, Matrix columns) {
   load_rows(from, panel.queries, channels, rows);

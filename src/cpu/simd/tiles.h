@@ -2,7 +2,7 @@
 //
 // A block of queries is cut into panels two vectors wide and held transposed, so that each lane is one query.
 // The softmax then needs no sums across lanes, and keys and values, which enter products one number at a
-// time, need neither transposing nor padding.
+// time, need neither transposing nor padding. Decoding has too few queries for that, and gives lanes to keys.
 #pragma once
 
 #include <algorithm>
@@ -92,10 +92,24 @@ struct Panel {
   /// The lanes to compute: the queries, and harmless filling up to a whole vector.
   [[nodiscard]] int lanes() const { return round_up(queries.size(), kLanes); }
 
+  /// Query minus key, for each lane of a vector of its tile.
+  [[nodiscard]] Integers leads(Interval keys, int row, int lane) const {
+    return counting_from(queries.begin + lane - keys.begin - row);
+  }
+
   int index;
   /// Of its first query, within the block.
   int offset;
   /// Within the sequence.
+  Interval queries;
+};
+
+/// The few queries of one head in decoding. Its tile is [query, key], so each lane is a key.
+struct Strip {
+  [[nodiscard]] Integers leads(Interval keys, int row, int lane) const {
+    return queries.begin + row - counting_from(keys.begin + lane);
+  }
+
   Interval queries;
 };
 
@@ -119,6 +133,16 @@ template <class Function>
   for (int row = 0; row < keys.size(); ++row) {
     for (int lane = 0; lane < kPanelQueries; lane += kLanes) {
       if (lane < lanes) store(tile.at(row, lane), function(load(tile.at(row, lane)), row, lane));
+    }
+  }
+}
+
+/// The same for a strip's [query, key] tile.
+template <class Function>
+[[gnu::always_inline]] inline void update(Matrix tile, const Strip& strip, Interval keys, Function function) {
+  for (int row = 0; row < strip.queries.size(); ++row) {
+    for (int lane = 0; lane < keys.size(); lane += kLanes) {
+      store(tile.at(row, lane), function(load(tile.at(row, lane)), row, lane));
     }
   }
 }

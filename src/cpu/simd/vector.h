@@ -7,6 +7,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <limits>
+#include <utility>
 
 #include "cpu/simd/target.h"
 
@@ -42,6 +43,37 @@ inline Vector multiply_add(Vector a, Vector b, Vector c) { return FOVEAL_SIMD_FM
 
 /// Returns `b` if either is NaN.
 inline Vector max(Vector a, Vector b) { return a > b ? a : b; }
+
+/// The vector whose lane i is lane kSource(i) of `a` and `b` laid end to end.
+template <auto kSource, int... kLane>
+Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, kSource(kLane)...);
+}
+
+template <auto kSource>
+Vector shuffle(Vector a, Vector b) {
+  return shuffle<kSource>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kDistance>
+constexpr int opposite_lane(int lane) {
+  return lane ^ kDistance;
+}
+
+/// Combines all lanes, in pairs that are half as far apart in each round.
+template <Vector (*kCombine)(Vector, Vector), int kDistance = kLanes / 2>
+float reduce(Vector x) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    return reduce<kCombine, kDistance / 2>(kCombine(x, shuffle<opposite_lane<kDistance>>(x, x)));
+  }
+}
+
+inline Vector plus(Vector a, Vector b) { return a + b; }
+
+inline float sum_of_lanes(Vector x) { return reduce<plus>(x); }
+inline float largest_lane(Vector x) { return reduce<max>(x); }
 
 /// first, first + 1, ...
 inline Integers counting_from(int first) {

@@ -1,0 +1,80 @@
+// What decoding sums for each of its rows over some of the keys, and how two such sums are merged.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
+#include "cpu/splits.h"
+#include "cpu/tiling.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+/// In memory owned elsewhere. A weight is exp(score - largest).
+class SplitSums {
+ public:
+  SplitSums(float* floats, int rows, int channels)
+      : floats_{floats, split_sums_pitch(channels)}, rows_(rows), channels_(channels) {}
+
+  /// The sums that follow these in memory.
+  [[nodiscard]] SplitSums next() const { return {floats_.at(rows_), rows_, channels_}; }
+
+  /// A vector, whose lanes add up to the sum of the weights.
+  [[nodiscard]] float* totals(int row) const { return floats_.at(row); }
+  [[nodiscard]] float& largest(int row) const { return *floats_.at(row, kCacheLineFloats); }
+  /// The sums of weight * value.
+  [[nodiscard]] Matrix values(int first_row) const { return floats_.from(first_row, 2 * kCacheLineFloats); }
+
+  void clear() const {
+    std::fill(floats_.at(0), floats_.at(rows_), 0.F);
+    for (int row = 0; row < rows_; ++row) largest(row) = -kInfinity;
+  }
+
+  /// Makes a row ready for scores up to `score`, and returns what to subtract from them.
+  [[nodiscard]] float admit(int row, float score) const {
+    if (score > largest(row)) {
+      // Until there is a score, there is nothing but 0 or NaN to rescale.
+      if (largest(row) != -kInfinity) rescale(row, exp(broadcast(largest(row) - score)));
+      largest(row) = score;
+    }
+    // A row that has seen no key yet would compute -inf - -inf.
+    return largest(row) == -kInfinity ? 0 : largest(row);
+  }
+
+  void add(const SplitSums& other) const {
+    for (int row = 0; row < rows_; ++row) {
+      const Vector weight = exp(broadcast(other.largest(row) - admit(row, other.largest(row))));
+      store(totals(row), multiply_add(load(other.totals(row)), weight, load(totals(row))));
+      float* const to = values(row).data;
+      const float* const from = other.values(row).data;
+      for (int at = 0; at < channels_; at += kLanes) {
+        store(to + at, multiply_add(load(from + at), weight, load(to + at)));
+      }
+    }
+  }
+
+  /// Divides a row's values by its sum of weights, and returns that.
+  [[nodiscard]] float normalise(int row) const {
+    const float total = sum_of_lanes(load(totals(row)));
+    float* const sums = values(row).data;
+    for (int at = 0; at < channels_; at += kLanes) {
+      store(sums + at, total == 0 ? Vector{} : load(sums + at) / total);
+    }
+    return total;
+  }
+
+ private:
+  void rescale(int row, Vector factor) const {
+    store(totals(row), load(totals(row)) * factor);
+    float* const sums = values(row).data;
+    for (int at = 0; at < channels_; at += kLanes) store(sums + at, load(sums + at) * factor);
+  }
+
+  Matrix floats_;
+  int rows_;
+  int channels_;
+};
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

@@ -1,0 +1,68 @@
+// Cuts the sequences with few queries into tasks of decoding.
+//
+// A sequence's keys are cut into splits by its own lengths and band alone. Each split is summed from zero,
+// and the splits are merged in order. So the bits are the same whether one task takes all of them or each has
+// its own, and the thread count and the rest of the batch are free to decide that.
+#pragma once
+
+#include <vector>
+
+#include "core/problem.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+/// The forward pass decodes a sequence of up to this many queries.
+inline constexpr int kFewQueries = 16;
+/// The most pairs of a query and a head in a task.
+inline constexpr int kMaxDecodeRows = 128;
+
+/// How many query heads in a row read the same keys and values: all of them if those were expanded.
+inline int heads_sharing_keys(const core::Problem& problem) {
+  const bool expanded = problem.k.strides.head == 0 && problem.v.strides.head == 0;
+  return expanded ? problem.query_heads : problem.group_size();
+}
+
+/// The key tiles that a sequence's band reaches, in equal runs.
+class Splits {
+ public:
+  Splits(const core::Problem& problem, const rules::Sequence& sequence);
+
+  [[nodiscard]] int count() const { return ceil_div(tiles_.size(), length_); }
+
+  [[nodiscard]] Interval tiles(Interval splits) const {
+    return {tiles_.begin + splits.begin * length_, lesser(tiles_.begin + splits.end * length_, tiles_.end)};
+  }
+
+ private:
+  Interval tiles_;
+  int length_;
+};
+
+/// All queries of some heads of one sequence, against some of its splits. Its rows go head by head.
+struct DecodeTask {
+  int batch = 0;
+  Interval heads{};
+  Interval splits{};
+  /// Roughly its multiplications.
+  double cost = 0;
+  /// Where its splits' sums are kept for a merge, in floats. Negative if it takes them all, and so finishes.
+  i64 kept_at = -1;
+};
+
+/// The floats in which one row sums a split: a line for its weights, one for its largest score, and the
+/// values.
+constexpr int split_sums_pitch(int value_size) { return pitch_for(2 * kCacheLineFloats + value_size); }
+
+struct DecodeSchedule {
+  /// The most costly first.
+  std::vector<DecodeTask> tasks;
+  /// Each covers all splits of rows that several tasks have summed.
+  std::vector<DecodeTask> merges;
+  i64 kept_floats = 0;
+};
+
+DecodeSchedule schedule_decoding(const core::Problem& problem, int threads);
+
+}  // namespace foveal::cpu
