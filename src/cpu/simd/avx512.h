@@ -8,3 +8,5 @@
 #define FOVEAL_SIMD_LANES 16
 #define FOVEAL_SIMD_REGISTERS 32
 #define FOVEAL_SIMD_FMA _mm512_fmadd_ps
+// GCC 12 warns of an uninitialised vector in the form without a mask.
+#define FOVEAL_SIMD_WIDEN_HALVES(bits) _mm512_maskz_cvtph_ps(0xFFFF, reinterpret_cast<__m256i>(bits))

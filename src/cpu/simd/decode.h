@@ -4,7 +4,6 @@
 // A dot product is the same chain of roundings as in a panel, so the backward recomputes these very scores.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -14,13 +13,14 @@
 #include "cpu/lookahead.h"
 #include "cpu/masks.h"
 #include "cpu/parallel.h"
-#include "cpu/row_stats.h"
 #include "cpu/simd/dropout.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/pack.h"
 #include "cpu/simd/scores.h"
+#include "cpu/simd/split_merge.h"
 #include "cpu/simd/split_sums.h"
 #include "cpu/simd/tiles.h"
+#include "cpu/simd/transpose.h"
 #include "cpu/simd/vector.h"
 #include "cpu/splits.h"
 #include "cpu/tiling.h"
@@ -30,30 +30,15 @@ namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
 struct DecodeScratch {
   using Rows = Floats<std::size_t{kMaxDecodeRows} * KeyRows::kPitch>;
-  using Sums = Floats<std::size_t{kMaxDecodeRows} * split_sums_pitch(core::kMaxHeadSize)>;
 
   Rows q;
   /// First dot products, then scores, then weights.
   Rows weights;
-  /// First K as [channel, key], then V as [key, channel], so that one tile's worth of the cache holds both.
-  KeyRows tile;
+  /// First K as [channel, key], then V as [key, channel], so that it stays in the first-level cache.
+  Floats<std::size_t{kTileKeys} * KeyRows::kPitch> tile;
   Floats<std::size_t{kLanes} * KeyRows::kPitch> staging;
-  Sums split;
-  Sums merged;
+  SplitSums::Storage split;
   ScoreScratch scores;
-};
-
-/// A task's rows: each query of its first head, then of its second, and so on.
-struct DecodeRows {
-  DecodeRows(const core::Problem& problem, const DecodeTask& task)
-      : sequence(problem.sequences[task.batch]), heads(task.heads), strip{{0, sequence.queries.length}} {}
-
-  [[nodiscard]] int first_of(int head) const { return (head - heads.begin) * strip.queries.size(); }
-  [[nodiscard]] int count() const { return first_of(heads.end); }
-
-  rules::Sequence sequence;
-  Interval heads;
-  Strip strip;
 };
 
 /// Sums splits. It takes all of its key heads through one tile before the next, which is the order in which
@@ -150,23 +135,29 @@ class SplitWalk {
              Add{sums.values(first_row)}, lookahead_);
   }
 
+  /// The products are too short to prefetch a whole tile in, so loading K and V each does half of that.
+  void load_and_look_ahead(const TileRows& from, Interval keys, int channels, Matrix to) {
+    constexpr int kKeysAtOnce = 8;
+    for (int first = keys.begin; first < keys.end; first += kKeysAtOnce) {
+      const Interval some{first, lesser(first + kKeysAtOnce, keys.end)};
+      for (int key = 0; key < some.size(); key += 2) lookahead_.step();
+      load_rows(from, some, channels, to.from(first - keys.begin));
+    }
+  }
+
   Matrix load_keys(const TileRows& from, int keys) {
     const Matrix staging{scratch_.staging.data(), pitch_for(problem_.head_size)};
-    const Matrix columns{scratch_.tile.matrix().data, kTileKeys};
+    const Matrix columns{scratch_.tile.data(), kTileKeys};
     for (int first = 0; first < keys; first += kLanes) {
-      load_rows(from, {first, lesser(first + kLanes, keys)}, problem_.head_size, staging);
-      for (int i = 0; i < kLanes / 2; ++i) lookahead_.step();
+      load_and_look_ahead(from, {first, lesser(first + kLanes, keys)}, problem_.head_size, staging);
       transpose_vectors(staging, problem_.head_size, columns.from(0, first));
     }
     return columns;
   }
 
   Matrix load_values(const TileRows& from, int keys) {
-    const Matrix rows{scratch_.tile.matrix().data, pitch_for(problem_.value_size)};
-    for (int first = 0; first < keys; first += kLanes) {
-      load_rows(from, {first, lesser(first + kLanes, keys)}, problem_.value_size, rows.from(first));
-      for (int i = 0; i < kLanes / 2; ++i) lookahead_.step();
-    }
+    const Matrix rows{scratch_.tile.data(), pitch_for(problem_.value_size)};
+    load_and_look_ahead(from, {0, keys}, problem_.value_size, rows);
     return rows;
   }
 
@@ -210,48 +201,6 @@ class SplitWalk {
   DecodeScratch& scratch_;
 };
 
-/// Merges splits into a task's results.
-class SplitMerge {
- public:
-  SplitMerge(const core::ForwardProblem& problem, const DecodeRows& rows)
-      : problem_(problem),
-        rows_(rows),
-        sums_(thread_scratch<DecodeScratch>().merged.data(), rows.count(), problem.value_size) {
-    sums_.clear();
-    if (!problem.sinks.given()) return;
-    // A sink is a first key whose value is zero.
-    for (int head = rows.heads.begin; head < rows.heads.end; ++head) {
-      const float sink = problem.sinks.at(rows.sequence.batch, head);
-      for (int row = rows.first_of(head); row < rows.first_of(head + 1); ++row) {
-        sums_.largest(row) = sink;
-        *sums_.totals(row) = sink == -kInfinity ? 0 : 1;
-      }
-    }
-  }
-
-  void add(const SplitSums& split) const { sums_.add(split); }
-
-  void store() const {
-    const Interval queries = rows_.strip.queries;
-    for (int head = rows_.heads.begin; head < rows_.heads.end; ++head) {
-      const int first = rows_.first_of(head);
-      apply_cache_scale(problem_.v_scale, {rows_.sequence.batch, head / problem_.group_size()},
-                        sums_.values(first), queries.size(), problem_.value_size);
-      for (int query = 0; query < queries.size(); ++query) {
-        const float total = sums_.normalise(first + query);
-        store_row_stats(problem_, rows_.sequence, head, query, sums_.largest(first + query), total);
-      }
-      store_rows(sums_.values(first), problem_.value_size, query_rows(problem_.out, rows_.sequence, head),
-                 queries);
-    }
-  }
-
- private:
-  const core::ForwardProblem& problem_;
-  const DecodeRows& rows_;
-  SplitSums sums_;
-};
-
 inline void decode(const core::ForwardProblem& problem, const MaskSummary& masks, const DecodeTask& task,
                    float* kept) {
   const DecodeRows rows(problem, task);
@@ -267,14 +216,6 @@ inline void decode(const core::ForwardProblem& problem, const MaskSummary& masks
     walk.sum_until(splits.tiles({split, split + 1}).end, sums);
     merge.add(sums);
   }
-  merge.store();
-}
-
-inline void merge_splits(const core::ForwardProblem& problem, const DecodeTask& task, float* kept) {
-  const DecodeRows rows(problem, task);
-  const SplitMerge merge(problem, rows);
-  SplitSums sums(kept + task.kept_at, rows.count(), problem.value_size);
-  for (int split = task.splits.begin; split < task.splits.end; ++split, sums = sums.next()) merge.add(sums);
   merge.store();
 }
 

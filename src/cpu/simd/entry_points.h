@@ -6,6 +6,7 @@
 #include "cpu/simd/decode.h"
 #include "cpu/simd/forward.h"
 #include "cpu/simd/key_gradients.h"
+#include "cpu/simd/split_merge.h"
 #include "cpu/simd/target.h"
 
 namespace foveal::cpu::FOVEAL_SIMD_NAME {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 
+#include "core/problem.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
 #include "cpu/splits.h"
@@ -11,9 +13,24 @@
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
+/// A task's rows: each query of its first head, then of its second, and so on.
+struct DecodeRows {
+  DecodeRows(const core::Problem& problem, const DecodeTask& task)
+      : sequence(problem.sequences[task.batch]), heads(task.heads), strip{{0, sequence.queries.length}} {}
+
+  [[nodiscard]] int first_of(int head) const { return (head - heads.begin) * strip.queries.size(); }
+  [[nodiscard]] int count() const { return first_of(heads.end); }
+
+  rules::Sequence sequence;
+  Interval heads;
+  Strip strip;
+};
+
 /// In memory owned elsewhere. A weight is exp(score - largest).
 class SplitSums {
  public:
+  using Storage = Floats<std::size_t{kMaxDecodeRows} * split_sums_pitch(core::kMaxHeadSize)>;
+
   SplitSums(float* floats, int rows, int channels)
       : floats_{floats, split_sums_pitch(channels)}, rows_(rows), channels_(channels) {}
 
