@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import pad
 
 from support.accuracy import assert_identical
-from support.backends import boundaries
+from support.backends import boundaries, cpu_only, cpu_threads
 from support.caches import FP8, cached, each_kind, paged
 from support.cases import check, run
 from support.features import D64, LINEAR_ALIBI, on_kernels, slopes, with_sinks
@@ -82,3 +82,14 @@ def test_a_request_needs_no_cache_to_get_its_bits(backend, pick):
     case = requests(backend, "padded")
     [plain] = served(case, "padded", [pick], seqlens_k=None)
     assert_identical(plain, served(case, "padded", [pick, 2, 4], packed=True)[0])
+
+
+@cpu_only
+def test_threads_that_divide_a_batch_differently_change_no_bit(backend):
+    case, everyone = requests(backend, "paged"), list(range(len(REQUESTS)))
+    with cpu_threads(1):
+        together = served(case, "paged", everyone, packed=True)
+    with cpu_threads(5):
+        for pick, results in enumerate(served(case, "paged", everyone, packed=True)):
+            assert_identical(results, together[pick])
+            assert_identical(served(case, "paged", [pick])[0], together[pick])

@@ -221,6 +221,16 @@ def test_every_fp8_number_is_read_exactly(backend):
     torch.testing.assert_close(lse[..., 0], cache[:, 0, 0, channel], rtol=1e-6, atol=1e-6)
 
 
+@on(CPU_BF16.but(head_size=33))
+@pytest.mark.parametrize("byte", [0x7F, 0xFF])
+def test_an_fp8_nan_is_read_as_nan(backend, byte):
+    """The last channel lies beyond the whole vectors."""
+    size = backend.head_size
+    v = (byte * torch.eye(size, dtype=torch.uint8)).view(FP8).view(size, 1, 1, size)
+    q = torch.zeros_like(v, dtype=backend.dtype)
+    assert torch.equal(foveal.attention(q, q.to(FP8), v).isnan(), v.float().isnan())
+
+
 @on(CPU_BF16.but(head_size=33), SM90_BF16.but(head_size=72), SM90.but(head_size=256))
 def test_fp8_head_sizes(backend):
     check(quantised(paged(step_of(backend, "decode"))))

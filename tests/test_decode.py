@@ -5,7 +5,7 @@ import torch
 
 from foveal import _explicit
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, on
+from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, cpu_only, cpu_threads, on
 from support.caches import (
     CPU_BF16,
     KINDS,
@@ -59,6 +59,34 @@ GROUPINGS = [
 @pytest.mark.one_gpu_case_in(2)
 def test_queries_and_groups(backend, queries, heads):
     check(with_sinks(cached(backend, queries, LENGTHS, heads)))
+
+
+@cpu_only
+def test_every_count_of_rows(backend):
+    """The CPU cuts a product's rows into blocks whose sizes go by the instruction set."""
+    for heads in range(1, 30):
+        check(cached(backend, 1, [70], heads=(heads, 1)))
+
+
+@on(CPU_BF16)
+@pytest.mark.parametrize(
+    ("kind", "queries", "heads", "features"),
+    [
+        ("padded", 1, (1, 1), None),
+        ("paged-fp8", 3, (12, 4), None),
+        ("paged", 16, (9, 1), None),
+        ("padded", 2, (4, 2), EVERYTHING),
+    ],
+    ids=["one-row", "groups", "wide-group", "features"],
+)
+def test_threads_that_share_a_sequence_change_no_bit(backend, kind, queries, heads, features):
+    case = with_sinks(KINDS[kind](cached(backend, queries, [3000, 0, 300], heads, out_dtype=FP32)))
+    case = with_features(case, features) if features else case
+    with cpu_threads(1):
+        alone = check(case)
+    for threads in 2, 7:
+        with cpu_threads(threads):
+            assert_identical(run(case), alone)
 
 
 @on(

@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, SM90_TILINGS, cpu_only, on
+from support.backends import BF16, CPU, SM90_TILINGS, cpu_only, cpu_threads, on
 from support.cases import check, differentiate, repeatable, run
 from support.features import (
     EVERYTHING,
@@ -103,15 +103,11 @@ def test_any_number_of_threads(backend, heads, deterministic, featured):
     case = backend.case((1, 500), (1, 600), heads, causal=True, deterministic=deterministic)
     if featured:
         case = with_sinks(with_biases(with_features(case, EVERYTHING), EVERYTHING.biases, ["11", "1H"]))
-    original = torch.get_num_threads()
     results = []
-    try:
-        for threads in (1, 3, 8):
-            torch.set_num_threads(threads)
+    for threads in (1, 3, 8):
+        with cpu_threads(threads):
             results.append(run(case))
             assert_identical(run(case), results[-1], repeatable(case))
-    finally:
-        torch.set_num_threads(original)
     expected = Expected(case)
     for result in results:
         expected.check(result)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal import _calls, _native, _softmax
-from support.backends import BF16, CPU, FP16, FP32, SM90, cpu_only, gpu_only, on
+from support.backends import BF16, CPU, FP16, FP32, SM90, cpu_only, cpu_threads, gpu_only, on
 from support.softmax import (
     KEYS,
     ODD_KEYS,
@@ -251,11 +251,10 @@ def test_inputs_are_kept_and_a_second_backward_is_equal(backend):
 @cpu_only
 def test_the_thread_count_changes_no_bit(backend):
     scores = random_scores(backend, (3, 2, 150, 301), "heads", causal=True)
-    previous = torch.get_num_threads()
-    try:
-        results = [(torch.set_num_threads(threads), check_softmax(scores))[1] for threads in (1, 3)]
-    finally:
-        torch.set_num_threads(previous)
+    results = []
+    for threads in (1, 3):
+        with cpu_threads(threads):
+            results.append(check_softmax(scores))
     assert_equal(*results)
 
 

@@ -5,6 +5,7 @@ GPU compile for some seconds, while lengths, masks and layouts are free. Reuse a
 """
 
 import itertools
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import pytest
@@ -82,6 +83,16 @@ class Backend:
 
 def boundaries(lengths):
     return [0, *itertools.accumulate(lengths)]
+
+
+@contextmanager
+def cpu_threads(count):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
 
 
 def on(*backends, ids=str):
