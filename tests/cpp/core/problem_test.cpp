@@ -240,8 +240,15 @@ TEST_F(MakeProblem, ChoosesTheBackendByDevice) {
   EXPECT_EQ(forward().backend, Backend::sm90);
   options_.backend = Backend::cpu;
   EXPECT_TRUE(backward_refuses("the backend asked for is cpu, but q is on cuda:1"));
+}
+
+TEST_F(MakeProblem, Float32OnAGpuHasOnlyAForward) {
+  device_ = kGpu;
+  reset();
   resize({2, 3, 4, 8}, {2, 5, 2, 8}, DType::float32);
-  EXPECT_TRUE(forward_refuses<DTypeError>("must be float16 or bfloat16 on a GPU"));
+  EXPECT_EQ(forward().backend, Backend::sm90);
+  backward_.q.dtype = DType::float32;
+  EXPECT_TRUE(backward_refuses<DTypeError>("must be float16 or bfloat16 for a backward on a GPU"));
 }
 
 }  // namespace
