@@ -58,7 +58,7 @@ def attention(
         scale: Multiplies the scores. Defaults to D ** -0.5.
         cu_seqlens_q, cu_seqlens_k: [B + 1] rows at which packed sequences start.
         max_seqlen_q, max_seqlen_k: Hints for the choice of tiles. The answer is right whatever they are.
-        page_table: [B, pages] each sequence's pages of k and v, in order. Entries past its length are ignored.
+        page_table: [B, pages] each sequence's pages of k and v, in order. Those past its length are unread.
         starts_k: [B] first key in use within each sequence (left padding).
         seqlens_q, seqlens_k: [B] rows in use from each start. The rest is padding, and may hold anything.
         causal: Query i sees key j only if j <= i + d.

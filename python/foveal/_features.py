@@ -1,4 +1,4 @@
-"""Restates masks, score terms, scales and dropout as the options that the extension module and the operators take.
+"""Restates masks, score terms, scales and dropout as options for the extension module and the operators.
 
 Conversions are torch operations outside our operator, so autograd and torch.compile see them.
 """
