@@ -45,7 +45,7 @@ class Reader {
     };
     write_to(problem_.k, "k_cache", tensors_.k_cache, slots, "Hk", "D");
     write_to(problem_.v, "v_cache", tensors_.v_cache, slots, "Hk", "Dv");
-    if (tensors_.q) write_to(problem_.q, "rotated_q", *tensors_.rotated_q, rows_, "Hq", "D");
+    if (tensors_.rotated_q) write_to(problem_.q, "rotated_q", *tensors_.rotated_q, rows_, "Hq", "D");
     return problem_;
   }
 

@@ -105,8 +105,9 @@ void multiply_strip(Left left, Matrix right, int column, Shape shape, const Outp
                     Lookahead& lookahead) {
   const int rows = rows_in_blocks(shape.rows);
   int row = 0;
-  // It takes four rows to hide the latency of multiply_add, so 8 is cut as 4 + 4 and not 6 + 2.
-  for (; rows - row >= kBlockRows && rows - row != 8; row += kBlockRows) {
+  for (; rows - row >= kBlockRows; row += kBlockRows) {
+    // It takes four rows to hide the latency of multiply_add, so 8 is cut as 4 + 4 and not 6 + 2.
+    if (rows - row == 8) break;
     lookahead.step();
     multiply_block<kBlockRows, Vectors>(left, right, shape.depth, output, row, column);
   }

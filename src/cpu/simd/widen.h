@@ -23,6 +23,7 @@ inline Vector widen_vector(Float16 /*element*/, const Float16::Stored* from) {
 inline Vector widen_vector(Float8E4M3 /*element*/, const Float8E4M3::Stored* from) {
   constexpr std::int16_t kTopExponentBit = 0x4000;
   Halves extended;
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): extending the sign is what moves it to a half's sign bit.
   for (int lane = 0; lane < kLanes; ++lane) extended[lane] = static_cast<std::int8_t>(from[lane]);
   const Halves fields = (extended << 7) & ~kTopExponentBit;
   // Only NaN has all ones, and so carries into that bit.
