@@ -298,6 +298,8 @@ def test_what_cannot_be_done_is_said():
         model(ids, indices=ids)
     with pytest.raises(TypeError, match=r"attention_mask has dtype torch\.int64"):
         model(ids, attention_mask=torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.int64))
+    with pytest.raises(ValueError, match="cu_seq_lens_q needs a batch of 1"):
+        model(**tokens("left"), cu_seq_lens_q=torch.tensor([0, LENGTH, 2 * LENGTH]))
     config = transformers.BloomConfig(vocab_size=64, n_layer=1)
     with pytest.raises(ValueError, match="does not use transformers' attention interface"):
         transformers.AutoModel.from_config(config, attn_implementation="foveal")(ids)

@@ -67,8 +67,12 @@ def attention(
             **options,
         )
         return out.unflatten(0, q.shape[:2]), None
-    # A dense mask may be the user's, and then says all.
-    if ("causal" in options or "column_mask" in options) and len(q) == 1 and q.shape[1] == k.shape[1] > 1:
+    one_row = len(q) == 1 and q.shape[1] == k.shape[1]
+    if cu_seq_lens_q is not None and not one_row:
+        raise ValueError("beside a mask or a bias, cu_seq_lens_q needs a batch of 1 and no cached keys")
+    # A dense mask may be the user's own, whose positions then mean something else.
+    has_dense_mask = "causal" not in options and "column_mask" not in options
+    if cu_seq_lens_q is not None or (one_row and not has_dense_mask):
         _separate_sequences(options, q, position_ids, cu_seq_lens_q)
     return foveal.attention(q, k, v, **options), None
 

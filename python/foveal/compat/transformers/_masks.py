@@ -31,7 +31,7 @@ def make_mask(
     keys = torch.arange(kv_length, device=device)[None] + kv_offset
     viewers = _viewers.of_predicate(mask_function, keys) if form == "any" else None
     if viewers is None:
-        dense = masking_utils.eager_mask if form == "additive" else masking_utils.sdpa_mask
+        dense: Any = masking_utils.eager_mask if form == "additive" else masking_utils.sdpa_mask
         return dense(
             *(batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask),
             allow_is_causal_skip=False,
