@@ -18,8 +18,17 @@ _STAND_INS: dict[str, dict[str, str]] = {
         f"{name}_softmax_cuda": f"foveal.compat.megatron.{name}_softmax_cuda"
         for name in ("generic_scaled_masked", "scaled", "scaled_masked", "scaled_upper_triang_masked")
     },
+    "paddle": {},
     "xformers": {"xformers": "foveal.compat.xformers"},
 }
+
+# Those that paddle.nn.functional exports.
+_PADDLE_FUNCTIONS = [
+    "flash_attn_qkvpacked",
+    "flash_attn_varlen_qkvpacked",
+    "flashmask_attention",
+    "scaled_dot_product_attention",
+]
 
 # A module that has other uses stays, and only these of its names are replaced, from foveal.compat.<library>.
 _REPLACED_NAMES: dict[str, dict[str, list[str]]] = {
@@ -27,6 +36,14 @@ _REPLACED_NAMES: dict[str, dict[str, list[str]]] = {
         "cuequivariance_torch": ["triangle_attention"],
         "cuequivariance_torch.primitives.triangle": ["triangle_attention"],
         "cuequivariance_ops_torch.triangle_attention": ["CUEQ_TRIATTN_FALLBACK_THRESHOLD"],
+    },
+    "paddle": {
+        "paddle.nn.functional": _PADDLE_FUNCTIONS,
+        "paddle.nn.functional.flash_attention": [
+            *_PADDLE_FUNCTIONS,
+            "flash_attention",
+            "flash_attn_unpadded",
+        ],
     },
 }
 

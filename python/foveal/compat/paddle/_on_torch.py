@@ -1,0 +1,53 @@
+"""PyTorch's side of the seam."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from foveal import _calls, _features
+from foveal._autocast import cast as autocast
+from foveal._backend import chosen_backend
+from foveal._calls import check_tensor
+from foveal.compat.paddle._framework import flag_from_environment as flag
+
+__all__ = ["autocast", "check_tensor", "differentiate", "draw_rng_state", "flag", "ops", "run"]
+
+ops = torch
+
+
+def draw_rng_state(like: Tensor, rng_name: str) -> Tensor:
+    if rng_name:
+        raise ValueError(
+            f"rng_name is {rng_name!r}, but PyTorch has no named generators; give fixed_seed_offset instead"
+        )
+    return _features.draw_rng_state(like)
+
+
+@torch.compiler.disable
+def run(native_pass: Any, tensors: tuple[Any, ...], options: _calls.Options) -> None:
+    _calls.run(native_pass, tensors, _calls.with_determinism(options))
+
+
+@torch.compiler.disable
+def differentiate(passes: Any, *inputs: Any) -> Tensor:
+    passes.options = _calls.with_determinism({**passes.options, "backend": chosen_backend(inputs[0])})
+    return FovealPaddleAttention.apply(passes, *inputs)
+
+
+class FovealPaddleAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Any, *inputs: Any) -> Tensor:
+        out = passes.forward(*inputs)
+        ctx.passes = passes
+        # Saving the options' tensors makes autograd notice a later write to one.
+        ctx.save_for_backward(out, *inputs, *(x for x in passes.options.values() if isinstance(x, Tensor)))
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[1:]
+        out, *inputs = ctx.saved_tensors[: 1 + len(wanted)]
+        return None, *ctx.passes.backward(grad_out, out, inputs, wanted)
