@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/params.h"
+#include "kernels/ptx/streaming.cuh"
 #include "kernels/tiles/fragment.cuh"
 
 namespace foveal {
@@ -33,10 +34,10 @@ FOVEAL_DEVICE void store_row(Element* row, int width, const Accumulator<kColumns
   constexpr int kTradedGroups = sizeof(Element) == 2 ? kColumns / 32 * 4 : 0;
   FOVEAL_UNROLL
   for (int group = 0; group < kTradedGroups; group += 4) {
-    Vector<u32, 4> words{{pair(group), pair(group + 1), pair(group + 2), pair(group + 3)}};
-    transpose_in_quad(words.values);
+    u32 words[4] = {pair(group), pair(group + 1), pair(group + 2), pair(group + 3)};
+    transpose_in_quad(words);
     const int column = 8 * (group + lane_in_quad());
-    if (column < width) *reinterpret_cast<Vector<u32, 4>*>(row + column) = words;
+    if (column < width) ptx::write_four_words(row + column, words);
   }
   FOVEAL_UNROLL
   for (int group = kTradedGroups; group < kColumns / 8; ++group) {
