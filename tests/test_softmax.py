@@ -68,9 +68,9 @@ def test_the_defaults_are_a_plain_softmax(backend):
     check_softmax(scores, lambda x, *_, causal: foveal.scaled_masked_softmax(x))
 
 
-# On a GPU these rows belong to 8 threads, a warp, two warps, a block, and clusters of 4 and 8 blocks. The
+# On a GPU these rows belong to 8 threads, a warp, two warps, a block, and clusters of 2 and 8 blocks. The
 # last is read twice.
-@pytest.mark.parametrize("keys", [1, 3, 24, 1001, 1203, 8192, 32771, 262_144, 1_000_003])
+@pytest.mark.parametrize("keys", [1, 3, 24, 1001, 1203, 8192, 32779, 262_144, 1_000_003])
 def test_row_lengths(backend, keys):
     check_softmax(random_scores(backend, (19 if keys < 10_000 else 2, keys)))
 

@@ -29,14 +29,19 @@ void StagedBackward::deliver(LaunchPlan& plan) const {
   for (const StagedOutput* gradient : {&grad_q, &grad_k, &grad_v}) gradient->deliver(plan);
 }
 
-PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
-                                const StagedBackward& tensors, int tile_queries, bool with_grad_q_sums) {
+PlannedRecords reserve_records(LaunchPlan& plan, const core::Problem& problem, int tile_queries,
+                               bool with_grad_q_sums) {
   const rules::Sequences& sequences = problem.sequences;
   const i64 count =
       TileNumbers{tile_queries}.count(sequences.queries, sequences.batch_size) * problem.query_heads;
   check_count(count);
-  const PlannedRecords records{count, plan.reserve(count * query_terms_bytes(tile_queries)),
-                               with_grad_q_sums ? plan.reserve(count * sizeof(GradQSums)) : Address{}};
+  return {count, plan.reserve(count * query_terms_bytes(tile_queries)),
+          with_grad_q_sums ? plan.reserve(count * sizeof(GradQSums)) : Address{}};
+}
+
+PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
+                                const StagedBackward& tensors, int tile_queries, bool with_grad_q_sums) {
+  const PlannedRecords records = reserve_records(plan, problem, tile_queries, with_grad_q_sums);
   KernelConfig config;
   config.type("Element", problem.q.dtype)
       .type("Out", problem.out.dtype)
@@ -46,7 +51,7 @@ PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& p
                                              .lse = scalar_rows(problem.lse),
                                              .stats = scalar_rows(problem.stats),
                                              .grad_lse = scalar_rows(problem.grad_lse)};
-  launch_support(plan, kPrepare, config, count,
+  launch_support(plan, kPrepare, config, records.count,
                  [fixed, records, out = tensors.out, grad_out = tensors.grad_out](void* workspace) {
                    support::PrepareBackwardParams params = fixed;
                    params.workspace = {records.terms.in(workspace),

@@ -25,7 +25,10 @@ struct PlannedRecords {
   Address grad_q_sums{};
 };
 
-/// Adds the kernel that fills the records in.
+PlannedRecords reserve_records(LaunchPlan& plan, const core::Problem& problem, int tile_queries,
+                               bool with_grad_q_sums);
+
+/// Reserves them, and adds the kernel that fills them in.
 PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
                                 const StagedBackward& tensors, int tile_queries, bool with_grad_q_sums);
 

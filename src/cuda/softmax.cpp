@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "cuda/kernel_config.h"
-#include "cuda/tune.h"
 #include "kernels/softmax/params.h"
 
 namespace foveal::cuda {
@@ -26,8 +25,11 @@ constexpr int kVectorBytes = 16;
 constexpr int kSectorVectors = 2;
 /// Enough for each key of a fringe to have a thread.
 constexpr int kMinRowThreads = 8;
+constexpr int kMinBlockThreads = 128;
 constexpr int kMaxBlockThreads = 1024;
 constexpr int kMaxClusterBlocks = 8;
+/// How much of a shared mask is in use at a time.
+constexpr int kMaskRunBytes = 1 << 20;
 
 /// How the rows lie against the 16-byte vectors of the result.
 struct Access {
@@ -76,18 +78,18 @@ struct Team {
 /// A thread's share is the same in bytes whatever the row's length: enough loads in flight to hide their
 /// latency, in few enough registers for a full multiprocessor.
 Team team_for(int keys, int width, const DeviceInfo& gpu) {
-  const int most_vectors = width == 1 ? 8 : tune("S_VECTORS", 4);
+  const int most_vectors = width == 1 ? 8 : 4;
   const int row_vectors = std::max(keys / width, 1);
   const int most_blocks = gpu.capability >= 90 ? kMaxClusterBlocks : 1;
   const int wanted_threads =
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(row_vectors, most_vectors))));
   const int row_threads = std::clamp(wanted_threads, kMinRowThreads, most_blocks * kMaxBlockThreads);
-  const int block_threads = std::clamp(row_threads, tune("S_MIN_BLOCK", 128), tune("S_MAX_BLOCK", 256));
+  const int block_threads = std::clamp(row_threads, kMinBlockThreads, kMaxBlockThreads);
   const bool rereads = wanted_threads > row_threads;
   // The loop over chunks needs some registers of its own.
   return {.vectors = rereads ? most_vectors - 1 : ceil_div(row_vectors, row_threads),
           .row_threads = row_threads,
-          .block_threads = std::max(block_threads, row_threads / most_blocks),
+          .block_threads = block_threads,
           .rereads = rereads};
 }
 
@@ -99,7 +101,7 @@ void order_axes(const SoftmaxProblem& problem, softmax::Params& params) {
   };
   const auto shares_mask = [](const RowAxis& axis) { return axis.step.partner == 0; };
   const auto axes = problem.axes();
-  const auto most_rows = std::max((tune("S_RUN", 1024) << 10) / problem.keys, 1);
+  const auto most_rows = std::max(kMaskRunBytes / problem.keys, 1);
   if (problem.backward || std::ranges::none_of(axes, shares_mask) || shares_mask(axes.front()) ||
       axes.front().size <= most_rows) {
     std::ranges::for_each(axes, add);
@@ -137,7 +139,6 @@ KernelConfig config_of(const SoftmaxProblem& problem, const Access& access, cons
       .number("kVectors", team.vectors)
       .number("kRowThreads", team.row_threads)
       .number("kThreads", team.block_threads)
-      .flag("kReadsOnce", tune("S_ONCE", 0) != 0 && !team.rereads)
       .flag("kRereads", team.rereads);
   if (!problem.backward) {
     config.flag("kMasked", problem.partner != nullptr).constant("kHiding", name_of(problem.hiding));
@@ -160,7 +161,7 @@ void plan_softmax(LaunchPlan& plan, const SoftmaxProblem& problem, const DeviceI
                          .key_step = problem.key_step};
   order_axes(problem, params);
 
-  const int resident_blocks = std::max(tune("S_RESIDENT", 1024) / team.block_threads, 1);
+  const int resident_blocks = kMaxBlockThreads / team.block_threads;
   plan.launch(config_of(problem, access, team)
                   .instantiate(problem.backward ? kBackward : kForward, team.block_threads, resident_blocks),
               {.blocks = ceil_div<i64>(problem.rows, team.rows_in_block()) * team.blocks(),

@@ -7,14 +7,28 @@ namespace foveal {
 
 /// A probability is exp2((score - reference) * log2(e) - shift). The reference is folded into the shift, and
 /// so is 0, unless it is huge. Padding and empty rows have shift +inf.
+struct OneQueryTerms {
+  float shift;
+  /// The probability-weighted mean of the probabilities' gradient, which equals dO . O, less the LSE's
+  /// gradient.
+  float mean;
+  float reference;
+};
+
+/// Those of a tile of queries.
 template <int kQueries>
 struct alignas(16) QueryTerms {
   float shift[kQueries];
-  /// The probability-weighted mean of the probabilities' gradient, which equals dO . O, less the LSE's
-  /// gradient.
   float mean[kQueries];
   float reference[kQueries];
+  /// Not 0 if any reference is.
   int any_huge;
+
+  FOVEAL_PORTABLE void set(int query, const OneQueryTerms& terms) {
+    shift[position(query)] = terms.shift;
+    mean[position(query)] = terms.mean;
+    reference[position(query)] = terms.reference;
+  }
 
   /// Queries are permuted so that the four of every 16 that one thread holds as columns are adjacent.
   FOVEAL_PORTABLE static constexpr int position(int query) {

@@ -1,4 +1,4 @@
-// Recomputes probabilities in the backward pass from the terms that `PrepareBackward` left for each query.
+// Recomputes probabilities in the backward pass from each query's terms.
 #pragma once
 
 #include "kernels/backward_workspace.h"
@@ -52,10 +52,14 @@ class RowTerms {
       const auto& terms = workspace.query_terms<kQueries>(
           BackwardWorkspace::record<kQueries>(attention, sequence, head, query));
       const int position = QueryTerms<kQueries>::position(query % kQueries);
-      shift_[half] = terms.shift[position];
-      mean_[half] = terms.mean[position];
-      reference_[half] = terms.reference[position];
+      set(half, {terms.shift[position], terms.mean[position], terms.reference[position]});
     }
+  }
+
+  FOVEAL_DEVICE void set(int half, const OneQueryTerms& terms) {
+    shift_[half] = terms.shift;
+    mean_[half] = terms.mean;
+    reference_[half] = terms.reference;
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool any_huge() const {

@@ -4,7 +4,6 @@
 
 #include "cuda/attention.h"
 #include "cuda/decode/tiling.h"
-#include "cuda/tune.h"
 #include "kernels/decode/shares.h"
 
 namespace foveal::cuda::decode {
@@ -16,8 +15,8 @@ constexpr KernelTemplate kDecode{"foveal_decode", "kernels/decode/decode.cuh", "
 constexpr KernelTemplate kMergeSplits{"foveal_merge_splits", "kernels/decode/merge_splits.cuh",
                                       "decode::MergeSplits"};
 
-/// Two for each decoding block, so that all run at once.
-constexpr int kMergingBlocks = 4;
+/// Leaves so few registers to a merging block that two fit in the place of one that decodes.
+constexpr int kMergingBlocks = 5;
 
 int most_steps(const core::Problem& problem, const Tiling& tiling) {
   return ceil_div(problem.sequences.keys.most_rows(), tiling.keys);
@@ -26,10 +25,8 @@ int most_steps(const core::Problem& problem, const Tiling& tiling) {
 kernels::Deal make_deal(const core::Problem& problem, const DeviceInfo& device, const Task& task,
                         const Tiling& tiling) {
   const int group_size = sharing_heads(problem);
-  kernels::Deal deal{.heads = problem.query_heads / group_size,
-                     .group_size = group_size,
-                     .query_counts = task.query_counts,
-                     .least_share = tune("D_LEAST", 2)};
+  kernels::Deal deal{
+      .heads = problem.query_heads / group_size, .group_size = group_size, .query_counts = task.query_counts};
   deal.teams = greater(device.multiprocessors * tiling.blocks_in_multiprocessor / deal.heads, 1);
   if (problem.batch_invariant) {
     // Sequences with many queries have tiles enough, and their parts would take too much room.
@@ -44,12 +41,10 @@ kernels::Deal make_deal(const core::Problem& problem, const DeviceInfo& device, 
 struct PlannedPartials {
   Address values{};
   Address stats{};
-  Address splits{};
   int rows = 0;
 
   [[nodiscard]] kernels::Partials in(void* workspace) const {
-    return {values.in<float>(workspace), stats.in<kernels::PartStats>(workspace),
-            splits.in<kernels::Split>(workspace), rows};
+    return {values.in<float>(workspace), stats.in<kernels::PartStats>(workspace), rows};
   }
 };
 
@@ -59,19 +54,33 @@ PlannedPartials reserve_partials(LaunchPlan& plan, const core::Problem& problem,
   if (lesser(most_parts, most_steps(problem, tiling)) < 2) return {};
   const int most_queries = lesser(problem.sequences.queries.most_rows(), deal.query_counts.end - 1);
   const int rows = lesser(most_queries * deal.group_size, tiling.rows);
-  const i64 slots = deal.slots(problem.sequences.batch_size);
-  check_count(slots);
-  const std::size_t count = slots * deal.heads * rows;
+  const i64 count = deal.slots(problem.sequences.batch_size) * deal.heads * rows;
+  check_count(count);
   return {.values = plan.reserve(count * tiling.value_size * sizeof(float)),
           .stats = plan.reserve(count * sizeof(kernels::PartStats)),
-          .splits = deal.invariant_parts > 0 ? Address{} : plan.reserve(slots * sizeof(kernels::Split)),
           .rows = rows};
 }
 
-KernelConfig merge_config(const core::ForwardProblem& problem, const Tiling& tiling) {
+/// Whether each sequence's queries see all its keys between them, with little to look up, and 32 bits can
+/// number the steps.
+bool is_plain(const core::Problem& problem, const Tiling& tiling) {
+  const rules::Sequences& sequences = problem.sequences;
+  const i64 row_tiles =
+      ceil_div<i64>(i64{sequences.queries.most_rows()} * sharing_heads(problem), tiling.rows);
+  const i64 all_tiles = sequences.batch_size * row_tiles;
+  return !sequences.queries.lengths.given() && !sequences.keys.packed() && !sequences.keys.starts.given() &&
+         sequences.bottom_right && sequences.inner_size == 1 &&
+         sequences.origin.query == sequences.origin.key && problem.band.left == rules::Band::kUnlimited &&
+         problem.band.right >= 0 && !problem.column_mask.given() &&
+         all_tiles < (1 << 30) / (most_steps(problem, tiling) + 1);
+}
+
+KernelConfig common_config(const core::ForwardProblem& problem, const Tiling& tiling) {
+  const bool plain = is_plain(problem, tiling);
   KernelConfig config;
   config.type("Result", problem.out.dtype)
-      .flag("kPlainBatch", kernels::is_plain(problem.sequences))
+      .type("Position", plain ? "int" : "i64")
+      .flag("kPlainBatch", plain)
       .flag("kInvariant", problem.batch_invariant)
       .flag("kColumnMask", problem.column_mask.given())
       .number("kValueSize", tiling.value_size)
@@ -81,14 +90,13 @@ KernelConfig merge_config(const core::ForwardProblem& problem, const Tiling& til
 }
 
 KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& tiling, bool copies_pieces) {
-  KernelConfig config = merge_config(problem, tiling);
+  KernelConfig config = common_config(problem, tiling);
   config.type("Element", problem.q.dtype)
       .type("Cached", problem.k.dtype)
       .number("kHeadSize", tiling.head_size)
       .number("kWarps", tiling.warps)
       .number("kStages", tiling.stages)
       .number("kSharedBytes", tiling.shared_bytes)
-      .number("kHint", tune("D_HINT", 0))
       .flag("kCopiesPieces", copies_pieces)
       .flag("kDenseMask", problem.dense_mask.given);
   add_score_config(config, problem, {});
@@ -142,14 +150,13 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
                            .stats = stats};
   };
   const int threads = 32 * tiling.warps;
-  plan.launch(decode_config(problem, tiling, obstacle == nullptr)
-                  .instantiate(kDecode, threads, tiling.blocks_in_registers),
+  plan.launch(decode_config(problem, tiling, obstacle == nullptr).instantiate(kDecode, threads),
               {i64{deal.teams} * deal.heads, threads, tiling.shared_bytes}, params);
   if (partials.rows == 0) return state;
-  const i64 entries = deal.invariant_parts > 0 ? problem.sequences.batch_size : deal.slots(0);
-  plan.launch(
-      merge_config(problem, tiling).instantiate(kMergeSplits, kernels::kMergingThreads, kMergingBlocks),
-      {entries * deal.heads, kernels::kMergingThreads}, params);
+  const i64 entries = deal.invariant_parts > 0 ? problem.sequences.batch_size : deal.teams;
+  constexpr int kMergingThreads = 32 * kernels::kMergingWarps;
+  plan.launch(common_config(problem, tiling).instantiate(kMergeSplits, kMergingThreads, kMergingBlocks),
+              {entries * deal.heads, kMergingThreads}, params);
   return state;
 }
 

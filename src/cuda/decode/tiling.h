@@ -15,8 +15,6 @@ struct Tiling {
   int stages = 0;
   int shared_bytes = 0;
   int blocks_in_multiprocessor = 0;
-  /// The blocks that the compiler leaves registers for. With one to spare, the next kernel can start early.
-  int blocks_in_registers = 0;
 };
 
 /// `rows` is how many pairs of query and head are expected to read each key head.

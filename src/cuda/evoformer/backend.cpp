@@ -32,6 +32,8 @@ struct Launch {
   Owner owner;
   Tiling tiling;
   DType result;
+  /// The forward pass's result.
+  DType out = result;
   bool bias_gradient = false;
   /// A block takes several groups of sequences, one after another.
   bool chained = false;
@@ -103,6 +105,7 @@ class Planner {
     KernelConfig config;
     config.type("Element", problem_.q.dtype)
         .type("Result", launch.result)
+        .type("Out", launch.out)
         .type("PairBias", pair.given ? pair.dtype : problem_.q.dtype)
         .flag("kHasPairBias", pair.given)
         .flag("kKeyBiasFirst", roles_.key == 0 || !problem_.bias[roles_.key].given)
@@ -179,38 +182,47 @@ std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, Bias
   const core::InputGrid& pair_bias = problem.bias[roles.pair];
   const core::OutputGrid& grad_key = problem.grad_bias[roles.key];
   const core::OutputGrid& grad_pair = problem.grad_bias[roles.pair];
-  const Launch keys{kKeys, Owner::keys, choose_tiling(problem, pair_bias, Kernel::backward_keys),
-                    problem.grad_k.dtype, grad_key.given};
+  const Launch keys{kKeys,
+                    Owner::keys,
+                    choose_tiling(problem, pair_bias, Kernel::backward_keys),
+                    problem.grad_k.dtype,
+                    problem.out.dtype,
+                    grad_key.given};
   const bool repeats = grad_pair.given && problem.deterministic;
-  const Launch queries{
-      kQueries,
-      Owner::queries,
-      choose_tiling(problem, pair_bias, grad_pair.given ? Kernel::backward_pairs : Kernel::backward_queries),
-      problem.grad_q.dtype,
-      grad_pair.given,
-      repeats};
+  const Launch queries{kQueries,
+                       Owner::queries,
+                       choose_tiling(problem, pair_bias, Kernel::backward_queries),
+                       problem.grad_q.dtype,
+                       problem.out.dtype,
+                       grad_pair.given,
+                       repeats};
   const int chains = repeats ? repeatable_chains(problem, queries, device) : queries.groups(problem);
   const int pair_sums = repeats ? chains : 1;
   const Planner planner(*plan, problem, roles, {queries.tiling.rows, keys.tiling.rows},
                         grad_pair.given ? pair_sums : 0);
 
   const StagedBackward tensors(*plan, problem);
-  const PlannedRecords records = prepare_backward(*plan, problem, tensors, kernels::kStepColumns, false);
+  const PlannedRecords records = reserve_records(*plan, problem, kernels::kStepColumns, false);
   const rules::Sequences& sequences = problem.sequences;
   const BiasSums key_layout{.shape = {sequences.batch_size / sequences.inner_size, sequences.inner_size,
                                       problem.query_heads, 1, sequences.keys.rows}};
   const Address key_sums =
       grad_key.given ? plan->reserve(key_layout.shape.size() * sizeof(float)) : Address{};
-  const auto make_params = [=](void* workspace) {
-    return kernels::Params{.grad_out = tensors.grad_out.in(workspace),
+  const auto make_params = [=, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats),
+                            grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
+    return kernels::Params{.out = tensors.out.in(workspace),
+                           .lse = lse,
+                           .stats = stats,
+                           .grad_out = tensors.grad_out.in(workspace),
+                           .grad_lse = grad_lse,
                            .workspace = {.terms = records.terms.in(workspace)},
                            .grad_q = tensors.grad_q.target().in(workspace),
                            .grad_k = tensors.grad_k.target().in(workspace),
                            .grad_v = tensors.grad_v.target().in(workspace),
                            .key_sums = {key_sums.in<float>(workspace), key_layout.shape}};
   };
-  planner.add(keys, keys.groups(problem), make_params);
   planner.add(queries, chains, make_params);
+  planner.add(keys, keys.groups(problem), make_params);
   if (grad_key.given) finish_bias_gradient(*plan, grad_key, key_layout, key_sums, {});
   if (grad_pair.given) unpack_pair_gradient(*plan, planner.biases(), grad_pair);
   tensors.deliver(*plan);

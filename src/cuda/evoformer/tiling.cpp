@@ -1,6 +1,5 @@
 #include "cuda/evoformer/tiling.h"
 
-#include "cuda/tune.h"
 #include "kernels/evoformer/params.h"
 #include "kernels/sm90/params.h"
 
@@ -12,30 +11,32 @@ namespace kernels = foveal::evoformer;
 /// The system keeps this much of a multiprocessor's shared memory for each block.
 constexpr int kReservedBytes = 1024;
 
-/// A warp's accumulators and owned rows grow with the width, so wide heads get half as many.
-Tiling warp_shape(Kernel kernel, int width) {
+/// Blocks of four warps, several to a multiprocessor, so that one's start and end run under another's loop. A
+/// warp's accumulators and owned rows grow with the width, so wide heads get fewer of them.
+Tiling block_shape(Kernel kernel, int width) {
   const int share = width <= 32 ? 2 : 1;
-  switch (kernel) {
-    case Kernel::forward:
-      return {.sequences = 2,
-              .strips = 2,
-              .warp_sequences = 1,
-              .chunk_columns = 32,
-              .blocks_in_multiprocessor = share};
-    case Kernel::backward_keys:
-    case Kernel::backward_queries:
-      return {.sequences = 2,
-              .strips = share,
-              .warp_sequences = 1,
-              .chunk_columns = 32,
-              .blocks_in_multiprocessor = 1};
-    default:
-      return {.sequences = 2 * share,
-              .strips = 1,
-              .warp_sequences = 2 * share,
-              .chunk_columns = 32,
-              .blocks_in_multiprocessor = 1};
+  if (kernel == Kernel::forward) {
+    return {.rows = 64,
+            .sequences = 2,
+            .strips = 2,
+            .warp_sequences = 1,
+            .chunk_columns = 32,
+            .blocks_in_multiprocessor = 2 * share};
   }
+  if (kernel == Kernel::backward_keys) {
+    return {.rows = 64 * share,
+            .sequences = 1,
+            .strips = share,
+            .warp_sequences = 1,
+            .chunk_columns = 32 * share,
+            .blocks_in_multiprocessor = 2};
+  }
+  return {.rows = 64,
+          .sequences = 2,
+          .strips = 1,
+          .warp_sequences = 2,
+          .chunk_columns = 32,
+          .blocks_in_multiprocessor = 1 + share};
 }
 
 int stage_bytes(const Tiling& tiling, const core::InputGrid& pair_bias, Kernel kernel) {
@@ -50,24 +51,13 @@ int stage_bytes(const Tiling& tiling, const core::InputGrid& pair_bias, Kernel k
 
 Tiling choose_tiling(const core::Problem& problem, const core::InputGrid& pair_bias, Kernel kernel) {
   const int width = round_up(greater(problem.head_size, problem.value_size), 16);
-  Tiling tiling = warp_shape(kernel, width);
+  Tiling tiling = block_shape(kernel, width);
   tiling.width = width;
-  tiling.rows = tiling.strips == 1 && tiling.warp_sequences == 1 ? 64 : 128;
-  tiling.stages = 3;
-  // Digits: rows / 32, sequences, strips, warp sequences, chunk / 16, stages, blocks.
-  if (int code = tune(kernel == Kernel::forward         ? "E_F"
-                      : kernel == Kernel::backward_keys ? "E_K"
-                                                        : "E_Q",
-                      0)) {
-    tiling.blocks_in_multiprocessor = code % 10;
-    tiling.stages = code / 10 % 10;
-    tiling.chunk_columns = code / 100 % 10 * 16;
-    tiling.warp_sequences = code / 1000 % 10;
-    tiling.strips = code / 10000 % 10;
-    tiling.sequences = code / 100000 % 10;
-    tiling.rows = code / 1000000 * 32;
+  tiling.stages = kernel == Kernel::backward_keys ? 3 : 2;
+  if (problem.sequences.inner_size == 1 || !pair_bias.given) {
+    tiling.sequences = tiling.warp_sequences = 1;
+    tiling.rows = 64 * tiling.strips;
   }
-  if (problem.sequences.inner_size == 1 || !pair_bias.given) tiling.sequences = tiling.warp_sequences = 1;
 
   const int stage = stage_bytes(tiling, pair_bias, kernel);
   const int room =

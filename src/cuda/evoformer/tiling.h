@@ -7,13 +7,7 @@
 
 namespace foveal::cuda::evoformer {
 
-enum class Kernel : std::uint8_t {
-  forward,
-  backward_keys,
-  backward_queries,
-  /// The same, when it adds up the pair bias's gradient.
-  backward_pairs,
-};
+enum class Kernel : std::uint8_t { forward, backward_keys, backward_queries };
 
 struct Tiling {
   /// What a block owns in each of its sequences.

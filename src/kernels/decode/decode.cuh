@@ -26,16 +26,10 @@ class Decode {
 
     const int team = ptx::block_index() / params.deal.heads;
     const int head = ptx::block_index() % params.deal.heads;
-    Split* splits = params.partials.splits;
-    const bool records = head == 0 && ptx::thread_index() == 0 && splits != nullptr;
-    if (records) splits[team].parts = splits[params.deal.teams + team].parts = 0;
-
-    const Share share(params.deal, team, line_length<Config>(params, memory.warp_sums));
-    for_each_piece<Config>(params, share, [&](const rules::Sequence& sequence, const Piece& piece) {
-      const Split& split = piece.split;
-      if (records && split.parts > 1) splits[split.slot(split.part)] = split;
-      Decode(params, memory, sequence, piece, head).compute();
-    });
+    for_each_piece<Config>(params, find_share<Config>(params, team, memory.warp_sums),
+                           [&](const rules::Sequence& sequence, const Piece<Config>& piece) {
+                             Decode(params, memory, sequence, piece, head).compute();
+                           });
     if (params.state != nullptr && ptx::block_index() == 0) note_overlap(params);
   }
 
@@ -70,31 +64,40 @@ class Decode {
     };
     /// The keys for which the page table names no page.
     bool missing[Config::kStages][Config::kTileKeys];
-    i64 warp_sums[Config::kWarps];
+    typename Config::Position warp_sums[Config::kWarps];
   };
 
   FOVEAL_DEVICE Decode(const Params& params, Memory& memory, const rules::Sequence& sequence,
-                       const Piece& piece, int head)
+                       const Piece<Config>& piece, int head)
       : params_(params), memory_(memory), sequence_(sequence), piece_(piece), head_(head) {}
 
   FOVEAL_DEVICE void compute() const {
     const bool any_keys = piece_.keys.size() > 0;
+    if (any_keys) start_loads();
+    const Split split = piece_.cut.split();
     if (any_keys) attend();
-    const Groups groups(params_.deal, sequence_, piece_.split.first_row);
+    const Groups groups(params_.deal, sequence_, piece_.first_row);
     FOVEAL_NO_UNROLL
     for (int group = ptx::thread_index(); group < groups.count; group += kThreads) {
       const int row = Groups::row(group);
       const int channel = Groups::channel(group);
-      if (channel < params_.out.width) store(any_keys ? sum_warps(row, channel) : PartSum{}, row, channel);
+      if (channel < params_.out.width)
+        store(any_keys ? sum_warps(row, channel) : PartSum{}, split, row, channel);
     }
     if (any_keys) __syncthreads();
+  }
+
+  /// The queries are likelier to be in L2, so the keys go first.
+  FOVEAL_DEVICE void start_loads() const {
+    start_copy_ring<Config::kStages>(piece_.steps(), [&](int step, int stage) {
+      load_step(step, stage);
+      if (step == 0) load_queries();
+    });
   }
 
   /// Leaves each warp's sums in shared memory.
   FOVEAL_DEVICE void attend() const {
     const Attention& attention = params_.attention;
-    load_queries();
-
     const int warp_row = warp_ / kKeyWarps * kWarpRows;
     const int warp_key = warp_ % kKeyWarps * kWarpKeys;
     const bool has_rows = place_of(warp_row).query < sequence_.queries.length;
@@ -104,7 +107,7 @@ class Decode {
     OnlineSoftmax softmax(logit_unit<Config>(attention));
     Out out{};
     const auto load = [&](int step, int stage) { load_step(step, stage); };
-    run_copy_ring<Config::kStages>(piece_.steps(Config::kTileKeys), load, [&](int step, int stage) {
+    run_copy_ring<Config::kStages>(piece_.steps(), load, [&](int step, int stage) {
       if (!has_rows) return;
       const int first_key = piece_.first_key() + step * Config::kTileKeys + warp_key;
       auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
@@ -123,7 +126,7 @@ class Decode {
   }
 
   [[nodiscard]] FOVEAL_DEVICE RowPlace place_of(int row) const {
-    return {params_.deal, head_, piece_.split.first_row + row};
+    return {params_.deal, head_, piece_.first_row + row};
   }
 
   FOVEAL_DEVICE void load_queries() const {
@@ -133,7 +136,7 @@ class Decode {
         place.query < sequence_.queries.length
             ? params_.q.row<Element>(sequence_, place.head, sequence_.queries.start + place.query)
             : nullptr;
-    gather_rows<kCount, true, 0>(memory_.tiles.q, warp_ * kCount, row, params_.q);
+    gather_rows<kCount, true>(memory_.tiles.q, warp_ * kCount, row, params_.q);
   }
 
   /// Keys outside the piece may hold NaN, so they arrive as zeros.
@@ -154,7 +157,7 @@ class Decode {
     }
     const auto gather = [&](auto& tile, const Rows& tensor) {
       const Cached* source = present ? tensor.row<Cached>(entry, head_, row) : nullptr;
-      gather_rows<kCount, Config::kCopiesPieces, Config::kHint>(tile, warp_ * kCount, source, tensor);
+      gather_rows<kCount, Config::kCopiesPieces>(tile, warp_ * kCount, source, tensor);
     };
     gather(memory_.tiles.k[stage], params_.k);
     gather(memory_.tiles.v[stage], params_.v);
@@ -185,15 +188,14 @@ class Decode {
     return total;
   }
 
-  FOVEAL_DEVICE void store(PartSum sum, int row, int channel) const {
-    const Split& split = piece_.split;
+  FOVEAL_DEVICE void store(PartSum sum, const Split& split, int row, int channel) const {
     if (split.parts < 2) {
       sum.finish<typename Config::Result>(params_, sequence_, place_of(row), channel);
       return;
     }
     const Partials& partials = params_.partials;
-    const i64 index = partials.index(params_.deal, split.slot(split.part), head_, row);
-    *reinterpret_cast<Channels*>(partials.values + index * Config::kValueSize + channel) = sum.channels;
+    const int index = partials.index(params_.deal, split.slot(split.part), head_, row);
+    partial_channels<Config>(partials, index, channel) = sum.channels;
     if (channel == 0) partials.stats[index] = sum.stats;
   }
 
@@ -205,7 +207,7 @@ class Decode {
   const Params& params_;
   Memory& memory_;
   const rules::Sequence& sequence_;
-  const Piece& piece_;
+  const Piece<Config>& piece_;
   int head_;
   int warp_ = ptx::warp_index();
 };

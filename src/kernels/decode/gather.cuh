@@ -10,7 +10,7 @@ namespace foveal::decode {
 /// A warp fills kCount rows from `first_row`. Lane i supplies the start of row i, or null for zeros. Columns
 /// past the tensor's width become zeros too. With kInPieces, which needs rows made of aligned pieces of 16
 /// bytes, the copy is only begun.
-template <int kCount, bool kInPieces, int kHint, class Element, int kRows, int kColumns>
+template <int kCount, bool kInPieces, class Element, int kRows, int kColumns>
 FOVEAL_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
                                const Element* own_row, const Rows& tensor) {
   using Tile = SharedTile<Element, kRows, kColumns>;
@@ -27,8 +27,8 @@ FOVEAL_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int f
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int column = panel * Tile::kPanelColumns + piece * kPieceColumns;
       if constexpr (kInPieces) {
-        ptx::copy_piece_or_zeros<kHint>(address + panel * Tile::kPanelBytes, source + column,
-                                        source != nullptr && column < tensor.width);
+        ptx::stream_piece_or_zeros(address + panel * Tile::kPanelBytes, source + column,
+                                   source != nullptr && column < tensor.width);
       } else {
         Vector<Element, kPieceColumns> values{};
         FOVEAL_UNROLL

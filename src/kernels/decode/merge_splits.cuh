@@ -1,64 +1,102 @@
-// Finishes the rows whose keys were split among several blocks. Parts are added in order, so the bits repeat.
+// Finishes the rows whose keys were split among several blocks. Parts are added in a fixed order, so the bits
+// repeat. A block finds its work from the lengths, before it waits for the parts.
 #pragma once
 
+#include "kernels/decode/find_share.cuh"
 #include "kernels/decode/part_sum.cuh"
 
 namespace foveal::decode {
 
-/// One block for each key head and slot, which takes a slice of the rows whose part lies in that slot. Under
-/// `batch_invariant`, one for each key head and sequence.
+/// One block for each key head and team. A team continues at most one tile of rows, and all that continue a
+/// tile share its merging. Under `batch_invariant`, one block for each key head and sequence.
 template <class Config>
-struct MergeSplits {
+class MergeSplits {
+ public:
   using Params = decode::Params;
-  using Groups = ChannelGroups<Config>;
 
   FOVEAL_DEVICE static void run(const Params& params) {
-    ptx::follow_previous_kernel();
-    const Deal& deal = params.deal;
-    const rules::Sequences& sequences = params.attention.sequences;
-    const int head = ptx::block_index() % deal.heads;
-    const int entry = ptx::block_index() / deal.heads;
-    const Split split =
-        Config::kInvariant
-            ? Demand<Config>(params.attention, deal, sequence_at<Config>(sequences, entry)).invariant_split(0)
-            : params.partials.splits[entry];
-    if (split.parts < 2) return;
-
-    const rules::Sequence sequence = sequence_at<Config>(sequences, split.batch);
-    const Groups groups(deal, sequence, split.first_row);
-    const int slice = round_up(ceil_div(groups.count, Config::kInvariant ? 1 : split.parts), ptx::kWarpSize);
-    const int end = lesser((split.part + 1) * slice, groups.count);
-    for (int group = split.part * slice + ptx::thread_index(); group < end; group += kMergingThreads) {
-      const int row = Groups::row(group);
-      const int channel = Groups::channel(group);
-      if (channel >= params.out.width) continue;
-      sum_parts(params, split, head, row, channel)
-          .template finish<typename Config::Result>(params, sequence, {deal, head, split.first_row + row},
-                                                    channel);
+    ptx::release_next_kernel();
+    const int entry = ptx::block_index() / params.deal.heads;
+    MergeSplits task(params);
+    if constexpr (Config::kInvariant) {
+      const Demand<Config> demand(params, entry);
+      task.take(demand.sequence(), 0, demand.invariant_cut(0).split());
+    } else {
+      __shared__ typename Config::Position warp_sums[kMergingWarps];
+      auto first_step = find_share<Config>(params, entry, warp_sums);
+      first_step.end = first_step.begin + 1;
+      for_each_piece<Config>(params, first_step,
+                             [&](const rules::Sequence& sequence, const Piece<Config>& piece) {
+                               const Split split = piece.cut.split();
+                               if (split.part > 0) task.take(sequence, piece.first_row, split);
+                             });
     }
+    if (task.split_.parts > 1) task.merge();
+    // Whatever follows this kernel must follow the previous one too.
+    ptx::await_previous_kernel();
   }
 
  private:
-  static constexpr int kPartsAtOnce = 16;
+  using Groups = ChannelGroups<Config>;
 
-  FOVEAL_DEVICE static PartSum sum_parts(const Params& params, const Split& split, int head, int row,
-                                         int channel) {
-    const Partials& partials = params.partials;
+  static constexpr int kPartsAtOnce = 8;
+
+  FOVEAL_DEVICE explicit MergeSplits(const Params& params) : params_(params) {}
+
+  FOVEAL_DEVICE void take(const rules::Sequence& sequence, int first_row, const Split& split) {
+    sequence_ = sequence;
+    first_row_ = first_row;
+    split_ = split;
+  }
+
+  FOVEAL_DEVICE void merge() const {
+    // Enough lanes share a group of channels for all its parts to be loaded at once.
+    int ways = 1;
+    while (ways < ptx::kWarpSize && ways * kPartsAtOnce < split_.parts) ways *= 2;
+    const int groups_in_warp = ptx::kWarpSize / ways;
+    const int way = ptx::lane() / groups_in_warp;
+
+    const Groups groups(params_.deal, sequence_, first_row_);
+    const int blocks = Config::kInvariant ? 1 : split_.parts - 1;
+    const int warp = ptx::warp_index() * blocks + (Config::kInvariant ? 0 : split_.part - 1);
+    FOVEAL_NO_UNROLL
+    for (int first = warp * groups_in_warp; first < groups.count;
+         first += kMergingWarps * blocks * groups_in_warp) {
+      const int group = first + ptx::lane() - way * groups_in_warp;
+      const int row = Groups::row(group);
+      const int channel = Groups::channel(group);
+      const bool exists = group < groups.count && channel < params_.out.width;
+      const RowPlace place(params_.deal, head_, first_row_ + row);
+      PartSum sum = sum_parts(exists ? way : split_.parts, ways, row, channel);
+      sum.add_lanes(groups_in_warp);
+      if (exists && way == 0) sum.finish<typename Config::Result>(params_, sequence_, place, channel);
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE PartSum sum_parts(int first_part, int stride, int row, int channel) const {
+    const Partials& partials = params_.partials;
     PartSum total;
     FOVEAL_NO_UNROLL
-    for (int first = 0; first < split.parts; first += kPartsAtOnce) {
+    for (int first = first_part; first < split_.parts; first += kPartsAtOnce * stride) {
+      ptx::await_previous_kernel();
       PartSum parts[kPartsAtOnce];
       FOVEAL_UNROLL
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        if (first + i >= split.parts) continue;
-        const i64 index = partials.index(params.deal, split.slot(first + i), head, row);
-        parts[i] = {partials.stats[index], *reinterpret_cast<const Channels*>(
-                                               partials.values + index * Config::kValueSize + channel)};
+        const int part = first + i * stride;
+        const int index = partials.index(params_.deal, split_.slot(part), head_, row);
+        if (part < split_.parts)
+          parts[i] = {partials.stats[index], partial_channels<Config>(partials, index, channel)};
       }
       total.add(parts);
     }
     return total;
   }
+
+  const Params& params_;
+  int head_ = ptx::block_index() % params_.deal.heads;
+  rules::Sequence sequence_;
+  int first_row_ = 0;
+  Split split_;
 };
 
 }  // namespace foveal::decode

@@ -11,7 +11,7 @@ namespace foveal::decode {
 
 /// Threads merge and store this many channels each.
 inline constexpr int kChannelsInThread = 4;
-inline constexpr int kMergingThreads = 128;
+inline constexpr int kMergingWarps = 4;
 /// Floats between the rows of the partial sums that warps trade, so that their stores meet in no bank.
 inline constexpr int kTradedRowPadding = 8;
 
@@ -19,22 +19,6 @@ inline constexpr int kTradedRowPadding = 8;
 struct alignas(8) PartStats {
   float reference;
   float sum;
-};
-
-/// Which of a row tile's parts a block computes, and where they all leave their sums.
-struct Split {
-  int batch = 0;
-  int first_row = 0;
-  int part = 0;
-  /// Below 2, there is nothing to merge.
-  int parts = 0;
-  /// Part 0 has `first_slot`; part p has `base_slot + p`.
-  int first_slot = 0;
-  int base_slot = 0;
-
-  [[nodiscard]] FOVEAL_PORTABLE int slot(int index) const {
-    return index == 0 ? first_slot : base_slot + index;
-  }
 };
 
 struct Deal {
@@ -47,8 +31,6 @@ struct Deal {
   int teams = 0;
   /// Not 0: sequences are cut by their own lengths alone, into this many parts at most.
   int invariant_parts = 0;
-  /// The fewest steps that repay a team's start.
-  int least_share = 1;
 
   [[nodiscard]] FOVEAL_PORTABLE i64 slots(int batch_size) const {
     return invariant_parts > 0 ? i64{batch_size} * invariant_parts : 2LL * teams;
@@ -59,12 +41,10 @@ struct Deal {
 struct Partials {
   float* values = nullptr;
   PartStats* stats = nullptr;
-  /// [slots]; null if splits follow from the lengths alone.
-  Split* splits = nullptr;
   int rows = 0;
 
-  [[nodiscard]] FOVEAL_PORTABLE i64 index(const Deal& deal, int slot, int head, int row) const {
-    return (i64{slot} * deal.heads + head) * rows + row;
+  [[nodiscard]] FOVEAL_PORTABLE int index(const Deal& deal, int slot, int head, int row) const {
+    return (slot * deal.heads + head) * rows + row;
   }
 };
 

@@ -9,6 +9,12 @@ namespace foveal::decode {
 
 using Channels = Vector<float, kChannelsInThread>;
 
+template <class Config>
+FOVEAL_DEVICE Channels& partial_channels(const Partials& partials, int index, int channel) {
+  using Row = Channels[Config::kValueSize / kChannelsInThread];
+  return reinterpret_cast<Row*>(partials.values)[index][channel / kChannelsInThread];
+}
+
 /// A few channels of one row's unnormalised output.
 struct PartSum {
   PartStats stats{-ptx::infinity(), 0};
@@ -25,6 +31,21 @@ struct PartSum {
     include(earlier);
     FOVEAL_UNROLL
     for (const PartSum& part : parts) include(part);
+  }
+
+  /// Adds up the lanes whose indices differ in the bits from `lowest_bit` up.
+  FOVEAL_DEVICE void add_lanes(int lowest_bit) {
+    float reference = stats.reference;
+    for (int bit = lowest_bit; bit < ptx::kWarpSize; bit *= 2)
+      reference = ptx::max(reference, ptx::exchange(reference, bit));
+    const PartSum own = *this;
+    *this = {{reference, 0}};
+    include(own);
+    for (int bit = lowest_bit; bit < ptx::kWarpSize; bit *= 2) {
+      stats.sum += ptx::exchange(stats.sum, bit);
+      FOVEAL_UNROLL
+      for (float& channel : channels.values) channel += ptx::exchange(channel, bit);
+    }
   }
 
   /// Adds the sink, normalises, and stores the channels from `channel` on.

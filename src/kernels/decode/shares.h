@@ -7,14 +7,8 @@
 
 namespace foveal::decode {
 
-/// Whether a batch needs no index arrays but the two that engines use.
-FOVEAL_PORTABLE bool is_plain(const rules::Sequences& sequences) {
-  return !sequences.queries.lengths.given() && !sequences.keys.packed() && !sequences.keys.starts.given() &&
-         sequences.bottom_right && sequences.inner_size == 1;
-}
-
 /// All that comes before the first load adds to a call's time, so a plain batch shows the compiler what it
-/// lacks.
+/// lacks: it has no window, and no index arrays but the two that engines use.
 template <class Config>
 FOVEAL_PORTABLE rules::Sequence sequence_at(const rules::Sequences& sequences, int batch) {
   if constexpr (!Config::kPlainBatch) return sequences[batch];
@@ -25,31 +19,70 @@ FOVEAL_PORTABLE rules::Sequence sequence_at(const rules::Sequences& sequences, i
       .keys = {.lengths = keys.lengths, .rows = keys.rows, .longest = keys.longest}}[batch];
 }
 
+/// Which of a row tile's parts a block computes, and where they all leave their sums.
+struct Split {
+  int part = 0;
+  /// Below 2, there is nothing to merge.
+  int parts = 0;
+  /// Part 0 has `first_slot`; part p has `base_slot + p`.
+  int first_slot = 0;
+  int base_slot = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE int slot(int index) const {
+    return index == 0 ? first_slot : base_slot + index;
+  }
+};
+
+/// A tile of rows on a line that is cut at equal intervals, and one of those intervals.
+template <class Position>
+struct Cut {
+  Position tile_start = 0;
+  int tile_steps = 0;
+  Position interval_length = 1;
+  int interval = 0;
+  /// Where the intervals' slots begin, for a part that opens its tile and for one that continues it.
+  int opening_slots = 0;
+  int continuing_slots = 0;
+
+  /// This divides, so it is asked for only once the loads have begun.
+  [[nodiscard]] FOVEAL_PORTABLE Split split() const {
+    if (tile_steps == 0) return {};
+    const auto first = static_cast<int>(tile_start / interval_length);
+    const auto last = static_cast<int>((tile_start + tile_steps - 1) / interval_length);
+    return {.part = interval - first,
+            .parts = last - first + 1,
+            .first_slot = opening_slots + first,
+            .base_slot = continuing_slots + first};
+  }
+};
+
 /// Some keys for one tile of rows.
+template <class Config>
 struct Piece {
   /// Steps begin on a multiple of this, as dropout's words do.
   static constexpr int kKeyAlignment = 16;
 
-  Split split{};
+  int first_row = 0;
   Interval keys{};
+  Cut<typename Config::Position> cut{};
 
-  [[nodiscard]] FOVEAL_PORTABLE int first_key() const { return keys.begin / kKeyAlignment * kKeyAlignment; }
+  [[nodiscard]] FOVEAL_PORTABLE int first_key() const { return keys.begin & -kKeyAlignment; }
 
-  [[nodiscard]] FOVEAL_PORTABLE int steps(int tile_keys) const {
-    return keys.size() == 0 ? 0 : ceil_div(keys.end - first_key(), tile_keys);
+  [[nodiscard]] FOVEAL_PORTABLE int steps() const {
+    return keys.size() == 0 ? 0 : static_cast<int>(ceil_div<u32>(keys.end - first_key(), Config::kTileKeys));
   }
 };
 
 /// The stretch of the line that a team takes.
+template <class Position>
 struct Share {
-  int team = 0;
-  i64 length = 0;
+  int team;
+  Position length;
+  Position begin = team * length;
+  Position end = begin + length;
 
-  FOVEAL_PORTABLE Share(const Deal& deal, int team, i64 line_length)
-      : team(team), length(greater<i64>(ceil_div<i64>(line_length, deal.teams), deal.least_share)) {}
-
-  [[nodiscard]] FOVEAL_PORTABLE i64 begin() const { return team * length; }
-  [[nodiscard]] FOVEAL_PORTABLE i64 end() const { return begin() + length; }
+  FOVEAL_PORTABLE Share(const Deal& deal, int team, Position line_length)
+      : team(team), length(greater<Position>(ceil_div<Position>(line_length, deal.teams), 1)) {}
 };
 
 /// The keys of a part under `batch_invariant`, if the sequence is not too long for the most parts allowed.
@@ -60,100 +93,94 @@ inline constexpr int kMostInvariantParts = 32;
 template <class Config>
 class Demand {
  public:
-  FOVEAL_PORTABLE Demand(const Attention& attention, const Deal& deal, const rules::Sequence& sequence)
-      : deal_(deal),
-        band_(band_of<Config>(attention, sequence)),
-        batch_(sequence.batch),
-        rows_(deal.query_counts.contains(sequence.queries.length) ? sequence.queries.length * deal.group_size
-                                                                  : 0),
-        whole_{.keys = rows_ == 0 ? Interval{} : keys_seen(0, sequence.queries.length - 1)},
-        steps_(whole_.steps(Config::kTileKeys)) {}
+  using Position = typename Config::Position;
+
+  FOVEAL_PORTABLE Demand(const Params& params, int batch)
+      : params_(params),
+        sequence_(sequence_at<Config>(params.attention.sequences, batch)),
+        rows_(params.deal.query_counts.contains(queries()) ? queries() * params.deal.group_size : 0),
+        whole_{.keys = rows_ == 0            ? Interval{}
+                       : Config::kPlainBatch ? Interval{0, sequence_.keys.length}
+                                             : keys_seen(0, queries() - 1)},
+        steps_(whole_.steps()) {}
+
+  [[nodiscard]] FOVEAL_PORTABLE const rules::Sequence& sequence() const { return sequence_; }
 
   /// The room that it takes on the line.
-  [[nodiscard]] FOVEAL_PORTABLE i64 length() const { return steps_ == 0 ? 0 : i64{row_tiles()} * pitch(); }
+  [[nodiscard]] FOVEAL_PORTABLE Position length() const { return steps_ == 0 ? 0 : row_tiles() * pitch(); }
 
   /// A sequence that sees no key takes no room, but its results must be written, so such go round the teams.
-  [[nodiscard]] FOVEAL_PORTABLE bool concerns(const Share& share, i64 start) const {
-    if (steps_ == 0) return rows_ > 0 && batch_ % deal_.teams == share.team;
-    return start < share.end() && share.begin() < start + length();
+  [[nodiscard]] FOVEAL_PORTABLE bool concerns(const Share<Position>& share, Position start) const {
+    if (steps_ == 0) return rows_ > 0 && sequence_.batch % params_.deal.teams == share.team;
+    return start < share.end && share.begin < start + length();
   }
 
   /// Calls visit(piece) for each of a share's pieces. The sequence lies at `start` and concerns the share.
   template <class Visit>
-  FOVEAL_PORTABLE void for_each_piece(const Share& share, i64 start, Visit visit) const {
+  FOVEAL_PORTABLE void for_each_piece(const Share<Position>& share, Position start, Visit visit) const {
     const int reach = greater(steps_, 1);
-    const i64 begin = steps_ == 0 ? 0 : share.begin() - start;
-    const i64 end = steps_ == 0 ? row_tiles() * i64{pitch()} : share.end() - start;
-    for (int turn = begin <= 0 ? 0 : static_cast<int>(begin / pitch());
-         turn < row_tiles() && i64{turn} * pitch() < end; ++turn) {
-      const i64 at = i64{turn} * pitch();
-      const Interval mine{static_cast<int>(clamped<i64>(begin - at, 0, reach)),
-                          static_cast<int>(lesser<i64>(end - at, reach))};
+    const Position begin = steps_ == 0 ? 0 : share.begin - start;
+    const Position end = steps_ == 0 ? row_tiles() * pitch() : share.end - start;
+    for (int turn = begin < pitch() ? 0 : static_cast<int>(begin / pitch());
+         turn < row_tiles() && turn * pitch() < end; ++turn) {
+      const Position at = turn * pitch();
+      const Interval mine{static_cast<int>(clamped<Position>(begin - at, 0, reach)),
+                          static_cast<int>(lesser<Position>(end - at, reach))};
       // Under a causal mask the later tiles cost more, so the two ends take turns.
       const int first_row = (turn % 2 == 0 ? turn / 2 : row_tiles() - 1 - turn / 2) * Config::kTileRows;
       if constexpr (Config::kInvariant) {
         // Each part goes to the share in which it starts.
         const int size = invariant_part_steps();
         for (int part = ceil_div(mine.begin, size); part * size < mine.end; ++part) {
-          visit(piece(invariant_split(part), first_row, {part * size, (part + 1) * size}));
+          visit(piece(first_row, {part * size, (part + 1) * size}, invariant_cut(part)));
         }
       } else if (mine.size() > 0) {
-        visit(piece(shared_split(share, start + at), first_row, mine));
+        // A team may continue one tile from the team before it and leave one unfinished, so it has two slots.
+        visit(piece(first_row, mine, {start + at, steps_, share.length, share.team, params_.deal.teams, 0}));
       }
     }
   }
 
-  [[nodiscard]] FOVEAL_PORTABLE Split invariant_split(int part) const {
-    const int slot = batch_ * deal_.invariant_parts;
-    return {.batch = batch_,
-            .part = part,
-            .parts = ceil_div(steps_, invariant_part_steps()),
-            .first_slot = slot,
-            .base_slot = slot};
+  [[nodiscard]] FOVEAL_PORTABLE Cut<Position> invariant_cut(int part) const {
+    const int slots = sequence_.batch * params_.deal.invariant_parts;
+    return {0, steps_, invariant_part_steps(), part, slots, slots};
   }
 
  private:
+  [[nodiscard]] FOVEAL_PORTABLE int queries() const { return sequence_.queries.length; }
   /// Starting on a tile of rows costs about as much as a step.
-  [[nodiscard]] FOVEAL_PORTABLE int pitch() const { return steps_ + 1; }
-  [[nodiscard]] FOVEAL_PORTABLE int row_tiles() const { return ceil_div(rows_, Config::kTileRows); }
+  [[nodiscard]] FOVEAL_PORTABLE Position pitch() const { return steps_ + 1; }
+  [[nodiscard]] FOVEAL_PORTABLE int row_tiles() const {
+    return static_cast<int>(ceil_div<u32>(rows_, Config::kTileRows));
+  }
 
   [[nodiscard]] FOVEAL_PORTABLE Interval keys_seen(int first_query, int last_query) const {
-    return {band_.keys_of(first_query).begin, band_.keys_of(last_query).end};
+    const rules::BandMask band = band_of<Config>(params_.attention, sequence_);
+    return {band.keys_of(first_query).begin, band.keys_of(last_query).end};
   }
 
   /// There are slots for only one tile of rows in each sequence.
   [[nodiscard]] FOVEAL_PORTABLE int invariant_part_steps() const {
     if (row_tiles() > 1) return greater(steps_, 1);
-    return greater(kInvariantPartKeys / Config::kTileKeys, ceil_div(steps_, deal_.invariant_parts));
+    return greater(kInvariantPartKeys / Config::kTileKeys, ceil_div(steps_, params_.deal.invariant_parts));
   }
 
-  /// A team may continue one tile from the team before it and leave one unfinished, so it has two slots.
-  [[nodiscard]] FOVEAL_PORTABLE Split shared_split(const Share& share, i64 tile_start) const {
-    if (steps_ == 0) return {.batch = batch_};
-    const auto first_team = static_cast<int>(tile_start / share.length);
-    const auto last_team = static_cast<int>((tile_start + steps_ - 1) / share.length);
-    return {.batch = batch_,
-            .part = share.team - first_team,
-            .parts = last_team - first_team + 1,
-            .first_slot = deal_.teams + first_team,
-            .base_slot = first_team};
-  }
-
-  [[nodiscard]] FOVEAL_PORTABLE Piece piece(Split split, int first_row, Interval steps) const {
-    split.first_row = first_row;
+  [[nodiscard]] FOVEAL_PORTABLE Piece<Config> piece(int first_row, Interval steps,
+                                                    const Cut<Position>& cut) const {
     const int last_row = lesser(first_row + Config::kTileRows, rows_) - 1;
+    const int group_size = params_.deal.group_size;
     const Interval seen =
-        row_tiles() == 1 ? whole_.keys : keys_seen(first_row / deal_.group_size, last_row / deal_.group_size);
-    return {split,
+        row_tiles() == 1 ? whole_.keys : keys_seen(first_row / group_size, last_row / group_size);
+    return {first_row,
             {greater(seen.begin, whole_.first_key() + steps.begin * Config::kTileKeys),
-             lesser(seen.end, whole_.first_key() + steps.end * Config::kTileKeys)}};
+             lesser(seen.end, whole_.first_key() + steps.end * Config::kTileKeys)},
+            cut};
   }
 
-  const Deal& deal_;
-  rules::BandMask band_;
-  int batch_;
+  const Params& params_;
+  rules::Sequence sequence_;
   int rows_;
-  Piece whole_;
+  Piece<Config> whole_;
   int steps_;
 };
 

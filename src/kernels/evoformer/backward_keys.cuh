@@ -13,13 +13,14 @@ struct BackwardKeys {
   FOVEAL_DEVICE static void run(const Params& params) {
     const Block block(params);
     Keys keys[Config::kWarpSequences];
-    Block::for_each_strip([&](int i, int strip) { keys[i].read(params, block, i, strip); });
-
+    const auto read_keys = [&] {
+      Block::for_each_strip([&](int i, int strip) { keys[i].read(params, block, i, strip); });
+    };
     const auto find_terms = [&](const rules::Sequence& sequence) {
       const int record = BackwardWorkspace::record<kStepColumns>(params.attention, sequence, block.head(), 0);
       return &params.workspace.query_terms<kStepColumns>(record);
     };
-    block.stream(params.q, params.grad_out, find_terms, params.attention.query_heads,
+    block.stream(params.q, params.grad_out, find_terms, params.attention.query_heads, read_keys,
                  [&](const Chunk& chunk) {
                    FOVEAL_UNROLL
                    for (int i = 0; i < Config::kWarpSequences; ++i) {

@@ -1,8 +1,11 @@
 // dQ and the pair bias's gradient. A block owns queries and streams keys and values. Each warp adds up dS
 // over its sequences in registers, which divides the traffic of the atomic sums by their number.
+//
+// This kernel runs first. It holds dO anyway, so it also makes the queries' terms.
 #pragma once
 
 #include "kernels/evoformer/frame.cuh"
+#include "kernels/query_stats.cuh"
 
 namespace foveal::evoformer {
 
@@ -23,38 +26,80 @@ class BackwardQueries {
   using Chunk = typename Block::Chunk;
   using Scores = typename Block::Scores;
   using Element = typename Config::Element;
+  using Out = typename Config::Out;
+  using OutPair = Vector<u32, sizeof(Out) / 2>;
 
   static constexpr int kSequences = Config::kWarpSequences;
   static constexpr int kStrips = Config::kStrips;
   static_assert(!Config::kChained || kSequences == Config::kBlockSequences,
                 "sums repeat only if one thread alone adds to each");
 
-  FOVEAL_DEVICE BackwardQueries(const Params& params, const Block& block) : params_(params), block_(block) {
-    Block::for_each_strip([&](int i, int strip) {
-      q_[i][strip] = block.read_owned(params.q, i, strip);
-      grad_out_[i][strip] = block.read_owned(params.grad_out, i, strip);
-      terms_[i][strip] = {params.attention, params.workspace, block.sequence(i), block.head(),
-                          block.row(strip)};
-    });
-  }
+  FOVEAL_DEVICE BackwardQueries(const Params& params, const Block& block) : params_(params), block_(block) {}
 
   FOVEAL_DEVICE void compute() {
     const PackedPairs& sums = params_.pair_sums;
     const i64 plane =
         sums.planes.index({.outer = block_.sequence(0).outer, .inner = block_.chain()}, block_.head());
     PairSquare<float>* own_sums = sums.strip<float>(plane, block_.first_strip());
-    bool huge = false;
-    block_.stream_keys(params_, [&](const Chunk& chunk) {
-      // Asking any earlier would wait for the terms before the first copies have begun.
-      if (chunk.step == 0)
-        Block::for_each_strip([&](int i, int strip) { huge |= terms_[i][strip].any_huge(); });
-      PairSquare<float>* squares = own_sums + chunk.step * sums.squares_in_step() + chunk.column / 16;
-      huge ? accumulate<true>(chunk, squares) : accumulate<false>(chunk, squares);
-    });
+    block_.stream_keys(
+        params_, [&] { read_queries(); },
+        [&](const Chunk& chunk) {
+          PairSquare<float>* squares = own_sums + chunk.step * sums.squares_in_step() + chunk.column / 16;
+          any_huge_ ? accumulate<true>(chunk, squares) : accumulate<false>(chunk, squares);
+        });
     Block::for_each_strip([&](int i, int strip) {
       grad_q_[i][strip].scale(params_.attention.score.scale);
       block_.store_owned(params_.grad_q, i, strip, grad_q_[i][strip]);
     });
+  }
+
+  /// All loads are issued before the first is used.
+  FOVEAL_DEVICE void read_queries() {
+    OutPair out[kSequences][kStrips][Config::kWidth / 4] = {};
+    QueryStats stats[kSequences][kStrips][2];
+    Block::for_each_strip([&](int i, int strip) {
+      grad_out_[i][strip] = block_.read_owned(params_.grad_out, i, strip);
+      block_.template for_each_pair<Out>(params_.out, i, strip, [&](int number, const Out* pair) {
+        out[i][strip][number] = *reinterpret_cast<const OutPair*>(pair);
+      });
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        stats[i][strip][half] =
+            QueryStats::read(params_, block_.sequence(i), block_.head(), block_.row(strip) + 8 * half);
+      }
+      q_[i][strip] = block_.read_owned(params_.q, i, strip);
+    });
+    Block::for_each_strip([&](int i, int strip) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        float product = 0;
+        FOVEAL_UNROLL
+        for (int slot = 0; slot < Config::kWidth / 4; ++slot) {
+          product += grad_out_[i][strip](half, slot) *
+                     ptx::element_of<Out>(out[i][strip][slot / 2 * 2 + half], slot % 2);
+        }
+        terms_[i][strip].set(half, stats[i][strip][half].terms(quad_sum(product)));
+      }
+      share_terms(i, strip);
+    });
+  }
+
+  FOVEAL_DEVICE void share_terms(int index, int strip) {
+    const RowTerms<kStepColumns>& own = terms_[index][strip];
+    const bool huge = own.any_huge();
+    any_huge_ |= huge;
+    const rules::Sequence sequence = block_.sequence(index);
+    const u32 row = block_.row(strip);
+    if (lane_in_quad() != 0 || row >= round_up(sequence.queries.length, kStepColumns)) return;
+    auto& terms = params_.workspace.template query_terms<kStepColumns>(
+        BackwardWorkspace::record<kStepColumns>(params_.attention, sequence, block_.head(), row));
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      terms.set(row % kStepColumns + 8 * half,
+                {own.shift(half, 0), own.mean(half, 0), own.reference(half, 0)});
+    }
+    // Each of the record's four strips has one byte of the flag.
+    if (ptx::lane() == 0) reinterpret_cast<bool*>(&terms.any_huge)[row % kStepColumns / kWarpRows] = huge;
   }
 
   /// With no branch inside, one sequence's products run under another's exponentials.
@@ -102,6 +147,7 @@ class BackwardQueries {
   typename Block::Owned q_[kSequences][kStrips];
   typename Block::Owned grad_out_[kSequences][kStrips];
   RowTerms<kStepColumns> terms_[kSequences][kStrips];
+  bool any_huge_ = false;
   Accumulator<Config::kWidth> grad_q_[kSequences][kStrips] = {};
 };
 

@@ -13,10 +13,11 @@ struct Forward {
   FOVEAL_DEVICE static void run(const Params& params) {
     const Block block(params);
     Queries queries[Config::kWarpSequences];
-    Block::for_each_strip(
-        [&](int i, int strip) { queries[i].q[strip] = block.read_owned(params.q, i, strip); });
-
-    block.stream_keys(params, [&](const Chunk& chunk) {
+    const auto read_queries = [&] {
+      Block::for_each_strip(
+          [&](int i, int strip) { queries[i].q[strip] = block.read_owned(params.q, i, strip); });
+    };
+    block.stream_keys(params, read_queries, [&](const Chunk& chunk) {
       FOVEAL_UNROLL
       for (int i = 0; i < Config::kWarpSequences; ++i) queries[i].attend(block, chunk, i);
     });

@@ -44,7 +44,7 @@ class Frame {
   /// Blocks that read the same streamed rows run together, and so do the heads, whose rows are adjacent.
   FOVEAL_DEVICE explicit Frame(const Params& params) : params_(params) {
     const rules::Sequences& sequences = params.attention.sequences;
-    support::Unravel unravel{static_cast<u64>(ptx::block_index())};
+    support::Unravel<u32> unravel{blockIdx.x};
     first_row_ = Config::kTileRows * unravel(ceil_div(owned_length(), Config::kTileRows));
     head_ = unravel(params.attention.query_heads);
     chain_ = unravel(params.chains);
@@ -81,18 +81,26 @@ class Frame {
       visit(i / Config::kStrips, i % Config::kStrips);
   }
 
-  /// Owned rows are read once, straight into registers.
-  [[nodiscard]] FOVEAL_DEVICE Owned read_owned(const Rows& tensor, int index, int strip) const {
+  /// Calls visit(number, pair) for those of this thread's pairs of adjacent channels that exist. They are
+  /// numbered like the words of an Operand.
+  template <class T, class Visit>
+  FOVEAL_DEVICE void for_each_pair(const Rows& tensor, int index, int strip, Visit visit) const {
     const rules::Sequence own = sequence(index);
-    const Element* upper = tensor.row<Element>(own, head_, row(strip));
-    Owned operand{};
+    const T* upper = tensor.row<T>(own, head_, row(strip)) + column_of(0);
+    const T* rows[2] = {upper, upper + 8 * tensor.strides.row};
     FOVEAL_UNROLL
     for (int i = 0; i < Config::kWidth / 4; ++i) {
-      const int column = column_of(i / 2 * 2);
-      if (row(strip) + i % 2 * 8 < owned_span(own).length && column < tensor.width)
-        operand.blocks[i / 4][i % 4] =
-            *reinterpret_cast<const u32*>(upper + i % 2 * 8 * tensor.strides.row + column);
+      if (row(strip) + i % 2 * 8 < owned_span(own).length && i / 2 * 8 < tensor.width)
+        visit(i, rows[i % 2] + i / 2 * 8);
     }
+  }
+
+  /// Owned rows are read once, straight into registers.
+  [[nodiscard]] FOVEAL_DEVICE Owned read_owned(const Rows& tensor, int index, int strip) const {
+    Owned operand{};
+    for_each_pair<Element>(tensor, index, strip, [&](int i, const Element* pair) {
+      operand.blocks[i / 4][i % 4] = *reinterpret_cast<const u32*>(pair);
+    });
     return operand;
   }
 
@@ -102,11 +110,11 @@ class Frame {
     store_rows<typename Config::Result>(tensor, own, owned_span(own), head_, row(strip), tile);
   }
 
-  /// Streams `left` and `right` and calls use(chunk) for each chunk. A sequence's Columns lie
-  /// `columns_stride` apart from find_columns(sequence) on.
-  template <class FindColumns, class Use>
+  /// Streams `left` and `right`, and calls use(chunk) for each chunk. prepare() runs while the first copies
+  /// are under way. A sequence's Columns lie `columns_stride` apart from find_columns(sequence) on.
+  template <class FindColumns, class Prepare, class Use>
   FOVEAL_DEVICE void stream(const Rows& left, const Rows& right, FindColumns find_columns, int columns_stride,
-                            Use use) const {
+                            Prepare prepare, Use use) const {
     static_assert(Config::kStages * sizeof(Stage) <= Config::kSharedBytes);
     extern __shared__ __align__(1024) unsigned char memory[];
     auto* stages = reinterpret_cast<Stage*>(memory);
@@ -117,24 +125,23 @@ class Frame {
     const PackedPairs& packed = params_.pair_bias;
     const auto* pairs =
         packed.strip<Pair>(packed.planes.index({.outer = outer_}, head_), first_row_ / kWarpRows);
+    const auto load = [&](int step, int stage) {
+      const int own = ptx::thread_index() / kLoadingThreads;
+      rows.load_next(stages[stage].tiles[own].address());
+      copy<kLoadingThreads>(stages[stage].columns[own], columns + step * columns_stride);
+      if constexpr (Config::kHasPairBias)
+        copy<kThreads>(stages[stage].pairs, pairs + step * packed.squares_in_step());
+    };
     const int length = streamed_length();
+    start_copy_ring<Config::kStages>(ceil_div(length, kStepColumns), load);
+    prepare();
     const bool has_work = first_strip() * kWarpRows < owned_length() && first_inner_ + seat(0) < inner_size_;
-    run_copy_ring<Config::kStages>(
-        ceil_div(length, kStepColumns),
-        [&](int /*step*/, int stage) {
-          const int own = ptx::thread_index() / kLoadingThreads;
-          rows.load_next(stages[stage].tiles[own].address());
-          copy<kLoadingThreads>(stages[stage].columns[own], columns);
-          if constexpr (Config::kHasPairBias) copy<kThreads>(stages[stage].pairs, pairs);
-          columns += columns_stride;
-          pairs += packed.squares_in_step();
-        },
-        [&](int step, int stage) {
-          const int end = has_work ? lesser(length - step * kStepColumns, kStepColumns) : 0;
-          FOVEAL_NO_UNROLL
-          for (int column = 0; column < end; column += Config::kChunkColumns)
-            use(Chunk{stages[stage], step, column});
-        });
+    run_copy_ring<Config::kStages>(ceil_div(length, kStepColumns), load, [&](int step, int stage) {
+      const int end = has_work ? lesser(length - step * kStepColumns, kStepColumns) : 0;
+      FOVEAL_NO_UNROLL
+      for (int column = 0; column < end; column += Config::kChunkColumns)
+        use(Chunk{stages[stage], step, column});
+    });
   }
 
   FOVEAL_DEVICE void read_pair_bias(Scores (&bias)[Config::kStrips], const Chunk& chunk) const {
@@ -148,7 +155,7 @@ class Frame {
           const void* piece = squares[first / 8].pieces[first % 8 / kInPiece][ptx::lane()];
           const auto words = *static_cast<const Vector<u32, 4>*>(piece);
           FOVEAL_UNROLL
-          for (int i = 0; i < kInPiece; ++i) bias[strip].values[first + i] = element_of(words, i);
+          for (int i = 0; i < kInPiece; ++i) bias[strip].values[first + i] = ptx::element_of<Pair>(words, i);
         }
       }
     }
@@ -217,19 +224,11 @@ class Frame {
   template <int kCopiers, class T>
   FOVEAL_DEVICE static void copy(T& destination, const void* source) {
     const u32 own = ptx::thread_index() % kCopiers * 16;
+    const char* own_source = static_cast<const char*>(source) + own;
     FOVEAL_UNROLL
     for (u32 first = 0; first < sizeof(T); first += kCopiers * 16) {
       if (first + kCopiers * 16 > sizeof(T) && first + own >= sizeof(T)) break;
-      ptx::copy_piece(ptx::shared_address(&destination) + own + first,
-                      static_cast<const char*>(source) + own + first);
-    }
-  }
-
-  FOVEAL_DEVICE static float element_of(const Vector<u32, 4>& words, int index) {
-    if constexpr (kSame<Pair, float>) {
-      return __int_as_float(static_cast<int>(words.values[index]));
-    } else {
-      return ptx::unpack<Pair>(words.values[index / 2], index % 2);
+      ptx::copy_piece(ptx::shared_address(&destination) + own + first, own_source + first);
     }
   }
 
@@ -287,12 +286,12 @@ struct QueryFrame : Frame<Config, KeyBias> {
   using Base = Frame<Config, KeyBias>;
   using Base::Base;
 
-  template <class Use>
-  FOVEAL_DEVICE void stream_keys(const Params& params, Use use) const {
+  template <class Prepare, class Use>
+  FOVEAL_DEVICE void stream_keys(const Params& params, Prepare prepare, Use use) const {
     const auto find_bias = [&](const rules::Sequence& sequence) {
       return params.key_bias.plane(sequence, this->head());
     };
-    this->stream(params.k, params.v, find_bias, 1, use);
+    this->stream(params.k, params.v, find_bias, 1, prepare, use);
   }
 
   /// The logits of one of this warp's sequences.

@@ -14,7 +14,8 @@ struct PlanePlace {
   int head;
   rules::Sequence sequence;
 
-  FOVEAL_DEVICE PlanePlace(const Planes& planes, support::Unravel& unravel) : head(unravel(planes.heads)) {
+  FOVEAL_DEVICE PlanePlace(const Planes& planes, support::Unravel<u64>& unravel)
+      : head(unravel(planes.heads)) {
     sequence.inner = unravel(planes.inner);
     sequence.outer = static_cast<int>(unravel.rest);
   }
@@ -23,7 +24,7 @@ struct PlanePlace {
 /// The square that a warp of the grid works on.
 struct SquarePlace {
   i64 index = i64{ptx::block_index()} * support::kWarps + ptx::thread_index() / ptx::kWarpSize;
-  support::Unravel unravel{static_cast<u64>(index)};
+  support::Unravel<u64> unravel{static_cast<u64>(index)};
   int first_column;
   int first_row;
 
@@ -64,7 +65,7 @@ struct PackBiases {
  private:
   FOVEAL_DEVICE static void pack_key(const Params& params, i64 index) {
     const PackedKeyBias& packed = params.packed_key_bias;
-    support::Unravel unravel{static_cast<u64>(index)};
+    support::Unravel<u64> unravel{static_cast<u64>(index)};
     const int key = unravel(packed.steps * kStepColumns);
     const PlanePlace plane(packed.planes, unravel);
     float value = key < params.keys ? 0 : -ptx::infinity();

@@ -105,7 +105,8 @@ struct Params {
   Rows stats{};
 
   Rows grad_out{};
-  /// Has the queries' terms.
+  Rows grad_lse{};
+  /// The kernel that owns queries leaves their terms here, for the one that owns keys.
   BackwardWorkspace workspace{};
   Rows grad_q{};
   Rows grad_k{};

@@ -15,7 +15,7 @@ class Merge {
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
-    support::Unravel unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
+    support::Unravel<u64> unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
     const int channel = unravel(params.result.out.width / kWidth) * kWidth;
     const int head = unravel(params.heads);
     const int row = unravel(params.rows);

@@ -11,23 +11,23 @@ FOVEAL_DEVICE void copy_piece(u32 destination, const void* source) {
 }
 
 /// A source that is not `present` is never read, and gives zeros.
-template <int kHint = 0>
 FOVEAL_DEVICE void copy_piece_or_zeros(u32 destination, const void* source, bool present) {
-#define FOVEAL_COPY(hint, operand, ...)                                                              \
-  asm volatile(                                                                                      \
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"                                            \
-      "  cp.async.cg.shared.global" hint " [%0], [%1], 16, absent" operand "; }" ::"r"(destination), \
-      "l"(source), "r"(static_cast<u32>(present))__VA_ARGS__                                         \
-      : "memory")
-  if constexpr (kHint == 0) {
-    FOVEAL_COPY("", "");
-  } else if constexpr (kHint == 1) {
-    FOVEAL_COPY(".L2::256B", "");
-  } else {
-    u64 policy = 0;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    FOVEAL_COPY(".L2::cache_hint.L2::128B", ", %3", , "l"(policy));
-  }
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "  cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(destination),
+      "l"(source), "r"(static_cast<u32>(present))
+      : "memory");
+}
+
+/// The same for a source that is read once, which should be the first to leave L2.
+FOVEAL_DEVICE void stream_piece_or_zeros(u32 destination, const void* source, bool present) {
+  u64 policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "  cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(destination),
+      "l"(source), "r"(static_cast<u32>(present)), "l"(policy)
+      : "memory");
 }
 
 /// Closes a group of copies.

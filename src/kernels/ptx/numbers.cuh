@@ -154,6 +154,16 @@ FOVEAL_DEVICE float unpack(u32 pair, int index) {
   }
 }
 
+/// One of the 16-bit or 32-bit elements that some words hold.
+template <class Element, int kWords>
+FOVEAL_DEVICE float element_of(const Vector<u32, kWords>& words, int index) {
+  if constexpr (kSame<Element, float>) {
+    return __int_as_float(static_cast<int>(words.values[index]));
+  } else {
+    return unpack<Element>(words.values[index / 2], index % 2);
+  }
+}
+
 /// Pair 0 or 1 of four e4m3 numbers, in 16 bits each. That is exact.
 template <class Element>
 FOVEAL_DEVICE u32 widen_pair(u32 bytes, int index) {

@@ -73,13 +73,25 @@ FOVEAL_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-/// Lets the next kernel begin its set-up, then waits until the previous kernel's writes are all visible.
-/// Every kernel calls this before it touches global memory.
-FOVEAL_DEVICE void follow_previous_kernel() {
+/// Lets the next kernel begin its set-up.
+FOVEAL_DEVICE void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Waits until the previous kernel's writes are all visible.
+FOVEAL_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// A kernel calls this before it touches global memory. Only the caller's inputs may be read earlier, since a
+/// call's first kernel never starts early.
+FOVEAL_DEVICE void follow_previous_kernel() {
+  release_next_kernel();
+  await_previous_kernel();
 }
 
 FOVEAL_DEVICE u32 shared_address(const void* pointer) {

@@ -24,8 +24,8 @@ template <class Config>
 class BackwardPass {
   template <int kCount>
   struct Piece {
-    Packet<typename Config::Element, kCount, Config::kInputShifted, Config::kReadsOnce> out;
-    Packet<typename Config::Element, kCount, Config::kPartnerShifted, Config::kReadsOnce> grad_out;
+    Packet<typename Config::Element, kCount, Config::kInputShifted> out;
+    Packet<typename Config::Element, kCount, Config::kPartnerShifted> grad_out;
   };
 
  public:

@@ -34,7 +34,7 @@ template <class Config>
 class ForwardPass {
   template <int kCount>
   struct Piece {
-    Packet<typename Config::Element, kCount, Config::kInputShifted, Config::kReadsOnce> x;
+    Packet<typename Config::Element, kCount, Config::kInputShifted> x;
     Packet<typename Config::Partner, kCount, Config::kPartnerShifted, false> mask;
     /// Logits, then their weights relative to the thread's largest.
     float values[kCount];

@@ -101,7 +101,7 @@ struct Row {
 ///
 /// A tensor whose vectors start at other keys than the result's is `kShifted`. It is read as the aligned
 /// words that hold at least one of the wanted bytes.
-template <class T, int kCount, bool kShifted, bool kOnce>
+template <class T, int kCount, bool kShifted>
 class Packet {
  public:
   FOVEAL_DEVICE void read(const T* from) {
@@ -111,7 +111,7 @@ class Packet {
       for (int i = 0; i < kWords; ++i) words_[i] = ptx::read_word<4>(first + i * sizeof(u32));
       if (misalignment(from) != 0) words_[kWords] = ptx::read_word<4>(first + kBytes);
     } else if constexpr (kBytes == 16) {
-      ptx::read_four_words<kOnce>(from, words_);
+      ptx::read_four_words(from, words_);
     } else if constexpr (kBytes == 8) {
       ptx::read_two_words(from, words_);
     } else {

@@ -29,7 +29,7 @@ struct FinishBiasGradient {
     ptx::follow_previous_kernel();
     const rules::GridShape& shape = params.shape;
     const rules::GridShape& partials = params.sums.shape;
-    Unravel unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
+    Unravel<u64> unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
     const int key = unravel(shape.keys);
     const int query = unravel(shape.queries);
     const int head = unravel(shape.heads);

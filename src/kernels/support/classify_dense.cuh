@@ -15,7 +15,7 @@ struct ClassifyDense {
     ptx::follow_previous_kernel();
     const rules::GridShape& shape = params.shape;
     const rules::GridStrides& strides = params.mask.strides;
-    Unravel unravel{blockIdx.x};
+    Unravel<u32> unravel{blockIdx.x};
     const int first_key = unravel(ceil_div(shape.keys, params.tile_keys)) * params.tile_keys;
     const int first_query = unravel(ceil_div(shape.queries, params.tile_queries)) * params.tile_queries;
     const int head = unravel(shape.heads);

@@ -16,7 +16,7 @@ struct CopyRows {
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
     const Extent& extent = params.extent;
-    Unravel unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
+    Unravel<u64> unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
     const int first_channel =
         unravel(ceil_div(params.destination.width, Params::kChannels)) * Params::kChannels;
     const int head = unravel(extent.heads);

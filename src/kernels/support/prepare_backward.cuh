@@ -2,7 +2,7 @@
 // sums.
 #pragma once
 
-#include "kernels/ptx/numbers.cuh"
+#include "kernels/query_stats.cuh"
 #include "kernels/support/params.h"
 #include "kernels/support/search.cuh"
 
@@ -24,47 +24,23 @@ struct PrepareBackward {
 
     // One thread for each query turns its stats into a shift.
     const int own_query = ptx::thread_index();
-    const Stats stats = own_query < kQueries ? read_stats(params, place, own_query) : Stats{};
+    const QueryStats stats = own_query < kQueries ? QueryStats::read(params, place.sequence, place.head,
+                                                                     place.first_row + own_query)
+                                                  : QueryStats{};
     __shared__ float products[kQueries];
     multiply_rows(params, place, products);
     if (params.workspace.grad_q_sums != nullptr) clear(params.workspace.grad_q_sums[record]);
 
-    const bool empty = stats.reference == -ptx::infinity();
-    const bool huge = !empty && ptx::abs(stats.reference) > kHugeScore;
-    const int any_huge = __syncthreads_or(static_cast<int>(huge));
-    if (own_query >= kQueries) return;
-    const int position = QueryTerms<kQueries>::position(own_query);
-    terms.reference[position] = huge ? stats.reference : 0;
-    terms.shift[position] = empty ? ptx::infinity() : (stats.log_sum + (huge ? 0 : stats.reference)) * kLog2E;
-    terms.mean[position] = empty ? 0 : products[own_query] - stats.grad_lse;
+    const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
+    if (own_query < kQueries) terms.set(own_query, stats.terms(products[own_query]));
     if (own_query == 0) terms.any_huge = any_huge;
   }
 
  private:
-  struct Stats {
-    float reference = -ptx::infinity();
-    float log_sum = 0;
-    float grad_lse = 0;
-  };
-
   template <class Element>
   FOVEAL_DEVICE static const Element* row_of(const Rows& tensor, const Place& place, int query) {
     return tensor.row<Element>(place.sequence, place.head,
                                place.sequence.queries.start + place.first_row + query);
-  }
-
-  FOVEAL_DEVICE static Stats read_stats(const Params& params, const Place& place, int query) {
-    Stats stats;
-    if (place.first_row + query >= place.sequence.queries.length) return stats;
-    if (params.stats.data != nullptr) {
-      const float* pair = row_of<float>(params.stats, place, query);
-      stats.reference = pair[0];
-      stats.log_sum = pair[params.stats.strides.channel];
-    } else {
-      stats.reference = *row_of<float>(params.lse, place, query);
-    }
-    if (params.grad_lse.data != nullptr) stats.grad_lse = *row_of<float>(params.grad_lse, place, query);
-    return stats;
   }
 
   /// products[query] = dO . O. A few adjacent lanes share a row, 8 channels each.
@@ -113,11 +89,7 @@ struct PrepareBackward {
     }
 
     FOVEAL_DEVICE float operator[](int i) const {
-      if constexpr (kSame<Element, float>) {
-        return __int_as_float(static_cast<int>(vectors[i / 4].values[i % 4]));
-      } else {
-        return ptx::unpack<Element>(vectors[0].values[i / 2], i % 2);
-      }
+      return ptx::element_of<Element>(vectors[i * kVectors / 8], i % (8 / kVectors));
     }
   };
 

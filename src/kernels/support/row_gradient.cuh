@@ -20,7 +20,7 @@ struct RowGradient {
     ptx::follow_previous_kernel();
     const rules::GridShape& shape = params.shape;
     const rules::Sequences& sequences = params.attention.sequences;
-    Unravel unravel{blockIdx.x};
+    Unravel<u32> unravel{blockIdx.x};
     const int query = unravel(shape.queries);
     const int head = unravel(shape.heads);
     const int inner = unravel(shape.inner);
@@ -33,7 +33,7 @@ struct RowGradient {
     const int team = shape.queries > 1 ? 1 : members >= kTeams ? ptx::kWarpSize : Config::kThreads;
     float sum = 0;
     for (i64 member = ptx::thread_index() / team; member < members; member += Config::kThreads / team) {
-      Unravel offset{static_cast<u64>(member)};
+      Unravel<u64> offset{static_cast<u64>(member)};
       const int member_head = head + offset(heads);
       const int member_inner = inner + offset(inners);
       const auto sequence =

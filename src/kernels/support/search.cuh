@@ -39,8 +39,9 @@ struct NumberedTile {
 };
 
 /// Splits a flat index into coordinates, fastest axis first.
+template <class Index>
 struct Unravel {
-  u64 rest;
+  Index rest;
 
   FOVEAL_DEVICE int operator()(int size) {
     const int coordinate = static_cast<int>(rest % size);

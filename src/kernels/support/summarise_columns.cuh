@@ -14,7 +14,7 @@ struct SummariseColumns {
     ptx::follow_previous_kernel();
     const rules::ColumnMask& mask = params.mask;
     const u64 index = u64{blockIdx.x} * kWarps + ptx::warp_index();
-    Unravel unravel{index};
+    Unravel<u64> unravel{index};
     const int first_key = unravel(ceil_div(mask.keys, params.tile_keys)) * params.tile_keys;
     const u64 entry = unravel.rest;
     const int head = unravel(mask.heads);

@@ -5,20 +5,31 @@
 
 namespace foveal {
 
-/// load(step, stage) begins a step's copies, kStages - 1 steps before use(step, stage) needs them. On return
-/// the stages are free for other uses.
+/// load(step, stage) begins a step's copies. Whatever comes between this and `run_copy_ring` is hidden behind
+/// the first of them.
+template <int kStages, class Load>
+FOVEAL_DEVICE void start_copy_ring(int steps, Load load) {
+  FOVEAL_NO_UNROLL
+  for (int step = 0; step < kStages - 1; ++step) {
+    if (step < steps) load(step, step);
+    ptx::commit_copies();
+  }
+}
+
+/// Keeps the copies kStages - 1 steps ahead of use(step, stage). On return the stages are free for other
+/// uses.
 template <int kStages, class Load, class Use>
 FOVEAL_DEVICE void run_copy_ring(int steps, Load load, Use use) {
-  int free_stage = 0;
+  int stage = kStages - 1;
   FOVEAL_NO_UNROLL
-  for (int step = 1 - kStages; step < steps; ++step) {
+  for (int step = 0; step < steps; ++step) {
     // After this barrier the step's copies have landed, and nobody reads those of the step before.
     ptx::wait_copies<kStages - 2>();
     __syncthreads();
-    if (step + kStages - 1 < steps) load(step + kStages - 1, free_stage);
+    if (step + kStages - 1 < steps) load(step + kStages - 1, stage);
     ptx::commit_copies();
-    free_stage = free_stage + 1 == kStages ? 0 : free_stage + 1;
-    if (step >= 0) use(step, free_stage);
+    stage = stage + 1 == kStages ? 0 : stage + 1;
+    use(step, stage);
   }
   __syncthreads();
 }

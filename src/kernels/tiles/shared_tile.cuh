@@ -69,17 +69,20 @@ struct alignas(1024) SharedTile {
 
   /// The address that this lane supplies to a matrix load or store of 16 rows by 32 bytes.
   [[nodiscard]] FOVEAL_DEVICE u32 lane_address(int first_row, int block) const {
-    const int lane = ptx::lane();
-    const int piece = (block % 4 * 2 + lane / 16) ^ (lane % 8);
-    return address() + block / 4 * kPanelBytes + (first_row + lane % 16) * kRowBytes + piece * 16;
+    return block_address(first_row, block, ptx::lane() % 16, ptx::lane() / 16);
   }
 
   /// The same, but with the upper two matrices first, since a right factor needs them in adjacent registers.
   [[nodiscard]] FOVEAL_DEVICE u32 lane_address_across(int first_row, int block) const {
     const int lane = ptx::lane();
-    const int piece = (block % 4 * 2 + lane / 8 % 2) ^ (lane % 8);
-    return address() + block / 4 * kPanelBytes + (first_row + lane / 16 * 8 + lane % 8) * kRowBytes +
-           piece * 16;
+    return block_address(first_row, block, lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  }
+
+ private:
+  /// What the warp shares stands apart from what a lane keeps, since an instruction can add the two.
+  [[nodiscard]] FOVEAL_DEVICE u32 block_address(u32 first_row, u32 block, u32 row, u32 piece) const {
+    const u32 of_warp = address() + block / 4 * kPanelBytes + first_row * kRowBytes;
+    return of_warp + (piece_offset(row, piece) ^ block % 4 * 32);
   }
 };
 

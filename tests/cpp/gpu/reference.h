@@ -51,6 +51,14 @@ struct TileLayout {
   }
 };
 
+inline float decode_e4m3(unsigned byte) {
+  const auto magnitude = static_cast<int>(byte & 0x7f);
+  if (magnitude == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+  const int field = std::max(magnitude >> 3, 1);
+  const float value = std::ldexp(static_cast<float>(magnitude - 8 * (field - 1)), field - 10);
+  return byte < 0x80 ? value : -value;
+}
+
 /// A 16-bit floating-point format.
 class Format {
  public:

@@ -46,6 +46,19 @@ struct ProductParams {
   }
 };
 
+/// Adds up the products of one [16 x kSize] with kSteps square tiles, in each block.
+struct WarpProductParams {
+  static constexpr int kSize = 32;
+  static constexpr int kSteps = 5;
+  /// The others arrive as zeros.
+  static constexpr int kRowsInLastStep = 21;
+
+  const unsigned short* a_fragments = nullptr;
+  const unsigned short* b = nullptr;
+  /// For each lane: its part of the product with the tiles' rows, then with their columns.
+  float* sums = nullptr;
+};
+
 struct NumberInputs {
   float x = 0;
   float y = 0;
@@ -62,6 +75,8 @@ struct NumberResults {
   float widened[2];
   /// Both elements of the pair `low`.
   float unpacked[2][2];
+  /// Both pairs of the four e4m3 numbers in `low`.
+  u32 widened_pairs[2][2];
   float exp2;
   float log2;
   float reciprocal;
