@@ -313,9 +313,10 @@ def test_flashmask_blocks(backend, side):
 
 
 @gpu_too
-def test_dropout_and_the_softmax(backend, side):
+@pytest.mark.parametrize("keys", [30, 1])
+def test_dropout_and_the_softmax(backend, side, keys):
     state = torch.tensor([12, 34])
-    case = backend.case((2, 20), (2, 30), (4, 2), causal=True, align="top_left", dropout_p=0.25)
+    case = backend.case((2, 20), (2, keys), (4, 2), causal=True, align="top_left", dropout_p=0.25)
     case = case.but(rng_state=state.to(backend.device))
     options = {"dropout": 0.25, "causal": True, "fixed_seed_offset": side.tensor(state)}
     check(side, case, lambda *qkv: ours.flash_attention(*qkv, **options)[0])
@@ -325,7 +326,7 @@ def test_dropout_and_the_softmax(backend, side):
     hidden = torch.ones_like(scores, dtype=torch.bool).triu(1)
     weights = (scores / math.sqrt(backend.head_size)).masked_fill(hidden, -math.inf).softmax(-1)
     kept = dropout.keep_mask(weights.shape, 0.25, case.options["rng_state"], backend.device)
-    expected = torch.nn.functional.pad(weights.where(kept, -weights), (0, 98, 0, 108))
+    expected = torch.nn.functional.pad(weights.where(kept, -weights), (0, 128 - keys, 0, 108))
     torch.testing.assert_close(side.to_torch(softmax), expected.to(backend.dtype))
 
 
@@ -432,6 +433,17 @@ def test_a_write_before_the_backward_is_noticed(backend, side):
     k.add_(k)
     with pytest.raises((RuntimeError, OSError), match="modified"):
         out.sum().backward()
+
+
+@paddle_only
+def test_a_retained_graph_serves_paddle_grad_and_then_one_backward(backend, side, paddle):
+    q = side.tensor(normal(1, 5, 2, 8), learned=True)
+    loss = ours.flash_attention(q, q, q)[0].square().sum()
+    grads = [paddle.grad(loss, q, retain_graph=True)[0] for _ in range(2)]
+    loss.backward(retain_graph=True)
+    assert grads[0].tolist() == grads[1].tolist() == q.grad.tolist()
+    with pytest.raises(OSError, match=r"backward\(\) has already passed"):
+        loss.backward()
 
 
 @both_sides

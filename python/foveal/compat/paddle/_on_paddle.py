@@ -1,5 +1,7 @@
 """Paddle's side of the seam."""
 
+import functools
+import weakref
 from typing import Any
 
 import paddle
@@ -53,7 +55,20 @@ def run(native_pass: Any, tensors: tuple[Tensor, ...], options: dict[str, Any]) 
 def differentiate(passes: Any, *inputs: Tensor) -> Tensor:
     if passes.is_packed and not paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]:
         raise RuntimeError("FLAGS_use_stride_kernel is off; the gradient of qkv is written through views")
-    return FovealAttention.apply(passes, *inputs)
+    context: weakref.WeakSet[Any] = weakref.WeakSet()
+    out = FovealAttention.apply(passes, context, *inputs)
+    if not out.stop_gradient:
+        out.register_hook(functools.partial(_require_context, context))
+    return out
+
+
+def _require_context(context: weakref.WeakSet[Any], grad_out: Tensor) -> None:
+    """`backward()` frees a PyLayer's context even with retain_graph, and Paddle would crash without it."""
+    if not context:
+        raise RuntimeError(
+            "backward() has already passed through this attention call, and Paddle does not retain a "
+            "PyLayer; add the losses and call it once, or use paddle.grad for all passes but the last"
+        )
 
 
 def _to_capsule(value: Any, name: str) -> object:
@@ -71,7 +86,8 @@ def _versions(passes: Any, tensors: Any) -> list[int]:
 
 class FovealAttention(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, passes: Any, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, passes: Any, context: weakref.WeakSet[Any], *inputs: Tensor) -> Tensor:
+        context.add(ctx)
         out = passes.forward(*inputs)
         ctx.passes, ctx.wanted = passes, [not x.stop_gradient for x in inputs]
         ctx.versions = _versions(passes, (out, *inputs))

@@ -51,18 +51,24 @@ class Passes:
         if _lacks_heads(q, k, v) or not math.prod(shape):
             return zero_bias
         options = self.options | {"bias": zero_bias, "second_bias": bias}
-        zeros = q.new_zeros([*q.shape[:-1], v.shape[-1]])
+        zeros, ones = q.new_zeros([*q.shape[:-1], v.shape[-1]]), v.new_ones(v.shape)
         unused = [x.new_empty(x.shape) for x in (q, k, v)]
 
         def by_scores(grad_out: Tensor, grad_lse: Tensor) -> Tensor:
             grad = zero_bias.new_empty(shape)
-            given = (q, k, v.new_ones(v.shape), zeros, None, self._stats, grad_out, grad_lse)
+            given = (q, k, ones, zeros, None, self._stats, grad_out, grad_lse)
             self.framework.run(_native.backward, (*given, *unused, grad, None, None), options)
             return grad
 
         # The LSE depends on every visible score. With values of 1 and an output of 0, only kept ones count.
         probabilities = by_scores(zeros, self.lse.new_ones(self.lse.shape))
-        kept = by_scores(zeros.new_ones(zeros.shape), None)
+        if shape[3] > 1:
+            kept = by_scores(zeros.new_ones(zeros.shape), None)
+        else:
+            # For a lone key a GPU reads only the LSE's gradient. But then the output shows what is kept.
+            out = zeros.new_empty(zeros.shape)
+            self.framework.run(_native.forward, (q, k, ones, out, None, None), self.options | {"bias": bias})
+            kept = by_scores(zeros, out[..., 0].transpose(-1, -2).float())
         return self.framework.ops.where((kept > 0) | (probabilities == 0), probabilities, -probabilities)
 
     def _unpacked(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
