@@ -30,6 +30,7 @@ def test_the_public_names():
         "__version__",
         "append_kv",
         "attention",
+        "compat",
         "distributed",
         "evoformer_attention",
         "explain",

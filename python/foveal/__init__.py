@@ -10,6 +10,7 @@ __all__ = [
     "__version__",
     "append_kv",
     "attention",
+    "compat",
     "distributed",
     "evoformer_attention",
     "explain",
@@ -32,7 +33,7 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from foveal import distributed, masks
+    from foveal import compat, distributed, masks
     from foveal._append import Rotary, append_kv
     from foveal._attention import attention, explain
     from foveal._backend import use_backend
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("distributed", "masks"):
+        if name in ("compat", "distributed", "masks"):
             return importlib.import_module(f"foveal.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'foveal' has no attribute {name!r}")
