@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import foveal
 from foveal.compat import flash_attn as fa
 from foveal.compat.flash_attn import bert_padding
 from support.accuracy import Expected
-from support.backends import BF16, cpu_only
+from support.backends import BF16, cpu_only, gpu_only
 from support.drop_ins import check_drop_in, gradient_and_joins, lowered
 
 SLOPES = torch.tensor([0.5, 0.25, 0.1, 0.02])
@@ -239,6 +240,24 @@ def test_kvcache(backend, layout, queries, new, band, interleaved):
     starts = torch.tensor(pads)
     case = step.but(q=q, k=k, v=v, starts_k=starts, seqlens_k=lengths + new - starts, **ours).forward_only()
     Expected(case).check({"out": out, "lse": lowered(lse)})
+
+
+@gpu_only
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_gpu_appends_and_rotates_as_the_cpu_does(backend, causal):
+    step, pool = backend.case((2, 3), (2, 3), (4, 2)), backend.case((3, 1), (3, 16), (4, 2), seed=1)
+    angles = torch.arange(16.0)[:, None] * torch.linspace(0.1, 1, 8)
+    ends, rows, pads = torch.tensor([[5, 11], [2, 0], [2, 7]], dtype=torch.int32)
+    tensors = step.q, pool.k, pool.v, step.k, step.v, angles.cos(), angles.sin(), ends, rows, pads
+
+    def run(device):
+        arguments = [x.to(device, copy=True) for x in tensors]
+        out = fa.flash_attn_with_kvcache(*arguments, causal=causal)
+        return [x.cpu() for x in (out, *arguments[1:3])]
+
+    with foveal.use_backend("cpu"):
+        expected = run("cpu")
+    torch.testing.assert_close(run(backend.device), expected, rtol=4e-3, atol=4e-3)
 
 
 @pytest.mark.parametrize("length", [None, 0, 13])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import foveal
-from support.backends import BF16, CPU, SM90, cpu_only, on
+from support.backends import BF16, CPU, SM90, cpu_only, gpu_only, on
 
 transformers = pytest.importorskip("transformers")
 
@@ -45,6 +45,9 @@ RANDOM_MODELS = {
     "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
 LENGTH = 20
+GPU_MODELS = ["mistral", "gemma2", "gpt_oss"]
+# The first test in a process also imports much of transformers.
+patient = pytest.mark.timeout(150)
 
 
 @functools.cache
@@ -145,8 +148,9 @@ def test_padding(kind, padding):
     check_against_eager(random_model(kind), **tokens(padding))
 
 
+@patient
 @on(CPU.but(dtype=BF16), SM90.but(dtype=BF16))
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("kind", GPU_MODELS)
 def test_bfloat16_is_as_accurate_as_eager(backend, kind):
     model, run = random_model(kind).to(backend.device, BF16), functools.partial(both_passes, **tokens("left"))
     ours, eager = (with_implementation(name, model, run) for name in ("foveal", "eager"))
@@ -163,6 +167,17 @@ def test_generation(kind, cache, padding):
     start = 0 if padding else LENGTH - 3
     inputs = {name: x[:, start:] for name, x in tokens(padding).items()}
     check_generation(random_model(kind), inputs, 6, cache_implementation=cache)
+
+
+@patient
+@gpu_only
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", GPU_MODELS)
+def test_generation_on_a_gpu(backend, kind, cache):
+    """In float32, where rounding decides no token. A static cache would otherwise be compiled."""
+    model = random_model(kind).to(backend.device)
+    inputs = {name: x.to(backend.device) for name, x in tokens("left").items()}
+    check_generation(model, inputs, 4, cache_implementation=cache, disable_compile=True)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -263,12 +263,15 @@ def test_the_examples_in_the_guide_run(processes):
     processes.run(4, the_guide, examples)
 
 
-def test_the_example_passes_its_check_under_torchrun():
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --rdzv-backend c10d"
-    example = "examples/context_parallel.py --device cpu --length 201 --steps 2 --check"
+@pytest.mark.timeout(150)
+def test_the_example_passes_its_check_under_torchrun(backend):
+    """NCCL takes one rank for each GPU."""
+    size, device = 1 if backend.is_gpu else 2, backend.device.type
+    torchrun = f"-m torch.distributed.run --nproc-per-node {size} --local-addr 127.0.0.1 --rdzv-backend c10d"
+    example = f"examples/context_parallel.py --device {device} --length 201 --steps 2 --check"
     result = subprocess.run(
         [sys.executable, *torchrun.split(), "--rdzv-endpoint", "127.0.0.1:0", *example.split()],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         cwd=ROOT,
         capture_output=True,
         text=True,

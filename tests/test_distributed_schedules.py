@@ -14,7 +14,7 @@ from foveal import _explicit
 from foveal.distributed import Sharding, attention
 from foveal.distributed._heads import share_heads
 from support import dropout, features, ranks, reference
-from support.backends import BF16, CPU
+from support.backends import BF16, CPU, gpu_only
 from support.cases import differentiate
 
 THREADS = ranks.Threads()
@@ -39,6 +39,19 @@ def test_each_back_end_runs_the_schedule(backend, strategy, name):
         mask = foveal.masks.documents(lengths=lengths, causal=True).to(backend.device)
         case = backend.case(rows, rows, (4, 2), column_mask=mask)
     ranks.check(THREADS, 3, strategy, case)
+
+
+@gpu_only
+@each_strategy
+def test_a_repeated_call_does_not_synchronise(backend, strategy):
+    case = backend.packed([700, 333], [700, 333], (4, 2), causal=True, window=(199, None))
+    first = THREADS.run(3, ranks.both_passes, case, strategy)[0]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = THREADS.run(3, ranks.both_passes, case, strategy)[0]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(first["out"], second["out"])
 
 
 def random_sequences(draw, length, batch):
