@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import foveal
-from support.backends import CPU, SM90
+from support.backends import CPU, GPU
 
 GPU_TIMEOUT_SECONDS = 60
 
@@ -19,16 +19,17 @@ def pytest_generate_tests(metafunc):
     """A test that takes `backend`, and does not choose its own with `on`, runs on every back end."""
     chosen = any("backend" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "backend" in metafunc.fixturenames and not chosen:
-        backends = [pytest.param(CPU, id="cpu"), pytest.param(SM90, id="sm90", marks=pytest.mark.gpu)]
+        backends = [pytest.param(CPU, id="cpu"), pytest.param(GPU, id=GPU.name, marks=pytest.mark.gpu)]
         metafunc.parametrize("backend", backends, indirect=True)
 
 
-def has_hopper():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability(0) == (9, 0)
+def can_run(backend_name):
+    capability = torch.cuda.get_device_capability(0) if torch.cuda.is_available() else (0, 0)
+    return capability == (9, 0) if backend_name == "sm90" else capability >= (8, 0)
 
 
 def pytest_report_header():
-    return None if has_hopper() else "no Hopper GPU, so the tests marked gpu are skipped"
+    return None if can_run(GPU.name) else f"no GPU for {GPU.name}, so the tests marked gpu are skipped"
 
 
 def thinned_out(items):
@@ -60,13 +61,13 @@ def pytest_collection_modifyitems(config, items):
     dropped = thinned_out(items)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
-    skip_gpu_tests = not has_hopper()
+    skip_gpu_tests = not can_run(GPU.name)
     for item in items:
         if item.get_closest_marker("gpu"):
             if not item.get_closest_marker("timeout"):
                 item.add_marker(pytest.mark.timeout(GPU_TIMEOUT_SECONDS))
             if skip_gpu_tests:
-                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+                item.add_marker(pytest.mark.skip(reason=f"needs a GPU for {GPU.name}"))
 
 
 def record_failure(title, text):

@@ -10,8 +10,9 @@ from support.backends import (
     CPU,
     FP16,
     FP32,
-    SM90,
-    SM90_TILINGS,
+    GPU,
+    GPU_BACKEND,
+    GPU_TILINGS,
     Backend,
     cpu_only,
     each_dtype,
@@ -22,16 +23,16 @@ from support.cases import GRADIENTS, check, run
 from support.features import KERNELS, on_pairs, with_features
 
 UNEQUAL_SIZES = [(192, 128), (64, 128), (128, 64), (64, 256), (256, 64), (24, 40)]
-SM90_VARIANTS = dict.fromkeys(
+GPU_VARIANTS = dict.fromkeys(
     [
-        *SM90_TILINGS,
-        *(Backend("sm90", BF16, size) for size in range(16, 257, 16)),
-        *(Backend("sm90", BF16, *sizes) for sizes in UNEQUAL_SIZES),
-        *(Backend("sm90", FP16, size) for size in (20, 256)),
-        *(Backend("sm90", BF16, size, deterministic=True) for size in (8, 72, 128, 160)),
-        Backend("sm90", BF16, 192, 128, deterministic=True),
-        Backend("sm90", BF16, 64, 256, deterministic=True),
-        *(Backend("sm90", BF16, size) for size in (1, 8, 20, 33, 72, 100, 255)),
+        *GPU_TILINGS,
+        *(Backend(GPU_BACKEND, BF16, size) for size in range(16, 257, 16)),
+        *(Backend(GPU_BACKEND, BF16, *sizes) for sizes in UNEQUAL_SIZES),
+        *(Backend(GPU_BACKEND, FP16, size) for size in (20, 256)),
+        *(Backend(GPU_BACKEND, BF16, size, deterministic=True) for size in (8, 72, 128, 160)),
+        Backend(GPU_BACKEND, BF16, 192, 128, deterministic=True),
+        Backend(GPU_BACKEND, BF16, 64, 256, deterministic=True),
+        *(Backend(GPU_BACKEND, BF16, size) for size in (1, 8, 20, 33, 72, 100, 255)),
     ]
 )
 TILE_EDGES = [
@@ -50,7 +51,7 @@ def test_each_combination_of_features(backend, features):
         check(with_features(case, features, seed).with_padding(torch.nan))
 
 
-@on(*SM90_VARIANTS, *(CPU.but(head_size=size, value_size=value_size) for size, value_size in UNEQUAL_SIZES))
+@on(*GPU_VARIANTS, *(CPU.but(head_size=size, value_size=value_size) for size, value_size in UNEQUAL_SIZES))
 def test_head_sizes(backend):
     check(backend.case((1, 384), (1, 384), heads=(1, 1)))
     check(backend.case((2, 333), (2, 421), heads=(4, 2), causal=True))
@@ -71,14 +72,14 @@ def test_every_head_size(backend, dtype):
         )
 
 
-@on(CPU.but(dtype=FP16), CPU.but(dtype=BF16), *SM90_TILINGS[:3], SM90_TILINGS[3])
+@on(CPU.but(dtype=FP16), CPU.but(dtype=BF16), *GPU_TILINGS[:3], GPU_TILINGS[3])
 def test_fp32_output(backend):
     case = backend.case((2, 210), (2, 300), heads=(4, 2), causal=True, seqlens_q=[210, 77], out_dtype=FP32)
     out = check(case)["out"][0]
     assert (out != out.to(backend.dtype)).float().mean() > 0.9, "the output went through the narrow dtype"
 
 
-@on(CPU, SM90, SM90_TILINGS[4])
+@on(CPU, GPU, GPU_TILINGS[4])
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1e-30, 0.01, 1, 3.0])
 def test_scale(backend, scale):
     check(backend.case((2, 150), (2, 270), scale=scale, causal=True, seqlens_k=[270, 100], lse_gradient=True))
@@ -120,7 +121,7 @@ def test_grouped_heads(backend, heads):
     check(backend.case((2, 135), (2, 200), heads, causal=True))
 
 
-@on(*SM90_TILINGS)
+@on(*GPU_TILINGS)
 @pytest.mark.parametrize(
     ("rows", "heads", "fewer_heads", "options"),
     [

@@ -5,7 +5,7 @@ import torch
 
 from support.accuracy import Expected
 from support.activations import load_activations
-from support.backends import BF16, CPU, FP16, SM90, on
+from support.backends import BF16, CPU, FP16, GPU, on
 from support.cases import GRADIENTS, Case, run
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def plain_pytorch(case):
     return {"out": out} | dict(zip(GRADIENTS, torch.autograd.grad(out, inputs, case.grad_out), strict=True))
 
 
-@on(*(backend.but(dtype=dtype, head_size=64) for backend in (CPU, SM90) for dtype in (FP16, BF16)))
+@on(*(backend.but(dtype=dtype, head_size=64) for backend in (CPU, GPU) for dtype in (FP16, BF16)))
 @pytest.mark.parametrize("rank", range(3), ids=["largest-logits", "second-largest-logits", "smallest-logits"])
 def test_gpt2(backend, rank, record_property):
     layer = load_activations()[rank]

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from support.accuracy import Expected
-from support.backends import CPU, SM90, gpu_only
+from support.backends import CPU, GPU, gpu_only
 from support.cases import check
 from support.strides import ODD, STRIDES, USUAL
 
@@ -21,7 +21,9 @@ def copies(text):
     return [line for line in text.splitlines() if re.search(r"\bcop(y|ies|ied)\b", line)]
 
 
-@pytest.mark.parametrize("default", [CPU, pytest.param(SM90, marks=pytest.mark.gpu)], ids=["cpu", "sm90"])
+@pytest.mark.parametrize(
+    "default", [CPU, pytest.param(GPU.but(name="sm90"), marks=pytest.mark.gpu)], ids=["cpu", "sm90"]
+)
 def test_the_device_chooses_by_default(default):
     case = default.case((1, 20), (1, 30))
     assert f"back end: {default.name}" in foveal.explain(*case.inputs)

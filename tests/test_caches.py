@@ -5,13 +5,13 @@ import torch
 
 import foveal
 from support.accuracy import Expected, assert_identical
-from support.backends import CPU, FP16, SM90, SM90_TILINGS, on
+from support.backends import CPU, FP16, GPU, GPU_TILINGS, on
 from support.caches import (
     CPU_BF16,
     FP8,
+    GPU_BF16,
+    GPU_FP32,
     KINDS,
-    SM90_BF16,
-    SM90_FP32,
     cached,
     each_fp8_backend,
     each_kind,
@@ -48,7 +48,7 @@ def test_page_sizes(backend, step, page_size):
     check(paged(step_of(backend, step), page_size))
 
 
-@on(*SM90_TILINGS[:3], SM90_BF16.but(head_size=192, value_size=128), SM90_BF16.but(head_size=80))
+@on(*GPU_TILINGS[:3], GPU_BF16.but(head_size=192, value_size=128), GPU_BF16.but(head_size=80))
 @pytest.mark.parametrize("options", [{}, {"causal": False, "window": (300, 20)}], ids=["causal", "window"])
 def test_long_paged_prefill(backend, options):
     """There are more tiles than an H100 has multiprocessors."""
@@ -171,7 +171,7 @@ def test_k_and_v_are_halves_of_one_pool(backend, kind, step):
         assert_identical(run(case.but(k=k, v=v)), run(case))
 
 
-@on(CPU_BF16, SM90)
+@on(CPU_BF16, GPU)
 @pytest.mark.parametrize("kind", ["padded", "paged"])
 @pytest.mark.parametrize("queries", [2, 40])
 @pytest.mark.xdist_group("memory")
@@ -208,7 +208,7 @@ def test_stride_zero_heads_keep_a_scale_for_each_key_head(backend):
     check(with_cache(case, lambda cache: cache[:, :, :1].expand(cache.shape)))
 
 
-@on(CPU_BF16.but(head_size=128), CPU.but(dtype=FP16, head_size=64), SM90_BF16, SM90)
+@on(CPU_BF16.but(head_size=128), CPU.but(dtype=FP16, head_size=64), GPU_BF16, GPU)
 def test_every_fp8_number_is_read_exactly(backend):
     """With one key, the output is its value and the LSE is its score."""
     numbers = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num(0).to(backend.device)
@@ -231,12 +231,12 @@ def test_an_fp8_nan_is_read_as_nan(backend, byte):
     assert torch.equal(foveal.attention(q, q.to(FP8), v).isnan(), v.float().isnan())
 
 
-@on(CPU_BF16.but(head_size=33), SM90_BF16.but(head_size=72), SM90.but(head_size=256))
+@on(CPU_BF16.but(head_size=33), GPU_BF16.but(head_size=72), GPU.but(head_size=256))
 def test_fp8_head_sizes(backend):
     check(quantised(paged(step_of(backend, "decode"))))
 
 
-@on(CPU, SM90_FP32)
+@on(CPU, GPU_FP32)
 def test_fp32_prefill_needs_no_cache(backend):
     check(backend.case((2, 200), (2, 200), heads=(4, 2), causal=True).forward_only())
     check(backend.packed([200, 0, 9], [150, 4, 300], heads=(4, 2), window=(70, 3)).forward_only())
@@ -260,7 +260,7 @@ def test_backward_through_a_paged_or_fp8_cache_is_refused(backend, kind):
         out.sum().backward()
 
 
-@on(CPU_BF16, SM90_BF16)
+@on(CPU_BF16, GPU_BF16)
 @pytest.mark.parametrize("kind", ["paged", "paged-fp8"])
 def test_autocast_narrows_the_queries_and_leaves_the_cache(backend, kind):
     case = KINDS[kind](step_of(backend, "decode"))

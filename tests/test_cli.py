@@ -72,6 +72,7 @@ def test_info_says_whether_the_gpu_is_supported(capability, sm90, capsys, monkey
     lines = info(capsys)
     assert lines["GPU 0"] == f"Card, compute capability {capability / 10}, 7 multiprocessors"
     assert (lines["NVRTC"], lines["sm90 back end"]) == ("13.0", sm90)
+    assert lines["sm80 back end"] == "ready"
 
 
 def test_info_passes_on_what_to_install(capsys, monkeypatch):

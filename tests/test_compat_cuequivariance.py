@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foveal.compat.cuequivariance import triangle_attention
-from support.backends import BF16, CPU, SM90, cpu_only, on
+from support.backends import BF16, CPU, GPU, cpu_only, on
 
 B, N, H, Q, K = 2, 3, 2, 20, 29
 
@@ -33,7 +33,7 @@ def both_passes(attend, *arguments, dtype=None):
     return out, *torch.autograd.grad(out, leaves, leaves[0].detach().flip(-1))
 
 
-@on(CPU.but(dtype=BF16), SM90.but(dtype=BF16, head_size=32))
+@on(CPU.but(dtype=BF16), GPU.but(dtype=BF16, head_size=32))
 def test_accuracy(backend):
     arguments = inputs(backend)
     ours, plain = (both_passes(attend, *arguments) for attend in (triangle_attention, formula))

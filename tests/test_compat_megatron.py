@@ -10,7 +10,7 @@ import torch
 import foveal.compat
 from foveal import _softmax
 from foveal.compat import megatron
-from support.backends import BF16, CPU, SM90, on
+from support.backends import BF16, CPU, GPU, on
 from support.softmax import KEYS, ODD_KEYS, assert_right, random_scores
 
 
@@ -69,7 +69,7 @@ def fused_softmax(monkeypatch):
         return pytest.importorskip("megatron.core.fusions.fused_softmax")
 
 
-@on(CPU.but(dtype=BF16), SM90)
+@on(CPU.but(dtype=BF16), GPU)
 @pytest.mark.parametrize(("kind", "mask"), [("causal", None), ("padding", "heads"), ("padding", None)])
 def test_megatron_core_with_fusion_on_and_off(backend, fused_softmax, kind, mask):
     scores = random_scores(backend, (2, 2, KEYS, KEYS), mask, causal=kind == "causal")

@@ -21,7 +21,7 @@ from foveal.compat import paddle as ours
 from foveal.compat.paddle import _call, _entries, kernels
 from support import dropout
 from support.accuracy import Expected
-from support.backends import BF16, CPU, FP16, SM90, boundaries, cpu_only
+from support.backends import BF16, CPU, FP16, GPU, boundaries, cpu_only
 from support.cases import GRADIENTS
 
 VERSION, DETERMINISTIC = "FLAGS_flash_attn_version", "FLAGS_cudnn_deterministic"
@@ -84,7 +84,7 @@ def on_sides(*backends):
     return pytest.mark.parametrize(("backend", "side"), parameters, indirect=True)
 
 
-both_sides, gpu_too = on_sides(CPU), on_sides(CPU, SM90)
+both_sides, gpu_too = on_sides(CPU), on_sides(CPU, GPU)
 paddle_only = pytest.mark.parametrize(("backend", "side"), [(CPU, "paddle")], indirect=True, ids=["paddle"])
 
 
@@ -124,7 +124,7 @@ def lse_of(case):
     return foveal.attention(*case.inputs, return_lse=True, **case.options)[1]
 
 
-@on_sides(CPU, CPU.but(dtype=FP16), CPU.but(dtype=BF16), SM90)
+@on_sides(CPU, CPU.but(dtype=FP16), CPU.but(dtype=BF16), GPU)
 def test_flash_attention(backend, side):
     case = backend.case((2, 37), (2, 50), (4, 2), causal=True, align="top_left")
     check(side, case, lambda *qkv: ours.flash_attention(*qkv, causal=True)[0])
@@ -144,7 +144,7 @@ def test_version_3_aligns_bottom_right_unless_deterministic(backend, side, monke
     check(side, top_left, lambda *qkv: ours.scaled_dot_product_attention(*qkv, is_causal=True, scale=0.4))
 
 
-@on_sides(CPU, CPU.but(dtype=BF16), SM90)
+@on_sides(CPU, CPU.but(dtype=BF16), GPU)
 @pytest.mark.parametrize("heads", [(2, 2), (6, 2)])
 def test_qkvpacked(backend, side, heads):
     case = backend.case((2, 21), (2, 21), heads, causal=True)

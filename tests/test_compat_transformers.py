@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import foveal
-from support.backends import BF16, CPU, SM90, cpu_only, gpu_only, on
+from support.backends import BF16, CPU, GPU, cpu_only, gpu_only, on
 
 transformers = pytest.importorskip("transformers")
 
@@ -149,7 +149,7 @@ def test_padding(kind, padding):
 
 
 @patient
-@on(CPU.but(dtype=BF16), SM90.but(dtype=BF16))
+@on(CPU.but(dtype=BF16), GPU.but(dtype=BF16))
 @pytest.mark.parametrize("kind", GPU_MODELS)
 def test_bfloat16_is_as_accurate_as_eager(backend, kind):
     model, run = random_model(kind).to(backend.device, BF16), functools.partial(both_passes, **tokens("left"))

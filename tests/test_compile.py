@@ -8,7 +8,7 @@ import foveal
 from foveal import _native
 from support.accuracy import Expected
 from support.appending import appending, check_append, rotary_tables
-from support.backends import BF16, CPU, FP32, SM90_TILINGS, cpu_only, on
+from support.backends import BF16, CPU, FP32, GPU_TILINGS, cpu_only, on
 from support.caches import FP8, cached, paged, quantised
 from support.cases import FORWARD, differentiate
 from support.features import (
@@ -185,7 +185,7 @@ def test_opcheck(backend, kind):
     check_operators(KINDS[kind](backend, 20))
 
 
-@on(CPU.but(dtype=BF16, value_size=40), SM90_TILINGS[3])
+@on(CPU.but(dtype=BF16, value_size=40), GPU_TILINGS[3])
 def test_opcheck_with_odd_strides_and_fp32_output(backend):
     case = backend.case((2, 20), (2, 30), heads=(4, 2), causal=True, out_dtype=FP32)
     check_operators(case.but(q=STRIDES["heads-first"](case.q), k=STRIDES["channels-first"](case.k)))

@@ -5,12 +5,12 @@ import torch
 
 from foveal import _explicit
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, cpu_only, cpu_threads, on
+from support.backends import BF16, CPU, FP16, FP32, GPU, GPU_TILINGS, cpu_only, cpu_threads, on
 from support.caches import (
     CPU_BF16,
+    GPU_BF16,
+    GPU_FP32,
     KINDS,
-    SM90_BF16,
-    SM90_FP32,
     cached,
     each_kind,
     each_layout,
@@ -54,7 +54,7 @@ GROUPINGS = [
 ]
 
 
-@on(CPU, SM90, SM90_BF16, D256, SM90_FP32)
+@on(CPU, GPU, GPU_BF16, D256, GPU_FP32)
 @pytest.mark.parametrize(("queries", "heads"), GROUPINGS, ids=str)
 @pytest.mark.one_gpu_case_in(2)
 def test_queries_and_groups(backend, queries, heads):
@@ -93,10 +93,10 @@ def test_threads_that_share_a_sequence_change_no_bit(backend, kind, queries, hea
     CPU.but(dtype=FP16),
     CPU_BF16.but(head_size=192, value_size=128),
     CPU.but(head_size=33, value_size=7),
-    *(SM90.but(dtype=BF16, head_size=size) for size in (8, 33, 80)),
-    SM90.but(dtype=BF16, head_size=192, value_size=128),
-    SM90.but(dtype=BF16, head_size=64, value_size=256),
-    SM90_FP32.but(head_size=256),
+    *(GPU.but(dtype=BF16, head_size=size) for size in (8, 33, 80)),
+    GPU.but(dtype=BF16, head_size=192, value_size=128),
+    GPU.but(dtype=BF16, head_size=64, value_size=256),
+    GPU_FP32.but(head_size=256),
 )
 def test_head_sizes(backend):
     check(paged(cached(backend, 2, LENGTHS)))
@@ -118,7 +118,7 @@ def test_exactly_the_right_keys_are_seen(backend, kind, window):
     assert counts[:, 0].tolist() == [[min(length + i - 2, most) for i in range(3)] for length in lengths]
 
 
-@on(CPU_BF16.but(head_size=64), SM90_BF16)
+@on(CPU_BF16.but(head_size=64), GPU_BF16)
 @pytest.mark.parametrize("kind", ["padded", "paged"])
 def test_huge_scores_pick_one_key_in_any_split(backend, kind):
     case = cached(backend, 16, [LONG], heads=(1, 1), causal=False)
@@ -128,7 +128,7 @@ def test_huge_scores_pick_one_key_in_any_split(backend, kind):
         assert torch.equal(run(KINDS[kind](picking))["out"], case.v[:, chosen])
 
 
-@on(CPU, SM90_BF16)
+@on(CPU, GPU_BF16)
 def test_one_long_sequence_and_many_empty_lanes(backend):
     case = paged(cached(backend, 1, [40_000], heads=(4, 1)), page_size=256)
     lanes, live = 1100, 1033
@@ -195,7 +195,7 @@ def test_a_sink_counts_once_however_many_splits_there_are(backend, kind, sink):
     check(KINDS[kind](cached(backend, 1, [LONG, 0, 40], heads=(4, 1), sinks=sinks)))
 
 
-@on(CPU, SM90, SM90_BF16, SM90_TILINGS[4])
+@on(CPU, GPU, GPU_BF16, GPU_TILINGS[4])
 def test_backward_after_a_decode_forward(backend):
     rows = ((3, 4), (3, 3000))
     check(backend.case(*rows, heads=(8, 2), causal=True, lse_gradient=True))
@@ -203,7 +203,7 @@ def test_backward_after_a_decode_forward(backend):
     check(with_sinks(case).with_padding(torch.nan))
 
 
-@on(CPU.but(head_size=64), CPU_BF16.but(head_size=64), SM90_BF16)
+@on(CPU.but(head_size=64), CPU_BF16.but(head_size=64), GPU_BF16)
 @pytest.mark.parametrize("key_sign", [1, -1])
 def test_equal_huge_scores_share_the_weight_across_splits(backend, key_sign):
     """One float cannot hold both such a score and the log of a split's key count."""

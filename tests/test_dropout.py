@@ -8,7 +8,7 @@ import foveal
 from foveal import _explicit, _materialise
 from support import dropout, reference
 from support.accuracy import Expected, assert_identical
-from support.backends import CPU, FP32, SM90, cpu_only
+from support.backends import CPU, FP32, GPU, cpu_only
 from support.cases import FORWARD, check, check_same, differentiate, run
 from support.explicit import both_passes
 from support.features import (
@@ -28,7 +28,7 @@ from support.features import (
 from support.strides import restride
 
 each_tiling = on_kernels(DROPOUT)
-one_tiling = on_kernels(DROPOUT, where=lambda backend: backend == SM90)
+one_tiling = on_kernels(DROPOUT, where=lambda backend: backend == GPU)
 
 # The first two take thresholds of 8 bits, and the others need all 16.
 PROBABILITIES = [0.1, 0.5, 0.013, 0.97, 1e-7, 1 - 1e-7]

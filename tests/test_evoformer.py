@@ -9,7 +9,7 @@ import torch
 
 import foveal
 from support.accuracy import assert_identical
-from support.backends import BF16, FP16, FP32, cpu_only
+from support.backends import BF16, FP16, FP32, GPU_BACKEND, cpu_only
 from support.cases import GRADIENTS
 from support.evoformer import (
     BOTH_LEARNED,
@@ -344,13 +344,13 @@ def test_the_deterministic_switch_makes_every_gradient_repeatable(backend, biase
         assert_identical(run(case), first)
 
 
-@on_variants(USUAL, BOTH_LEARNED, backends=["sm90"])
+@on_variants(USUAL, BOTH_LEARNED, backends=[GPU_BACKEND])
 def test_more_work_than_blocks(backend, biases):
     case = rows_case(backend, biases, (1, 150), (200, 200), heads=4)
     assert_identical(check(case), run(case), ["out"])
 
 
-@on_variants(USUAL, backends=["sm90"])
+@on_variants(USUAL, backends=[GPU_BACKEND])
 def test_a_long_protein(backend, biases):
     """Its last row lies beyond 2 GiB."""
     length, generator = 3000, torch.Generator(backend.device).manual_seed(0)
@@ -365,7 +365,7 @@ def test_a_long_protein(backend, biases):
     judge(part.but(bias=(given[0][:, rows], given[1][..., queries, :])), {"out": out[:, rows, queries]})
 
 
-@on_variants(USUAL, backends=["sm90"])
+@on_variants(USUAL, backends=[GPU_BACKEND])
 def test_graph_replays_read_new_values(backend, biases):
     case = rows_case(backend, biases, lengths=(70, 70))
     case = case.but(q=restride(case.q, VIEWS["ending-node"]))

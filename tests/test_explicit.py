@@ -9,7 +9,7 @@ from foveal import _explicit
 from foveal.masks import ColumnMask
 from support import reference
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, FP32, SM90, SM90_TILINGS, each_backward, each_dtype, on
+from support.backends import BF16, CPU, FP32, GPU, GPU_TILINGS, each_backward, each_dtype, on
 from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations, repeatable
 from support.explicit import both_passes, workspace_bytes
 from support.features import D64, D128, EVERYTHING, on_kernels, with_biases, with_features, with_sinks
@@ -53,7 +53,7 @@ def test_backward_from_stats_or_a_plain_lse(backend, saved):
         Expected(case).check(both_passes(case, saved=saved))
 
 
-@on(CPU.but(dtype=BF16), SM90, SM90_TILINGS[1], SM90_TILINGS[2], SM90_TILINGS[3])
+@on(CPU.but(dtype=BF16), GPU, GPU_TILINGS[1], GPU_TILINGS[2], GPU_TILINGS[3])
 def test_fp32_gradients(backend):
     for case in typical_cases(backend, out_dtype=FP32):
         results = both_passes(case, grad_dtype=FP32)
@@ -64,7 +64,7 @@ def test_fp32_gradients(backend):
             assert (values != values.to(backend.dtype)).float().mean() > 0.9, f"{name} was rounded"
 
 
-@on(CPU, CPU.but(dtype=BF16), SM90, SM90_TILINGS[4], SM90.but(dtype=BF16, head_size=20))
+@on(CPU, CPU.but(dtype=BF16), GPU, GPU_TILINGS[4], GPU.but(dtype=BF16, head_size=20))
 @pytest.mark.parametrize("strides", STRIDES)
 @pytest.mark.one_gpu_case_in(2)
 def test_callers_buffers_are_filled_and_nothing_between_their_elements(backend, strides):
@@ -153,7 +153,7 @@ def test_origin_moves_the_mask(backend, mask, first_query, first_key):
     Expected(case.but(align=align + first_query - first_key)).check(results)
 
 
-@on(CPU, SM90)
+@on(CPU, GPU)
 def test_shards_add_up_to_the_whole(backend):
     """The steps of a ring: merge each key shard's forward, then give every shard the merged results."""
     case = backend.case((1, 300), (1, 300), heads=(4, 2), causal=True, align="top_left", out_dtype=FP32)

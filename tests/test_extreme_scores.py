@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from support.accuracy import Expected
-from support.backends import BF16, CPU, SM90, SM90_TILINGS, each_dtype, each_tiling, on
+from support.backends import BF16, CPU, GPU, GPU_TILINGS, each_dtype, each_tiling, on
 from support.cases import check
 
 each_wide_range = on(
-    CPU.but(head_size=64), CPU.but(dtype=BF16, head_size=64), SM90.but(dtype=BF16), *SM90_TILINGS[1:4]
+    CPU.but(head_size=64), CPU.but(dtype=BF16, head_size=64), GPU.but(dtype=BF16), *GPU_TILINGS[1:4]
 )
 
 

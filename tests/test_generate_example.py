@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.backends import CPU, FP32, SM90, on
+from support.backends import CPU, FP32, GPU, on
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers"), pytest.mark.timeout(300)]
 
@@ -36,7 +36,7 @@ def small_model(example):
     return example.LlamaForCausalLM(config).eval()
 
 
-@on(CPU, SM90.but(dtype=FP32), SM90)
+@on(CPU, GPU.but(dtype=FP32), GPU)
 def test_a_small_model_whose_requests_wait_for_pages(backend, example):
     model = small_model(example)
     prompts = [torch.randint(300, (length,)).tolist() for length in (70, 1, 150, 16, 33)]

@@ -1,5 +1,7 @@
-"""Hopper kernels compile, and the compiler has not quietly made them slow. No GPU is needed."""
+"""GPU kernels compile, and the compiler has not quietly made them slow. No GPU is needed."""
 
+import functools
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -167,6 +169,52 @@ def test_benchmarked_cache_kernels_neither_spill_nor_serialise(name):
     kernels = CASES[name].workload.compile_kernels("fwd")
     assert kernels
     fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
+
+
+def cache(head_size, dtype=BF16, cached=None, queries=1):
+    """Compiles one step against a paged cache."""
+    q, pool = grid(2, queries, 8, head_size, dtype=dtype), grid(9, 16, 2, head_size, dtype=cached or dtype)
+    indices = {"page_table": grid(2, 64, dtype=torch.int32), "seqlens_k": grid(2, dtype=torch.int32)}
+    return functools.partial(_explicit.compile_kernels, q, pool, pool, causal=True, **indices)
+
+
+def both_passes(shapes, dtype, options):
+    return lambda **target: compile_both_passes(shapes, dtype, options | target)
+
+
+# Between them, these use every instruction and every way of fitting shared memory.
+PORTABLE = {
+    "fused": both_passes(*call((2, 300), (2, 2), 64, causal=True)),
+    "everything": both_passes(*everything(300, 128)),
+    "fp32": both_passes(*call((600,), (2, 2), 24, dtype=FP32)),
+    "evoformer": both_passes(*evoformer(64, FP32)),
+    "fp8-cache": cache(128, cached=FP8),
+}
+LARGEST = {
+    "d512": both_passes(*call((2, 300), (2, 2), 512)),
+    "d512-fp32": both_passes(*call((2, 300), (2, 2), 512, dtype=FP32)),
+    "d256-prefill": cache(256, queries=300),
+    "d512-fp32-cache": cache(512, FP32),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [*itertools.product(PORTABLE, (80, 86, 89, 100, 120)), *itertools.product(LARGEST, [86])],
+)
+def test_sm80_kernels_compile_and_fit_the_device(name, capability):
+    kernels = (PORTABLE | LARGEST)[name](backend="sm80", capability=capability)
+    # Each kernel asserts that its tiles fit the bytes that it is launched with.
+    launched = [
+        int(size) for kernel in kernels for size in re.findall(r"kSharedBytes = (\d+)", kernel.source)
+    ]
+    assert max(launched) <= {80: 163, 100: 227}.get(capability, 99) << 10
+
+
+def test_an_nvrtc_that_does_not_know_the_gpu_says_so():
+    with pytest.raises(RuntimeError, match=r"NVRTC .* compute capability 99\.0; install"):
+        cache(64)(backend="sm80", capability=990)
 
 
 @pytest.mark.slow

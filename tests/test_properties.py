@@ -7,8 +7,8 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from support.backends import BF16, CPU, FP16, FP32, SM90, SM90_TILINGS, boundaries, cpu_only, gpu_only, on
-from support.caches import SM90_BF16, SM90_FP32, paged, quantised
+from support.backends import BF16, CPU, FP16, FP32, GPU, GPU_TILINGS, boundaries, cpu_only, gpu_only, on
+from support.caches import GPU_BF16, GPU_FP32, paged, quantised
 from support.cases import check
 from support.features import EVERYTHING, EVERYTHING_ELSE, KERNELS, Bias, Features, on_pairs, with_features
 from support.strides import GRID_STRIDES, STRIDES
@@ -184,9 +184,9 @@ def check_drawn(strategy, name, count, is_gpu):
 
 @on(
     CPU,
-    *SM90_TILINGS,
-    SM90.but(dtype=BF16, head_size=192, value_size=128),
-    SM90.but(dtype=BF16, head_size=33),
+    *GPU_TILINGS,
+    GPU.but(dtype=BF16, head_size=192, value_size=128),
+    GPU.but(dtype=BF16, head_size=33),
 )
 @pytest.mark.parametrize("part", range(2))
 @pytest.mark.one_gpu_case_in(2)
@@ -215,7 +215,7 @@ def test_every_feature_at_once(backend, features):
     )
 
 
-@on(CPU, SM90)
+@on(CPU, GPU)
 @pytest.mark.parametrize("part", range(2))
 def test_any_step_against_a_cache(backend, part):
     check_drawn(steps(backend), f"{backend} step {part}", 20 if backend.is_gpu else 40, backend.is_gpu)
@@ -231,7 +231,7 @@ def test_any_features_against_a_cache(backend, part):
 @gpu_only
 @pytest.mark.parametrize(
     ("variant", "features", "fp8"),
-    [(SM90, EVERYTHING, False), (SM90_BF16, EVERYTHING_ELSE, True), (SM90_FP32, EVERYTHING, False)],
+    [(GPU, EVERYTHING, False), (GPU_BF16, EVERYTHING_ELSE, True), (GPU_FP32, EVERYTHING, False)],
     ids=["fp16", "fp8", "fp32"],
 )
 def test_every_feature_against_a_cache(backend, variant, features, fp8):

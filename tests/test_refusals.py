@@ -7,7 +7,7 @@ import torch
 
 import foveal
 from foveal.masks import ColumnMask
-from support.backends import FP32, cpu_only, gpu_only
+from support.backends import FP32, GPU, cpu_only, gpu_only, on
 from support.caches import FP8
 
 
@@ -48,9 +48,9 @@ WRONG_VALUES = {
     "head-sizes-differ": ({"k": zeros(2, 7, 2, 16)}, ["k", "[2, 7, 2, 16]", "[2, 7, 2, 8]"]),
     "heads-do-not-divide": ({"q": zeros(2, 5, 3, 8)}, ["q", "3 heads", "multiple", "2 heads"]),
     "no-key-heads": ({"k": zeros(2, 7, 0, 8), "v": zeros(2, 7, 0, 8)}, ["q", "4 heads", "0 heads"]),
-    "head-size-257": ({"q": zeros(2, 5, 4, 257), "k": zeros(2, 7, 2, 257)}, ["q", "257", "256"]),
-    "head-size-0": ({"q": zeros(2, 5, 4, 0), "k": zeros(2, 7, 2, 0)}, ["q", "head size", "1 to 256"]),
-    "value-size-264": ({"v": zeros(2, 7, 2, 264)}, ["v", "264", "256"]),
+    "head-size-513": ({"q": zeros(2, 5, 4, 513), "k": zeros(2, 7, 2, 513)}, ["q", "513", "512"]),
+    "head-size-0": ({"q": zeros(2, 5, 4, 0), "k": zeros(2, 7, 2, 0)}, ["q", "head size", "1 to 512"]),
+    "value-size-520": ({"v": zeros(2, 7, 2, 520)}, ["v", "520", "512"]),
     "k-on-meta": ({"k": lambda q: q.new_zeros(2, 7, 2, 8, device="meta")}, ["k", "meta"]),
     "scale-nan": ({"scale": float("nan")}, ["scale", "nan", "finite"]),
     "scale-beyond-fp32": ({"scale": 1e39}, ["scale", "finite"]),
@@ -200,10 +200,10 @@ def test_a_gpu_refuses_the_same(backend):
             assert_refused(backend, changes, error, words)
 
 
-@gpu_only
+@on(GPU.but(name="sm90"))
 def test_fp32_backward_on_a_gpu(backend):
     out = foveal.attention(*backend.but(dtype=FP32).case((2, 5), (2, 7)).with_leaves().inputs)
-    with pytest.raises(TypeError, match=r"\bq\b.*float32.*bfloat16.*backward on a GPU"):
+    with pytest.raises(TypeError, match=r"\bq\b.*float32.*bfloat16.*backward on the sm90"):
         out.sum().backward()
 
 

@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, SM90_TILINGS, cpu_only, cpu_threads, on
+from support.backends import BF16, CPU, GPU_TILINGS, cpu_only, cpu_threads, on
 from support.cases import check, differentiate, repeatable, run
 from support.features import (
     EVERYTHING,
@@ -28,7 +28,7 @@ def contended_cases(backend):
     ]
 
 
-@on(CPU, CPU.but(deterministic=True), CPU.but(dtype=BF16, deterministic=True), *SM90_TILINGS)
+@on(CPU, CPU.but(deterministic=True), CPU.but(dtype=BF16, deterministic=True), *GPU_TILINGS)
 def test_repeated_calls_agree(backend):
     for case in contended_cases(backend):
         first = run(case)
@@ -76,7 +76,7 @@ def test_other_work_on_the_gpu_changes_nothing(backend):
         assert_identical(result, alone)
 
 
-@on(SM90_TILINGS[4])
+@on(GPU_TILINGS[4])
 def test_pytorchs_switch_is_the_default(backend):
     case = contended_cases(backend)[0]
     case.q.requires_grad_()

@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, FP16, SM90, SM90_TILINGS, each_backward, each_tiling, on
+from support.backends import BF16, CPU, FP16, GPU, GPU_TILINGS, each_backward, each_tiling, on
 from support.cases import check, check_same, run
 from support.explicit import both_passes
 from support.features import (
@@ -125,7 +125,7 @@ def test_an_empty_rows_lse_is_its_sink(backend, rows, options):
     check(with_sinks(backend.case(*rows, lse_gradient=True, **options)).with_padding(torch.nan))
 
 
-@on(CPU, CPU.but(dtype=BF16), SM90, SM90_TILINGS[4])
+@on(CPU, CPU.but(dtype=BF16), GPU, GPU_TILINGS[4])
 @pytest.mark.parametrize("sink", [-torch.inf, -3e38, -100.0, 100.0, 1e9, 3e38])
 @pytest.mark.one_gpu_case_in(2)
 def test_extreme_sinks(backend, sink):
@@ -133,7 +133,7 @@ def test_extreme_sinks(backend, sink):
     check(case.but(sinks=torch.tensor([sink, 1.0], device=backend.device)))
 
 
-@on(CPU, SM90_TILINGS[1])
+@on(CPU, GPU_TILINGS[1])
 def test_a_sink_as_huge_as_the_scores_takes_its_share(backend):
     case = backend.but(head_size=128).case((1, 70), (1, 3), scale=2.0**-7)
     q, k = torch.full_like(case.q, 2.0**14), torch.full_like(case.k, 2.0**14)

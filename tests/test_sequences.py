@@ -7,7 +7,7 @@ import torch
 
 from support import reference
 from support.accuracy import Expected, assert_identical
-from support.backends import SM90_TILINGS, boundaries, each_backward, each_tiling, on
+from support.backends import GPU_TILINGS, boundaries, each_backward, each_tiling, on
 from support.cases import check, check_same, differentiate, repeatable, run
 
 # Query rows, key rows and options.
@@ -167,7 +167,7 @@ def test_many_short_sequences(backend, count):
     check(backend.packed(queries, keys, heads=(2, 1), causal=True))
 
 
-@on(*SM90_TILINGS)
+@on(*GPU_TILINGS)
 @pytest.mark.parametrize("mask", ["full", "causal", "window"])
 @pytest.mark.one_gpu_case_in(2)
 def test_ragged_batch_with_more_tiles_than_multiprocessors(backend, mask):

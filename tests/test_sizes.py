@@ -5,13 +5,13 @@ import torch
 
 import foveal
 from support.accuracy import Expected
-from support.backends import BF16, CPU, SM90, SM90_TILINGS, each_backward, on
+from support.backends import BF16, CPU, GPU, GPU_TILINGS, each_backward, on
 from support.cases import Case, check, check_same, run
 from support.features import D64, D128, DENSE, EVERYTHING, FROZEN_BIAS, on_kernels, on_pairs, with_features
 
 # These need up to 35 GB of GPU memory each, so one worker runs them in turn.
 needs_much_memory = pytest.mark.xdist_group("memory")
-each_bf16_backward = on(SM90_TILINGS[1], SM90_TILINGS[1].but(deterministic=True))
+each_bf16_backward = on(GPU_TILINGS[1], GPU_TILINGS[1].but(deterministic=True))
 
 
 def large_case(backend, shape, **options):
@@ -88,8 +88,8 @@ def test_no_query_heads(backend, key_heads):
 
 @on(
     CPU.but(head_size=2),
-    SM90.but(dtype=BF16, head_size=16),
-    SM90.but(dtype=BF16, head_size=8, deterministic=True),
+    GPU.but(dtype=BF16, head_size=16),
+    GPU.but(dtype=BF16, head_size=8, deterministic=True),
 )
 @pytest.mark.parametrize("many", ["sequences", "packed-sequences", "heads", "grouped-heads"])
 @pytest.mark.xdist_group("grid")
@@ -104,7 +104,7 @@ def test_more_than_a_grid_axis_holds(backend, many):
         check(backend.case((1, length), (1, length), heads=(count, count if many == "heads" else count // 4)))
 
 
-@on(CPU.but(dtype=BF16), SM90)
+@on(CPU.but(dtype=BF16), GPU)
 @pytest.mark.parametrize("axis", range(3), ids=["batch", "rows", "heads"])
 @needs_much_memory
 def test_strides_that_reach_past_2_31_elements(backend, axis):
@@ -120,7 +120,7 @@ def test_strides_that_reach_past_2_31_elements(backend, axis):
     check_same(case, case.but(**views))
 
 
-@on(SM90.but(dtype=BF16, head_size=72), SM90.but(dtype=BF16, head_size=72, deterministic=True))
+@on(GPU.but(dtype=BF16, head_size=72), GPU.but(dtype=BF16, head_size=72, deterministic=True))
 @needs_much_memory
 def test_scratch_offsets_past_32_bits(backend):
     case = large_case(backend, (28_800, 15, 16, 72))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal import _calls, _native, _softmax
-from support.backends import BF16, CPU, FP16, FP32, SM90, cpu_only, cpu_threads, gpu_only, on
+from support.backends import BF16, CPU, FP16, FP32, GPU, cpu_only, cpu_threads, gpu_only, on
 from support.softmax import (
     KEYS,
     ODD_KEYS,
@@ -25,7 +25,7 @@ from support.strides import GRID_STRIDES, Guarded, restride
 
 ALIGNED, ODD = (2, 3, 5, KEYS), (2, 3, 5, ODD_KEYS)
 
-each_dtype = on(*(backend.but(dtype=dtype) for backend in (CPU, SM90) for dtype in (FP16, BF16, FP32)))
+each_dtype = on(*(backend.but(dtype=dtype) for backend in (CPU, GPU) for dtype in (FP16, BF16, FP32)))
 each_alignment = pytest.mark.parametrize("shape", [ALIGNED, ODD], ids=["aligned", "odd"])
 needs_much_memory = pytest.mark.xdist_group("memory")
 
@@ -198,7 +198,7 @@ def test_strides(backend, name, layout):
     check_softmax(scores.but(**{name: GRID_STRIDES[layout](getattr(scores, name))}))
 
 
-@on(CPU.but(dtype=FP16), SM90, SM90.but(dtype=FP32))
+@on(CPU.but(dtype=FP16), GPU, GPU.but(dtype=FP32))
 def test_every_misalignment(backend):
     scores = random_scores(backend, ODD)
     expected = both_passes(scores)
@@ -263,7 +263,7 @@ def test_more_rows_than_a_grid_axis_holds(backend):
     check_softmax(random_scores(backend, (65_540, 16, 1, 3)))
 
 
-@on(CPU.but(dtype=FP16), SM90)
+@on(CPU.but(dtype=FP16), GPU)
 @needs_much_memory
 def test_strides_that_reach_past_2_31_elements(backend):
     scores = random_scores(backend, (3, KEYS))

@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, FP16, SM90, SM90_TILINGS, each_backward, each_dtype, on
+from support.backends import BF16, CPU, FP16, GPU, GPU_TILINGS, each_backward, each_dtype, on
 from support.cases import GRADIENTS, check, check_same, repeatable, run
 from support.strides import STRIDES, restride
 
@@ -18,7 +18,7 @@ def rearranged(case, strides, names=TENSORS):
     return case.but(**{name: STRIDES[strides](getattr(case, name)) for name in names})
 
 
-@on(CPU, CPU.but(dtype=BF16, deterministic=True), SM90, SM90_TILINGS[4], SM90.but(dtype=BF16, head_size=20))
+@on(CPU, CPU.but(dtype=BF16, deterministic=True), GPU, GPU_TILINGS[4], GPU.but(dtype=BF16, head_size=20))
 @each_stride
 @pytest.mark.one_gpu_case_in(2)
 def test_all_tensors_strided(backend, strides):

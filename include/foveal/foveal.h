@@ -21,7 +21,7 @@
 
 namespace foveal {
 
-enum class Backend : std::uint8_t { automatic, cpu, sm90 };
+enum class Backend : std::uint8_t { automatic, cpu, sm90, sm80 };
 
 /// Where sequences live. Index tensors are int32 or int64, on q's device.
 struct SequenceOptions {
@@ -106,6 +106,8 @@ struct Options {
   bool deterministic = false;
   /// A sequence's forward results have the same bits alone and in any batch.
   bool batch_invariant = false;
+  /// Lets a GPU round the factors of fp32 products to TF32.
+  bool allow_tf32 = false;
   Backend backend = Backend::automatic;
 };
 

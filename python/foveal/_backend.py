@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-_DEVICE_TYPES = {"cpu": "cpu", "sm90": "cuda"}
+_DEVICE_TYPES = {"cpu": "cpu", "sm80": "cuda", "sm90": "cuda"}
 
 
 @dataclass
@@ -35,13 +35,13 @@ _recent_blocks: deque[_Block] = deque(maxlen=1024)
 
 
 class use_backend:
-    """A context manager that makes this thread's attention calls use one back end: "cpu" or "sm90".
+    """A context manager that makes this thread's attention calls use one back end: "cpu", "sm80" or "sm90".
 
     A call that the back end cannot serve raises ValueError. A backward uses its forward's back end wherever
     it runs, and so does a forward that activation checkpointing repeats.
     """
 
-    def __init__(self, backend: Literal["cpu", "sm90"]) -> None:
+    def __init__(self, backend: Literal["cpu", "sm80", "sm90"]) -> None:
         if not isinstance(backend, str) or backend not in _DEVICE_TYPES:
             raise ValueError(f"backend is {backend!r}; it must be one of {list(_DEVICE_TYPES)}")
         self._backend = backend

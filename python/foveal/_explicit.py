@@ -93,10 +93,11 @@ def compile_kernels(
     v: Tensor,
     *,
     backward: bool = False,
+    capability: int = 90,
     grad_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> list[Kernel]:
-    """Compiles the kernels of the forward pass, or else the backward, as planned for an H100.
+    """Compiles the kernels of the forward pass, or else the backward, for a GPU of that compute capability.
 
     Needs no GPU: only the shapes, strides and dtypes of the tensors count, and whether a bias or the sinks
     require grad.
@@ -106,7 +107,7 @@ def compile_kernels(
     options = _features.for_planning(options, q)
     tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
     compile_pass = _native.compile_backward if backward else _native.compile_forward
-    kernels = compile_pass(tensors[-1], _calls.with_determinism(options), _calls.to_capsule)
+    kernels = compile_pass(tensors[-1], _calls.with_determinism(options), _calls.to_capsule, capability)
     return [Kernel(*kernel) for kernel in kernels]
 
 

@@ -7,7 +7,10 @@ from pathlib import Path
 import foveal
 from foveal import _native
 
-HOPPER = 90
+GPU_BACKENDS = {
+    "sm80": (range(80, 1000), "a GPU of compute capability 8.0 or later"),
+    "sm90": (range(90, 91), "a Hopper GPU (compute capability 9.0)"),
+}
 
 
 def report(missing_packages: Mapping[str, Sequence[str]]) -> str:
@@ -31,7 +34,6 @@ def _torch() -> str:
 
 
 def _hardware() -> Iterator[tuple[str, str]]:
-    sm90_needs = []
     try:
         devices = _native.devices()
     except RuntimeError as error:
@@ -40,15 +42,16 @@ def _hardware() -> Iterator[tuple[str, str]]:
     for device in devices:
         capability = "compute capability {}.{}".format(*divmod(device.capability, 10))
         yield f"GPU {device.index}", f"{device.name}, {capability}, {device.multiprocessors} multiprocessors"
-    if not any(device.capability == HOPPER for device in devices):
-        sm90_needs.append("a Hopper GPU (compute capability 9.0)")
+    software = []
     try:
         yield "NVRTC", _native.nvrtc_version()
     except RuntimeError as error:
-        sm90_needs.append("NVRTC")
+        software.append("NVRTC")
         yield "NVRTC", f"none: {error}"
     yield "cpu back end", f"ready, using {_native.cpu_instruction_set()} instructions"
-    yield "sm90 back end", f"needs {' and '.join(sm90_needs)}" if sm90_needs else "ready"
+    for backend, (capabilities, gpu) in GPU_BACKENDS.items():
+        needs = software if any(device.capability in capabilities for device in devices) else [gpu, *software]
+        yield f"{backend} back end", f"needs {' and '.join(needs)}" if needs else "ready"
 
 
 def _cache() -> str:

@@ -4,45 +4,61 @@
 #include "core/text.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"
+#include "cuda/sm80/backend.h"
 #include "cuda/sm90/backend.h"
 
 namespace foveal::core {
 namespace {
 
-const char* name_of(Backend backend) { return backend == Backend::cpu ? "cpu" : "sm90"; }
+const char* name_of(Backend backend) {
+  return backend == Backend::cpu ? "cpu" : backend == Backend::sm80 ? "sm80" : "sm90";
+}
 
 std::string describe_gpu(const cuda::DeviceInfo& gpu) {
   return join({"cuda:", gpu.index, " (", gpu.name, ", compute capability ", gpu.capability / 10, ".",
                gpu.capability % 10, ")"});
 }
 
+void check_sm90_serves(const Problem& problem, const cuda::DeviceInfo& gpu, bool backward) {
+  constexpr const char* kRemedy = "; the sm80 back end, which is used only on request, has no such limit";
+  if (gpu.capability != 90) {
+    refuse({"q is on ", describe_gpu(gpu), ", but the sm90 back end needs a Hopper GPU, such as an H100",
+            kRemedy});
+  }
+  if (const int size = greater(problem.head_size, problem.value_size); size > cuda::sm90::kMaxHeadSize) {
+    refuse({size == problem.head_size ? "q" : "v", " has head size ", size,
+            ", but the sm90 back end takes at most ", cuda::sm90::kMaxHeadSize, kRemedy});
+  }
+  if (backward && problem.q.dtype == DType::float32)
+    refuse_dtype("q", problem.q.dtype, {"float16 or bfloat16 for a backward on the sm90 back end", kRemedy});
+}
+
+Backend gpu_backend(const Problem& problem) {
+  return problem.backend == Backend::automatic ? Backend::sm90 : problem.backend;
+}
+
+template <class PassProblem>
+std::unique_ptr<cuda::LaunchPlan> ask_gpu_backend(const PassProblem& problem, const cuda::DeviceInfo& gpu) {
+  if (gpu_backend(problem) == Backend::sm80) return cuda::sm80::make_plan(problem, gpu);
+  check_sm90_serves(problem, gpu, std::is_same_v<PassProblem, BackwardProblem>);
+  return cuda::sm90::make_plan(problem, gpu);
+}
+
 template <class PassProblem>
 std::unique_ptr<Plan> ask_backend(const PassProblem& problem) {
   if (problem.backend == Backend::cpu) return cpu::make_plan(problem);
-  const cuda::DeviceInfo& gpu = cuda::device_info(problem.device.index);
-  if (gpu.capability != 90) {
-    refuse({"q is on ", describe_gpu(gpu),
-            ", but must be on a Hopper GPU (compute capability 9.0, such as an H100) or on the CPU"});
-  }
-  return cuda::sm90::make_plan(problem, gpu);
+  return ask_gpu_backend(problem, usable_gpu("q", problem.device));
 }
 
 }  // namespace
 
 Backend choose_backend(Backend requested, Device device) {
-  const Backend fitting = device.kind == DeviceKind::cpu ? Backend::cpu : Backend::sm90;
-  if (requested != Backend::automatic && requested != fitting) {
+  const bool on_cpu = device.kind == DeviceKind::cpu;
+  if (requested != Backend::automatic && (requested == Backend::cpu) != on_cpu) {
     refuse({"the backend asked for is ", name_of(requested), ", but q is on ", device, ", which needs ",
-            name_of(fitting)});
+            on_cpu ? "cpu" : "sm80 or sm90"});
   }
-  return fitting;
-}
-
-void check_backward_dtype(Device device, DType dtype) {
-  if (device.kind == DeviceKind::cuda && dtype == DType::float32) {
-    refuse_dtype("q", dtype,
-                 {"float16 or bfloat16 for a backward on a GPU; float32 has one only on the CPU"});
-  }
+  return on_cpu ? Backend::cpu : requested;
 }
 
 const cuda::DeviceInfo& usable_gpu(const char* name, Device device) {
@@ -55,9 +71,18 @@ const cuda::DeviceInfo& usable_gpu(const char* name, Device device) {
 }
 
 std::string describe_backend(const Problem& problem) {
-  const std::string place =
-      problem.backend == Backend::cpu ? "the CPU" : describe_gpu(cuda::device_info(problem.device.index));
-  return join({name_of(problem.backend), ", because q is on ", place});
+  if (problem.backend == Backend::cpu) return "cpu, because q is on the CPU";
+  return join({name_of(gpu_backend(problem)),
+               problem.backend == Backend::automatic ? ", because q is on " : ", as asked, on ",
+               describe_gpu(cuda::device_info(problem.device.index))});
+}
+
+std::unique_ptr<cuda::LaunchPlan> make_gpu_plan(const ForwardProblem& problem, const cuda::DeviceInfo& gpu) {
+  return ask_gpu_backend(problem, gpu);
+}
+
+std::unique_ptr<cuda::LaunchPlan> make_gpu_plan(const BackwardProblem& problem, const cuda::DeviceInfo& gpu) {
+  return ask_gpu_backend(problem, gpu);
 }
 
 std::unique_ptr<Plan> make_plan(const ForwardProblem& problem) { return ask_backend(problem); }

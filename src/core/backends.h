@@ -5,14 +5,16 @@
 
 #include "core/problem.h"
 #include "cuda/device.h"
+#include "cuda/launch_plan.h"
 
 namespace foveal::core {
 
-/// Never `automatic`. Leaves the driver alone, so a GPU of the wrong kind is refused only by `make_plan`.
+/// Leaves the driver alone, so on a GPU this may still be `automatic`.
 Backend choose_backend(Backend requested, Device device);
 
-/// Throws if no back end for `device` has a backward for q's `dtype`.
-void check_backward_dtype(Device device, DType dtype);
+/// Plans a call on `gpu`, which need not be present.
+std::unique_ptr<cuda::LaunchPlan> make_gpu_plan(const ForwardProblem& problem, const cuda::DeviceInfo& gpu);
+std::unique_ptr<cuda::LaunchPlan> make_gpu_plan(const BackwardProblem& problem, const cuda::DeviceInfo& gpu);
 
 /// For the operations that run on any supported GPU. `name` is an argument that is on `device`.
 const cuda::DeviceInfo& usable_gpu(const char* name, Device device);

@@ -57,7 +57,6 @@ void check_has_backward(const BackwardTensors& tensors, const Options& options) 
     refuse({"k has dtype ", tensors.k.dtype,
             ", but an fp8 cache has no backward; convert k and v to q's dtype first"});
   }
-  check_backward_dtype(tensors.q.device, tensors.q.dtype);
 }
 
 /// Comes after the masks and biases, which bound a packed or paged sequence.
@@ -98,6 +97,7 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
       .dropout = make_dropout(options.dropout, origin, arguments),
       .deterministic = options.deterministic,
       .batch_invariant = options.batch_invariant,
+      .allow_tf32 = options.allow_tf32,
       .two_batch_axes = sizes.batch.rank() == 2,
       .q = arguments.input("q", q, sizes.q()),
       .k = arguments.input("k", tensors.k, sizes.k()),

@@ -15,7 +15,7 @@
 
 namespace foveal::core {
 
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
 
 constexpr std::size_t size_of(DType dtype) {
   if (dtype == DType::boolean || dtype == DType::uint8 || dtype == DType::float8_e4m3) return 1;
@@ -84,6 +84,7 @@ struct Problem {
   int likely_keys = 0;
   bool deterministic = false;
   bool batch_invariant = false;
+  bool allow_tf32 = false;
   bool two_batch_axes = false;
   InputRows q{};
   InputRows k{};

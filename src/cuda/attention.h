@@ -24,6 +24,14 @@ struct TileShape {
   [[nodiscard]] int streamed_rows() const { return owner == Owner::keys ? queries : keys; }
 };
 
+/// Kernels are compiled for head sizes in steps of 16; their loads fill the difference with zeros.
+constexpr int compiled_size(int head_size) { return round_up(head_size, 16); }
+
+/// One row of a tile in shared memory, which holds whole panels of 128 bytes.
+inline int shared_row_bytes(int columns, DType dtype) {
+  return round_up(columns * static_cast<int>(core::size_of(dtype)), 128);
+}
+
 /// Whether tiles inside the band may be hidden too.
 inline bool is_sparse(const core::Problem& problem) {
   return problem.column_mask.given() || problem.dense_mask.given;

@@ -1,8 +1,11 @@
 #include "cuda/device.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <stdexcept>
+#include <string_view>
 #include <vector>
 
 #include "cuda/driver.h"
@@ -16,6 +19,16 @@ struct Gpu {
   /// Retained on first use, since a context takes memory on its GPU, and never released.
   std::atomic<CUcontext> context = nullptr;
 };
+
+/// The least that any supported GPU has.
+constexpr int kSmallSharedBytes = 99 << 10;
+
+/// Lets a large GPU run the tilings of a small one.
+int capped(int shared_bytes) {
+  const char* setting = std::getenv("FOVEAL_SMALL_SHARED_MEMORY");
+  return setting != nullptr && std::string_view(setting) == "1" ? std::min(shared_bytes, kSmallSharedBytes)
+                                                                : shared_bytes;
+}
 
 std::vector<Gpu> find_gpus() {
   const Driver& api = driver();
@@ -37,7 +50,8 @@ std::vector<Gpu> find_gpus() {
                 .capability = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                               attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
                 .multiprocessors = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-                .l2_bytes = static_cast<std::size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE))};
+                .l2_bytes = static_cast<std::size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)),
+                .shared_bytes = capped(attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN))};
   }
   return found;
 }
@@ -67,6 +81,18 @@ CUcontext primary_context(int index) {
 }
 
 }  // namespace
+
+DeviceInfo typical_device(int capability) {
+  const bool large = capability >= 90 && capability < 120;
+  const int shared_bytes = large                                  ? 227 << 10
+                           : capability == 80 || capability == 87 ? 163 << 10
+                                                                  : kSmallSharedBytes;
+  return {.name = "a typical GPU",
+          .capability = capability,
+          .multiprocessors = large ? 132 : 108,
+          .l2_bytes = 50U << 20U,
+          .shared_bytes = capped(shared_bytes)};
+}
 
 int device_count() { return static_cast<int>(gpus().size()); }
 

@@ -15,7 +15,18 @@ struct DeviceInfo {
   int capability = 0;
   int multiprocessors = 0;
   std::size_t l2_bytes = 0;
+  /// The most shared memory that a block may have.
+  int shared_bytes = 0;
+
+  [[nodiscard]] int blocks_that_fit(int block_shared_bytes) const {
+    // The system keeps this much of a multiprocessor's shared memory for each block.
+    constexpr int kReservedBytes = 1024;
+    return (shared_bytes + kReservedBytes) / (block_shared_bytes + kReservedBytes);
+  }
 };
+
+/// A usual GPU of that compute capability, to compile for when there is none.
+DeviceInfo typical_device(int capability);
 
 /// Throws std::runtime_error, saying what is missing, if there is no usable driver.
 int device_count();

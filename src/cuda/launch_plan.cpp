@@ -33,9 +33,10 @@ std::string LaunchPlan::describe() const {
 void LaunchPlan::run(const Resources& resources) const {
   const DeviceScope scope(device_);
   const std::vector<CUfunction> functions = load_kernels(sources_, device_);
+  const bool can_start_early = device_info(device_).capability >= 90;
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     const auto& [geometry, step] = steps_[i];
-    step(resources.workspace, Launcher{functions[i], geometry, resources.stream, i > 0});
+    step(resources.workspace, Launcher{functions[i], geometry, resources.stream, can_start_early && i > 0});
   }
 }
 

@@ -20,8 +20,8 @@ struct Address {
 
   template <class T = void>
   [[nodiscard]] T* in(void* workspace) const {
-    return static_cast<T*>(in_workspace ? static_cast<std::byte*>(workspace) + offset
-                                        : const_cast<void*>(pointer));
+    void* base = in_workspace ? workspace : const_cast<void*>(pointer);
+    return reinterpret_cast<T*>(static_cast<std::byte*>(base) + offset);
   }
 };
 

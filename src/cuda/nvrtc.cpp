@@ -157,6 +157,11 @@ CompiledKernel compile(const KernelSource& source, int capability) {
       api.nvrtcCompileProgram(program, static_cast<int>(arguments.size()), arguments.data());
   std::string log = read_output(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
   std::erase(log, '\0');
+  if (result == NVRTC_ERROR_INVALID_OPTION) {
+    throw std::runtime_error("NVRTC " + version() + " does not know GPUs of compute capability " +
+                             std::to_string(capability / 10) + '.' + std::to_string(capability % 10) +
+                             "; install a PyTorch built for a later CUDA, or a later nvidia-cuda-nvrtc");
+  }
   if (result != NVRTC_SUCCESS) {
     throw std::runtime_error("NVRTC " + version() + " could not compile " + source.entry + " (" +
                              api.nvrtcGetErrorString(result) + "):\n" + log + "\nThe source was:\n" +

@@ -46,6 +46,13 @@ void plan_heavy_items(LaunchPlan& plan, i64 parts, PlannedSchedule& planned) {
   planned.blocks = clamped(survey.most_parts, planned.blocks, survey.blocks);
 }
 
+const char* describe_order(const PlannedSchedule& planned) {
+  if (planned.schedule.links > 1) return "tiles that share a bias go to one block, to be deterministic";
+  if (planned.heavy.in_workspace) return "tiles surveyed on the device, heavy ones first";
+  if (planned.list.in_workspace) return "tiles listed on the device, longest sequence first";
+  return planned.state.in_workspace ? "tiles claimed as blocks come free" : "tiles dealt out evenly";
+}
+
 }  // namespace
 
 Schedule PlannedSchedule::in(void* workspace) const {
@@ -57,11 +64,10 @@ Schedule PlannedSchedule::in(void* workspace) const {
   return placed;
 }
 
-const char* PlannedSchedule::describe() const {
-  if (schedule.links > 1) return "tiles that share a bias go to one block, to be deterministic";
-  if (heavy.in_workspace) return "tiles surveyed on the device, heavy ones first";
-  if (list.in_workspace) return "tiles listed on the device, longest sequence first";
-  return state.in_workspace ? "tiles claimed as blocks come free" : "tiles dealt out evenly";
+std::string PlannedSchedule::describe(std::string_view entry, const TileShape& shape) const {
+  return std::string(entry) + ": tiles of " + std::to_string(shape.queries) + " queries x " +
+         std::to_string(shape.keys) + " keys, " + std::to_string(blocks) + " blocks, " +
+         describe_order(*this);
 }
 
 PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,

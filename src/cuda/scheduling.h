@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "cuda/device.h"
 #include "cuda/mask_tables.h"
@@ -18,7 +19,8 @@ struct PlannedSchedule {
   int blocks = 0;
 
   [[nodiscard]] Schedule in(void* workspace) const;
-  [[nodiscard]] const char* describe() const;
+  /// A line about the kernel `entry`, for people.
+  [[nodiscard]] std::string describe(std::string_view entry, const TileShape& shape) const;
 };
 
 /// As in Schedule.

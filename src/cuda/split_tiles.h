@@ -3,14 +3,26 @@
 
 #include "cuda/scheduling.h"
 #include "cuda/staging.h"
+#include "kernels/backward_workspace.h"
 
 namespace foveal::cuda {
 
-/// fp32 room for every part that the schedule can make of `result`'s tiles; of width 0 if it makes none.
-DeviceTensor reserve_partial(LaunchPlan& plan, const PlannedSchedule& schedule, const DeviceTensor& result);
+class PlannedKeyGradients {
+ public:
+  PlannedKeyGradients() = default;
+  /// `results` are dK and dV, with width 0 for one that the kernel does not compute. Reserves fp32 room for
+  /// every part that the schedule can make of their tiles.
+  PlannedKeyGradients(LaunchPlan& plan, const PlannedSchedule& schedule,
+                      const std::array<DeviceTensor, 2>& results);
 
-/// A pair with a partial of width 0 is passed over.
-void merge_parts(LaunchPlan& plan, const rules::Sequences& sequences, const PlannedSchedule& schedule,
-                 const std::array<DeviceTensor, 2>& partials, const std::array<DeviceTensor, 2>& results);
+  [[nodiscard]] KeyGradients in(void* workspace) const;
+
+  void merge_parts(LaunchPlan& plan, const rules::Sequences& sequences,
+                   const PlannedSchedule& schedule) const;
+
+ private:
+  std::array<DeviceTensor, 2> results_{};
+  std::array<DeviceTensor, 2> partials_{};
+};
 
 }  // namespace foveal::cuda

@@ -49,6 +49,13 @@ void copy(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& dest
 
 }  // namespace
 
+DeviceTensor DeviceTensor::slice(Interval channels) const {
+  DeviceTensor part = *this;
+  part.address.offset += channels.begin * core::size_of(dtype);
+  part.width = round_up(channels.size(), kChannelStep);
+  return part;
+}
+
 support::Extent query_extent(const core::Problem& problem) {
   return extent_of(problem.sequences, problem.sequences.queries, problem.query_heads);
 }
@@ -94,6 +101,19 @@ DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor&
   const DeviceTensor staged = reserve_copy(plan, name, reason, tensor, dtype);
   copy(plan, tensor, staged);
   return staged;
+}
+
+DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reader reader) {
+  const DeviceTensor q = device_tensor(problem.q, query_extent(problem), problem.head_size);
+  return stage_input(plan, "q", q, q.dtype, reader);
+}
+
+std::array<DeviceTensor, 2> stage_keys_and_values(LaunchPlan& plan, const core::Problem& problem,
+                                                  Reader reader) {
+  const auto stage = [&](const char* name, const core::InputRows& rows, int width) {
+    return stage_input(plan, name, device_tensor(rows, key_extent(problem), width), rows.dtype, reader);
+  };
+  return {stage("k", problem.k, problem.head_size), stage("v", problem.v, problem.value_size)};
 }
 
 StagedOutput::StagedOutput(LaunchPlan& plan, const char* name, const DeviceTensor& tensor) : tensor_(tensor) {

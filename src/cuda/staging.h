@@ -2,6 +2,7 @@
 // workspace.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "core/problem.h"
@@ -19,6 +20,8 @@ struct DeviceTensor {
   int width = 0;
 
   [[nodiscard]] Rows in(void* workspace) const { return {address.in(workspace), strides, width}; }
+  /// Some channels of a staged tensor, as far as the next multiple of 8.
+  [[nodiscard]] DeviceTensor slice(Interval channels) const;
 };
 
 support::Extent query_extent(const core::Problem& problem);
@@ -47,6 +50,10 @@ const char* obstacle(const DeviceTensor& tensor, Reader reader);
 /// The tensor itself, or a copy of it in `dtype` that the plan now makes.
 DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor& tensor, DType dtype,
                          Reader reader);
+
+DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reader reader);
+std::array<DeviceTensor, 2> stage_keys_and_values(LaunchPlan& plan, const core::Problem& problem,
+                                                  Reader reader);
 
 class StagedOutput {
  public:

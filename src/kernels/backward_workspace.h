@@ -73,6 +73,15 @@ struct BiasSums {
   }
 };
 
+/// Where a block that owns keys stores.
+struct KeyGradients {
+  Rows k{};
+  Rows v{};
+  /// Where the parts of a split tile leave their fp32 sums; a part's number stands for the head.
+  Rows partial_k{};
+  Rows partial_v{};
+};
+
 struct BackwardWorkspace {
   void* terms = nullptr;
   /// Null unless the kernel that owns the keys computes dQ too.

@@ -65,10 +65,6 @@ class TileWalk {
     }
   }
 
- private:
-  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
-  static constexpr int kStreamedRows = Config::kOwnsKeys ? Config::kTileQueries : Config::kTileKeys;
-
   /// Describes a candidate, and tells whether it is to be visited.
   FOVEAL_DEVICE bool examine(int candidate, Step& step) const {
     if (candidate >= candidates()) return false;
@@ -83,10 +79,24 @@ class TileWalk {
     return tile_class != rules::TileClass::hidden;
   }
 
+ private:
+  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
+  static constexpr int kStreamedRows = Config::kOwnsKeys ? Config::kTileQueries : Config::kTileKeys;
+
   const Work& work_;
   Mask<Config> mask_;
   int heads_;
   rules::TileRange range_;
 };
+
+template <class Config>
+FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
+  if (Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr)) {
+    return schedule.surveyed_work(attention.sequences, item, link);
+  }
+  Work work = schedule.work(attention.sequences, item, link);
+  work.steps = TileWalk<Config>(attention, work).candidates();
+  return work;
+}
 
 }  // namespace foveal

@@ -12,6 +12,7 @@
 #include <string>
 #include <tuple>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "core/backends.h"
@@ -22,7 +23,6 @@
 #include "cuda/jit.h"
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
-#include "cuda/sm90/backend.h"
 #include "python/append_and_merge.h"
 #include "python/options.h"
 #include "python/softmax.h"
@@ -96,22 +96,24 @@ std::string explain(const nb::tuple& values, const nb::dict& keywords, nb::handl
   return core::explain(problem, *core::make_plan(problem));
 }
 
-/// Entry, source and compiler log of each kernel that the call would launch on an H100.
+/// Entry, source and compiler log of each kernel that the call would launch on a GPU of that compute
+/// capability.
 template <class Pass>
-auto compile(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule) {
-  const cuda::DeviceInfo h100{
-      .name = "H100", .capability = 90, .multiprocessors = 132, .l2_bytes = 50U << 20U};
+auto compile(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule, int capability) {
   Tensors tensors(to_capsule);
-  auto problem = read_problem<Pass>(values, keywords, tensors);
+  const Pass pass = read_tensors<Pass>(values, tensors);
+  AllOptions options = read_options(keywords, tensors);
+  // The tensors may be on the CPU.
+  const Backend requested = std::exchange(options.backend, Backend::automatic);
+  auto problem = core::make_problem(pass, options, options.private_options);
   problem.device = {.kind = DeviceKind::cuda};
-  problem.backend = Backend::sm90;
-  if (std::is_same_v<Pass, BackwardTensors>) core::check_backward_dtype(problem.device, problem.q.dtype);
-  const auto plan = cuda::sm90::make_plan(problem, h100);
+  problem.backend = core::choose_backend(requested, problem.device);
+  const auto plan = core::make_gpu_plan(problem, cuda::typical_device(capability));
 
   const nb::gil_scoped_release release;
   std::vector<std::future<cuda::CompiledKernel>> compiles;
   for (const cuda::KernelSource& source : plan->sources()) {
-    compiles.push_back(std::async(std::launch::async, cuda::compile_cached, source, h100.capability));
+    compiles.push_back(std::async(std::launch::async, cuda::compile_cached, source, capability));
   }
   std::vector<std::tuple<std::string, std::string, std::string>> kernels;
   for (const cuda::KernelSource& source : plan->sources()) {

@@ -70,9 +70,10 @@ class Argument {
   }
 
   [[nodiscard]] Backend backend() const {
-    constexpr const char* kWanted = R"("cpu" or "sm90")";
+    constexpr const char* kWanted = R"("cpu", "sm80" or "sm90")";
     const std::string_view backend = text(kWanted);
     if (backend == "cpu") return Backend::cpu;
+    if (backend == "sm80") return Backend::sm80;
     if (backend == "sm90") return Backend::sm90;
     refuse_value(kWanted);
   }
@@ -166,6 +167,7 @@ constexpr auto kReaders = std::to_array<Reader>({
     {"k_scale",         [](auto& to, auto& from) { to.cache_scales.k = from.tensor(); }},
     {"v_scale",         [](auto& to, auto& from) { to.cache_scales.v = from.tensor(); }},
     {"batch_invariant", [](auto& to, auto& from) { to.batch_invariant = from.flag(); }},
+    {"allow_tf32",      [](auto& to, auto& from) { to.allow_tf32 = from.flag(); }},
     {"dropout_p",       [](auto& to, auto& from) { to.dropout.probability = from.real(); }},
     {"rng_state",       [](auto& to, auto& from) { to.dropout.rng_state = from.tensor(); }},
     {"origin",          [](auto& to, auto& from) { to.private_options.origin = from.origin(); }},

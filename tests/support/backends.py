@@ -5,6 +5,7 @@ GPU compile for some seconds, while lengths, masks and layouts are free. Reuse a
 """
 
 import itertools
+import os
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ import torch
 
 from support.cases import Case
 
+GPU_BACKEND = os.environ.get("FOVEAL_TEST_GPU_BACKEND", "sm90")
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 DTYPE_NAMES = {FP16: "fp16", BF16: "bf16", FP32: "fp32"}
 
@@ -106,21 +108,21 @@ def on(*backends, ids=str):
 
 # The defaults have the finest dtype of each back end, in which one wrong key shows most clearly.
 CPU = Backend("cpu", FP32, 24)
-SM90 = Backend("sm90", FP16, 64)
+GPU = Backend(GPU_BACKEND, FP16, 64)
 
 # Tile shapes go by head size, and the deterministic backward has kernels of its own.
-SM90_TILINGS = (
-    SM90,
-    Backend("sm90", BF16, 128),
-    Backend("sm90", BF16, 256),
-    Backend("sm90", BF16, 64, deterministic=True),
-    Backend("sm90", FP16, 128, deterministic=True),
-    Backend("sm90", BF16, 256, deterministic=True),
+GPU_TILINGS = (
+    GPU,
+    Backend(GPU_BACKEND, BF16, 128),
+    Backend(GPU_BACKEND, BF16, 256),
+    Backend(GPU_BACKEND, BF16, 64, deterministic=True),
+    Backend(GPU_BACKEND, FP16, 128, deterministic=True),
+    Backend(GPU_BACKEND, BF16, 256, deterministic=True),
 )
 
 cpu_only = on(CPU, ids=lambda backend: backend.name)
-gpu_only = on(SM90, ids=lambda backend: backend.name)
-each_tiling = on(CPU, *SM90_TILINGS)
-each_gpu_backward = on(SM90, SM90_TILINGS[4])
-each_backward = on(CPU.but(deterministic=True), SM90, SM90_TILINGS[4])
-each_dtype = on(CPU, CPU.but(dtype=FP16), CPU.but(dtype=BF16), SM90, SM90_TILINGS[1])
+gpu_only = on(GPU, ids=lambda backend: backend.name)
+each_tiling = on(CPU, *GPU_TILINGS)
+each_gpu_backward = on(GPU, GPU_TILINGS[4])
+each_backward = on(CPU.but(deterministic=True), GPU, GPU_TILINGS[4])
+each_dtype = on(CPU, CPU.but(dtype=FP16), CPU.but(dtype=BF16), GPU, GPU_TILINGS[1])

@@ -11,14 +11,14 @@ import torch
 from torch.nn.functional import pad
 
 from support import reference
-from support.backends import BF16, CPU, FP32, SM90, SM90_TILINGS, boundaries, on
+from support.backends import BF16, CPU, FP32, GPU, GPU_TILINGS, boundaries, on
 
 FP8 = torch.float8_e4m3fn
-SM90_FP32 = SM90.but(dtype=FP32)
+GPU_FP32 = GPU.but(dtype=FP32)
 # fp8 needs 16-bit queries.
-CPU_BF16, SM90_BF16 = CPU.but(dtype=BF16), SM90_TILINGS[1]
+CPU_BF16, GPU_BF16 = CPU.but(dtype=BF16), GPU_TILINGS[1]
 
-each_fp8_backend = on(CPU_BF16, SM90_BF16)
+each_fp8_backend = on(CPU_BF16, GPU_BF16)
 
 
 def cached(backend, queries, lengths, heads=(8, 2), *, capacity=None, **options):
@@ -83,10 +83,10 @@ KINDS = {
 
 def on_kinds(*kinds, fp32=False, cpu=True):
     """Runs a test that takes `backend` and `kind`, a key of KINDS, with a fitting dtype on each back end."""
-    pairs = [(x, kind) for kind in kinds for x in ((CPU_BF16, SM90_BF16) if "fp8" in kind else (CPU, SM90))]
+    pairs = [(x, kind) for kind in kinds for x in ((CPU_BF16, GPU_BF16) if "fp8" in kind else (CPU, GPU))]
     parameters = [
         pytest.param(backend, kind, id=f"{backend}-{kind}", marks=[pytest.mark.gpu] * backend.is_gpu)
-        for backend, kind in pairs + [(SM90_FP32, "paged")] * fp32
+        for backend, kind in pairs + [(GPU_FP32, "paged")] * fp32
         if cpu or backend.is_gpu
     ]
     return pytest.mark.parametrize(("backend", "kind"), parameters, indirect=["backend"])

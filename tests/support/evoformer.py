@@ -15,7 +15,7 @@ import torch
 import foveal
 from foveal import _evoformer
 from support.accuracy import Expected
-from support.backends import BF16, FP16, FP32, Backend
+from support.backends import BF16, FP16, FP32, GPU_BACKEND, Backend
 from support.cases import GRADIENTS, poisoned_allocations
 from support.features import Bias
 
@@ -49,7 +49,7 @@ NO_BIAS, KEY_ALONE, PAIR_ALONE = Variant(()), Variant((KEY,)), Variant((PAIR,))
 KEY_LEARNED, NONE_LEARNED = Variant((KEY, FROZEN_PAIR)), Variant((FROZEN_KEY, FROZEN_PAIR))
 
 
-def on_variants(*variants, backends=("cpu", "sm90")):
+def on_variants(*variants, backends=("cpu", GPU_BACKEND)):
     """Runs a test that takes `backend` and `biases` with each of these, on each back end."""
     parameters = [
         pytest.param(

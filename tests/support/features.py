@@ -12,7 +12,7 @@ import torch
 
 from foveal.masks import ColumnMask
 from support import reference
-from support.backends import BF16, CPU, FP32, SM90, SM90_TILINGS, on
+from support.backends import BF16, CPU, FP32, GPU, GPU_TILINGS, on
 
 RNG_STATE = (0x1234_5678_9ABC_DEF0, 41)
 
@@ -56,12 +56,12 @@ EVOFORMER = biased(Bias("1K", fp32=True, frozen=True), Bias())
 EVERYTHING = Features(True, True, True, "linear", True, (Bias(), Bias("1K", fp32=True)))
 EVERYTHING_ELSE = Features(True, True, True, "sqrt", True, (Bias("Q1"), Bias(fp32=True)))
 
-D64, D128, D256, D64_DETERMINISTIC, D128_DETERMINISTIC, D256_DETERMINISTIC = SM90_TILINGS
+D64, D128, D256, D64_DETERMINISTIC, D128_DETERMINISTIC, D256_DETERMINISTIC = GPU_TILINGS
 
 # The slowest to compile come first.
 KERNELS = {
     EVERYTHING: (D256, D128, D64, D128_DETERMINISTIC),
-    EVERYTHING_ELSE: (D256_DETERMINISTIC, SM90.but(dtype=BF16, head_size=192, value_size=128)),
+    EVERYTHING_ELSE: (D256_DETERMINISTIC, GPU.but(dtype=BF16, head_size=192, value_size=128)),
     COLUMNS: (D64, D128, D256, D128_DETERMINISTIC, D64_DETERMINISTIC),
     DENSE: (D64, D128, D128_DETERMINISTIC),
     DROPOUT: (D64, D128, D256, D128_DETERMINISTIC),

@@ -122,7 +122,7 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
   const i64 most_rows = i64{problem.sequences.queries.most_rows()} * sharing_heads(problem);
   if (most_rows == 0 || problem.sequences.batch_size == 0 || problem.query_heads == 0) return {};
   check_count(most_rows);
-  const Tiling tiling = choose_tiling(problem, i64{task.expected_queries} * sharing_heads(problem));
+  const Tiling tiling = choose_tiling(problem, device, i64{task.expected_queries} * sharing_heads(problem));
   const kernels::Deal deal = make_deal(problem, device, task, tiling);
   const PlannedPartials partials = reserve_partials(plan, problem, deal, tiling);
   const Address state = task.checks_overlap ? plan.reserve(sizeof(ScheduleState)) : Address{};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.h"
+#include "cuda/device.h"
 
 namespace foveal::cuda::decode {
 
@@ -18,6 +19,6 @@ struct Tiling {
 };
 
 /// `rows` is how many pairs of query and head are expected to read each key head.
-Tiling choose_tiling(const core::Problem& problem, i64 rows);
+Tiling choose_tiling(const core::Problem& problem, const DeviceInfo& device, i64 rows);
 
 }  // namespace foveal::cuda::decode

@@ -165,7 +165,8 @@ std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, BiasR
                                       const DeviceInfo& device) {
   auto plan = std::make_unique<LaunchPlan>(device.index);
   const Launch launch{kForward, Owner::queries,
-                      choose_tiling(problem, problem.bias[roles.pair], Kernel::forward), problem.out.dtype};
+                      choose_tiling(problem, device, problem.bias[roles.pair], Kernel::forward),
+                      problem.out.dtype};
   const Planner planner(*plan, problem, roles, {launch.tiling.rows, 0});
   const StagedOutput out(*plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
   planner.add(
@@ -184,14 +185,14 @@ std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, Bias
   const core::OutputGrid& grad_pair = problem.grad_bias[roles.pair];
   const Launch keys{kKeys,
                     Owner::keys,
-                    choose_tiling(problem, pair_bias, Kernel::backward_keys),
+                    choose_tiling(problem, device, pair_bias, Kernel::backward_keys),
                     problem.grad_k.dtype,
                     problem.out.dtype,
                     grad_key.given};
   const bool repeats = grad_pair.given && problem.deterministic;
   const Launch queries{kQueries,
                        Owner::queries,
-                       choose_tiling(problem, pair_bias, Kernel::backward_queries),
+                       choose_tiling(problem, device, pair_bias, Kernel::backward_queries),
                        problem.grad_q.dtype,
                        problem.out.dtype,
                        grad_pair.given,

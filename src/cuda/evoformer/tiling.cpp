@@ -1,15 +1,11 @@
 #include "cuda/evoformer/tiling.h"
 
 #include "kernels/evoformer/params.h"
-#include "kernels/sm90/params.h"
 
 namespace foveal::cuda::evoformer {
 namespace {
 
 namespace kernels = foveal::evoformer;
-
-/// The system keeps this much of a multiprocessor's shared memory for each block.
-constexpr int kReservedBytes = 1024;
 
 /// Blocks of four warps, several to a multiprocessor, so that one's start and end run under another's loop. A
 /// warp's accumulators and owned rows grow with the width, so wide heads get fewer of them.
@@ -49,7 +45,8 @@ int stage_bytes(const Tiling& tiling, const core::InputGrid& pair_bias, Kernel k
 
 }  // namespace
 
-Tiling choose_tiling(const core::Problem& problem, const core::InputGrid& pair_bias, Kernel kernel) {
+Tiling choose_tiling(const core::Problem& problem, const DeviceInfo& device, const core::InputGrid& pair_bias,
+                     Kernel kernel) {
   const int width = round_up(greater(problem.head_size, problem.value_size), 16);
   Tiling tiling = block_shape(kernel, width);
   tiling.width = width;
@@ -60,9 +57,7 @@ Tiling choose_tiling(const core::Problem& problem, const core::InputGrid& pair_b
   }
 
   const int stage = stage_bytes(tiling, pair_bias, kernel);
-  const int room =
-      (foveal::sm90::kSharedBytes + kReservedBytes) / tiling.blocks_in_multiprocessor - kReservedBytes;
-  tiling.stages = clamped(room / stage, 2, tiling.stages);
+  if (device.blocks_that_fit(tiling.stages * stage) < tiling.blocks_in_multiprocessor) tiling.stages = 2;
   tiling.shared_bytes = tiling.stages * stage;
   return tiling;
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "cuda/device.h"
 
 namespace foveal::cuda::evoformer {
 
@@ -26,6 +27,7 @@ struct Tiling {
   [[nodiscard]] int threads() const { return 32 * rows / (16 * strips) * (sequences / warp_sequences); }
 };
 
-Tiling choose_tiling(const core::Problem& problem, const core::InputGrid& pair_bias, Kernel kernel);
+Tiling choose_tiling(const core::Problem& problem, const DeviceInfo& device, const core::InputGrid& pair_bias,
+                     Kernel kernel);
 
 }  // namespace foveal::cuda::evoformer

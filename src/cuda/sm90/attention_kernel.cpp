@@ -21,18 +21,9 @@ DeviceTensor stage_bias(LaunchPlan& plan, const core::Problem& problem) {
 
 }  // namespace
 
-DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reader reader) {
-  const DeviceTensor q = device_tensor(problem.q, query_extent(problem), problem.head_size);
-  return stage_input(plan, "q", q, q.dtype, reader);
-}
-
 Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& q) {
-  const auto stage = [&](const char* name, const core::InputRows& rows, int width) {
-    return stage_input(plan, name, device_tensor(rows, key_extent(problem), width), rows.dtype,
-                       Reader::copy_engine);
-  };
-  return {q, stage("k", problem.k, problem.head_size), stage("v", problem.v, problem.value_size),
-          stage_bias(plan, problem)};
+  const auto [k, v] = stage_keys_and_values(plan, problem, Reader::copy_engine);
+  return {q, k, v, stage_bias(plan, problem)};
 }
 
 KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
@@ -49,13 +40,6 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
       .number("kBiasStages", tiling.bias_stages)
       .flag("kOverlapsExponentials", tiling.overlaps_exponentials);
   return config;
-}
-
-std::string AttentionKernel::describe(std::string_view entry, const Tiling& tiling,
-                                      const PlannedSchedule& schedule) {
-  return std::string(entry) + ": tiles of " + std::to_string(tiling.queries) + " queries x " +
-         std::to_string(tiling.keys) + " keys, " + std::to_string(schedule.blocks) + " blocks, " +
-         schedule.describe();
 }
 
 }  // namespace foveal::cuda::sm90

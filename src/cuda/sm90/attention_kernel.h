@@ -3,7 +3,6 @@
 
 #include <numeric>
 #include <optional>
-#include <string>
 
 #include "cuda/scheduling.h"
 #include "cuda/sm90/tensor_map.h"
@@ -22,8 +21,6 @@ struct Inputs {
   DeviceTensor bias;
 };
 
-DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem,
-                           Reader reader = Reader::copy_engine);
 /// `q` comes from stage_queries.
 Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem, const DeviceTensor& q);
 
@@ -55,7 +52,7 @@ class AttentionKernel {
     // One warpgroup for every 64 owned rows, and one more to feed them.
     const int threads = 128 * (tiling_.owned_rows() / 64 + 1);
     plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] {
-      return describe(entry, tiling, schedule);
+      return schedule.describe(entry, tiling);
     });
     plan.launch(config.instantiate(kernel, threads), {schedule_.blocks, threads, foveal::sm90::kSharedBytes},
                 [*this, inputs, make_params](void* workspace) {
@@ -71,8 +68,6 @@ class AttentionKernel {
   }
 
  private:
-  static std::string describe(std::string_view entry, const Tiling& tiling, const PlannedSchedule& schedule);
-
   Tiling tiling_;
   PlannedAttention attention_;
   PlannedSchedule schedule_;

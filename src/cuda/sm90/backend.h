@@ -9,6 +9,8 @@
 
 namespace foveal::cuda::sm90 {
 
+inline constexpr int kMaxHeadSize = 256;
+
 /// Planning touches neither the driver nor any tensor, so `device` need not be present.
 std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const DeviceInfo& device);
 std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, const DeviceInfo& device);

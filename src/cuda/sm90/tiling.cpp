@@ -13,8 +13,7 @@ constexpr int kTileBudget = foveal::sm90::kSharedBytes - 768;
 constexpr int kTileRegisters = 192;
 constexpr int kTileRegistersOfThree = 128;
 
-/// One row of a tile in shared memory, which holds whole panels of 64 columns.
-int row_bytes(int columns) { return 2 * round_up(columns, 64); }
+int row_bytes(int columns) { return shared_row_bytes(columns, DType::float16); }
 
 struct Footprint {
   int owned_row;

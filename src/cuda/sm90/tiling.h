@@ -8,9 +8,6 @@
 
 namespace foveal::cuda::sm90 {
 
-/// Kernels are compiled for head sizes in steps of 16; the copy engine fills the difference with zeros.
-constexpr int compiled_size(int head_size) { return round_up(head_size, 16); }
-
 /// Which bias comes through shared memory: the first with 16-bit elements that varies by query and by key.
 std::optional<int> staged_bias(const core::Problem& problem);
 

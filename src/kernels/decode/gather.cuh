@@ -17,13 +17,13 @@ FOVEAL_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int f
   constexpr int kPieceColumns = 16 / sizeof(Element);
   // Eight lanes take one row of a panel.
   const int piece = ptx::lane() % 8;
-#pragma unroll(kInPieces ? kCount : 1)
+#pragma unroll kInPieces ? kCount : 1
   for (int first = 0; first < kCount; first += 4) {
     const int row = first + ptx::lane() / 8;
     const Element* source = ptx::value_of_lane(own_row, row);
     if (kCount < 4 && row >= kCount) continue;
     const u32 address = tile.address() + Tile::piece_offset(first_row + row, piece);
-#pragma unroll(kInPieces ? Tile::kPanels : 1)
+#pragma unroll kInPieces ? Tile::kPanels : 1
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int column = panel * Tile::kPanelColumns + piece * kPieceColumns;
       if constexpr (kInPieces) {

@@ -91,8 +91,8 @@ struct Products<Element, e4m3, kKeys> {
         FOVEAL_UNROLL
         for (int i = 0; i < 4; ++i) {
           ptx::mma<f16>(out.group(32 * block + 8 * i), operand.blocks[key / 16],
-                        ptx::widen_pair<f16>(bytes[i / 2 * 2], i % 2),
-                        ptx::widen_pair<f16>(bytes[i / 2 * 2 + 1], i % 2));
+                        ptx::widen_pair<f16>(bytes[i & 2], i % 2),
+                        ptx::widen_pair<f16>(bytes[(i & 2) + 1], i % 2));
         }
       }
     }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/evoformer/frame.cuh"
+#include "kernels/global_sums.cuh"
 #include "kernels/query_stats.cuh"
 
 namespace foveal::evoformer {
@@ -137,7 +138,7 @@ class BackwardQueries {
       FOVEAL_UNROLL
       for (int piece = 0; piece < Config::kChunkColumns / 8; ++piece) {
         PairSquare<float>& square = squares[strip * PackedPairs::kSquaresInStrip + piece / 2];
-        ptx::add_four_to_global(square.pieces[piece % 2][ptx::lane()], gradient[strip].values + 4 * piece);
+        add_to_sums(square.pieces[piece % 2], gradient[strip].values + 4 * piece);
       }
     }
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/evoformer/params.h"
+#include "kernels/global_sums.cuh"
 #include "kernels/support/params.h"
 #include "kernels/support/search.cuh"
 #include "kernels/tiles/fragment.cuh"
@@ -120,7 +121,7 @@ struct UnpackPairGradient {
           const auto& square =
               sums.strip<float>(sums.planes.index({.outer = outer, .inner = chain}, head), 0)[in_plane];
           FOVEAL_UNROLL
-          for (int i = 0; i < 8; ++i) totals[i / 4][i % 4] += square.pieces[i / 4][ptx::lane()][i % 4];
+          for (int i = 0; i < 8; ++i) totals[i / 4][i % 4] += read_sums(square.pieces[i / 4]).values[i % 4];
         }
       }
     }

@@ -94,7 +94,7 @@ FOVEAL_DEVICE void add_to_global(float* place, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(place), "f"(value) : "memory");
 }
 
-/// The same for 16 aligned bytes.
+/// The same for 16 aligned bytes, from Hopper on.
 FOVEAL_DEVICE void add_four_to_global(float* place, const float* four) {
   asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place), "f"(four[0]),
                "f"(four[1]), "f"(four[2]), "f"(four[3])
@@ -164,11 +164,27 @@ FOVEAL_DEVICE float element_of(const Vector<u32, kWords>& words, int index) {
   }
 }
 
+/// For GPUs with no conversion. An e4m3's fields in an fp16's places give 1/256 of its value, subnormal or
+/// not.
+FOVEAL_DEVICE u32 widen_pair_by_bits(u32 bytes, int index) {
+  constexpr u32 kTwice256 = 0x5c005c00;
+  const u32 high_bytes = pick_bytes(bytes, 0, index == 0 ? 0x1404 : 0x3424);
+  const u32 fields = high_bytes >> 1 & 0x3f803f80;
+  // Only NaN has all its fields set, and then the carry completes the exponent.
+  u32 pair = (high_bytes & 0x80008000) | fields | ((fields + 0x00800080) & 0x40004000);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kTwice256));
+  return pair;
+}
+
 /// Pair 0 or 1 of four e4m3 numbers, in 16 bits each. That is exact.
 template <class Element>
 FOVEAL_DEVICE u32 widen_pair(u32 bytes, int index) {
+#if __CUDA_ARCH__ >= 890
   u32 pair = 0;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<unsigned short>(bytes >> (16 * index))));
+#else
+  const u32 pair = widen_pair_by_bits(bytes, index);
+#endif
   return kSame<Element, f16> ? pair : pack<Element>(unpack<f16>(pair, 0), unpack<f16>(pair, 1));
 }
 

@@ -64,6 +64,8 @@ class TileRules {
     }
   }
 
+  FOVEAL_DEVICE void make_logits(Tile& tile) { make_logits(tile, nullptr); }
+
   FOVEAL_DEVICE void drop(Tile& tile) const {
     if constexpr (Config::kDropout) kept_.drop(tile);
   }
@@ -94,6 +96,16 @@ class TileRules {
   }
 
  private:
+  /// The softcap's derivative lies in [0, 1], so fp16 holds it as well as 16-bit inputs need, in half the
+  /// registers.
+  FOVEAL_DEVICE static auto keep(const Tile& slopes) {
+    if constexpr (kSame<typename Config::Element, float>) {
+      return slopes;
+    } else {
+      return to_operand<f16>(slopes);
+    }
+  }
+
   FOVEAL_DEVICE void apply_score_terms(Tile& tile) {
     const auto first_distance =
         static_cast<float>(distance_at_zero_ + (kTransposed ? place_.column : -place_.column));
@@ -102,7 +114,7 @@ class TileRules {
       const float distance = first_distance + static_cast<float>(place_.distance_from_first(half, slot));
       dot = logit_.apply(dot, distance, slopes(half, slot));
     });
-    if constexpr (Config::kSoftcap) slopes_ = to_operand<f16>(slopes);
+    if constexpr (Config::kSoftcap) slopes_ = keep(slopes);
   }
 
   template <class Bias, class StagedBias>
@@ -127,8 +139,7 @@ class TileRules {
   bool partial_ = false;
   VisibleSlots visible_;
   KeptSlots<kColumns, kTransposed> kept_;
-  /// The softcap's derivative lies in [0, 1], so fp16 holds it well, in half the registers.
-  Operand<f16, kColumns> slopes_;
+  decltype(keep({})) slopes_;
 };
 
 }  // namespace foveal

@@ -6,12 +6,12 @@
 // that dV += P^T dO and dK += dS^T Q need. Only dQ = dS K takes dS through shared memory.
 #pragma once
 
+#include "kernels/key_gradients.cuh"
 #include "kernels/probabilities.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/grad_q_exchange.cuh"
 #include "kernels/sm90/persistent.cuh"
 #include "kernels/sm90/staged_bias.cuh"
-#include "kernels/tiles/store.cuh"
 
 namespace foveal::sm90 {
 
@@ -137,7 +137,7 @@ struct BackwardKeys {
       }
       gradients.k.scale(params.attention.score.scale);
       gradients.v.scale(dropout_gain<Config>(params.attention));
-      store(work, gradients);
+      store_key_gradients<Config>(params.key_gradients, work, seat.row(), gradients.k, gradients.v);
     }
 
     /// Shared memory must outlive the last additions to dQ.
@@ -229,23 +229,6 @@ struct BackwardKeys {
       }
       k.release();
       if constexpr (kGradQ) exchange.add(grad_q, params.workspace.grad_q_sums[record]);
-    }
-
-    FOVEAL_DEVICE void store(const Work& work, const Gradients& gradients) const {
-      if (work.part.count > 1) {
-        store_to<float>(params.partial_k, params.partial_v, {.keys = {0, Config::kTileKeys}},
-                        work.part.number, seat.row(), gradients);
-      } else {
-        store_to<typename Config::Result>(params.grad_k, params.grad_v, work.sequence, work.head,
-                                          work.first_row + seat.row(), gradients);
-      }
-    }
-
-    template <class Result>
-    FOVEAL_DEVICE static void store_to(const Rows& grad_k, const Rows& grad_v, const rules::Sequence sequence,
-                                       int head, int row, const Gradients& gradients) {
-      if constexpr (kGradV) store_rows<Result>(grad_v, sequence, sequence.keys, head, row, gradients.v);
-      if constexpr (kGradK) store_rows<Result>(grad_k, sequence, sequence.keys, head, row, gradients.k);
     }
   };
 

@@ -37,11 +37,7 @@ struct BackwardParams {
   Schedule schedule{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
-  Rows grad_k{};
-  Rows grad_v{};
-  /// Where the parts of a split tile leave their fp32 sums; a part's number stands for the head.
-  Rows partial_k{};
-  Rows partial_v{};
+  KeyGradients key_gradients{};
 };
 
 }  // namespace foveal::sm90

@@ -2,10 +2,11 @@
 // item of work after another. Its warps have three roles:
 //
 //   scheduler   one warp      claims the next item and works out where it lies
-//   loader      one warp      walks the mask and keeps the rings of tiles filled, running ahead into the next
-//   item consumers   warpgroups    do the arithmetic, 64 rows each
+//   loader      one warp      walks the mask and keeps the rings of tiles filled, ahead into the next item
+//   consumers   warpgroups    do the arithmetic, 64 rows each
 #pragma once
 
+#include "kernels/if_present.h"
 #include "kernels/sm90/params.h"
 #include "kernels/sm90/pipeline.cuh"
 #include "kernels/sm90/product.cuh"
@@ -26,14 +27,6 @@ struct WorkQueue {
   ptx::Mbarrier next_wanted;
 };
 
-/// A base class for members that only some configurations have. NVRTC 13.0 misplaces the members that follow
-/// an empty [[no_unique_address]] one.
-template <bool kPresent, class Members>
-struct IfPresent : Members {};
-
-template <class Members>
-struct IfPresent<false, Members> {};
-
 /// A consumer thread's place in its block's tile.
 struct Seat {
   int warp;
@@ -52,16 +45,6 @@ FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, 
   ring.publish_copies(sizeof(Tile), steps, step, [&](ptx::Mbarrier& barrier) {
     copy_tile(tile, source, origin, step.first_row, barrier);
   });
-}
-
-template <class Config>
-FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
-  if (Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr)) {
-    return schedule.surveyed_work(attention.sequences, item, link);
-  }
-  Work work = schedule.work(attention.sequences, item, link);
-  work.steps = TileWalk<Config>(attention, work).candidates();
-  return work;
 }
 
 template <class Config>

@@ -35,7 +35,7 @@ class ForwardPass {
   template <int kCount>
   struct Piece {
     Packet<typename Config::Element, kCount, Config::kInputShifted> x;
-    Packet<typename Config::Partner, kCount, Config::kPartnerShifted, false> mask;
+    Packet<typename Config::Partner, kCount, Config::kPartnerShifted> mask;
     /// Logits, then their weights relative to the thread's largest.
     float values[kCount];
   };

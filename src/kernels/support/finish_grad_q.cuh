@@ -1,6 +1,7 @@
 // Scales one record's fp32 dQ sums and stores them as rows of the result.
 #pragma once
 
+#include "kernels/global_sums.cuh"
 #include "kernels/support/params.h"
 #include "kernels/support/search.cuh"
 #include "kernels/tiles/store.cuh"
@@ -25,7 +26,7 @@ struct FinishGradQ {
     Accumulator<GradQSums::kColumns> grad_q;
     FOVEAL_UNROLL
     for (int i = 0; i < GradQSums::kColumns / 8; ++i) {
-      const auto four = *reinterpret_cast<const Vector<float, 4>*>(sums.values[i][ptx::lane()]);
+      const auto four = read_sums(sums.values[i]);
       FOVEAL_UNROLL
       for (int j = 0; j < 4; ++j) grad_q.values[4 * i + j] = four.values[j] * params.attention.score.scale;
     }

@@ -28,7 +28,9 @@ struct PrepareBackward {
                                                                      place.first_row + own_query)
                                                   : QueryStats{};
     __shared__ float products[kQueries];
-    multiply_rows(params, place, products);
+    FOVEAL_UNROLL
+    for (int first = 0; first < Config::kValueSize; first += kChannels)
+      multiply_rows(params, place, first, products);
     if (params.workspace.grad_q_sums != nullptr) clear(params.workspace.grad_q_sums[record]);
 
     const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
@@ -37,20 +39,24 @@ struct PrepareBackward {
   }
 
  private:
+  static constexpr int kChannels = lesser(Config::kValueSize, 8 * ptx::kWarpSize);
+
   template <class Element>
   FOVEAL_DEVICE static const Element* row_of(const Rows& tensor, const Place& place, int query) {
     return tensor.row<Element>(place.sequence, place.head,
                                place.sequence.queries.start + place.first_row + query);
   }
 
-  /// products[query] = dO . O. A few adjacent lanes share a row, 8 channels each.
-  FOVEAL_DEVICE static void multiply_rows(const Params& params, const Place& place, float* products) {
-    constexpr int kLanes = Config::kValueSize / 8;
+  /// Adds kChannels channels' share of dO . O to products[query]. Adjacent lanes share a row, 8 channels
+  /// each.
+  FOVEAL_DEVICE static void multiply_rows(const Params& params, const Place& place, int first_channel,
+                                          float* products) {
+    constexpr int kLanes = kChannels / 8;
     constexpr int kRowsAtOnce = kThreads / kLanes;
     constexpr int kPasses = ceil_div(kQueries, kRowsAtOnce);
     using OutPiece = Piece<typename Config::Out>;
     using GradPiece = Piece<typename Config::Element>;
-    const int channel = ptx::thread_index() % kLanes * 8;
+    const int channel = first_channel + ptx::thread_index() % kLanes * 8;
     const int first_query = ptx::thread_index() / kLanes;
     const int queries = lesser(kQueries, place.sequence.queries.length - place.first_row);
 
@@ -72,7 +78,8 @@ struct PrepareBackward {
       FOVEAL_UNROLL
       for (int bit = 1; bit < kLanes; bit *= 2) sum += ptx::exchange(sum, bit);
       const int query = first_query + pass * kRowsAtOnce;
-      if (channel == 0 && query < kQueries) products[query] = sum;
+      if (channel == first_channel && query < kQueries)
+        products[query] = first_channel == 0 ? sum : products[query] + sum;
     }
   }
 

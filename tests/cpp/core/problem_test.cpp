@@ -120,8 +120,8 @@ TEST_F(MakeProblem, HoldsSizesToTheirLimits) {
   EXPECT_TRUE(forward_refuses("row count must be from 0 to 536870912"));
   resize({1, -1, 1, 8}, {1, 1, 1, 8});
   EXPECT_TRUE(forward_refuses("row count must be from 0"));
-  resize({1, 1, 1, 257}, {1, 1, 1, 257});
-  EXPECT_TRUE(forward_refuses("head size must be from 1 to 256"));
+  resize({1, 1, 1, 513}, {1, 1, 1, 513});
+  EXPECT_TRUE(forward_refuses("head size must be from 1 to 512"));
   forward_.v = input({2, 5, 2, 0});
   EXPECT_TRUE(forward_refuses("v has shape [2, 5, 2, 0], but its head size"));
   resize({1LL << 32, 1, 1, 8}, {1LL << 32, 1, 1, 8});
@@ -237,18 +237,11 @@ TEST_F(MakeProblem, ChoosesTheBackendByDevice) {
   EXPECT_TRUE(forward_refuses("the backend asked for is sm90, but q is on cpu"));
   device_ = kGpu;
   reset();
-  EXPECT_EQ(forward().backend, Backend::sm90);
+  EXPECT_EQ(forward().backend, Backend::automatic);
+  options_.backend = Backend::sm80;
+  EXPECT_EQ(forward().backend, Backend::sm80);
   options_.backend = Backend::cpu;
   EXPECT_TRUE(backward_refuses("the backend asked for is cpu, but q is on cuda:1"));
-}
-
-TEST_F(MakeProblem, Float32OnAGpuHasOnlyAForward) {
-  device_ = kGpu;
-  reset();
-  resize({2, 3, 4, 8}, {2, 5, 2, 8}, DType::float32);
-  EXPECT_EQ(forward().backend, Backend::sm90);
-  backward_.q.dtype = DType::float32;
-  EXPECT_TRUE(backward_refuses<DTypeError>("must be float16 or bfloat16 for a backward on a GPU"));
 }
 
 }  // namespace

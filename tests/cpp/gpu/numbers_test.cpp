@@ -109,15 +109,18 @@ TEST_F(GpuNumbers, WidenPairIsExactForEveryByteInEachPlace) {
   std::vector<NumberInputs> inputs(256);
   for (u32 byte = 0; byte < 256; ++byte) inputs[byte].low = byte * 0x01010101 ^ 0xc35a3c00;
   const auto results = evaluate(inputs);
-  for (int type = 0; type < 2; ++type) {
-    Mismatches mismatches(kDTypeNames[type]);
+  const auto expect_exact = [&](const char* name, int type, auto pairs_of) {
+    Mismatches mismatches(name);
     for (int i = 0; i < 256 * 4; ++i) {
       const u32 byte = inputs[i / 4].low >> (i % 4 * 8) & 0xff;
-      const auto widened = static_cast<u16>(results[i / 4].widened_pairs[type][i % 4 / 2] >> (i % 2 * 16));
+      const auto widened = static_cast<u16>(pairs_of(results[i / 4])[i % 4 / 2] >> (i % 2 * 16));
       mismatches.compare(bits_of(Format(kDTypes[type]).decode(widened)), bits_of(decode_e4m3(byte)),
                          {{"place", i % 4}, {"pattern", byte}});
     }
-  }
+  };
+  expect_exact("fp16", 0, [](const auto& result) { return result.widened_pairs[0]; });
+  expect_exact("bf16", 1, [](const auto& result) { return result.widened_pairs[1]; });
+  expect_exact("by bits", 0, [](const auto& result) { return result.pairs_widened_by_bits; });
 }
 
 TEST_F(GpuNumbers, PackAndNarrowRoundToNearestEven) {

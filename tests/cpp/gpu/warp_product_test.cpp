@@ -1,5 +1,6 @@
 // mma.sync, cp.async and vector reductions, on small integers, whose sums are exact in any order.
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "device/params.h"
@@ -55,8 +56,8 @@ TEST_P(GpuWarpProduct, IsExactWithRowsAndWithColumns) {
     const Cell cell = fragment_cell(i / (kSize / 2), i % (kSize / 2));
     a_bits.push_back(format.encode(a.at(cell.row, cell.column)));
   }
-  for (int i = 0; i < Params::kSteps * kSize * kSize; ++i)
-    b_bits.push_back(format.encode(b.at(i / kSize, i % kSize)));
+  b_bits.resize(std::size_t{Params::kSteps} * kSize * kSize);
+  for (int i = 0; std::cmp_less(i, b_bits.size()); ++i) b_bits[i] = format.encode(b.at(i / kSize, i % kSize));
 
   constexpr int kBlocks = 3;
   const DeviceArray a_fragments(a_bits);

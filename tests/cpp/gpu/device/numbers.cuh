@@ -23,6 +23,7 @@ struct Numbers {
                      {ptx::unpack<bf16>(low, 0), ptx::unpack<bf16>(low, 1)}},
         .widened_pairs = {{ptx::widen_pair<f16>(low, 0), ptx::widen_pair<f16>(low, 1)},
                           {ptx::widen_pair<bf16>(low, 0), ptx::widen_pair<bf16>(low, 1)}},
+        .pairs_widened_by_bits = {ptx::widen_pair_by_bits(low, 0), ptx::widen_pair_by_bits(low, 1)},
         .exp2 = ptx::exp2(x),
         .log2 = ptx::log2(x),
         .reciprocal = ptx::reciprocal(x),

@@ -77,6 +77,7 @@ struct NumberResults {
   float unpacked[2][2];
   /// Both pairs of the four e4m3 numbers in `low`.
   u32 widened_pairs[2][2];
+  u32 pairs_widened_by_bits[2];
   float exp2;
   float log2;
   float reciprocal;

@@ -29,7 +29,7 @@ struct WarpProduct {
     });
     FOVEAL_UNROLL
     for (int i = 0; i < kSize; i += 4) {
-      ptx::add_four_to_global(params.sums + ptx::lane() * kSize + i,
+      ptx::add_four_to_global(&params.sums[ptx::lane() * kSize + i],
                               results[i / (kSize / 2)].values + i % (kSize / 2));
     }
   }
@@ -39,7 +39,7 @@ struct WarpProduct {
     const int row = ptx::lane();
     for (int column = 0; column < kSize; column += 8) {
       const u32 place = tile.address() + Tile::piece_offset(row, column / 8);
-      const unsigned short* source = params.b + (step * kSize + row) * kSize + column;
+      const unsigned short* source = &params.b[(step * kSize + row) * kSize + column];
       if (step + 1 < Params::kSteps) {
         ptx::copy_piece(place, source);
       } else {

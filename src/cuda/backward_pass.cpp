@@ -1,0 +1,47 @@
+#include "cuda/backward_pass.h"
+
+#include "cuda/padding.h"
+#include "cuda/support_launch.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr KernelTemplate kFinish{"foveal_finish_grad_q", "kernels/support/finish_grad_q.cuh",
+                                 "support::FinishGradQ"};
+
+}  // namespace
+
+BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
+                           const TileShape& shape, bool sums_grad_q)
+    : plan_(plan),
+      problem_(problem),
+      tile_queries_(shape.queries),
+      tensors_(plan, problem),
+      workspace_{prepare_backward(plan, problem, tensors_, tile_queries_, sums_grad_q),
+                 {plan, problem, device, shape.keys}} {
+  plan_row_gradients(plan, problem, workspace_.records.terms, tile_queries_);
+}
+
+void BackwardPass::finish(Address state) const {
+  if (workspace_.records.grad_q_sums.in_workspace) finish_grad_q();
+  workspace_.bias_sums.finish(plan_, problem_, state);
+
+  const rules::Sequences& sequences = problem_.sequences;
+  if (sequences.queries.ragged() || sequences.keys.packed())
+    fill_query_padding(plan_, problem_, state, tensors_.grad_q.target());
+  if (sequences.keys.ragged() || sequences.queries.packed())
+    fill_key_padding(plan_, problem_, state, tensors_.grad_k.target(), tensors_.grad_v.target());
+  tensors_.deliver(plan_);
+}
+
+void BackwardPass::finish_grad_q() const {
+  KernelConfig config;
+  config.type("Result", problem_.grad_q.dtype).number("kTileQueries", tile_queries_);
+  launch_support(plan_, kFinish, config, workspace_.records.count,
+                 [attention = attention_of(problem_), arrays = workspace_,
+                  grad_q = tensors_.grad_q.target()](void* workspace) {
+                   return support::FinishGradQParams{attention, arrays.in(workspace), grad_q.in(workspace)};
+                 });
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,43 @@
+// What comes before and after a back end's own kernels in a backward pass.
+#pragma once
+
+#include "cuda/backward_tensors.h"
+#include "cuda/bias_gradients.h"
+
+namespace foveal::cuda {
+
+/// Where the arrays of a BackwardWorkspace will be.
+struct PlannedWorkspace {
+  PlannedRecords records;
+  PlannedBiasSums bias_sums;
+
+  [[nodiscard]] BackwardWorkspace in(void* workspace) const {
+    return {records.terms.in(workspace),
+            records.grad_q_sums.in<GradQSums>(workspace),
+            {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)}};
+  }
+};
+
+class BackwardPass {
+ public:
+  /// `shape` is that of the kernels that own keys. With `sums_grad_q`, one of them adds up dQ too.
+  BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
+               const TileShape& shape, bool sums_grad_q);
+
+  [[nodiscard]] const StagedBackward& tensors() const { return tensors_; }
+  [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }
+
+  /// `state` is the ScheduleState of a kernel that owns keys.
+  void finish(Address state) const;
+
+ private:
+  void finish_grad_q() const;
+
+  LaunchPlan& plan_;
+  const core::BackwardProblem& problem_;
+  int tile_queries_;
+  StagedBackward tensors_;
+  PlannedWorkspace workspace_;
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,97 @@
+#include "cuda/forward_pass.h"
+
+#include <string>
+
+#include "cuda/decode/launch.h"
+#include "cuda/padding.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr Interval kAnyCount{1, rules::kMaxRows + 1};
+/// What the decode kernel's tiles are made for when they may not follow the call's shape: a short draft.
+constexpr int kUsualQueries = 4;
+
+/// Sequences go by their number of queries, which only the device may know, so a call can need two launches.
+struct Routing {
+  /// For the decode kernel, with tiles made for `expected_queries`. Empty if there is no such launch.
+  Interval few{};
+  int expected_queries = 0;
+  /// For the forward kernel, unless there is an obstacle.
+  Interval many{};
+  const char* obstacle = nullptr;
+};
+
+/// As opposed to the padded keys of a training batch, which are no longer than its queries.
+bool has_cache(const core::Problem& problem) {
+  const rules::Layout& queries = problem.sequences.queries;
+  const rules::Layout& keys = problem.sequences.keys;
+  return problem.pages.given() || (keys.lengths.given() && (queries.packed() || keys.rows > queries.rows));
+}
+
+const char* forward_obstacle(const core::Problem& problem, const ForwardKernel& kernel) {
+  if (kernel.obstacle != nullptr) return kernel.obstacle;
+  // Other keys are copied. A sequence alone need not look like a cache, yet must get the same kernel.
+  if (!has_cache(problem) && !problem.batch_invariant) return nullptr;
+  const bool readable =
+      obstacle(device_tensor(problem.k, key_extent(problem), problem.head_size), kernel.reader) == nullptr &&
+      obstacle(device_tensor(problem.v, key_extent(problem), problem.value_size), kernel.reader) == nullptr;
+  return readable ? nullptr : "it would need a copy of k or v";
+}
+
+Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel) {
+  const rules::Layout& queries = problem.sequences.queries;
+  const char* obstacle = forward_obstacle(problem, kernel);
+  // Up to here, most rows of the forward kernel's tiles would be empty.
+  const int most_of_few = greater(64 / decode::sharing_heads(problem), 16);
+  const Routing both{{1, most_of_few + 1}, kUsualQueries, {most_of_few + 1, kAnyCount.end}, obstacle};
+  const Routing none_few{.many = kAnyCount, .obstacle = obstacle};
+
+  if (problem.batch_invariant) {
+    if (queries.most_rows() <= most_of_few) return {.few = both.few, .expected_queries = kUsualQueries};
+    return queries.ragged() ? both : Routing{.many = both.many, .obstacle = obstacle};
+  }
+  // A backward must get the forward's scores again, and the two kernels round fp32 differently.
+  if (problem.q.dtype == DType::float32 && problem.stats.data != nullptr && obstacle == nullptr)
+    return none_few;
+  const bool one_each = queries.packed() && queries.rows <= problem.sequences.batch_size;
+  const int expected = one_each ? 1 : problem.likely_queries;
+  if (expected <= most_of_few &&
+      (has_cache(problem) || problem.likely_keys > expected || obstacle != nullptr)) {
+    return {.few = kAnyCount, .expected_queries = expected};
+  }
+  return has_cache(problem) && queries.ragged() ? both : none_few;
+}
+
+}  // namespace
+
+void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
+                  const ForwardKernel& kernel) {
+  const Routing routing = route(problem, kernel);
+  const bool decodes = routing.few.size() > 0 || routing.obstacle != nullptr;
+  const DeviceTensor q = stage_queries(plan, problem, decodes ? Reader::threads : kernel.reader);
+  const StagedOutput out(plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
+
+  // The first kernel notes whether sequences overlap.
+  Address state{};
+  const auto launch_decode = [&](Interval counts, int expected) {
+    const bool checks = !state.in_workspace && problem.sequences.queries.packed();
+    const Address noted = decode::launch(plan, problem, device, {counts, expected, q, out.target(), checks});
+    if (checks) state = noted;
+  };
+  if (routing.obstacle != nullptr) {
+    plan.note([=] { return std::string("foveal_forward is not used, because ") + routing.obstacle; });
+    launch_decode(routing.many, rules::kMaxRows);
+  } else if (routing.many.size() > 0) {
+    state = kernel.launch(plan, problem, device, q, out.target(), routing.many.begin);
+  }
+  if (routing.few.size() > 0) launch_decode(routing.few, routing.expected_queries);
+
+  if (problem.sequences.queries.ragged()) {
+    fill_query_padding(plan, problem, state, out.target(), scalar_rows(problem.lse),
+                       scalar_rows(problem.stats));
+  }
+  out.deliver(plan);
+}
+
+}  // namespace foveal::cuda

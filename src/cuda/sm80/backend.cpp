@@ -1,0 +1,202 @@
+#include "cuda/sm80/backend.h"
+
+#include "cuda/backward_pass.h"
+#include "cuda/evoformer/backend.h"
+#include "cuda/forward_pass.h"
+#include "cuda/sm80/tiling.h"
+#include "cuda/split_tiles.h"
+#include "kernels/sm80/params.h"
+
+namespace foveal::cuda::sm80 {
+namespace {
+
+namespace kernels = foveal::sm80;
+
+constexpr KernelTemplate kForward{"foveal_forward", "kernels/sm80/forward.cuh", "sm80::Forward"};
+constexpr KernelTemplate kKeys{"foveal_backward_keys", "kernels/sm80/backward_keys.cuh",
+                               "sm80::BackwardKeys"};
+constexpr KernelTemplate kValues{"foveal_backward_values", kKeys.header, kKeys.name};
+constexpr KernelTemplate kQueries{"foveal_backward_queries", "kernels/sm80/backward_queries.cuh",
+                                  "sm80::BackwardQueries"};
+
+/// Calls visit(channels) for as few equal slices of a head as registers allow.
+template <class Visit>
+void for_each_slice(int size, Visit visit) {
+  const int width = round_up(ceil_div(size, ceil_div(size, kMostChannels)), 16);
+  for (int first = 0; first < size; first += width) visit(Interval{first, lesser(first + width, size)});
+}
+
+template <class Memory>
+void skip_channels(core::BasicRows<Memory>& rows, int count) {
+  using Byte = std::conditional_t<std::is_const_v<Memory>, const std::byte, std::byte>;
+  const i64 bytes = count * rows.strides.channel * static_cast<i64>(core::size_of(rows.dtype));
+  if (rows.data != nullptr) rows.data = static_cast<Byte*>(rows.data) + bytes;
+}
+
+/// One attention kernel, once the pre-passes that it needs are in the plan.
+class AttentionKernel {
+ public:
+  AttentionKernel(LaunchPlan& plan, const core::Problem& problem, DeviceInfo device, const Tiling& tiling,
+                  const ScheduleLimits& limits = {})
+      : tiling_(tiling), attention_(plan, problem, tiling) {
+    // To the schedule, each resident block is a multiprocessor.
+    device.multiprocessors *= tiling.blocks_in_multiprocessor;
+    schedule_ = plan_schedule(plan, problem, device, tiling, attention_, limits);
+  }
+
+  [[nodiscard]] const PlannedSchedule& schedule() const { return schedule_; }
+
+  [[nodiscard]] KernelConfig config(const core::Problem& problem, DType result,
+                                    const std::array<BiasUse, 2>& biases = {}) const {
+    KernelConfig config = mask_config(problem, tiling_);
+    add_score_config(config, problem, biases);
+    return config.type("Element", problem.q.dtype)
+        .type("Result", result)
+        .flag("kTf32", problem.allow_tf32 && problem.q.dtype == DType::float32)
+        .number("kHeadSize", compiled_size(problem.head_size))
+        .number("kValueSize", compiled_size(problem.value_size))
+        .number("kStrips", tiling_.strips)
+        .number("kStages", tiling_.stages)
+        .flag("kStagesOwned", tiling_.stages_owned)
+        .number("kSharedBytes", tiling_.shared_bytes);
+  }
+
+  /// `make_params(workspace)` need only fill in the members that its own pass has.
+  template <class MakeParams>
+  void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
+              const std::array<DeviceTensor, 3>& inputs, MakeParams make_params) const {
+    plan.note([*this, entry = kernel.entry] { return schedule_.describe(entry, tiling_); });
+    plan.launch(config.instantiate(kernel, tiling_.threads()),
+                {schedule_.blocks, tiling_.threads(), tiling_.shared_bytes},
+                [*this, inputs, make_params](void* workspace) {
+                  auto params = make_params(workspace);
+                  params.attention = attention_.in(workspace);
+                  params.schedule = schedule_.in(workspace);
+                  params.q = inputs[0].in(workspace);
+                  params.k = inputs[1].in(workspace);
+                  params.v = inputs[2].in(workspace);
+                  return params;
+                });
+  }
+
+ private:
+  Tiling tiling_;
+  PlannedAttention attention_;
+  PlannedSchedule schedule_;
+};
+
+Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
+                       const DeviceTensor& q, const DeviceTensor& out, int fewest_queries) {
+  const auto [k, v] = stage_keys_and_values(plan, problem, Reader::threads);
+  const AttentionKernel kernel(plan, problem, device, choose_forward_tiling(problem, device),
+                               {.fewest_rows = fewest_queries});
+  kernel.launch(plan, kForward, kernel.config(problem, problem.out.dtype), {q, k, v},
+                [out, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
+                  return kernels::ForwardParams{.out = out.in(workspace), .lse = lse, .stats = stats};
+                });
+  return kernel.schedule().state;
+}
+
+class BackwardPlanner {
+ public:
+  BackwardPlanner(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device)
+      : plan_(plan),
+        problem_(problem),
+        device_(device),
+        tiling_(choose_backward_tiling(problem, device)),
+        q_(stage_queries(plan, problem, Reader::threads)),
+        keys_(stage_keys_and_values(plan, problem, Reader::threads)),
+        pass_(plan, problem, device, tiling_.keys, !tiling_.queries) {}
+
+  void plan_kernels() {
+    if (holds_both_gradients(problem_)) {
+      own_keys({0, problem_.head_size}, {0, problem_.value_size});
+    } else {
+      for_each_slice(problem_.head_size, [&](Interval channels) { own_keys(channels, {}); });
+      for_each_slice(problem_.value_size, [&](Interval channels) { own_keys({}, channels); });
+    }
+    if (const std::optional<Tiling>& tiling = tiling_.queries)
+      for_each_slice(problem_.head_size, [&](Interval channels) { own_queries(*tiling, channels); });
+    pass_.finish(key_state_);
+  }
+
+ private:
+  /// Computes those channels of dK and of dV.
+  void own_keys(Interval of_k, Interval of_v) {
+    const bool grad_k = of_k.size() > 0;
+    const bool sums_biases = grad_k && of_k.begin == 0;
+    const PlannedBiasSums& sums = pass_.workspace().bias_sums;
+    const AttentionKernel kernel(plan_, problem_, device_, tiling_.keys,
+                                 {.chains = sums_biases ? sums.chains() : std::nullopt});
+    const auto use = [&](int bias) { return BiasUse{.sums = sums_biases ? sums.shape(bias) : std::nullopt}; };
+    KernelConfig config = kernel.config(problem_, problem_.grad_k.dtype, {use(0), use(1)});
+    config.flag("kGradQ", !tiling_.queries)
+        .flag("kGradK", grad_k)
+        .flag("kGradV", of_v.size() > 0)
+        .number("kFirstChannel", greater(of_k.begin, of_v.begin))
+        .number("kKeyChannels", compiled_size(greater(of_k.size(), 1)))
+        .number("kValueChannels", compiled_size(greater(of_v.size(), 1)));
+
+    const StagedBackward& tensors = pass_.tensors();
+    const PlannedKeyGradients gradients(
+        plan_, kernel.schedule(), {tensors.grad_k.target().slice(of_k), tensors.grad_v.target().slice(of_v)});
+    launch(kernel, grad_k ? kKeys : kValues, config, {}, gradients);
+    gradients.merge_parts(plan_, problem_.sequences, kernel.schedule());
+    key_state_ = kernel.schedule().state;
+  }
+
+  void own_queries(const Tiling& tiling, Interval channels) {
+    const AttentionKernel kernel(plan_, problem_, device_, tiling);
+    KernelConfig config = kernel.config(problem_, problem_.grad_q.dtype);
+    config.number("kTermsQueries", tiling_.keys.queries)
+        .number("kFirstChannel", channels.begin)
+        .number("kChannels", compiled_size(channels.size()));
+    launch(kernel, kQueries, config, pass_.tensors().grad_q.target().slice(channels), {});
+  }
+
+  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
+              const DeviceTensor& grad_q, const PlannedKeyGradients& key_gradients) {
+    planned.launch(plan_, kernel, config, {q_, keys_[0], keys_[1]},
+                   [=, grad_out = pass_.tensors().grad_out, arrays = pass_.workspace()](void* workspace) {
+                     return kernels::BackwardParams{.grad_out = grad_out.in(workspace),
+                                                    .workspace = arrays.in(workspace),
+                                                    .grad_q = grad_q.in(workspace),
+                                                    .key_gradients = key_gradients.in(workspace)};
+                   });
+  }
+
+  LaunchPlan& plan_;
+  const core::BackwardProblem& problem_;
+  const DeviceInfo& device_;
+  BackwardTiling tiling_;
+  DeviceTensor q_;
+  std::array<DeviceTensor, 2> keys_;
+  BackwardPass pass_;
+  Address key_state_{};
+};
+
+}  // namespace
+
+std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const DeviceInfo& device) {
+  if (const auto roles = evoformer::bias_roles(problem)) return evoformer::make_plan(problem, *roles, device);
+  auto plan = std::make_unique<LaunchPlan>(device.index);
+  const char* obstacle = problem.pages.given() ? "it reads no pages" : nullptr;
+  if (problem.k.dtype != problem.q.dtype) obstacle = "it takes only keys of q's dtype";
+  for_each_slice(problem.value_size, [&](Interval channels) {
+    core::ForwardProblem slice = problem;
+    slice.value_size = channels.size();
+    skip_channels(slice.v, channels.begin);
+    skip_channels(slice.out, channels.begin);
+    plan_forward(*plan, slice, device, {obstacle, Reader::threads, launch_forward});
+  });
+  return plan;
+}
+
+std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, const DeviceInfo& device) {
+  if (const auto roles = evoformer::bias_roles(problem)) return evoformer::make_plan(problem, *roles, device);
+  auto plan = std::make_unique<LaunchPlan>(device.index);
+  BackwardPlanner(*plan, problem, device).plan_kernels();
+  return plan;
+}
+
+}  // namespace foveal::cuda::sm80

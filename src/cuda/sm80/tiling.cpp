@@ -1,0 +1,87 @@
+#include "cuda/sm80/tiling.h"
+
+#include "kernels/sm80/params.h"
+
+namespace foveal::cuda::sm80 {
+namespace {
+
+/// The bytes of shared memory that a kernel needs for each row, and besides.
+struct Footprint {
+  int owned_row;
+  int streamed_row;
+  int other = 0;
+};
+
+int element_bytes(const core::Problem& problem) { return static_cast<int>(core::size_of(problem.q.dtype)); }
+
+int head_bytes(const core::Problem& problem) { return shared_row_bytes(problem.head_size, problem.q.dtype); }
+
+int both_bytes(const core::Problem& problem) {
+  return head_bytes(problem) + shared_row_bytes(problem.value_size, problem.q.dtype);
+}
+
+/// Whether a score takes no more registers than the softmax needs.
+bool has_lean_scores(const core::Problem& problem) {
+  return problem.q.dtype != DType::float32 && problem.score.softcap == 0 && !has_bias(problem);
+}
+
+/// Fills in what follows from the tile shape and the stages, and tells whether they fit.
+bool fits(Tiling& tiling, const Footprint& bytes, const DeviceInfo& device) {
+  const int terms = tiling.owner == Owner::keys ? static_cast<int>(query_terms_bytes(tiling.queries)) : 0;
+  const int owned = tiling.stages_owned ? tiling.owned_rows() * bytes.owned_row : 0;
+  const int streamed = tiling.stages * (tiling.streamed_rows() * bytes.streamed_row + terms);
+  tiling.shared_bytes = round_up(owned + streamed + bytes.other + foveal::sm80::kControlBytes, 1024);
+  // A thread takes all the registers that it may have, so a multiprocessor holds 256 threads.
+  tiling.blocks_in_multiprocessor =
+      lesser(device.blocks_that_fit(tiling.shared_bytes), 256 / tiling.threads());
+  return tiling.blocks_in_multiprocessor > 0;
+}
+
+/// Gives things up, the least valuable first, until the tiles fit.
+Tiling shrunk_to_fit(Tiling tiling, const Footprint& bytes, const DeviceInfo& device) {
+  int& owned = tiling.owner == Owner::keys ? tiling.keys : tiling.queries;
+  int& streamed = tiling.owner == Owner::keys ? tiling.queries : tiling.keys;
+  const auto too_large = [&] { return !fits(tiling, bytes, device); };
+  if (too_large()) streamed = lesser(streamed, 32);
+  if (too_large()) owned = 64, tiling.strips = 1;
+  if (too_large()) tiling.stages = 1;
+  if (too_large()) streamed = 16;
+  if (too_large()) tiling.stages_owned = false;
+  fits(tiling, bytes, device);
+  return tiling;
+}
+
+/// The kernel that computes all three gradients, if GradQSums and the registers allow it.
+std::optional<Tiling> fused_tiling(const core::Problem& problem, const DeviceInfo& device) {
+  if (problem.deterministic || problem.q.dtype == DType::float32) return std::nullopt;
+  if (problem.head_size > 128 || !holds_both_gradients(problem)) return std::nullopt;
+  const bool narrow = problem.head_size <= 64;
+  if (narrow && (problem.value_size > 64 || !has_lean_scores(problem))) return std::nullopt;
+
+  Tiling tiling{{.owner = Owner::keys, .queries = narrow ? 128 : 64, .keys = 128}};
+  const int grad_dots_bytes = tiling.keys * shared_row_bytes(tiling.queries, problem.q.dtype);
+  for (; tiling.stages > 0; --tiling.stages) {
+    if (fits(tiling, {both_bytes(problem), both_bytes(problem), grad_dots_bytes}, device)) return tiling;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Tiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device) {
+  Tiling tiling{{.owner = Owner::queries, .queries = 128, .keys = 128 / element_bytes(problem)}};
+  // Two strips share each read of shared memory, which is what limits one.
+  if (problem.value_size <= 128 && has_lean_scores(problem) && !problem.dropout.given()) tiling.strips = 2;
+  return shrunk_to_fit(tiling, {head_bytes(problem), both_bytes(problem)}, device);
+}
+
+BackwardTiling choose_backward_tiling(const core::Problem& problem, const DeviceInfo& device) {
+  if (const std::optional<Tiling> fused = fused_tiling(problem, device)) return {*fused};
+  const bool wide = problem.head_size + problem.value_size > 128;
+  const int streamed = (wide && !has_lean_scores(problem) ? 64 : 128) / element_bytes(problem);
+  const Footprint bytes{both_bytes(problem), both_bytes(problem)};
+  return {shrunk_to_fit({{.owner = Owner::keys, .queries = streamed, .keys = 128}}, bytes, device),
+          shrunk_to_fit({{.owner = Owner::queries, .queries = 128, .keys = streamed}}, bytes, device)};
+}
+
+}  // namespace foveal::cuda::sm80

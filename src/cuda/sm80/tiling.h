@@ -1,0 +1,40 @@
+// Chooses tile shapes from the head sizes, the features and the device's shared memory, never from lengths.
+#pragma once
+
+#include <optional>
+
+#include "cuda/attention.h"
+#include "cuda/device.h"
+
+namespace foveal::cuda::sm80 {
+
+/// The most channels of results that one launch keeps in registers. Wider heads take several launches.
+inline constexpr int kMostChannels = 256;
+
+struct Tiling : TileShape {
+  /// Of 16 owned rows, in each warp.
+  int strips = 1;
+  int stages = 2;
+  /// Whether the owned rows are in shared memory.
+  bool stages_owned = true;
+  int shared_bytes = 0;
+  int blocks_in_multiprocessor = 1;
+
+  [[nodiscard]] int threads() const { return 32 * owned_rows() / (16 * strips); }
+};
+
+struct BackwardTiling {
+  Tiling keys{};
+  /// Without it, the kernel that owns keys adds up dQ.
+  std::optional<Tiling> queries{};
+};
+
+Tiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device);
+BackwardTiling choose_backward_tiling(const core::Problem& problem, const DeviceInfo& device);
+
+/// Whether one launch holds both dK and dV.
+inline bool holds_both_gradients(const core::Problem& problem) {
+  return compiled_size(problem.head_size) + compiled_size(problem.value_size) <= kMostChannels;
+}
+
+}  // namespace foveal::cuda::sm80

@@ -1,0 +1,84 @@
+// The forward pass. A block owns a tile of queries and streams the keys and values that they see.
+#pragma once
+
+#include "kernels/online_softmax.cuh"
+#include "kernels/sm80/key_stream.cuh"
+#include "kernels/sm80/products.cuh"
+
+namespace foveal::sm80 {
+
+template <class Config>
+class Forward {
+ public:
+  using Params = ForwardParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    Frame<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
+      Forward item(params, work);
+      if (work.steps > 0) item.attend(memory);
+      item.store();
+    });
+  }
+
+ private:
+  using Multiply = Products<Config>;
+
+  static constexpr int kStrips = Config::kStrips;
+
+  struct Memory : OwnedTile<Config, 0, Config::kHeadSize> {
+    KeyStream<Config> keys;
+    Control control;
+  };
+
+  FOVEAL_DEVICE Forward(const Params& params, const Work& work) : params_(params), work_(work) {
+    FOVEAL_UNROLL
+    for (OnlineSoftmax& softmax : softmax_) softmax = OnlineSoftmax(logit_unit<Config>(params.attention));
+  }
+
+  FOVEAL_DEVICE void attend(Memory& memory) {
+    const OwnedRows<Config, 0, Config::kHeadSize> q(memory, params_.q, work_);
+    memory.keys.for_each_step(params_, memory.control, [&](Step step, const auto& k, const auto& v) {
+      Accumulator<Config::kTileKeys> scores[kStrips] = {};
+      Multiply::add_dots(scores, q, k);
+
+      typename Multiply::template Weights<Config::kTileKeys> weights[kStrips];
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) {
+        TileRules<Config, false> rules(params_.attention, work_.sequence, work_.head, row(strip));
+        rules.prepare(step);
+        rules.make_logits(scores[strip]);
+        softmax_[strip].weigh(scores[strip]);
+        softmax_[strip].rescale(out_[strip]);
+        rules.drop(scores[strip]);
+        weights[strip] = Multiply::weights(scores[strip]);
+      }
+      Multiply::add_weighted(out_, weights, v, 0);
+    });
+  }
+
+  FOVEAL_DEVICE void store() {
+    const Attention& attention = params_.attention;
+    const rules::Sequence sequence = work_.sequence;
+    const int head = work_.head;
+    const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
+    FOVEAL_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      softmax_[strip].normalise(out_[strip], sink, dropout_gain<Config>(attention));
+      store_rows<typename Config::Result>(params_.out, sequence, sequence.queries, head, row(strip),
+                                          out_[strip]);
+      softmax_[strip].store(params_.lse, params_.stats, sequence, head, row(strip));
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int row(int strip) const {
+    return first_row_ + strip * kWarpRows + row_in_warp();
+  }
+
+  const Params& params_;
+  const Work& work_;
+  int first_row_ = work_.first_row + Frame<Config>::warp_row();
+  OnlineSoftmax softmax_[kStrips];
+  Accumulator<Config::kValueSize> out_[kStrips] = {};
+};
+
+}  // namespace foveal::sm80

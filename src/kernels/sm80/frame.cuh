@@ -1,0 +1,118 @@
+// The frame that these attention kernels run in. Persistent blocks take one item of work after another, and
+// all of a block's warps both load and multiply. Each warp has Config::kStrips strips of 16 owned rows.
+#pragma once
+
+#include "kernels/ptx/async_copy.cuh"
+#include "kernels/sm80/params.h"
+#include "kernels/tile_walk.cuh"
+
+namespace foveal::sm80 {
+
+/// The steps of an item, which the first warp lists a little ahead of their use. In shared memory, the walk
+/// through the mask costs the main loop no registers.
+class StepList {
+ public:
+  /// The first warp calls this for every `index` in turn. Others may read the step after the next barrier.
+  template <class Config>
+  FOVEAL_DEVICE void list_through(int index, const Attention& attention, const Work& work) {
+    Progress own = index == 0 ? Progress{work.hidden_candidates, 0} : progress_;
+    const int needed = index * work.part.count + work.part.index;
+    if (own.visible > needed) return;
+    const TileWalk<Config> walk(attention, work);
+    FOVEAL_NO_UNROLL
+    for (; own.visible <= needed; own.candidate += ptx::kWarpSize) {
+      Step step{};
+      const bool visible = walk.examine(own.candidate + ptx::lane(), step);
+      const u32 lanes = ptx::lanes_where(visible);
+      const int number = own.visible + ptx::count_bits(lanes & ptx::low_bits(ptx::lane()));
+      if (visible && number % work.part.count == work.part.index)
+        steps_[number / work.part.count % kSlots] = step;
+      own.visible += ptx::count_bits(lanes);
+    }
+    if (ptx::lane() == 0) progress_ = own;
+  }
+
+  FOVEAL_DEVICE Step operator[](int index) const { return steps_[static_cast<u32>(index) % kSlots]; }
+
+ private:
+  /// One round lists 32 steps at most, while slower warps may still need the two before them.
+  static constexpr int kSlots = 64;
+
+  struct Progress {
+    int candidate;
+    /// Counts the steps of the tile's other parts too.
+    int visible;
+  };
+
+  Step steps_[kSlots];
+  Progress progress_;
+};
+
+struct Control {
+  StepList steps;
+  Work work;
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+template <class Config>
+struct Frame {
+  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
+  static constexpr int kThreads = kOwnedRows / (Config::kStrips * kWarpRows) * ptx::kWarpSize;
+
+  /// Where this warp's strips begin in the owned tile.
+  FOVEAL_DEVICE static int warp_row() { return ptx::warp_index() * Config::kStrips * kWarpRows; }
+
+  /// Calls compute(memory, work) in all threads. Memory has a member `control`.
+  template <class Memory, class Params, class Compute>
+  FOVEAL_DEVICE static void for_each_item(const Params& params, Compute compute) {
+    static_assert(sizeof(Memory) <= Config::kSharedBytes);
+    extern __shared__ __align__(1024) unsigned char bytes[];
+    Memory& memory = *reinterpret_cast<Memory*>(bytes);
+    Work& work = memory.control.work;
+    const Schedule& schedule = params.schedule;
+    ptx::follow_previous_kernel();
+
+    // Only the first thread's `item` counts.
+    for (int item = ptx::block_index();;) {
+      FOVEAL_NO_UNROLL
+      for (int link = 0; link < schedule.links; ++link) {
+        __syncthreads();
+        if (ptx::thread_index() == 0) work = find_work<Config>(schedule, params.attention, item, link);
+        __syncthreads();
+        if (work.first_row == Work::kNoneLeft) return;
+        if (work.exists()) compute(memory, work);
+      }
+      if (schedule.state != nullptr && ptx::thread_index() == 0)
+        item = atomicAdd(&schedule.state->claimed, 1);
+      item += ptx::block_count();
+    }
+  }
+
+  /// load(step, stage) begins a step's copies, and use(step, stage) follows once they have landed, with any
+  /// that were begun earlier. With one stage, only other blocks can hide the wait. There must be a step.
+  template <class Load, class Use>
+  FOVEAL_DEVICE static void stream(Control& control, const Attention& attention, Load load, Use use) {
+    static_assert(Config::kStages == 1 || Config::kStages == 2);
+    const int steps = control.work.steps;
+    FOVEAL_NO_UNROLL
+    for (int index = -1; index < steps; ++index) {
+      const int next = index + 1;
+      const auto load_next = [&] {
+        if (next < steps) load(control.steps[next], next & (Config::kStages - 1));
+        ptx::commit_copies();
+      };
+      if (ptx::thread_index() < ptx::kWarpSize && next < steps)
+        control.steps.list_through<Config>(next, attention, control.work);
+      ptx::wait_copies<0>();
+      __syncthreads();
+      if constexpr (Config::kStages == 2) load_next();
+      if (index >= 0) use(control.steps[index], index & (Config::kStages - 1));
+      if constexpr (Config::kStages == 1) {
+        __syncthreads();
+        load_next();
+      }
+    }
+  }
+};
+
+}  // namespace foveal::sm80

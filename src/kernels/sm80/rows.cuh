@@ -1,0 +1,99 @@
+// How one head of one sequence gets from global memory to the products.
+#pragma once
+
+#include "kernels/sm80/frame.cuh"
+#include "kernels/tiles/shared_tile.cuh"
+
+namespace foveal::sm80 {
+
+/// Rows past the end may hold NaN, so they read as zeros, and so do channels past the tensor's width.
+struct HeadRows {
+  const Rows& tensor;
+  const rules::Sequence& sequence;
+  rules::Span span;
+  int head;
+
+  /// The block's threads begin to copy a tile. Eight take one row of a panel.
+  template <int kThreads, class Element, int kRows, int kColumns>
+  FOVEAL_DEVICE void load(SharedTile<Element, kRows, kColumns>& tile, int first_row) const {
+    using Tile = SharedTile<Element, kRows, kColumns>;
+    constexpr int kRowsApart = kThreads / 8;
+    static_assert(kRowsApart % 8 == 0);
+    const int own_row = static_cast<int>(threadIdx.x / 8);
+    const int own_piece = static_cast<int>(threadIdx.x % 8);
+    if (kRows < kRowsApart && own_row >= kRows) return;
+    const int own_column = own_piece * Tile::kPanelColumns / 8;
+    const int rows = span.length - first_row - own_row;
+    const u32 address = tile.address() + Tile::piece_offset(own_row, own_piece);
+    const Element* source = row<Element>(first_row + own_row) + own_column;
+    FOVEAL_UNROLL
+    for (int down = 0; down < kRows; down += kRowsApart, source += kRowsApart * tensor.strides.row) {
+      FOVEAL_UNROLL
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        const int across = panel * Tile::kPanelColumns;
+        ptx::copy_piece_or_zeros(address + down * Tile::kRowBytes + panel * Tile::kPanelBytes,
+                                 source + across, down < rows && own_column + across < tensor.width);
+      }
+    }
+  }
+
+  /// What a matrix load would give for 16 rows by 32 bytes, with no shared memory.
+  template <class Element>
+  FOVEAL_DEVICE void read(u32 (&words)[4], int first_row, int block) const {
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int own_row = first_row + row_in_warp() + i % 2 * 8;
+      const int word = 8 * block + i / 2 * 4 + lane_in_quad();
+      const bool present = own_row < span.length && word * 4 < tensor.width * int{sizeof(Element)};
+      words[i] = present ? reinterpret_cast<const u32*>(row<Element>(own_row))[word] : 0;
+    }
+  }
+
+ private:
+  template <class Element>
+  [[nodiscard]] FOVEAL_DEVICE const Element* row(int index) const {
+    return tensor.row<Element>(sequence, head, span.start + index);
+  }
+};
+
+/// A base class of a kernel's shared memory: room for owned tensor kNumber, unless its rows are so wide that
+/// they must stay in global memory.
+template <class Config, int kNumber, int kColumns, bool kStaged = Config::kStagesOwned>
+struct OwnedTile {
+  SharedTile<typename Config::Element, Frame<Config>::kOwnedRows, kColumns> tile;
+};
+
+template <class Config, int kNumber, int kColumns>
+struct OwnedTile<Config, kNumber, kColumns, false> {};
+
+/// This warp's strips of a tensor that the block owns. The constructor begins any copy.
+template <class Config, int kNumber, int kColumns>
+class OwnedRows {
+ public:
+  static constexpr int kDepth = kColumns;
+
+  FOVEAL_DEVICE OwnedRows(OwnedTile<Config, kNumber, kColumns>& room, const Rows& tensor, const Work& work)
+      : room_(room),
+        rows_{tensor, work.sequence, Config::kOwnsKeys ? work.sequence.keys : work.sequence.queries,
+              work.head},
+        first_row_(work.first_row) {
+    if constexpr (Config::kStagesOwned) rows_.load<Frame<Config>::kThreads>(room.tile, first_row_);
+  }
+
+  FOVEAL_DEVICE void read(u32 (&words)[4], int strip, int block) const {
+    const int row = warp_row_ + strip * kWarpRows;
+    if constexpr (Config::kStagesOwned) {
+      ptx::load_matrices(words, room_.tile.lane_address(row, block));
+    } else {
+      rows_.read<typename Config::Element>(words, first_row_ + row, block);
+    }
+  }
+
+ private:
+  const OwnedTile<Config, kNumber, kColumns>& room_;
+  HeadRows rows_;
+  int first_row_;
+  int warp_row_ = Frame<Config>::warp_row();
+};
+
+}  // namespace foveal::sm80

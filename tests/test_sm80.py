@@ -1,0 +1,66 @@
+"""What only the sm80 back end does on a GPU: float32 in both passes, and heads wider than 256.
+
+FOVEAL_TEST_GPU_BACKEND=sm80 runs the rest of the suite on it too.
+"""
+
+import pytest
+import torch
+
+import foveal
+from support.backends import BF16, CPU, FP16, FP32, Backend, on
+from support.cases import check, run
+from support.features import COLUMNS, EVERYTHING, with_features
+
+SM80 = Backend("sm80", FP32, 64)
+
+
+def wide(backend):
+    sizes = [(BF16, 512, None), (FP16, 264, 40), (BF16, 64, 300), (FP32, 512, None)]
+    return [backend.but(dtype=dtype, head_size=size, value_size=value) for dtype, size, value in sizes]
+
+
+@on(
+    *(SM80.but(dtype=BF16, head_size=size) for size in (64, 80, 128, 256)),
+    *(SM80.but(head_size=size) for size in (20, 64, 128, 256)),
+    *wide(SM80),
+    *wide(CPU),
+)
+def test_head_sizes(backend):
+    check(backend.case((2, 333), (2, 421), heads=(4, 2), causal=True, lse_gradient=True))
+    check(backend.packed([200, 3, 65], [201, 70, 7], window=(90, 20)).with_padding(torch.nan))
+    check(backend.case((2, 1), (2, 700), heads=(4, 2), seqlens_k=[700, 33]).with_padding(torch.nan))
+
+
+@on(
+    SM80,
+    SM80.but(dtype=FP16),
+    SM80.but(dtype=BF16, head_size=320, deterministic=True),
+    CPU.but(head_size=320),
+)
+def test_every_feature(backend):
+    check(with_features(backend.case((2, 200), (2, 264), heads=(4, 2), lse_gradient=True), EVERYTHING, 0))
+
+
+@on(SM80, SM80.but(dtype=BF16, head_size=128))
+def test_walks_longer_than_the_list_of_steps(backend):
+    """The few key tiles are split among blocks as well."""
+    for queries, keys in ((70, 9000), (9000, 70)):
+        case = backend.case((1, queries), (1, keys), heads=(2, 1))
+        check(case)
+        check(with_features(case, COLUMNS, 0))
+
+
+@on(SM80)
+def test_tf32_follows_pytorchs_switch(backend, monkeypatch):
+    case = backend.case((1, 200), (1, 300))
+    exact = check(case)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    for name, result in run(case).items():
+        error = (result - exact[name]).abs().max()
+        assert 1e-5 < error < 5e-3, name
+
+
+@on(Backend("sm90", BF16, 264))
+def test_the_hopper_back_end_refuses_wide_heads(backend):
+    with pytest.raises(ValueError, match=r"head size 264.*sm90.*256.*sm80"):
+        foveal.attention(*backend.case((1, 20), (1, 30)).inputs)
