@@ -51,11 +51,16 @@ def test_walks_longer_than_the_list_of_steps(backend):
 
 
 @on(SM80)
-def test_tf32_follows_pytorchs_switch(backend, monkeypatch):
+def test_tf32_follows_pytorchs_switch(backend):
     case = backend.case((1, 200), (1, 300))
     exact = check(case)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    for name, result in run(case).items():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        rounded = run(case)
+    finally:
+        matmul.fp32_precision = before
+    for name, result in rounded.items():
         error = (result - exact[name]).abs().max()
         assert 1e-5 < error < 5e-3, name
 
