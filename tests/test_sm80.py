@@ -51,6 +51,14 @@ def test_walks_longer_than_the_list_of_steps(backend):
 
 
 @on(SM80)
+def test_a_wide_softcap_keeps_float32s_accuracy(backend):
+    for queries in (2, 150):
+        case = backend.case((4, queries), (4, 40), softcap=50.0)
+        check(case)
+        check(case.forward_only())
+
+
+@on(SM80)
 def test_tf32_follows_pytorchs_switch(backend):
     case = backend.case((1, 200), (1, 300))
     exact = check(case)

@@ -180,6 +180,13 @@ TEST_F(GpuNumbers, TanhKeepsItsAbsoluteAndRelativeErrorBounds) {
   check("tanh of negative powers", [](double t) { return -std::exp2(t); });
 }
 
+TEST_F(GpuNumbers, TanhForFp32KeepsItsRelativeErrorNearZero) {
+  const auto exact = [](double x) { return std::tanh(x); };
+  // tanh(1/2) is 0.462.
+  const auto bound = [](double y) { return std::abs(y) < 0.46 ? 0x1p-23 * std::abs(y) : 0x1p-21; };
+  check_function("tanh up to 1.2", &NumberResults::fp32_tanh, [](double t) { return t / 100; }, exact, bound);
+}
+
 TEST_F(GpuNumbers, TanhSaturatesAtOneAndKeepsANan) {
   const auto results = evaluate({{0}, {100}, {-100}, {kInfinity}, {-kInfinity}, {kNan}});
   EXPECT_EQ(results[0].tanh, 0);

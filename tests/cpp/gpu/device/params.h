@@ -83,6 +83,7 @@ struct NumberResults {
   float reciprocal;
   float sqrt;
   float tanh;
+  float fp32_tanh;
   float abs;
   float max;
   /// x * y + z with a rounded product, with a rounded sum, and fused.
