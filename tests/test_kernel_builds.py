@@ -212,6 +212,17 @@ def test_sm80_kernels_compile_and_fit_the_device(name, capability):
     assert max(launched) <= {80: 163, 100: 227}.get(capability, 99) << 10
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("trains", "kernel"), [(True, "foveal_forward"), (False, "foveal_decode")])
+def test_padded_keys_with_odd_strides_count_as_a_cache_only_without_a_backward(trains, kernel):
+    q, keys = grid(2, 140, 2, 64), STRIDES["misaligned"](grid(2, 200, 2, 64))
+    options = {"seqlens_k": grid(2, dtype=torch.int32)}
+    tensors = _calls.tensors_for_planning(q, keys, keys, None, False, trains, options)[0]
+    entries = [entry for entry, _, _ in _native.compile_forward(tensors, options, _calls.to_capsule, 90)]
+    assert kernel in entries
+    assert ("foveal_copy_rows" in entries) == trains
+
+
 def test_an_nvrtc_that_does_not_know_the_gpu_says_so():
     with pytest.raises(RuntimeError, match=r"NVRTC .* compute capability 99\.0; install"):
         cache(64)(backend="sm80", capability=990)

@@ -29,10 +29,12 @@ bool has_cache(const core::Problem& problem) {
   return problem.pages.given() || (keys.lengths.given() && (queries.packed() || keys.rows > queries.rows));
 }
 
-const char* forward_obstacle(const core::Problem& problem, const ForwardKernel& kernel) {
+const char* forward_obstacle(const core::ForwardProblem& problem, const ForwardKernel& kernel) {
   if (kernel.obstacle != nullptr) return kernel.obstacle;
-  // Other keys are copied. A sequence alone need not look like a cache, yet must get the same kernel.
-  if (!has_cache(problem) && !problem.batch_invariant) return nullptr;
+  // Other keys are copied, and so are those of a call that trains, whose bits then do not depend on strides.
+  const bool trains = problem.stats.data != nullptr && !problem.pages.given();
+  // A sequence alone need not look like a cache, yet must get the same kernel.
+  if ((trains || !has_cache(problem)) && !problem.batch_invariant) return nullptr;
   const bool readable =
       obstacle(device_tensor(problem.k, key_extent(problem), problem.head_size), kernel.reader) == nullptr &&
       obstacle(device_tensor(problem.v, key_extent(problem), problem.value_size), kernel.reader) == nullptr;
