@@ -116,7 +116,7 @@ def test_bad_arguments_get_a_message_and_status_2(arguments, message, capsys):
 
 
 def test_bench_lists_cases(capsys):
-    assert main(["bench", "--list", "memory/*"]) == 0
+    assert main(["bench", "--list", "memory/s*"]) == 0
     assert capsys.readouterr().out == "memory/s16384\nmemory/s163840\n"
 
 
