@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from foveal import masks
+from foveal import _explicit, masks
 from foveal._bench import command, contenders, timing
 from foveal._bench.case import PHASES, Row
 from foveal._bench.cases import CASES, dense, select
@@ -15,6 +15,7 @@ from foveal._bench.contenders import CONTENDERS, bind
 from foveal._bench.host import FirstCall, WarmCall
 from foveal._bench.memory import PeakMemory
 from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
+from foveal._bench.precompile import precompile
 from foveal._bench.throughput import Throughput
 from foveal._bench.workload import ragged_lengths
 from foveal._cli import main
@@ -136,7 +137,33 @@ def test_without_a_gpu_the_default_is_the_cpu_group(monkeypatch):
     with pytest.raises(ValueError, match="feature/window1024 needs a GPU, but there is none"):
         command.choose_cases(["cpu/*", "feature/window*"])
     monkeypatch.setattr(command, "why_no_gpu", lambda: None)
-    assert command.choose_cases([]).keys() == CASES.keys() - select(["cpu/*"]).keys()
+    assert command.choose_cases([]).keys() == CASES.keys() - select(["cpu/*", "fp32/*"]).keys()
+
+
+def test_a_back_end_gets_only_the_cases_that_it_would_really_run(monkeypatch):
+    monkeypatch.setattr(command, "why_no_gpu", lambda: None)
+    elsewhere = ["cpu/*", "ring/*", "host/first-*"]
+    assert command.choose_cases([], "sm80").keys() == CASES.keys() - select(elsewhere).keys()
+    for pattern in elsewhere:
+        with pytest.raises(ValueError, match="takes no --backend"):
+            command.choose_cases([pattern], "sm80")
+    with pytest.raises(ValueError, match="needs --backend sm80"):
+        command.choose_cases(["fp32/*"])
+    monkeypatch.setattr(command, "why_no_gpu", lambda: "the GPU is too old")
+    with pytest.raises(ValueError, match="--backend was sm80, but the GPU is too old"):
+        command.choose_cases([], "sm80")
+
+
+def test_the_chosen_back_end_is_compiled_and_measured(monkeypatch, tmp_path):
+    compiled = []
+    monkeypatch.setattr(_explicit, "compile_all", lambda sources, _: compiled.extend(sources))
+    precompile([replace(CAUSAL, head_size=64)], ["fwd"], "sm80")
+    assert any("kernels/sm80/forward.cuh" in text for _, text in compiled)
+
+    assert not command.run({"small": Throughput(CAUSAL)}, "fwd", [], tmp_path, "sm80")
+    report = json.loads((tmp_path / "bench.json").read_text())
+    assert report["machine"]["back end"] == "sm80"
+    assert "the backend asked for is sm80" in report["rows"][0]["failures"]["foveal"]
 
 
 def test_contenders_take_turns_and_get_their_median(no_pauses):

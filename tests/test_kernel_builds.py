@@ -11,6 +11,7 @@ from cuda.bindings import nvrtc
 
 from foveal import _calls, _explicit, _native
 from foveal._bench.cases import CASES, select
+from foveal._kernels import compile_all
 from support.backends import BF16, FP16, FP32
 from support.caches import FP8
 from support.features import visible_between
@@ -212,13 +213,12 @@ def test_sm80_kernels_compile_and_fit_the_device(name, capability):
     assert max(launched) <= {80: 163, 100: 227}.get(capability, 99) << 10
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("trains", "kernel"), [(True, "foveal_forward"), (False, "foveal_decode")])
 def test_padded_keys_with_odd_strides_count_as_a_cache_only_without_a_backward(trains, kernel):
     q, keys = grid(2, 140, 2, 64), STRIDES["misaligned"](grid(2, 200, 2, 64))
     options = {"seqlens_k": grid(2, dtype=torch.int32)}
     tensors = _calls.tensors_for_planning(q, keys, keys, None, False, trains, options)[0]
-    entries = [entry for entry, _, _ in _native.compile_forward(tensors, options, _calls.to_capsule, 90)]
+    entries = [entry for entry, _ in _native.forward_sources(tensors, options, _calls.to_capsule, 90)]
     assert kernel in entries
     assert ("foveal_copy_rows" in entries) == trains
 
@@ -251,8 +251,8 @@ def test_only_the_kind_of_a_feature_chooses_kernels():
     assert sources(*other) <= sources(*everything(300, 128))
 
 
-def check_builds_without_local_memory(compile_call, arguments, capability):
-    ((_, source, log),) = compile_call(arguments, _calls.to_capsule, capability)
+def check_builds_without_local_memory(list_sources, arguments, capability):
+    ((_, source, log),) = compile_all(list_sources(arguments, _calls.to_capsule, capability), capability)
     assert spilled_bytes(log) == 0, source
     assert " 0 bytes stack frame" in log, source
 
@@ -276,7 +276,7 @@ def test_append_kv_builds(dtype, cached, head_size, interleaved, capability):
     if interleaved is None:
         q = rotated = cos = sin = None
     arguments = (*caches, k, v, grid(4, dtype=torch.int32), q, *[None] * 4, cos, sin, interleaved, rotated)
-    check_builds_without_local_memory(_native.compile_append_kv, (*arguments, True, True), capability)
+    check_builds_without_local_memory(_native.append_kv_sources, (*arguments, True, True), capability)
 
 
 @pytest.mark.slow
@@ -292,7 +292,7 @@ def test_append_kv_builds(dtype, cached, head_size, interleaved, capability):
 def test_merge_builds(dtype, result, parts, head_size, capability):
     outs, (lse, *lses) = grid(parts, 9, 4, head_size, dtype=dtype), grid(parts + 1, 4, 9, dtype=FP32)
     arguments = (outs.unbind(), lses, grid(9, 4, head_size, dtype=result), lse)
-    check_builds_without_local_memory(_native.compile_merge, arguments, capability)
+    check_builds_without_local_memory(_native.merge_sources, arguments, capability)
 
 
 def softmax(shape, dtype=BF16, *, masked=True, causal=False, hiding="exact", layout=lambda x: x):
@@ -325,7 +325,7 @@ SOFTMAX = {
 @pytest.mark.parametrize("name", SOFTMAX)
 def test_softmax_builds(name, capability):
     for arguments in SOFTMAX[name]():
-        check_builds_without_local_memory(_native.compile_softmax, arguments, capability)
+        check_builds_without_local_memory(_native.softmax_sources, arguments, capability)
 
 
 PRODUCT_IN_FLIGHT = r"""

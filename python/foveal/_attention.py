@@ -85,7 +85,7 @@ def attention(
         return_lse: Also return the natural log of each row's softmax denominator.
 
     Index tensors are int32 or int64, on q's device. A paged or fp8 cache has no backward, nor has float32 on
-    a GPU.
+    the sm90 back end.
 
     Returns:
         out, [B, Sq, Hq, Dv] or [total_q, Hq, Dv]; with `return_lse`, (out, lse), where lse is float32,

@@ -160,8 +160,8 @@ def run(
     q = tensors[0]
     get_workspace = _new_workspace if workspace is None else lambda q, size: workspace
     stream, threads = stream_and_threads(q)
-    if q.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        options = {**options, "allow_tf32": True}
+    if q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        options = {**options, "allow_tf32": True}  # The CPU ignores it.
     native_pass(tensors, options, to_capsule, get_workspace, stream, threads)
 
 

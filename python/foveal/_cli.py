@@ -2,12 +2,13 @@
 
 import argparse
 import importlib.util
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import foveal
 
-REQUIRED_PACKAGES = {"info": (), "demo": ("torch", "tqdm"), "bench": ("torch", "matplotlib")}
+REQUIRED_PACKAGES = {"info": (), "demo": ("torch", "tqdm"), "bench": ("torch", "matplotlib"), "warm": ()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,6 +47,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="print the names of the cases and run nothing")
     bench.add_argument("--pass", dest="phase", choices=("fwd", "bwd"), help="default: both")
     bench.add_argument(
+        "--backend", choices=("sm80", "sm90"), help="default: the one that a call gets unasked"
+    )
+    bench.add_argument(
         "--peers",
         help="'none', or some of cudnn,flash,efficient,fa3,flex,sdpa,plain,compiled "
         "(default: all but flex and compiled)",
@@ -57,6 +61,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="where bench.md, bench.json and bench.png go (default: %(default)s)",
     )
+
+    warm = commands.add_parser("warm", help="compile a program's GPU kernels ahead of time, with no GPU")
+    warm.set_defaults(run=_warm, parser=warm)
+    warm.add_argument(
+        "--capability", required=True, help="the GPUs' compute capabilities, such as 9.0 or 8.0,8.9"
+    )
+    warm.add_argument("-m", dest="is_module", action="store_true", help="PROGRAM is the name of a module")
+    warm.add_argument(
+        "program", metavar="PROGRAM", help="a Python script that makes the calls on CPU tensors"
+    )
+    warm.add_argument(
+        "arguments", metavar="...", nargs=argparse.REMAINDER, help="its arguments"
+    ).required = False
     return parser
 
 
@@ -86,10 +103,29 @@ def _bench(arguments: argparse.Namespace) -> int:
             command.list_cases(arguments.patterns)
             return 0
         peers = command.choose_peers(arguments.peers)
-        cases = command.choose_cases(arguments.patterns)
+        cases = command.choose_cases(arguments.patterns, arguments.backend)
         arguments.out.mkdir(parents=True, exist_ok=True)
     except ValueError as error:
         arguments.parser.error(str(error))
     except OSError as error:
         arguments.parser.error(f"--out must be a folder that can be written: {error}")
-    return 0 if command.run(cases, arguments.phase, peers, arguments.out) else 1
+    return 0 if command.run(cases, arguments.phase, peers, arguments.out, arguments.backend) else 1
+
+
+def _warm(arguments: argparse.Namespace) -> int:
+    from foveal import _warm
+
+    try:
+        needs = _warm.Needs(_warm.parse_capabilities(arguments.capability))
+    except ValueError as error:
+        arguments.parser.error(str(error))
+    if not (arguments.is_module or Path(arguments.program).exists()):
+        arguments.parser.error(f"PROGRAM was {arguments.program!r}, but there is no such file")
+    with needs.listening():
+        _warm.run_program(arguments.program, arguments.arguments, is_module=arguments.is_module)
+    try:
+        _warm.fill_cache(needs)
+    except RuntimeError as error:
+        print(f"foveal warm: {error}", file=sys.stderr)
+        return 1
+    return 0

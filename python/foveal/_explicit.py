@@ -6,19 +6,14 @@ within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D].
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal import _calls, _features, _native
 from foveal._backend import chosen_backend
-
-
-class Kernel(NamedTuple):
-    entry: str
-    source: str
-    log: str
+from foveal._kernels import Kernel, compile_all
 
 
 def forward(
@@ -104,11 +99,11 @@ def compile_kernels(
     """
     _calls.check_input(q, "q")
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
-    options = _features.for_planning(options, q)
+    options = _features.for_planning({"backend": chosen_backend(q), **options}, q)
     tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
-    compile_pass = _native.compile_backward if backward else _native.compile_forward
-    kernels = compile_pass(tensors[-1], _calls.with_determinism(options), _calls.to_capsule, capability)
-    return [Kernel(*kernel) for kernel in kernels]
+    list_sources = _native.backward_sources if backward else _native.forward_sources
+    sources = list_sources(tensors[-1], _calls.with_determinism(options), _calls.to_capsule, capability)
+    return compile_all(sources, capability)
 
 
 def _completed(options: _calls.Options, q: Tensor) -> _calls.Options:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveal import _calls, _eager, _native, _ops
-from foveal._explicit import Kernel
+from foveal._kernels import Kernel, compile_all
 
 # Megatron's kernels hide only where the mask's byte is 1, and by a logit of -10000. A row gives zeros if its
 # largest logit is exactly that ("megatron") or is below -9999.9 ("megatron_generic").
@@ -77,7 +77,7 @@ def compile_kernels(
 ) -> list[Kernel]:
     """Compiles what `_run` would launch. Needs no GPU."""
     call = (tensor, partner, _new_result(tensor), 1.0, causal, hiding)
-    return [Kernel(*kernel) for kernel in _native.compile_softmax(call, _calls.to_capsule, capability)]
+    return compile_all(_native.softmax_sources(call, _calls.to_capsule, capability), capability)
 
 
 def _new_result(tensor: Tensor) -> Tensor:

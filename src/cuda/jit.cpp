@@ -101,15 +101,23 @@ Slots& slots_of(int device) {
   return all.at(static_cast<std::size_t>(device));
 }
 
+std::string cache_key(const KernelSource& source, int capability) {
+  return nvrtc::fingerprint(capability) + '\n' + source.entry + '\n' + source.text;
+}
+
 }  // namespace
 
 CompiledKernel compile_cached(const KernelSource& source, int capability) {
   const KernelCache cache(cache_directory());
-  const std::string key = nvrtc::fingerprint(capability) + '\n' + source.entry + '\n' + source.text;
+  const std::string key = cache_key(source, capability);
   if (auto found = cache.find(key)) return std::move(*found);
   CompiledKernel kernel = nvrtc::compile(source, capability);
   cache.store(key, kernel);
   return kernel;
+}
+
+bool is_cached(const KernelSource& source, int capability) {
+  return KernelCache(cache_directory()).find(cache_key(source, capability)).has_value();
 }
 
 std::vector<CUfunction> load_kernels(std::span<const KernelSource> sources, int device) {

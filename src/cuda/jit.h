@@ -25,6 +25,8 @@ struct CompiledKernel {
 /// Needs no GPU. `capability` 90 compiles for sm_90a.
 CompiledKernel compile_cached(const KernelSource& source, int capability);
 
+bool is_cached(const KernelSource& source, int capability);
+
 /// One function for each source, allowed all of the device's shared memory. Those not yet compiled are
 /// compiled side by side. The device's context must be current.
 std::vector<CUfunction> load_kernels(std::span<const KernelSource> sources, int device);

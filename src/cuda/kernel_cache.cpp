@@ -65,10 +65,12 @@ class File {
   [[nodiscard]] bool is_open() const { return descriptor_ >= 0; }
 
   /// An entry is code that will run, so one that another user could have written reads as empty.
+  /// Root, who builds container images, could replace the library itself.
   [[nodiscard]] std::string read_if_trusted() const {
     struct stat status{};
-    if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode) || status.st_uid != geteuid() ||
-        (status.st_mode & (S_IWGRP | S_IWOTH)) != 0 || status.st_size > kMaxEntryBytes) {
+    if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode) ||
+        (status.st_uid != geteuid() && status.st_uid != 0) || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0 ||
+        status.st_size > kMaxEntryBytes) {
       return {};
     }
     std::string bytes(static_cast<std::size_t>(status.st_size), '\0');

@@ -3,14 +3,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <filesystem>
-#include <future>
 #include <string>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -20,10 +17,10 @@
 #include "core/problem.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"
-#include "cuda/jit.h"
 #include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
 #include "python/append_and_merge.h"
+#include "python/kernels.h"
 #include "python/options.h"
 #include "python/softmax.h"
 #include "python/tensors.h"
@@ -96,10 +93,10 @@ std::string explain(const nb::tuple& values, const nb::dict& keywords, nb::handl
   return core::explain(problem, *core::make_plan(problem));
 }
 
-/// Entry, source and compiler log of each kernel that the call would launch on a GPU of that compute
-/// capability.
+/// Entry and text of each kernel that the call would launch on a GPU of that compute capability.
 template <class Pass>
-auto compile(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule, int capability) {
+nb::list pass_sources(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule,
+                      int capability) {
   Tensors tensors(to_capsule);
   const Pass pass = read_tensors<Pass>(values, tensors);
   AllOptions options = read_options(keywords, tensors);
@@ -108,25 +105,14 @@ auto compile(const nb::tuple& values, const nb::dict& keywords, nb::handle to_ca
   auto problem = core::make_problem(pass, options, options.private_options);
   problem.device = {.kind = DeviceKind::cuda};
   problem.backend = core::choose_backend(requested, problem.device);
-  const auto plan = core::make_gpu_plan(problem, cuda::typical_device(capability));
-
-  const nb::gil_scoped_release release;
-  std::vector<std::future<cuda::CompiledKernel>> compiles;
-  for (const cuda::KernelSource& source : plan->sources()) {
-    compiles.push_back(std::async(std::launch::async, cuda::compile_cached, source, capability));
-  }
-  std::vector<std::tuple<std::string, std::string, std::string>> kernels;
-  for (const cuda::KernelSource& source : plan->sources()) {
-    kernels.emplace_back(source.entry, source.text, compiles[kernels.size()].get().log);
-  }
-  return kernels;
+  return list_sources(*core::make_gpu_plan(problem, cuda::typical_device(capability)));
 }
 
 template <class Pass>
 void bind_pass(nb::module_& module, const std::string& name) {
   module.def(name.c_str(), run<Pass>);
   module.def(("explain_" + name).c_str(), explain<Pass>);
-  module.def(("compile_" + name).c_str(), compile<Pass>);
+  module.def((name + "_sources").c_str(), pass_sources<Pass>);
 }
 
 std::vector<cuda::DeviceInfo> devices() {
@@ -167,6 +153,7 @@ void bind(nb::module_& module) {
   bind_pass<ForwardTensors>(module, "forward");
   bind_pass<BackwardTensors>(module, "backward");
   bind_softmax(module);
+  bind_kernels(module);
 
   nb::class_<cuda::DeviceInfo>(module, "DeviceInfo")
       .def_ro("index", &cuda::DeviceInfo::index)

@@ -5,13 +5,13 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/string.h>
 
 #include <cstdint>
 #include <string>
 
 #include "cuda/device.h"
 #include "cuda/launch_plan.h"
+#include "python/kernels.h"
 #include "python/tensors.h"
 
 namespace foveal::python {
@@ -25,27 +25,19 @@ void run_call(const nb::tuple& values, nb::handle to_capsule, std::uintptr_t str
   call.run({.stream = reinterpret_cast<void*>(stream), .threads = threads});
 }
 
-/// Entry, source and compiler log of the kernel that the call would launch on a GPU of this capability.
+/// Entry and text of each kernel that the call would launch on a GPU of that compute capability.
 template <class Call>
-nb::list compile_call(const nb::tuple& values, nb::handle to_capsule, int capability) {
+nb::list call_sources(const nb::tuple& values, nb::handle to_capsule, int capability) {
   Tensors views(to_capsule);
   cuda::LaunchPlan plan(0);
-  Call(values, views).plan(plan, {.capability = capability, .multiprocessors = 1});
-  nb::list kernels;
-  for (const cuda::KernelSource& source : plan.sources()) {
-    const std::string log = [&] {
-      const nb::gil_scoped_release release;
-      return cuda::compile_cached(source, capability).log;
-    }();
-    kernels.append(nb::make_tuple(source.entry, source.text, log));
-  }
-  return kernels;
+  Call(values, views).plan(plan, cuda::typical_device(capability));
+  return list_sources(plan);
 }
 
 template <class Call>
 void bind_call(nb::module_& module, const std::string& name) {
   module.def(name.c_str(), run_call<Call>);
-  module.def(("compile_" + name).c_str(), compile_call<Call>);
+  module.def((name + "_sources").c_str(), call_sources<Call>);
 }
 
 }  // namespace foveal::python

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -95,6 +96,23 @@ TEST_F(KernelCacheTest, IgnoresAnEntryThatOthersCanWrite) {
     ASSERT_TRUE(holds_kernel("key"));
     fs::permissions(files().at(0), permission, fs::perm_options::add);
     EXPECT_FALSE(cache.find("key"));
+  }
+}
+
+TEST_F(KernelCacheTest, TrustsRootButNoOtherUser) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can give a file away";
+  constexpr uid_t kReader = 60'001;
+  constexpr uid_t kStranger = 60'002;
+  cache.store("key", kernel);
+  const fs::path entry = files().at(0);
+  for (const fs::path& path : {root, directory.parent_path(), directory, entry})
+    fs::permissions(path, fs::perms::all & ~(fs::perms::group_write | fs::perms::others_write));
+
+  for (const uid_t owner : {uid_t{0}, kReader, kStranger}) {
+    ASSERT_EQ(chown(entry.c_str(), owner, 0), 0);
+    ASSERT_EQ(seteuid(kReader), 0);
+    EXPECT_EQ(holds_kernel("key"), owner != kStranger) << "owned by " << owner;
+    ASSERT_EQ(seteuid(0), 0);
   }
 }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from foveal._bench.contenders import OURS
-from foveal._explicit import Kernel
+from foveal._kernels import Kernel
 
 PHASES = ("fwd", "bwd")
 

@@ -43,6 +43,13 @@ def _dense() -> Group:
     yield _named_by_shape("dense", dense(256, 197, 12, 12, 64, causal=False))
 
 
+def _fp32() -> Group:
+    for head_size, causal in itertools.product((64, 128, 256), (False, True)):
+        heads = 2048 // head_size
+        workload = dense(4, 2048, heads, heads, head_size, causal=causal)
+        yield _named_by_shape("fp32", replace(workload, dtype=torch.float32))
+
+
 def _feature() -> Group:
     base = dense(4, 4096, 16, 16, 128, causal=True)
     yield "feature/dropout0.1-causal", Throughput(replace(base, dropout=0.1))
@@ -167,6 +174,7 @@ def _cpu() -> Group:
 CASES: dict[str, Case] = dict(
     itertools.chain(
         _dense(),
+        _fp32(),
         _feature(),
         _mask(),
         _decode(),

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from foveal._bench.backend import GpuBackend, mismatch, using
 from foveal._bench.case import PHASES, Case, Row
 from foveal._bench.cases import CASES, select
 from foveal._bench.contenders import DEFAULT_PEERS, FORMULA_PEERS, OURS, PEERS, PEERS_ON
@@ -17,18 +18,27 @@ def list_cases(patterns: Sequence[str]) -> None:
     print(*select(patterns or ["*"]), sep="\n")
 
 
-def choose_cases(patterns: Sequence[str]) -> dict[str, Case]:
-    """With no pattern: every GPU case, or every CPU case where there is no GPU to use."""
-    obstacle = why_no_gpu()
+def choose_cases(patterns: Sequence[str], backend: GpuBackend | None = None) -> dict[str, Case]:
+    """With no pattern: every GPU case that suits the back end, or the CPU cases if there is no GPU to use."""
+    with using(backend):
+        obstacle = why_no_gpu()
+    if obstacle and backend:
+        raise ValueError(f"--backend was {backend}, but {obstacle}")
     if not patterns:
         if obstacle:
             print(f"Running the CPU cases: {obstacle}.")
         device = "cpu" if obstacle else "cuda"
-        return {name: case for name, case in CASES.items() if case.workload.device == device}
+        return {
+            name: case
+            for name, case in CASES.items()
+            if case.workload.device == device and not mismatch(name, case, backend)
+        }
     cases = select(patterns)
     for name, case in cases.items():
         if obstacle and case.workload.device == "cuda":
             raise ValueError(f"{name} needs a GPU, but {obstacle}; the cases 'cpu/*' run without one")
+        if reason := mismatch(name, case, backend):
+            raise ValueError(reason)
     return cases
 
 
@@ -41,23 +51,30 @@ def choose_peers(listed: str | None) -> list[str]:
     return peers
 
 
-def run(cases: Mapping[str, Case], phase: str | None, peers: Sequence[str], folder: Path) -> bool:
+def run(
+    cases: Mapping[str, Case],
+    phase: str | None,
+    peers: Sequence[str],
+    folder: Path,
+    backend: GpuBackend | None,
+) -> bool:
     """Returns whether foveal ran every case correctly. An interrupted run still writes the rows it has."""
     devices = {case.workload.device for case in cases.values()}
-    machine = describe_machine(devices)
+    machine = describe_machine(devices) | ({"back end": backend} if backend else {})
     columns = [name for name in peers if "cuda" in devices or name in (*PEERS_ON["cpu"], *FORMULA_PEERS)]
     table = Table(list(cases), [OURS, *columns])
     print(caption(machine), table.header(), sep="\n", flush=True)
     phases = [phase] if phase else PHASES
-    precompile((case.workload for case in cases.values() if case.workload.device == "cuda"), phases)
+    precompile((case.workload for case in cases.values() if case.workload.device == "cuda"), phases, backend)
     rows: list[Row] = []
     try:
-        for name, case in cases.items():
-            for row in case.measure(name, phases, peers):
-                rows.append(row)
-                print(table.line(row), flush=True)
-                if row.error:
-                    print(f"error: {name} {row.phase}: {row.error}", file=sys.stderr)
+        with using(backend):
+            for name, case in cases.items():
+                for row in case.measure(name, phases, peers):
+                    rows.append(row)
+                    print(table.line(row), flush=True)
+                    if row.error:
+                        print(f"error: {name} {row.phase}: {row.error}", file=sys.stderr)
     finally:
         write_json(folder / "bench.json", rows, machine)
         write_markdown(folder / "bench.md", table, rows, machine)

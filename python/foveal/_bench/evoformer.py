@@ -17,6 +17,7 @@ from foveal._bench.memory import peak_rows
 from foveal._bench.race import race
 from foveal._bench.timing import Call
 from foveal._bench.workload import BACKWARD_TO_FORWARD_FLOPS
+from foveal._kernels import Kernel
 
 MASKED_SHARE = 0.1
 MASKED = -1e9
@@ -66,7 +67,7 @@ class Rows:
     def family(self) -> "Rows":
         return replace(self, rows=0, length=0, heads=0)
 
-    def compile_kernels(self, phase: str) -> list[_explicit.Kernel]:
+    def compile_kernels(self, phase: str) -> list[Kernel]:
         on_host = replace(self, device="cpu")
         q, k, v, pair_bias, _ = on_host._empty_inputs()
         biases = on_host.key_bias(), pair_bias.requires_grad_()

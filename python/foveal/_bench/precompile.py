@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from foveal._bench.backend import GpuBackend, using
 from foveal._bench.case import Work
 
 
-def precompile(workloads: Iterable[Work], phases: Sequence[str]) -> None:
+def precompile(workloads: Iterable[Work], phases: Sequence[str], backend: GpuBackend | None) -> None:
     """A failure is left for the case itself to meet and report."""
     # One thread takes a family in turn, so that a kernel that its members share is compiled once.
     families: dict[Hashable, list[Work]] = {}
@@ -15,9 +16,10 @@ def precompile(workloads: Iterable[Work], phases: Sequence[str]) -> None:
     with ThreadPoolExecutor() as pool:
         for family in families.values():
             for phase in phases:
-                pool.submit(_compile, family, phase)
+                pool.submit(_compile, family, phase, backend)
 
 
-def _compile(workloads: Iterable[Work], phase: str) -> None:
-    for workload in workloads:
-        workload.compile_kernels(phase)
+def _compile(workloads: Iterable[Work], phase: str, backend: GpuBackend | None) -> None:
+    with using(backend):
+        for workload in workloads:
+            workload.compile_kernels(phase)

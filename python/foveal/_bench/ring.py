@@ -18,6 +18,7 @@ from foveal._bench.contenders import OURS, bind
 from foveal._bench.ranks import EchoLink, on_threads
 from foveal._bench.timing import Call, wall_seconds
 from foveal._bench.workload import Inputs, Workload
+from foveal._kernels import Kernel
 from foveal.distributed._link import Link
 from foveal.distributed._parts import ROWS, take
 from foveal.distributed._ring import Ring
@@ -40,7 +41,7 @@ class Split:
     def family(self) -> "Split":
         return self
 
-    def compile_kernels(self, phase: str) -> list[_explicit.Kernel]:
+    def compile_kernels(self, phase: str) -> list[Kernel]:
         """Those of the single call, and those of a step, whose results are float32."""
         whole = self.whole
         step = replace(whole, lengths=(whole.lengths[0] // self.ranks,))

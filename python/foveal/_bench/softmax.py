@@ -14,7 +14,7 @@ from foveal._bench.check import check_close, check_finite
 from foveal._bench.contenders import OURS
 from foveal._bench.race import race
 from foveal._bench.timing import Call
-from foveal._explicit import Kernel
+from foveal._kernels import Kernel
 
 SCALE = 0.125
 HIDDEN_SHARE = 0.1

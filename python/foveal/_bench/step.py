@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import _explicit
+from foveal._kernels import Kernel
 
 
 class StepInputs(NamedTuple):
@@ -123,7 +124,7 @@ class Step:
     def family(self) -> "Step":
         return replace(self, queries=(max(self.queries),), lengths=())
 
-    def compile_kernels(self, phase: str) -> list[_explicit.Kernel]:
+    def compile_kernels(self, phase: str) -> list[Kernel]:
         if phase != "fwd":
             return []
         q = torch.empty(self.query_shape(), dtype=self.dtype)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveal import _explicit
 from foveal._bench.patterns import Pattern
+from foveal._kernels import Kernel
 from foveal.masks import from_flashmask
 
 BACKWARD_TO_FORWARD_FLOPS = 2.5
@@ -103,7 +104,7 @@ class Workload:
     def family(self) -> "Workload":
         return replace(self, lengths=(), heads=0, kv_heads=0)
 
-    def compile_kernels(self, phase: str) -> list[_explicit.Kernel]:
+    def compile_kernels(self, phase: str) -> list[Kernel]:
         """No tensor's values are read, so the large ones are left empty."""
         q, kv = (torch.empty(self.shape(heads), dtype=self.dtype) for heads in (self.heads, self.kv_heads))
         options = replace(self, bias=False).options("cpu")

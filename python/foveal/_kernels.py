@@ -1,0 +1,19 @@
+"""Compiles GPU kernels ahead of their first launch. Needs neither a GPU nor torch."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from foveal import _native
+
+
+class Kernel(NamedTuple):
+    entry: str
+    source: str
+    log: str
+
+
+def compile_all(sources: Iterable[tuple[str, str]], capability: int) -> list[Kernel]:
+    """`sources` are pairs of an entry and its text. They are compiled side by side, into the kernel cache."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda source: Kernel(*source, _native.compile(*source, capability)), sources))
