@@ -51,7 +51,7 @@ test-quick: build
 	$(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
 
 test-python: build $(VENV)/clients
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 test-cpp: $(VENV)/installed
 	$(CONFIGURE) -DFOVEAL_BUILD_TESTS=ON

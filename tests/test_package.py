@@ -59,6 +59,7 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_each_instruction_set(name):
     best = python("-c", PRINT_INSTRUCTION_SET, FOVEAL_CPU_ISA="").stdout.strip()

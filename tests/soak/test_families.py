@@ -1,0 +1,153 @@
+"""A few calls that between them launch every kernel: to repeat under load, and to run under a sanitizer."""
+
+import functools
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import foveal
+from foveal._warm import Needs
+from support import evoformer, merging, softmax
+from support.appending import appending, check_append, rotary_tables
+from support.backends import BF16, CPU, GPU, GPU_BACKEND
+from support.caches import cached, paged, quantised
+from support.cases import check, repeatable, run
+from support.features import EVERYTHING, Bias, visible_between, with_biases, with_features, with_sinks
+from support.strides import STRIDES
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def attention(case):
+    def repeatable_results():
+        results = run(case)
+        return [results[name] for name in repeatable(case)]
+
+    return functools.partial(check, case), repeatable_results
+
+
+def dense(backend, head_size, length, **options):
+    return attention(
+        backend.but(head_size=head_size).case((1, length), (1, length), (4, 2), causal=True, **options)
+    )
+
+
+def featured(backend):
+    case = backend.but(deterministic=True).packed([300, 5, 140], [260, 300, 77], (4, 2))
+    case = with_sinks(
+        with_biases(with_features(case, EVERYTHING), [Bias(), Bias("1K", fp32=True)], ["1H", "11"])
+    )
+    return attention(case.but(k=STRIDES["misaligned"](case.k)))
+
+
+def row_bias(backend):
+    return attention(with_biases(backend.case((2, 200), (2, 200)), [Bias("Q1")], ["BH"]))
+
+
+def global_keys(backend):
+    """One tile of keys that every query sees is split among blocks."""
+    keys = torch.arange(2048, device=backend.device)
+    mask = visible_between(keys, torch.where(keys < 64, 2048, keys + 100))
+    return attention(backend.case((1, 2048), (1, 2048), (2, 1), column_mask=mask, deterministic=True))
+
+
+def rows(backend, deterministic):
+    variant = backend.but(head_size=32, deterministic=deterministic)
+    case = evoformer.rows_case(variant, (evoformer.KEY, evoformer.PAIR), (1, 9), (150, 150))
+
+    def repeatable_results():
+        results = evoformer.run(case)
+        return list(results.values()) if deterministic else [results["out"]]
+
+    return functools.partial(evoformer.check, case), repeatable_results
+
+
+def scores(backend, keys):
+    given = softmax.random_scores(backend, (2, 2, 3, keys))
+    return functools.partial(softmax.check_softmax, given), functools.partial(softmax.both_passes, given)
+
+
+def append(backend):
+    call = appending(backend, [3, 17, 0], 4, page_size=16, rotary=rotary_tables(backend, 48, 32))
+    return functools.partial(check_append, call), lambda: [
+        call.run(),
+        call.k_cache.clone(),
+        call.v_cache.clone(),
+    ]
+
+
+def merge(backend):
+    parts = merging.random_parts(backend)
+    return functools.partial(merging.check_merge, parts), functools.partial(
+        foveal.merge, parts.outs, parts.lses
+    )
+
+
+# Each makes a function that checks one call, and one that returns those results of it which must repeat.
+FAMILIES = {
+    "d64": lambda backend: dense(backend, 64, 2100),
+    "d128": lambda backend: dense(backend, 128, 1100),
+    "d128-deterministic": lambda backend: dense(backend, 128, 700, deterministic=True),
+    "d256": lambda backend: dense(backend, 256, 400, deterministic=True),
+    "every-feature": featured,
+    "row-bias": row_bias,
+    "global-keys": global_keys,
+    "decode": lambda backend: attention(cached(backend, 1, [3000, 0, 70])),
+    "decode-paged-fp8": lambda backend: attention(quantised(paged(cached(backend, 2, [900, 33])))),
+    "mixed-paged": lambda backend: attention(paged(cached(backend, [200, 1, 3], [500, 1200, 9]))),
+    "evoformer": lambda backend: rows(backend, deterministic=False),
+    "evoformer-deterministic": lambda backend: rows(backend, deterministic=True),
+    "softmax-warp": lambda backend: scores(backend, 203),
+    "softmax-block": lambda backend: scores(backend, 8192),
+    "softmax-cluster": lambda backend: scores(backend, 100_001),
+    "softmax-chunks": lambda backend: scores(backend, 300_001),
+    "append": append,
+    "merge": merge,
+}
+
+
+def made(family, backend):
+    return FAMILIES[family](GPU.but(name=backend.name, dtype=BF16))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_once(backend, family):
+    check_one_call, _ = made(family, backend)
+    check_one_call()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_repeats_under_competing_work(backend, family):
+    _, results = made(family, backend)
+    first = results()
+    rivals = competing_work() if backend.is_gpu else itertools.repeat(None)
+    # Counted on the device, so that the host keeps both streams busy.
+    differing = torch.zeros((), dtype=torch.int64, device=backend.device)
+    for _ in itertools.islice(rivals, 1000 if backend.is_gpu else 3):
+        for again, expected in zip(results(), first, strict=True):
+            differing += (again.flatten().view(torch.uint8) != expected.flatten().view(torch.uint8)).sum()
+    assert differing.item() == 0
+
+
+def competing_work():
+    """Each step queues a kernel on another stream, which holds a few multiprocessors or all of them."""
+    streams = [torch.cuda.Stream(priority=priority) for priority in (0, -1)]
+    matrices = [torch.ones(size, size, dtype=BF16, device="cuda") for size in (512, 2048, 4096)]
+    torch.cuda.synchronize()
+    for stream, matrix in itertools.cycle(itertools.product(streams, matrices)):
+        with torch.cuda.stream(stream):
+            torch.mm(matrix, matrix)
+        yield
+
+
+def test_the_families_launch_every_kernel():
+    needs = Needs([90])
+    with needs.listening(), foveal.use_backend(GPU_BACKEND):
+        for family in FAMILIES:
+            made(family, CPU)[1]()
+    assert not needs.refusals
+    host_code = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/cuda").rglob("*.cpp"))
+    assert {entry for entry, _ in needs.sources[90]} == set(re.findall(r'"(foveal_\w+)"', host_code))
