@@ -15,5 +15,10 @@ class Kernel(NamedTuple):
 
 def compile_all(sources: Iterable[tuple[str, str]], capability: int) -> list[Kernel]:
     """`sources` are pairs of an entry and its text. They are compiled side by side, into the kernel cache."""
+
+    def compile_one(source: tuple[str, str]) -> Kernel:
+        entry, text = source
+        return Kernel(entry, text, _native.compile(entry, text, capability))
+
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda source: Kernel(*source, _native.compile(*source, capability)), sources))
+        return list(pool.map(compile_one, sources))
