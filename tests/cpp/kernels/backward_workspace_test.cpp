@@ -77,7 +77,8 @@ void check_positions() {
   std::vector<int> queries(kQueries);
   std::iota(queries.begin(), queries.end(), 0);
   std::vector<int> positions(kQueries);
-  std::ranges::transform(queries, positions.begin(), QueryTerms<kQueries>::position);
+  std::ranges::transform(queries, positions.begin(),
+                         [](int query) { return QueryTerms<kQueries>::position(query); });
   std::ranges::sort(positions);
   EXPECT_EQ(positions, queries);
 }
