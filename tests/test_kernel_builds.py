@@ -186,6 +186,7 @@ def both_passes(shapes, dtype, options):
 # Between them, these use every instruction and every way of fitting shared memory.
 PORTABLE = {
     "fused": both_passes(*call((2, 300), (2, 2), 64, causal=True)),
+    "wide": both_passes(*call((2, 300), (2, 2), 192, 128)),
     "everything": both_passes(*everything(300, 128)),
     "fp32": both_passes(*call((600,), (2, 2), 24, dtype=FP32)),
     "evoformer": both_passes(*evoformer(64, FP32)),

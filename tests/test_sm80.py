@@ -20,7 +20,9 @@ def wide(backend):
 
 
 @on(
-    *(SM80.but(dtype=BF16, head_size=size) for size in (64, 80, 128, 256)),
+    *(SM80.but(dtype=BF16, head_size=size) for size in (64, 80, 128, 160, 256)),
+    *(SM80.but(dtype=FP16, head_size=size, value_size=value) for size, value in ((192, 128), (64, 256))),
+    SM80.but(dtype=BF16, head_size=256, deterministic=True),
     *(SM80.but(head_size=size) for size in (20, 64, 128, 256)),
     *wide(SM80),
     *wide(CPU),
@@ -34,6 +36,7 @@ def test_head_sizes(backend):
 @on(
     SM80,
     SM80.but(dtype=FP16),
+    SM80.but(dtype=BF16, head_size=192),
     SM80.but(dtype=BF16, head_size=320, deterministic=True),
     CPU.but(head_size=320),
 )
@@ -41,7 +44,7 @@ def test_every_feature(backend):
     check(with_features(backend.case((2, 200), (2, 264), heads=(4, 2), lse_gradient=True), EVERYTHING, 0))
 
 
-@on(SM80, SM80.but(dtype=BF16, head_size=128))
+@on(SM80, *(SM80.but(dtype=BF16, head_size=size) for size in (128, 256)))
 def test_walks_longer_than_the_list_of_steps(backend):
     """The few key tiles are split among blocks as well."""
     for queries, keys in ((70, 9000), (9000, 70)):

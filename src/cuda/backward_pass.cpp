@@ -35,9 +35,12 @@ void BackwardPass::finish(Address state) const {
 }
 
 void BackwardPass::finish_grad_q() const {
+  const int in_record = GradQSums::in_record(problem_.head_size);
   KernelConfig config;
-  config.type("Result", problem_.grad_q.dtype).number("kTileQueries", tile_queries_);
-  launch_support(plan_, kFinish, config, workspace_.records.count,
+  config.type("Result", problem_.grad_q.dtype)
+      .number("kTileQueries", tile_queries_)
+      .number("kGradQSums", in_record);
+  launch_support(plan_, kFinish, config, workspace_.records.count * in_record,
                  [attention = attention_of(problem_), arrays = workspace_,
                   grad_q = tensors_.grad_q.target()](void* workspace) {
                    return support::FinishGradQParams{attention, arrays.in(workspace), grad_q.in(workspace)};

@@ -36,7 +36,8 @@ PlannedRecords reserve_records(LaunchPlan& plan, const core::Problem& problem, i
       TileNumbers{tile_queries}.count(sequences.queries, sequences.batch_size) * problem.query_heads;
   check_count(count);
   return {count, plan.reserve(count * query_terms_bytes(tile_queries)),
-          with_grad_q_sums ? plan.reserve(count * sizeof(GradQSums)) : Address{}};
+          with_grad_q_sums ? plan.reserve(count * GradQSums::in_record(problem.head_size) * sizeof(GradQSums))
+                           : Address{}};
 }
 
 PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
@@ -46,7 +47,8 @@ PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& p
   config.type("Element", problem.q.dtype)
       .type("Out", problem.out.dtype)
       .number("kValueSize", static_cast<int>(std::bit_ceil(greater<u32>(problem.value_size, 32))))
-      .number("kTileQueries", tile_queries);
+      .number("kTileQueries", tile_queries)
+      .number("kGradQSums", GradQSums::in_record(problem.head_size));
   const support::PrepareBackwardParams fixed{.attention = attention_of(problem),
                                              .lse = scalar_rows(problem.lse),
                                              .stats = scalar_rows(problem.stats),

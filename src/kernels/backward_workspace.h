@@ -50,6 +50,10 @@ struct GradQSums {
 
   WarpRows warps[kWarps];
 
+  /// A wider head has tiles of 64 queries, and one GradQSums for every 128 channels.
+  static constexpr int kChannels = 2 * kColumns;
+  FOVEAL_PORTABLE static constexpr int in_record(int head_size) { return ceil_div(head_size, kChannels); }
+
   FOVEAL_PORTABLE static constexpr int first_row(int tile_queries, int block) {
     return block * (tile_queries - 64);
   }
@@ -88,7 +92,7 @@ struct BackwardWorkspace {
   GradQSums* grad_q_sums = nullptr;
   BiasSums bias_sums[2] = {};
 
-  /// The index, in both arrays, of the tile that holds a query.
+  /// The number of the record of the tile that holds a query.
   template <int kQueries>
   [[nodiscard]] FOVEAL_PORTABLE static int record(const Attention& attention, const rules::Sequence& sequence,
                                                   int head, int query) {

@@ -16,6 +16,7 @@ constexpr KernelTemplate kForward{"foveal_forward", "kernels/sm80/forward.cuh", 
 constexpr KernelTemplate kKeys{"foveal_backward_keys", "kernels/sm80/backward_keys.cuh",
                                "sm80::BackwardKeys"};
 constexpr KernelTemplate kValues{"foveal_backward_values", kKeys.header, kKeys.name};
+constexpr KernelTemplate kWide{kKeys.entry, "kernels/sm80/backward_wide.cuh", "sm80::BackwardWide"};
 constexpr KernelTemplate kQueries{"foveal_backward_queries", "kernels/sm80/backward_queries.cuh",
                                   "sm80::BackwardQueries"};
 
@@ -56,6 +57,7 @@ class AttentionKernel {
         .number("kHeadSize", compiled_size(problem.head_size))
         .number("kValueSize", compiled_size(problem.value_size))
         .number("kStrips", tiling_.strips)
+        .number("kWarpsOnStrip", tiling_.warps_on_strip)
         .number("kStages", tiling_.stages)
         .flag("kStagesOwned", tiling_.stages_owned)
         .number("kSharedBytes", tiling_.shared_bytes);
@@ -109,7 +111,7 @@ class BackwardPlanner {
         pass_(plan, problem, device, tiling_.keys, !tiling_.queries) {}
 
   void plan_kernels() {
-    if (holds_both_gradients(problem_)) {
+    if (!tiling_.queries || holds_both_gradients(problem_)) {
       own_keys({0, problem_.head_size}, {0, problem_.value_size});
     } else {
       for_each_slice(problem_.head_size, [&](Interval channels) { own_keys(channels, {}); });
@@ -140,7 +142,8 @@ class BackwardPlanner {
     const StagedBackward& tensors = pass_.tensors();
     const PlannedKeyGradients gradients(
         plan_, kernel.schedule(), {tensors.grad_k.target().slice(of_k), tensors.grad_v.target().slice(of_v)});
-    launch(kernel, grad_k ? kKeys : kValues, config, {}, gradients);
+    const KernelTemplate& of_keys = tiling_.keys.warps_on_strip > 1 ? kWide : kKeys;
+    launch(kernel, grad_k ? of_keys : kValues, config, {}, gradients);
     gradients.merge_parts(plan_, problem_.sequences, kernel.schedule());
     key_state_ = kernel.schedule().state;
   }

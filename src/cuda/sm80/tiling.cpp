@@ -54,14 +54,20 @@ Tiling shrunk_to_fit(Tiling tiling, const Footprint& bytes, const DeviceInfo& de
 /// The kernel that computes all three gradients, if GradQSums and the registers allow it.
 std::optional<Tiling> fused_tiling(const core::Problem& problem, const DeviceInfo& device) {
   if (problem.deterministic || problem.q.dtype == DType::float32) return std::nullopt;
-  if (problem.head_size > 128 || !holds_both_gradients(problem)) return std::nullopt;
-  const bool narrow = problem.head_size <= 64;
-  if (narrow && (problem.value_size > 64 || !has_lean_scores(problem))) return std::nullopt;
-
-  Tiling tiling{{.owner = Owner::keys, .queries = narrow ? 128 : 64, .keys = 128}};
-  const int grad_dots_bytes = tiling.keys * shared_row_bytes(tiling.queries, problem.q.dtype);
+  if (greater(problem.head_size, problem.value_size) > kMostChannels) return std::nullopt;
+  Tiling tiling{{.owner = Owner::keys, .queries = 64, .keys = 128}};
+  if (problem.head_size > GradQSums::kChannels || !holds_both_gradients(problem)) {
+    tiling.keys = 64;
+    tiling.warps_on_strip = 2;
+  } else if (problem.head_size <= 64) {
+    if (problem.value_size > 64 || !has_lean_scores(problem)) return std::nullopt;
+    tiling.queries = 128;
+  }
+  // dS is shared, and so is P where warps share a strip.
+  const int scores_bytes =
+      tiling.warps_on_strip * tiling.keys * shared_row_bytes(tiling.queries, problem.q.dtype);
   for (; tiling.stages > 0; --tiling.stages) {
-    if (fits(tiling, {both_bytes(problem), both_bytes(problem), grad_dots_bytes}, device)) return tiling;
+    if (fits(tiling, {both_bytes(problem), both_bytes(problem), scores_bytes}, device)) return tiling;
   }
   return std::nullopt;
 }

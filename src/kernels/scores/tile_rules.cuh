@@ -15,10 +15,10 @@ FOVEAL_DEVICE float dropout_gain(const Attention& attention) {
   return Config::kDropout ? attention.dropout_gain : 1;
 }
 
-template <class Config, bool kTransposed>
+template <class Config, bool kTransposed,
+          int kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys>
 class TileRules {
  public:
-  static constexpr int kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys;
   using Tile = Accumulator<kColumns>;
 
   /// For one head, and this thread's rows `row` and `row + 8`. Reads global memory, so make it early.

@@ -12,7 +12,7 @@
 #include "kernels/probabilities.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm80/products.cuh"
-#include "kernels/sm80/rows.cuh"
+#include "kernels/sm80/query_stream.cuh"
 
 namespace foveal::sm80 {
 
@@ -42,7 +42,6 @@ class BackwardKeys {
 
   using Scores = Accumulator<kQueries>;
   using Weights = typename Multiply::template Weights<kQueries>;
-  using Terms = QueryTerms<kQueries>;
   using KTile = OwnedTile<Config, 0, Config::kHeadSize>;
 
   struct SharedGradDots {
@@ -54,7 +53,7 @@ class BackwardKeys {
                   IfPresent<Config::kGradQ, SharedGradDots> {
     SharedTile<Element, kQueries, Config::kHeadSize> q[Config::kStages];
     SharedTile<Element, kQueries, Config::kValueSize> grad_out[Config::kStages];
-    Terms terms[Config::kStages];
+    QueryTerms<kQueries> terms[Config::kStages];
     Control control;
   };
 
@@ -64,7 +63,7 @@ class BackwardKeys {
     const Attention& attention = params_.attention;
     const OwnedRows<Config, 0, Config::kHeadSize> k(memory_, params_.k, work_);
     const auto v = own_values();
-    const auto load = [&](Step step, int stage) { load_queries(step, stage); };
+    const auto load = [&](Step step, int stage) { load_queries<Config>(memory_, params_, step, stage); };
     Frame<Config>::stream(memory_.control, attention, load, [&](Step step, int stage) {
       const ColumnTerms terms(memory_.terms[stage]);
       TileRules<Config, true> rules(attention, work_.sequence, step.head, work_.first_row + row_in_tile_);
@@ -83,7 +82,7 @@ class BackwardKeys {
         rules.differentiate_score(grad_scores);
         grad_dots[0] = Multiply::weights(grad_scores);
       }
-      if constexpr (Config::kGradQ) share(grad_dots[0]);
+      if constexpr (Config::kGradQ) share(memory_.grad_dots, row_in_tile_, 0, grad_dots[0]);
       if constexpr (Config::kGradV) {
         rules.drop(scores);
         const Weights weights[] = {Multiply::weights(scores)};
@@ -104,33 +103,6 @@ class BackwardKeys {
     }
   }
 
-  [[nodiscard]] FOVEAL_DEVICE int record(Step step) const {
-    return BackwardWorkspace::record<kQueries>(params_.attention, work_.sequence, step.head, step.first_row);
-  }
-
-  FOVEAL_DEVICE void load_queries(Step step, int stage) const {
-    const rules::Sequence& sequence = work_.sequence;
-    const auto load = [&](const Rows& tensor, auto& tile) {
-      HeadRows{tensor, sequence, sequence.queries, step.head}.load<kThreads>(tile, step.first_row);
-    };
-    load(params_.q, memory_.q[stage]);
-    load(params_.grad_out, memory_.grad_out[stage]);
-    static_assert(sizeof(Terms) / 16 <= kThreads);
-    if (const u32 byte = 16 * threadIdx.x; byte < sizeof(Terms)) {
-      const Terms& terms = params_.workspace.template query_terms<kQueries>(record(step));
-      ptx::copy_piece(ptx::shared_address(&memory_.terms[stage]) + byte,
-                      reinterpret_cast<const char*>(&terms) + byte);
-    }
-  }
-
-  FOVEAL_DEVICE void share(const Weights& grad_dots) const {
-    FOVEAL_UNROLL
-    for (int i = 0; i < kQueries / 4; ++i) {
-      memory_.grad_dots.template at<u32>(row_in_tile_ + i % 2 * 8, column_of(i / 2 * 2)) =
-          grad_dots.blocks[i / 4][i % 4];
-    }
-  }
-
   /// Each warp takes the 16 queries and 64 channels that GradQSums gives it.
   FOVEAL_DEVICE void add_grad_q(Step step) const {
     __syncthreads();
@@ -140,7 +112,8 @@ class BackwardKeys {
     Accumulator<GradQSums::kColumns> grad_q{};
     add_product_with_columns(&grad_q, grad_dots, static_cast<KTile&>(memory_).tile, 0,
                              GradQSums::first_column(kQueries, warp / 4));
-    GradQSums::WarpRows& sums = params_.workspace.grad_q_sums[record(step)].warps[warp];
+    GradQSums::WarpRows& sums =
+        params_.workspace.grad_q_sums[record_of<Config>(memory_, params_, step)].warps[warp];
     FOVEAL_UNROLL
     for (int i = 0; i < GradQSums::kColumns / 8; ++i) add_to_sums(sums.values[i], grad_q.group(8 * i));
   }

@@ -1,5 +1,6 @@
 // The frame that these attention kernels run in. Persistent blocks take one item of work after another, and
-// all of a block's warps both load and multiply. Each warp has Config::kStrips strips of 16 owned rows.
+// all of a block's warps both load and multiply. Each warp has Config::kStrips strips of 16 owned rows, and
+// Config::kWarpsOnStrip warps have the same ones.
 #pragma once
 
 #include "kernels/ptx/async_copy.cuh"
@@ -57,10 +58,14 @@ static_assert(sizeof(Control) <= kControlBytes);
 template <class Config>
 struct Frame {
   static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
-  static constexpr int kThreads = kOwnedRows / (Config::kStrips * kWarpRows) * ptx::kWarpSize;
+  static constexpr int kRowsOfWarp = Config::kStrips * kWarpRows;
+  static constexpr int kThreads = kOwnedRows / kRowsOfWarp * Config::kWarpsOnStrip * ptx::kWarpSize;
 
   /// Where this warp's strips begin in the owned tile.
-  FOVEAL_DEVICE static int warp_row() { return ptx::warp_index() * Config::kStrips * kWarpRows; }
+  FOVEAL_DEVICE static int warp_row() {
+    const int row = ptx::warp_index() * Config::kStrips * kWarpRows;
+    return Config::kWarpsOnStrip == 1 ? row : row % kOwnedRows;
+  }
 
   /// Calls compute(memory, work) in all threads. Memory has a member `control`.
   template <class Memory, class Params, class Compute>
@@ -92,6 +97,13 @@ struct Frame {
   /// that were begun earlier. With one stage, only other blocks can hide the wait. There must be a step.
   template <class Load, class Use>
   FOVEAL_DEVICE static void stream(Control& control, const Attention& attention, Load load, Use use) {
+    stream(control, attention, load, use, [](Step) {});
+  }
+
+  /// finish(step) comes last and must not read the stage, so it hides the wait even with one.
+  template <class Load, class Use, class Finish>
+  FOVEAL_DEVICE static void stream(Control& control, const Attention& attention, Load load, Use use,
+                                   Finish finish) {
     static_assert(Config::kStages == 1 || Config::kStages == 2);
     const int steps = control.work.steps;
     FOVEAL_NO_UNROLL
@@ -111,6 +123,7 @@ struct Frame {
         __syncthreads();
         load_next();
       }
+      if (index >= 0) finish(control.steps[index]);
     }
   }
 };

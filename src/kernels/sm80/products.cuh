@@ -17,13 +17,14 @@ struct Products {
   using Weights = Operand<Element, kColumns>;
 
   template <int kColumns, class Owned, class Tile>
-  FOVEAL_DEVICE static void add_dots(Accumulator<kColumns>* scores, const Owned& owned, const Tile& tile) {
+  FOVEAL_DEVICE static void add_dots(Accumulator<kColumns>* scores, const Owned& owned, const Tile& tile,
+                                     int first_row = 0) {
     FOVEAL_UNROLL
     for (int block = 0; block < Owned::kDepth / 16; ++block) {
       Operand<Element, 16> a[kStrips];
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) owned.read(a[strip].blocks[0], strip, block);
-      add_product_with_rows(scores, a, tile, 0, 16 * block);
+      add_product_with_rows(scores, a, tile, first_row, 16 * block);
     }
   }
 

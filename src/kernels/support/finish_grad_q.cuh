@@ -1,4 +1,4 @@
-// Scales one record's fp32 dQ sums and stores them as rows of the result.
+// Each block scales one GradQSums and stores it as rows of the result.
 #pragma once
 
 #include "kernels/global_sums.cuh"
@@ -17,12 +17,12 @@ struct FinishGradQ {
     constexpr int kQueries = Config::kTileQueries;
     ptx::follow_previous_kernel();
     // Last first: the sums written last are still in L2.
-    const int record = ptx::block_count() - 1 - ptx::block_index();
-    const NumberedTile place(params.attention, kQueries, record);
+    const int index = ptx::block_count() - 1 - ptx::block_index();
+    const NumberedTile place(params.attention, kQueries, index / Config::kGradQSums);
     if (!place.exists()) return;
 
     const int warp = ptx::warp_index();
-    const GradQSums::WarpRows& sums = params.workspace.grad_q_sums[record].warps[warp];
+    const GradQSums::WarpRows& sums = params.workspace.grad_q_sums[index].warps[warp];
     Accumulator<GradQSums::kColumns> grad_q;
     FOVEAL_UNROLL
     for (int i = 0; i < GradQSums::kColumns / 8; ++i) {
@@ -33,8 +33,10 @@ struct FinishGradQ {
     const int block = warp / 4;
     const int row =
         place.first_row + GradQSums::first_row(kQueries, block) + warp % 4 * kWarpRows + row_in_warp();
+    const int column =
+        index % Config::kGradQSums * GradQSums::kChannels + GradQSums::first_column(kQueries, block);
     store_rows<typename Config::Result>(params.grad_q, place.sequence, place.sequence.queries, place.head,
-                                        row, grad_q, GradQSums::first_column(kQueries, block));
+                                        row, grad_q, column);
   }
 };
 

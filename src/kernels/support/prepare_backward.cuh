@@ -31,7 +31,8 @@ struct PrepareBackward {
     FOVEAL_UNROLL
     for (int first = 0; first < Config::kValueSize; first += kChannels)
       multiply_rows(params, place, first, products);
-    if (params.workspace.grad_q_sums != nullptr) clear(params.workspace.grad_q_sums[record]);
+    if (params.workspace.grad_q_sums != nullptr)
+      clear(params.workspace.grad_q_sums + i64{record} * Config::kGradQSums);
 
     const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
     if (own_query < kQueries) terms.set(own_query, stats.terms(products[own_query]));
@@ -100,10 +101,11 @@ struct PrepareBackward {
     }
   };
 
-  FOVEAL_DEVICE static void clear(GradQSums& sums) {
-    auto* pieces = reinterpret_cast<Vector<float, 4>*>(&sums);
+  FOVEAL_DEVICE static void clear(GradQSums* sums) {
+    auto* pieces = reinterpret_cast<Vector<float, 4>*>(sums);
     FOVEAL_UNROLL
-    for (u32 i = 0; i < sizeof(sums) / 16; i += kThreads) pieces[i + threadIdx.x] = {};
+    for (u32 i = 0; i < Config::kGradQSums * sizeof(GradQSums) / 16; i += kThreads)
+      pieces[i + threadIdx.x] = {};
   }
 };
 

@@ -1,0 +1,44 @@
+// How a block that owns keys brings in the queries that see them. Its Memory has the members `q`, `grad_out`,
+// `terms` and `control`. In a common base class, NVRTC would no longer see that they are in shared memory.
+#pragma once
+
+#include "kernels/sm80/rows.cuh"
+
+namespace foveal::sm80 {
+
+template <class Config, class Memory>
+FOVEAL_DEVICE int record_of(const Memory& memory, const BackwardParams& params, Step step) {
+  return BackwardWorkspace::record<Config::kTileQueries>(params.attention, memory.control.work.sequence,
+                                                         step.head, step.first_row);
+}
+
+/// Begins a step's copies.
+template <class Config, class Memory>
+FOVEAL_DEVICE void load_queries(Memory& memory, const BackwardParams& params, Step step, int stage) {
+  using Terms = QueryTerms<Config::kTileQueries>;
+  constexpr int kThreads = Frame<Config>::kThreads;
+  const rules::Sequence& sequence = memory.control.work.sequence;
+  const auto load = [&](const Rows& tensor, auto& tile) {
+    HeadRows{tensor, sequence, sequence.queries, step.head}.load<kThreads>(tile, step.first_row);
+  };
+  load(params.q, memory.q[stage]);
+  load(params.grad_out, memory.grad_out[stage]);
+  static_assert(sizeof(Terms) / 16 <= kThreads);
+  if (const u32 byte = 16 * threadIdx.x; byte < sizeof(Terms)) {
+    const Terms& terms =
+        params.workspace.template query_terms<Config::kTileQueries>(record_of<Config>(memory, params, step));
+    ptx::copy_piece(ptx::shared_address(&memory.terms[stage]) + byte,
+                    reinterpret_cast<const char*>(&terms) + byte);
+  }
+}
+
+/// A warp writes its 16 keys of a transposed tile, which has a row for each key.
+template <class Tile, class Element, int kQueries>
+FOVEAL_DEVICE void share(Tile& tile, int own_row, int first_query, const Operand<Element, kQueries>& values) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kQueries / 4; ++i)
+    tile.template at<u32>(own_row + i % 2 * 8, first_query + column_of(i / 2 * 2)) =
+        values.blocks[i / 4][i % 4];
+}
+
+}  // namespace foveal::sm80
