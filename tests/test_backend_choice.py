@@ -4,11 +4,13 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveal
+from foveal import _calls, _native
 from support.accuracy import Expected
-from support.backends import CPU, GPU, gpu_only
+from support.backends import CPU, FP16, FP32, Backend, gpu_only
 from support.cases import check
 from support.strides import ODD, STRIDES, USUAL
 
@@ -21,13 +23,35 @@ def copies(text):
     return [line for line in text.splitlines() if re.search(r"\bcop(y|ies|ied)\b", line)]
 
 
+ON_HOPPER = Backend("sm90", FP16, 64), Backend("sm80", FP32, 64), Backend("sm80", FP16, 264, 40)
+
+
 @pytest.mark.parametrize(
-    "default", [CPU, pytest.param(GPU.but(name="sm90"), marks=pytest.mark.gpu)], ids=["cpu", "sm90"]
+    "default", [CPU, *(pytest.param(each, marks=pytest.mark.gpu) for each in ON_HOPPER)], ids=str
 )
-def test_the_device_chooses_by_default(default):
+def test_the_device_and_the_call_choose_by_default(default):
     case = default.case((1, 20), (1, 30))
-    assert f"back end: {default.name}" in foveal.explain(*case.inputs)
+    expected = "sm80" if default.is_gpu and torch.cuda.get_device_capability() != (9, 0) else default.name
+    assert f"back end: {expected}" in foveal.explain(*case.inputs)
     check(case)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "sizes", "expected"),
+    [
+        (90, FP16, (256, 256), "sm90"),
+        (90, FP32, (64, 64), "sm80"),
+        (90, FP16, (264, 64), "sm80"),
+        (90, FP16, (64, 264), "sm80"),
+        *((capability, FP16, (64, 64), "sm80") for capability in (80, 86, 89, 100, 120)),
+    ],
+)
+def test_both_passes_get_the_default_of_each_gpu(capability, dtype, sizes, expected):
+    q, v = (torch.empty(1, 200, 2, size, dtype=dtype) for size in sizes)
+    passes = _calls.tensors_for_planning(q, q, v, None, False, True, {})
+    for list_sources, tensors in zip((_native.forward_sources, _native.backward_sources), passes, strict=True):
+        text = "".join(text for _, text in list_sources(tensors, {}, _calls.to_capsule, capability))
+        assert set(re.findall(r"kernels/(sm\d+)/", text)) == {expected}
 
 
 def test_a_back_end_that_cannot_serve_refuses(backend):

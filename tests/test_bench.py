@@ -137,7 +137,7 @@ def test_without_a_gpu_the_default_is_the_cpu_group(monkeypatch):
     with pytest.raises(ValueError, match="feature/window1024 needs a GPU, but there is none"):
         command.choose_cases(["cpu/*", "feature/window*"])
     monkeypatch.setattr(command, "why_no_gpu", lambda: None)
-    assert command.choose_cases([]).keys() == CASES.keys() - select(["cpu/*", "fp32/*"]).keys()
+    assert command.choose_cases([]).keys() == CASES.keys() - select(["cpu/*"]).keys()
 
 
 def test_a_back_end_gets_only_the_cases_that_it_would_really_run(monkeypatch):
@@ -147,8 +147,8 @@ def test_a_back_end_gets_only_the_cases_that_it_would_really_run(monkeypatch):
     for pattern in elsewhere:
         with pytest.raises(ValueError, match="takes no --backend"):
             command.choose_cases([pattern], "sm80")
-    with pytest.raises(ValueError, match="needs --backend sm80"):
-        command.choose_cases(["fp32/*"])
+    with pytest.raises(ValueError, match="cannot run on --backend sm90"):
+        command.choose_cases(["fp32/*"], "sm90")
     monkeypatch.setattr(command, "why_no_gpu", lambda: "the GPU is too old")
     with pytest.raises(ValueError, match="--backend was sm80, but the GPU is too old"):
         command.choose_cases([], "sm80")

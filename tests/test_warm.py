@@ -68,13 +68,11 @@ def test_a_warmed_training_step_compiles_nothing(program, cache, capsys):
 @pytest.mark.gpu
 def test_a_gpu_finds_every_kernel_that_was_warmed_on_the_cpu(program, cache):
     capability = "{}.{}".format(*torch.cuda.get_device_capability())
-    backend = "sm90" if capability == "9.0" else "sm80"
     script = program(f"""
         torch.set_default_device(sys.argv[1])
         q = torch.randn(2, 300, 2, 64, dtype=torch.float16, requires_grad=True)
-        with foveal.use_backend("{backend}"):
-            foveal.attention(q, q, q, causal=True).sum().backward()
-            foveal.attention(q[:, :1].detach(), q.detach(), q.detach(), seqlens_k=torch.tensor([5, 300]))
+        foveal.attention(q, q, q, causal=True).sum().backward()
+        foveal.attention(q[:, :1].detach(), q.detach(), q.detach(), seqlens_k=torch.tensor([5, 300]))
         {SOFTMAX}
     """)
     assert warm(script, "cpu", capability=capability) == 0

@@ -1,4 +1,4 @@
-"""Exact fused attention for Hopper GPUs and CPUs."""
+"""Exact fused attention for NVIDIA GPUs and CPUs."""
 
 import importlib
 from typing import TYPE_CHECKING

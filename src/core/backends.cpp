@@ -20,7 +20,7 @@ std::string describe_gpu(const cuda::DeviceInfo& gpu) {
 }
 
 void check_sm90_serves(const Problem& problem, const cuda::DeviceInfo& gpu, bool backward) {
-  constexpr const char* kRemedy = "; the sm80 back end, which is used only on request, has no such limit";
+  constexpr const char* kRemedy = "; leave the choice open, or ask for sm80, which has no such limit";
   if (gpu.capability != 90) {
     refuse({"q is on ", describe_gpu(gpu), ", but the sm90 back end needs a Hopper GPU, such as an H100",
             kRemedy});
@@ -33,13 +33,22 @@ void check_sm90_serves(const Problem& problem, const cuda::DeviceInfo& gpu, bool
     refuse_dtype("q", problem.q.dtype, {"float16 or bfloat16 for a backward on the sm90 back end", kRemedy});
 }
 
-Backend gpu_backend(const Problem& problem) {
-  return problem.backend == Backend::automatic ? Backend::sm90 : problem.backend;
+/// Why a call that names no back end does not get sm90; null if it does. Both passes get the same answer.
+const char* sm90_obstacle(const Problem& problem, const cuda::DeviceInfo& gpu) {
+  if (gpu.capability != 90) return "sm90 needs a Hopper GPU";
+  if (problem.q.dtype == DType::float32) return "sm90 has no tensor-core kernel for float32";
+  const bool wide = greater(problem.head_size, problem.value_size) > cuda::sm90::kMaxHeadSize;
+  return wide ? "the head is too wide for sm90" : nullptr;
+}
+
+Backend gpu_backend(const Problem& problem, const cuda::DeviceInfo& gpu) {
+  if (problem.backend != Backend::automatic) return problem.backend;
+  return sm90_obstacle(problem, gpu) == nullptr ? Backend::sm90 : Backend::sm80;
 }
 
 template <class PassProblem>
 std::unique_ptr<cuda::LaunchPlan> ask_gpu_backend(const PassProblem& problem, const cuda::DeviceInfo& gpu) {
-  if (gpu_backend(problem) == Backend::sm80) return cuda::sm80::make_plan(problem, gpu);
+  if (gpu_backend(problem, gpu) == Backend::sm80) return cuda::sm80::make_plan(problem, gpu);
   check_sm90_serves(problem, gpu, std::is_same_v<PassProblem, BackwardProblem>);
   return cuda::sm90::make_plan(problem, gpu);
 }
@@ -72,9 +81,12 @@ const cuda::DeviceInfo& usable_gpu(const char* name, Device device) {
 
 std::string describe_backend(const Problem& problem) {
   if (problem.backend == Backend::cpu) return "cpu, because q is on the CPU";
-  return join({name_of(gpu_backend(problem)),
-               problem.backend == Backend::automatic ? ", because q is on " : ", as asked, on ",
-               describe_gpu(cuda::device_info(problem.device.index))});
+  const cuda::DeviceInfo& gpu = cuda::device_info(problem.device.index);
+  if (problem.backend != Backend::automatic)
+    return join({name_of(problem.backend), ", as asked, on ", describe_gpu(gpu)});
+  if (const char* obstacle = sm90_obstacle(problem, gpu))
+    return join({"sm80, on ", describe_gpu(gpu), ", because ", obstacle});
+  return join({"sm90, because q is on ", describe_gpu(gpu)});
 }
 
 std::unique_ptr<cuda::LaunchPlan> make_gpu_plan(const ForwardProblem& problem, const cuda::DeviceInfo& gpu) {

@@ -32,7 +32,7 @@ class AttentionOpBase:
         {torch.float16, torch.bfloat16, torch.float32}
     )
     SUPPORTED_MIN_K = 1
-    SUPPORTED_MAX_K = 256
+    SUPPORTED_MAX_K = _native.max_head_size
     SUPPORTED_ATTN_BIAS_TYPES: ClassVar[Collection[type]] = (type(None), Tensor, *attn_bias._CLASSES)
     SUPPORTS_DROPOUT = True
     SUPPORTS_CUSTOM_SCALE = True
