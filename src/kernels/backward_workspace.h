@@ -60,6 +60,11 @@ struct GradQSums {
   FOVEAL_PORTABLE static constexpr int first_column(int tile_queries, int block) {
     return block * (128 - tile_queries);
   }
+
+  /// Which of `warps` holds an element.
+  FOVEAL_PORTABLE static constexpr int warp_at(int row, int column) {
+    return row / 16 + column / kColumns * 4;
+  }
 };
 
 /// The fp32 sums of one bias's gradient, [outer, inner, heads, queries or 1, keys]. Along an axis that the

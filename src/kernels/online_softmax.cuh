@@ -17,22 +17,38 @@ class OnlineSoftmax {
   template <int kColumns>
   FOVEAL_DEVICE void weigh(Accumulator<kColumns>& logits) {
     const float peak[2] = {own_peak(logits, 0), own_peak(logits, 1)};
-    moved_ = ptx::any_lane(peak[0] - reference_[0] > kSlack || peak[1] - reference_[1] > kSlack);
+    moved_ = ptx::any_lane(is_outgrown_by(peak));
     if (moved_) move_references(peak);
+    Exponent exponent = usual_exponent();
+    if (huge_) exponent = subtract_references(logits);
+    exponentiate(logits, exponent);
+  }
 
-    float factor = unit_ * kLog2E;
-    float shift[2] = {finite_reference(0) * kLog2E, finite_reference(1) * kLog2E};
-    if (huge_) {
-      logits.for_each([&](float& logit, int half, int /*slot*/) {
-        logit = ptx::rounded_product(logit, unit_) - finite_reference(half);
-      });
-      factor = kLog2E;
-      shift[0] = shift[1] = 0;
+  /// `weigh` and `rescale` for all of a warp's strips. Its one branch comes first, so that the compiler can
+  /// overlap the exponentials with a product that follows.
+  template <int kStrips, int kColumns, class Out>
+  FOVEAL_DEVICE static void weigh_and_rescale(OnlineSoftmax (&strips)[kStrips],
+                                              Accumulator<kColumns> (&logits)[kStrips], Out (&out)[kStrips]) {
+    float peaks[kStrips][2];
+    Exponent exponents[kStrips];
+    bool unusual = false;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kStrips; ++i) {
+      peaks[i][0] = strips[i].own_peak(logits[i], 0), peaks[i][1] = strips[i].own_peak(logits[i], 1);
+      unusual |= strips[i].is_outgrown_by(peaks[i]) || strips[i].huge_;
+      exponents[i] = strips[i].usual_exponent();
     }
-    logits.for_each([&](float& logit, int half, int /*slot*/) {
-      logit = ptx::exp2(logit * factor - shift[half]);
-      sum_[half] += logit;
-    });
+    if (ptx::any_lane(unusual)) {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kStrips; ++i) {
+        strips[i].move_references(peaks[i]);
+        out[i].scale_rows(strips[i].shrink_);
+        exponents[i] = strips[i].usual_exponent();
+        if (strips[i].huge_) exponents[i] = strips[i].subtract_references(logits[i]);
+      }
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kStrips; ++i) strips[i].exponentiate(logits[i], exponents[i]);
   }
 
   /// A shortcut that finds no maximum. It weighs by the references as they stand and adds the weights to
@@ -95,6 +111,37 @@ class OnlineSoftmax {
   /// Weights stay under 2^8, well inside fp16's range.
   static constexpr float kLargestWeight = 256;
   static constexpr float kSlack = 8 * kLn2;
+
+  /// A weight is exp2(logit * factor - shift).
+  struct Exponent {
+    float factor;
+    float shift[2];
+  };
+
+  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown_by(const float (&peak)[2]) const {
+    return peak[0] - reference_[0] > kSlack || peak[1] - reference_[1] > kSlack;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE Exponent usual_exponent() const {
+    return {unit_ * kLog2E, {finite_reference(0) * kLog2E, finite_reference(1) * kLog2E}};
+  }
+
+  /// For huge scores. Returns the exponent for what it leaves.
+  template <int kColumns>
+  FOVEAL_DEVICE Exponent subtract_references(Accumulator<kColumns>& logits) const {
+    logits.for_each([&](float& logit, int half, int /*slot*/) {
+      logit = ptx::rounded_product(logit, unit_) - finite_reference(half);
+    });
+    return {kLog2E, {}};
+  }
+
+  template <int kColumns>
+  FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, const Exponent& exponent) {
+    logits.for_each([&](float& logit, int half, int /*slot*/) {
+      logit = ptx::exp2(logit * exponent.factor - exponent.shift[half]);
+      sum_[half] += logit;
+    });
+  }
 
   template <int kColumns>
   [[nodiscard]] FOVEAL_DEVICE float own_peak(const Accumulator<kColumns>& logits, int half) const {

@@ -102,4 +102,19 @@ FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>& logits, float unit,
   exponentiate(logits, factor, terms);
 }
 
+/// The same for strips that share their columns. One branch serves all, so that the next product can overlap
+/// every exponential.
+template <int kColumns, int kStrips, int kQueries>
+FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns> (&strips)[kStrips], float unit,
+                                      const ColumnTerms<kQueries>& terms) {
+  float factor = unit * kLog2E;
+  if (terms.any_huge()) {
+    FOVEAL_UNROLL
+    for (Accumulator<kColumns>& logits : strips) subtract_references(logits, unit, terms);
+    factor = kLog2E;
+  }
+  FOVEAL_UNROLL
+  for (Accumulator<kColumns>& logits : strips) exponentiate(logits, factor, terms);
+}
+
 }  // namespace foveal

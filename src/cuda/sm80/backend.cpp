@@ -16,7 +16,7 @@ constexpr KernelTemplate kForward{"foveal_forward", "kernels/sm80/forward.cuh", 
 constexpr KernelTemplate kKeys{"foveal_backward_keys", "kernels/sm80/backward_keys.cuh",
                                "sm80::BackwardKeys"};
 constexpr KernelTemplate kValues{"foveal_backward_values", kKeys.header, kKeys.name};
-constexpr KernelTemplate kWide{kKeys.entry, "kernels/sm80/backward_wide.cuh", "sm80::BackwardWide"};
+constexpr KernelTemplate kFused{kKeys.entry, "kernels/sm80/backward_fused.cuh", "sm80::BackwardFused"};
 constexpr KernelTemplate kQueries{"foveal_backward_queries", "kernels/sm80/backward_queries.cuh",
                                   "sm80::BackwardQueries"};
 
@@ -68,7 +68,7 @@ class AttentionKernel {
   void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
               const std::array<DeviceTensor, 3>& inputs, MakeParams make_params) const {
     plan.note([*this, entry = kernel.entry] { return schedule_.describe(entry, tiling_); });
-    plan.launch(config.instantiate(kernel, tiling_.threads()),
+    plan.launch(config.instantiate(kernel, tiling_.threads(), tiling_.blocks_in_multiprocessor),
                 {schedule_.blocks, tiling_.threads(), tiling_.shared_bytes},
                 [*this, inputs, make_params](void* workspace) {
                   auto params = make_params(workspace);
@@ -132,8 +132,7 @@ class BackwardPlanner {
                                  {.chains = sums_biases ? sums.chains() : std::nullopt});
     const auto use = [&](int bias) { return BiasUse{.sums = sums_biases ? sums.shape(bias) : std::nullopt}; };
     KernelConfig config = kernel.config(problem_, problem_.grad_k.dtype, {use(0), use(1)});
-    config.flag("kGradQ", !tiling_.queries)
-        .flag("kGradK", grad_k)
+    config.flag("kGradK", grad_k)
         .flag("kGradV", of_v.size() > 0)
         .number("kFirstChannel", greater(of_k.begin, of_v.begin))
         .number("kKeyChannels", compiled_size(greater(of_k.size(), 1)))
@@ -142,7 +141,7 @@ class BackwardPlanner {
     const StagedBackward& tensors = pass_.tensors();
     const PlannedKeyGradients gradients(
         plan_, kernel.schedule(), {tensors.grad_k.target().slice(of_k), tensors.grad_v.target().slice(of_v)});
-    const KernelTemplate& of_keys = tiling_.keys.warps_on_strip > 1 ? kWide : kKeys;
+    const KernelTemplate& of_keys = tiling_.queries ? kKeys : kFused;
     launch(kernel, grad_k ? of_keys : kValues, config, {}, gradients);
     gradients.merge_parts(plan_, problem_.sequences, kernel.schedule());
     key_state_ = kernel.schedule().state;

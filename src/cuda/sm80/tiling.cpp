@@ -31,9 +31,8 @@ bool fits(Tiling& tiling, const Footprint& bytes, const DeviceInfo& device) {
   const int owned = tiling.stages_owned ? tiling.owned_rows() * bytes.owned_row : 0;
   const int streamed = tiling.stages * (tiling.streamed_rows() * bytes.streamed_row + terms);
   tiling.shared_bytes = round_up(owned + streamed + bytes.other + foveal::sm80::kControlBytes, 1024);
-  // A thread takes all the registers that it may have, so a multiprocessor holds 256 threads.
   tiling.blocks_in_multiprocessor =
-      lesser(device.blocks_that_fit(tiling.shared_bytes), 256 / tiling.threads());
+      lesser(device.blocks_that_fit(tiling.shared_bytes), tiling.resident_threads / tiling.threads());
   return tiling.blocks_in_multiprocessor > 0;
 }
 
@@ -41,9 +40,12 @@ bool fits(Tiling& tiling, const Footprint& bytes, const DeviceInfo& device) {
 Tiling shrunk_to_fit(Tiling tiling, const Footprint& bytes, const DeviceInfo& device) {
   int& owned = tiling.owner == Owner::keys ? tiling.keys : tiling.queries;
   int& streamed = tiling.owner == Owner::keys ? tiling.queries : tiling.keys;
+  const int wanted = streamed;
   const auto too_large = [&] { return !fits(tiling, bytes, device); };
   if (too_large()) streamed = lesser(streamed, 32);
-  if (too_large()) owned = 64, tiling.strips = 1;
+  // Four warps alone leave the tensor cores idle much of the time.
+  if (too_large()) streamed = 16;
+  if (too_large()) owned = 64, streamed = lesser(wanted, 32), tiling.strips = 1;
   if (too_large()) tiling.stages = 1;
   if (too_large()) streamed = 16;
   if (too_large()) tiling.stages_owned = false;
@@ -53,21 +55,19 @@ Tiling shrunk_to_fit(Tiling tiling, const Footprint& bytes, const DeviceInfo& de
 
 /// The kernel that computes all three gradients, if GradQSums and the registers allow it.
 std::optional<Tiling> fused_tiling(const core::Problem& problem, const DeviceInfo& device) {
-  if (problem.deterministic || problem.q.dtype == DType::float32) return std::nullopt;
-  if (greater(problem.head_size, problem.value_size) > kMostChannels) return std::nullopt;
-  Tiling tiling{{.owner = Owner::keys, .queries = 64, .keys = 128}};
-  if (problem.head_size > GradQSums::kChannels || !holds_both_gradients(problem)) {
-    tiling.keys = 64;
-    tiling.warps_on_strip = 2;
-  } else if (problem.head_size <= 64) {
-    if (problem.value_size > 64 || !has_lean_scores(problem)) return std::nullopt;
-    tiling.queries = 128;
-  }
-  // dS is shared, and so is P where warps share a strip.
-  const int scores_bytes =
-      tiling.warps_on_strip * tiling.keys * shared_row_bytes(tiling.queries, problem.q.dtype);
-  for (; tiling.stages > 0; --tiling.stages) {
-    if (fits(tiling, {both_bytes(problem), both_bytes(problem), scores_bytes}, device)) return tiling;
+  const int size = greater(problem.head_size, problem.value_size);
+  if (problem.deterministic || size > kMostChannels) return std::nullopt;
+  const int queries = size <= GradQSums::kColumns && has_lean_scores(problem) ? 128 : 64;
+  // dK and dV take 128 registers, or half as many beside fp32's split factors.
+  const int most_keys = (size <= 128 ? 256 : 128) / element_bytes(problem);
+  for (int keys = most_keys; keys >= lesser(most_keys, 64); keys /= 2) {
+    Tiling tiling{{.owner = Owner::keys, .queries = queries, .keys = keys}};
+    tiling.strips = keys == 128 ? 2 : 1;
+    tiling.warps_on_strip = keys == 32 ? 4 : 2;
+    const int scores_bytes = 2 * keys * shared_row_bytes(queries, problem.q.dtype);
+    for (; tiling.stages > 0; --tiling.stages) {
+      if (fits(tiling, {both_bytes(problem), both_bytes(problem), scores_bytes}, device)) return tiling;
+    }
   }
   return std::nullopt;
 }
@@ -78,6 +78,9 @@ Tiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& dev
   Tiling tiling{{.owner = Owner::queries, .queries = 128, .keys = 128 / element_bytes(problem)}};
   // Two strips share each read of shared memory, which is what limits one.
   if (problem.value_size <= 128 && has_lean_scores(problem) && !problem.dropout.given()) tiling.strips = 2;
+  // Narrow heads leave registers for a third block, whose products fill the others' long softmax.
+  if (tiling.strips == 2 && greater(problem.head_size, problem.value_size) <= 64)
+    tiling.resident_threads = 384;
   return shrunk_to_fit(tiling, {head_bytes(problem), both_bytes(problem)}, device);
 }
 

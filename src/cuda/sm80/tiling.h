@@ -14,12 +14,14 @@ inline constexpr int kMostChannels = 256;
 struct Tiling : TileShape {
   /// Of 16 owned rows, in each warp.
   int strips = 1;
-  /// More than one only in the kernel for wide heads.
+  /// More than one only in the kernel for all three gradients.
   int warps_on_strip = 1;
   int stages = 2;
   /// Whether the owned rows are in shared memory.
   bool stages_owned = true;
   int shared_bytes = 0;
+  /// The most on one multiprocessor, which sets the registers of each.
+  int resident_threads = 256;
   int blocks_in_multiprocessor = 1;
 
   [[nodiscard]] int threads() const { return 32 * warps_on_strip * owned_rows() / (16 * strips); }

@@ -3,9 +3,9 @@
 // enough for all, they divide each tile's keys as well, and add up their sums at the end.
 #pragma once
 
+#include "kernels/decode/destination.cuh"
 #include "kernels/decode/find_share.cuh"
 #include "kernels/decode/gather.cuh"
-#include "kernels/decode/part_sum.cuh"
 #include "kernels/decode/products.cuh"
 #include "kernels/online_softmax.cuh"
 #include "kernels/overlap.cuh"
@@ -26,10 +26,10 @@ class Decode {
 
     const int team = ptx::block_index() / params.deal.heads;
     const int head = ptx::block_index() % params.deal.heads;
-    for_each_piece<Config>(params, find_share<Config>(params, team, memory.warp_sums),
-                           [&](const rules::Sequence& sequence, const Piece<Config>& piece) {
-                             Decode(params, memory, sequence, piece, head).compute();
-                           });
+    for_each_piece<Config, false>(params, team, memory.warp_sums,
+                                  [&](const rules::Sequence& sequence, const Piece<Config>& piece) {
+                                    Decode(params, memory, sequence, piece, head).compute();
+                                  });
     if (params.state != nullptr && ptx::block_index() == 0) note_overlap(params);
   }
 
@@ -100,7 +100,7 @@ class Decode {
     const Attention& attention = params_.attention;
     const int warp_row = warp_ / kKeyWarps * kWarpRows;
     const int warp_key = warp_ % kKeyWarps * kWarpKeys;
-    const bool has_rows = place_of(warp_row).query < sequence_.queries.length;
+    const bool has_rows = exists(warp_row);
     const RowRules<Config> rules[2] = {
         {attention, sequence_, place_of(warp_row + row_in_warp()), piece_.keys},
         {attention, sequence_, place_of(warp_row + row_in_warp() + 8), piece_.keys}};
@@ -116,13 +116,17 @@ class Decode {
         if (Config::kPaged && memory_.missing[stage][warp_key + column_of(slot)]) score = -ptx::infinity();
       });
       softmax.weigh(scores);
-      softmax.rescale(out);
+      if (step > 0) softmax.rescale(out);
       if constexpr (Config::kDropout)
         rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
       Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);
     });
     leave_sums(softmax, out, warp_row + row_in_warp());
     __syncthreads();
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool exists(int row) const {
+    return piece_.first_row + row < sequence_.queries.length * params_.deal.group_size;
   }
 
   [[nodiscard]] FOVEAL_DEVICE RowPlace place_of(int row) const {
@@ -168,7 +172,7 @@ class Decode {
     for (int half = 0; half < 2; ++half) {
       const int row = upper_row + 8 * half;
       const PartStats stats{softmax.reference(half), softmax.sum(half)};
-      if (place_of(row).query >= sequence_.queries.length) continue;
+      if (!exists(row)) continue;
       if (lane_in_quad() == 0) memory_.sums.stats[warp_ % kKeyWarps][row] = stats;
       float* values = memory_.sums.values[warp_ % kKeyWarps][row];
       FOVEAL_UNROLL
@@ -188,9 +192,9 @@ class Decode {
     return total;
   }
 
-  FOVEAL_DEVICE void store(PartSum sum, const Split& split, int row, int channel) const {
+  FOVEAL_DEVICE void store(const PartSum& sum, const Split& split, int row, int channel) const {
     if (split.parts < 2) {
-      sum.finish<typename Config::Result>(params_, sequence_, place_of(row), channel);
+      Destination<typename Config::Result>(params_, sequence_, place_of(row), channel).store(sum);
       return;
     }
     const Partials& partials = params_.partials;

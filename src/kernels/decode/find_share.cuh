@@ -17,9 +17,9 @@ FOVEAL_DEVICE Position running_sum(Position value) {
   return value;
 }
 
-/// All of the block's threads take part.
+/// The length of the whole line. All of the block's threads take part.
 template <class Config, class Position, int kWarps>
-FOVEAL_DEVICE Share<Position> find_share(const Params& params, int team, Position (&warp_sums)[kWarps]) {
+FOVEAL_DEVICE Position measure_line(const Params& params, Position (&warp_sums)[kWarps]) {
   Position length = 0;
   FOVEAL_NO_UNROLL
   for (int batch = ptx::thread_index(); batch < params.attention.sequences.batch_size;
@@ -32,13 +32,18 @@ FOVEAL_DEVICE Share<Position> find_share(const Params& params, int team, Positio
   length = 0;
   FOVEAL_UNROLL
   for (const Position sum : warp_sums) length += sum;
-  return {params.deal, team, length};
+  return length;
 }
 
-/// Calls visit(sequence, piece) in all threads, for each piece of a team's share.
-template <class Config, class Position, class Visit>
-FOVEAL_DEVICE void for_each_piece(const Params& params, const Share<Position>& share, Visit visit) {
+/// Calls visit(sequence, piece) in all threads, for each piece of a team's share, or of its first step alone.
+template <class Config, bool kFirstStepOnly, class Position, int kWarps, class Visit>
+FOVEAL_DEVICE void for_each_piece(const Params& params, int team, Position (&warp_sums)[kWarps],
+                                  Visit visit) {
   const int batch_size = params.attention.sequences.batch_size;
+  // One round of the loop measures a small batch anyway.
+  const bool small = batch_size <= ptx::kWarpSize;
+  const Position measured = small ? 0 : measure_line<Config>(params, warp_sums);
+  Share<Position> share;
   Position passed = 0;
   FOVEAL_NO_UNROLL
   for (int first = 0; first < batch_size; first += ptx::kWarpSize) {
@@ -47,6 +52,10 @@ FOVEAL_DEVICE void for_each_piece(const Params& params, const Share<Position>& s
     const Position length = exists ? own.length() : 0;
     const Position start = passed + running_sum(length) - length;
     passed = ptx::value_of_lane(start + length, ptx::kWarpSize - 1);
+    if (first == 0) {
+      share = {params.deal, team, small ? passed : measured};
+      if constexpr (kFirstStepOnly) share.end = share.begin + 1;
+    }
     FOVEAL_NO_UNROLL
     for (u32 left = ptx::lanes_where(exists && own.concerns(share, start)); left != 0; left &= left - 1) {
       const int lane = ptx::first_lane(left);

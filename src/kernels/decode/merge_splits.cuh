@@ -2,8 +2,8 @@
 // repeat. A block finds its work from the lengths, before it waits for the parts.
 #pragma once
 
+#include "kernels/decode/destination.cuh"
 #include "kernels/decode/find_share.cuh"
-#include "kernels/decode/part_sum.cuh"
 
 namespace foveal::decode {
 
@@ -23,13 +23,11 @@ class MergeSplits {
       task.take(demand.sequence(), 0, demand.invariant_cut(0).split());
     } else {
       __shared__ typename Config::Position warp_sums[kMergingWarps];
-      auto first_step = find_share<Config>(params, entry, warp_sums);
-      first_step.end = first_step.begin + 1;
-      for_each_piece<Config>(params, first_step,
-                             [&](const rules::Sequence& sequence, const Piece<Config>& piece) {
-                               const Split split = piece.cut.split();
-                               if (split.part > 0) task.take(sequence, piece.first_row, split);
-                             });
+      for_each_piece<Config, true>(params, entry, warp_sums,
+                                   [&](const rules::Sequence& sequence, const Piece<Config>& piece) {
+                                     const Split split = piece.cut.split();
+                                     if (split.part > 0) task.take(sequence, piece.first_row, split);
+                                   });
     }
     if (task.split_.parts > 1) task.merge();
     // Whatever follows this kernel must follow the previous one too.
@@ -66,26 +64,32 @@ class MergeSplits {
       const int row = Groups::row(group);
       const int channel = Groups::channel(group);
       const bool exists = group < groups.count && channel < params_.out.width;
-      const RowPlace place(params_.deal, head_, first_row_ + row);
+      // Only the row's head is used to read memory, and that exists in any case.
+      const Destination<typename Config::Result> destination(
+          params_, sequence_, {params_.deal, head_, first_row_ + row}, channel);
       PartSum sum = sum_parts(exists ? way : split_.parts, ways, row, channel);
       sum.add_lanes(groups_in_warp);
-      if (exists && way == 0) sum.finish<typename Config::Result>(params_, sequence_, place, channel);
+      if (exists && way == 0) destination.store(sum);
     }
   }
 
   [[nodiscard]] FOVEAL_DEVICE PartSum sum_parts(int first_part, int stride, int row, int channel) const {
     const Partials& partials = params_.partials;
+    const auto index_of = [&](int slot) { return partials.index(params_.deal, slot, head_, row); };
+    // All that follows the wait adds to the call's time, so the indices are ready before it.
+    int first_index = index_of(split_.slot(first_part));
+    int index = index_of(split_.base_slot + first_part);
+    const int distance = stride * (index_of(1) - index_of(0));
     PartSum total;
     FOVEAL_NO_UNROLL
-    for (int first = first_part; first < split_.parts; first += kPartsAtOnce * stride) {
+    for (int left = split_.parts - first_part; left > 0; left -= kPartsAtOnce * stride, first_index = index) {
       ptx::await_previous_kernel();
       PartSum parts[kPartsAtOnce];
       FOVEAL_UNROLL
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const int part = first + i * stride;
-        const int index = partials.index(params_.deal, split_.slot(part), head_, row);
-        if (part < split_.parts)
-          parts[i] = {partials.stats[index], partial_channels<Config>(partials, index, channel)};
+      for (int i = 0; i < kPartsAtOnce; ++i, index += distance) {
+        const int own = i == 0 ? first_index : index;
+        if (i * stride < left)
+          parts[i] = {partials.stats[own], partial_channels<Config>(partials, own, channel)};
       }
       total.add(parts);
     }

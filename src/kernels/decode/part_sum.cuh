@@ -2,8 +2,8 @@
 // it.
 #pragma once
 
-#include "kernels/decode/row_rules.cuh"
-#include "kernels/tiles/store.cuh"
+#include "kernels/decode/params.h"
+#include "kernels/ptx/numbers.cuh"
 
 namespace foveal::decode {
 
@@ -46,27 +46,6 @@ struct PartSum {
       FOVEAL_UNROLL
       for (float& channel : channels.values) channel += ptx::exchange(channel, bit);
     }
-  }
-
-  /// Adds the sink, normalises, and stores the channels from `channel` on.
-  template <class Result>
-  FOVEAL_DEVICE void finish(const Params& params, const rules::Sequence& sequence, RowPlace place,
-                            int channel) {
-    const Attention& attention = params.attention;
-    if (attention.sinks.given()) add({PartSum{{attention.sinks.at(0, place.head), 1}}});
-    // An empty row stays zero, and so does one whose sink is -inf.
-    const float sum = stats.sum == 0 ? 1 : stats.sum;
-    const float gain = attention.dropout_gain * place.scale(attention.v_scale, attention, sequence.batch);
-    Vector<Result, kChannelsInThread> result;
-    FOVEAL_UNROLL
-    for (int i = 0; i < kChannelsInThread; ++i) {
-      result.values[i] = ptx::narrow<Result>(channels.values[i] * ptx::reciprocal(sum) * gain);
-    }
-    const int row = sequence.queries.start + place.query;
-    *reinterpret_cast<decltype(result)*>(params.out.row<Result>(sequence, place.head, row) + channel) =
-        result;
-    if (channel != 0) return;
-    store_stats(params.lse, params.stats, sequence, place.head, row, stats.reference, ptx::log2(sum) * kLn2);
   }
 
  private:

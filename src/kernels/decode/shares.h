@@ -76,11 +76,12 @@ struct Piece {
 /// The stretch of the line that a team takes.
 template <class Position>
 struct Share {
-  int team;
-  Position length;
+  int team = 0;
+  Position length = 0;
   Position begin = team * length;
   Position end = begin + length;
 
+  Share() = default;
   FOVEAL_PORTABLE Share(const Deal& deal, int team, Position line_length)
       : team(team), length(greater<Position>(ceil_div<Position>(line_length, deal.teams), 1)) {}
 };

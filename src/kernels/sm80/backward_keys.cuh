@@ -1,12 +1,11 @@
-// The backward pass of a block that owns a tile of keys and streams the queries that see them, for every
-// query head of the group. It computes dK and dV, or some channels of one where all would not fit in
-// registers, and may add its share of dQ and of the biases' gradients to sums in global memory.
+// dK and dV, or some channels of one where all would not fit in registers, for the calls that
+// backward_fused.cuh cannot take. A block owns a tile of keys and streams the queries that see them, for
+// every query head of the group. It may add its share of the biases' gradients to sums in global memory.
 //
 // Scores are computed transposed (keys are rows), which leaves P^T and dS^T in registers in just the layout
-// that dV += P^T dO and dK += dS^T Q need. Only dQ = dS K takes dS through shared memory.
+// that dV += P^T dO and dK += dS^T Q need.
 #pragma once
 
-#include "kernels/global_sums.cuh"
 #include "kernels/if_present.h"
 #include "kernels/key_gradients.cuh"
 #include "kernels/probabilities.cuh"
@@ -36,21 +35,13 @@ class BackwardKeys {
   using Multiply = Products<Config>;
 
   static constexpr int kQueries = Config::kTileQueries;
-  static constexpr int kThreads = Frame<Config>::kThreads;
   static_assert(Config::kStrips == 1);
-  static_assert(!Config::kGradQ || (Config::kStagesOwned && kThreads == GradQSums::kWarps * ptx::kWarpSize));
 
   using Scores = Accumulator<kQueries>;
   using Weights = typename Multiply::template Weights<kQueries>;
-  using KTile = OwnedTile<Config, 0, Config::kHeadSize>;
 
-  struct SharedGradDots {
-    SharedTile<Element, Config::kTileKeys, kQueries> grad_dots;
-  };
-
-  struct Memory : KTile,
-                  IfPresent<Config::kGradK, OwnedTile<Config, 1, Config::kValueSize>>,
-                  IfPresent<Config::kGradQ, SharedGradDots> {
+  struct Memory : OwnedTile<Config, 0, Config::kHeadSize>,
+                  IfPresent<Config::kGradK, OwnedTile<Config, 1, Config::kValueSize>> {
     SharedTile<Element, kQueries, Config::kHeadSize> q[Config::kStages];
     SharedTile<Element, kQueries, Config::kValueSize> grad_out[Config::kStages];
     QueryTerms<kQueries> terms[Config::kStages];
@@ -82,7 +73,6 @@ class BackwardKeys {
         rules.differentiate_score(grad_scores);
         grad_dots[0] = Multiply::weights(grad_scores);
       }
-      if constexpr (Config::kGradQ) share(memory_.grad_dots, row_in_tile_, 0, grad_dots[0]);
       if constexpr (Config::kGradV) {
         rules.drop(scores);
         const Weights weights[] = {Multiply::weights(scores)};
@@ -90,7 +80,6 @@ class BackwardKeys {
       }
       if constexpr (Config::kGradK)
         Multiply::add_weighted(&grad_k_, grad_dots, memory_.q[stage], Config::kFirstChannel);
-      if constexpr (Config::kGradQ) add_grad_q(step);
     });
   }
 
@@ -101,21 +90,6 @@ class BackwardKeys {
     } else {
       return nullptr;
     }
-  }
-
-  /// Each warp takes the 16 queries and 64 channels that GradQSums gives it.
-  FOVEAL_DEVICE void add_grad_q(Step step) const {
-    __syncthreads();
-    const int warp = ptx::warp_index();
-    const int first_query = GradQSums::first_row(kQueries, warp / 4) + warp % 4 * kWarpRows;
-    const Operand<Element, Config::kTileKeys> grad_dots[] = {memory_.grad_dots.read_columns(first_query)};
-    Accumulator<GradQSums::kColumns> grad_q{};
-    add_product_with_columns(&grad_q, grad_dots, static_cast<KTile&>(memory_).tile, 0,
-                             GradQSums::first_column(kQueries, warp / 4));
-    GradQSums::WarpRows& sums =
-        params_.workspace.grad_q_sums[record_of<Config>(memory_, params_, step)].warps[warp];
-    FOVEAL_UNROLL
-    for (int i = 0; i < GradQSums::kColumns / 8; ++i) add_to_sums(sums.values[i], grad_q.group(8 * i));
   }
 
   const Params& params_;

@@ -41,15 +41,18 @@ class Forward {
       Accumulator<Config::kTileKeys> scores[kStrips] = {};
       Multiply::add_dots(scores, q, k);
 
+      const auto rules = Frame<Config>::for_each_strip([&](int strip) {
+        TileRules<Config, false> own(params_.attention, work_.sequence, work_.head, row(strip));
+        own.prepare(step);
+        own.make_logits(scores[strip]);
+        return own;
+      });
+      OnlineSoftmax::weigh_and_rescale(softmax_, scores, out_);
+
       typename Multiply::template Weights<Config::kTileKeys> weights[kStrips];
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        TileRules<Config, false> rules(params_.attention, work_.sequence, work_.head, row(strip));
-        rules.prepare(step);
-        rules.make_logits(scores[strip]);
-        softmax_[strip].weigh(scores[strip]);
-        softmax_[strip].rescale(out_[strip]);
-        rules.drop(scores[strip]);
+        rules.strips[strip].drop(scores[strip]);
         weights[strip] = Multiply::weights(scores[strip]);
       }
       Multiply::add_weighted(out_, weights, v, 0);

@@ -67,6 +67,21 @@ struct Frame {
     return Config::kWarpsOnStrip == 1 ? row : row % kOwnedRows;
   }
 
+  template <class T>
+  struct Strips {
+    T strips[Config::kStrips];
+  };
+
+  /// The results of make(strip), which need have no default constructor.
+  template <class Make>
+  FOVEAL_DEVICE static auto for_each_strip(Make make) {
+    if constexpr (Config::kStrips == 1) {
+      return Strips<decltype(make(0))>{make(0)};
+    } else {
+      return Strips<decltype(make(0))>{make(0), make(1)};
+    }
+  }
+
   /// Calls compute(memory, work) in all threads. Memory has a member `control`.
   template <class Memory, class Params, class Compute>
   FOVEAL_DEVICE static void for_each_item(const Params& params, Compute compute) {

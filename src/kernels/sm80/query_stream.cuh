@@ -32,13 +32,4 @@ FOVEAL_DEVICE void load_queries(Memory& memory, const BackwardParams& params, St
   }
 }
 
-/// A warp writes its 16 keys of a transposed tile, which has a row for each key.
-template <class Tile, class Element, int kQueries>
-FOVEAL_DEVICE void share(Tile& tile, int own_row, int first_query, const Operand<Element, kQueries>& values) {
-  FOVEAL_UNROLL
-  for (int i = 0; i < kQueries / 4; ++i)
-    tile.template at<u32>(own_row + i % 2 * 8, first_query + column_of(i / 2 * 2)) =
-        values.blocks[i / 4][i % 4];
-}
-
 }  // namespace foveal::sm80

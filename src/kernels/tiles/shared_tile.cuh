@@ -36,6 +36,16 @@ struct alignas(1024) SharedTile {
     return const_cast<SharedTile&>(*this).template at<T>(row, column);
   }
 
+  /// The same within the 8x8 block at (first_row, first_column), both multiples of 8. With the lane's part
+  /// kept apart, a few registers give the addresses in all blocks.
+  template <class T>
+  [[nodiscard]] FOVEAL_DEVICE T& in_block(int first_row, u32 first_column, u32 row, u32 column) {
+    const u32 byte = column * sizeof(Element);
+    const u32 of_lane = piece_offset(row, byte / 16) + byte % 16;
+    auto* top = reinterpret_cast<char*>(storage[first_column / kPanelColumns][first_row]);
+    return *reinterpret_cast<T*>(top + (of_lane ^ first_column % kPanelColumns * u32{sizeof(Element)}));
+  }
+
   /// A warp reads or writes 16-bit elements in the 16 rows from `first_row`, a multiple of 16.
   [[nodiscard]] FOVEAL_DEVICE Operand<Element, kColumns> read_rows(int first_row) const {
     Operand<Element, kColumns> operand;
@@ -60,10 +70,20 @@ struct alignas(1024) SharedTile {
     return operand;
   }
 
-  FOVEAL_DEVICE void write_rows(int first_row, const Operand<Element, kColumns>& operand) {
+  template <int kWidth>
+  FOVEAL_DEVICE void write_rows(int first_row, const Operand<Element, kWidth>& operand,
+                                int first_column = 0) {
     FOVEAL_UNROLL
-    for (int block = 0; block < kColumns / 16; ++block) {
-      ptx::store_matrices(lane_address(first_row, block), operand.blocks[block]);
+    for (int block = 0; block < kWidth / 16; ++block) {
+#if __CUDA_ARCH__ >= 900
+      ptx::store_matrices(lane_address(first_row, first_column / 16 + block), operand.blocks[block]);
+#else
+      FOVEAL_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        in_block<u32>(first_row + i % 2 * 8, first_column + 16 * block + i / 2 * 8, row_in_warp(),
+                      2 * lane_in_quad()) = operand.blocks[block][i];
+      }
+#endif
     }
   }
 

@@ -1,0 +1,52 @@
+// Turns a row's complete sums into its results.
+#pragma once
+
+#include "kernels/decode/part_sum.cuh"
+#include "kernels/decode/row_rules.cuh"
+#include "kernels/ptx/streaming.cuh"
+
+namespace foveal::decode {
+
+/// For the channels from `channel` on. The constructor needs no sums, so it can run while they are awaited.
+template <class Result>
+class Destination {
+ public:
+  FOVEAL_DEVICE Destination(const Params& params, const rules::Sequence& sequence, RowPlace place,
+                            int channel)
+      : params_(params) {
+    const Attention& attention = params.attention;
+    const int row = sequence.queries.start + place.query;
+    if (attention.sinks.given()) sink_ = attention.sinks.at(0, place.head);
+    gain_ = attention.dropout_gain * place.scale(attention.v_scale, attention, sequence.batch);
+    out_ = params.out.row<Result>(sequence, place.head, row) + channel;
+    ptx::pin(out_);
+    if (channel != 0) return;
+    if (params.lse.data != nullptr) lse_ = params.lse.row<float>(sequence, place.head, row);
+    if (params.stats.data != nullptr) stats_ = params.stats.row<float>(sequence, place.head, row);
+  }
+
+  FOVEAL_DEVICE void store(PartSum total) const {
+    if (params_.attention.sinks.given()) total.add({PartSum{{sink_, 1}}});
+    // An empty row stays zero, and so does one whose sink is -inf.
+    const float sum = total.stats.sum == 0 ? 1 : total.stats.sum;
+    Vector<Result, kChannelsInThread> result;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kChannelsInThread; ++i)
+      result.values[i] = ptx::narrow<Result>(total.channels.values[i] * ptx::reciprocal(sum) * gain_);
+    *reinterpret_cast<decltype(result)*>(out_) = result;
+
+    const float log_sum = ptx::log2(sum) * kLn2;
+    if (lse_ != nullptr) *lse_ = total.stats.reference + log_sum;
+    if (stats_ != nullptr) stats_[0] = total.stats.reference, stats_[params_.stats.strides.channel] = log_sum;
+  }
+
+ private:
+  const Params& params_;
+  float sink_ = 0;
+  float gain_;
+  Result* out_;
+  float* lse_ = nullptr;
+  float* stats_ = nullptr;
+};
+
+}  // namespace foveal::decode
