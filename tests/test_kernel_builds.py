@@ -187,6 +187,7 @@ def both_passes(shapes, dtype, options):
 PORTABLE = {
     "fused": both_passes(*call((2, 300), (2, 2), 64, causal=True)),
     "wide": both_passes(*call((2, 300), (2, 2), 192, 128)),
+    "deterministic": both_passes(*call((2, 300), (2, 2), 32, deterministic=True)),
     "everything": both_passes(*everything(300, 128)),
     "fp32": both_passes(*call((600,), (2, 2), 24, dtype=FP32)),
     "evoformer": both_passes(*evoformer(64, FP32)),

@@ -23,7 +23,8 @@ def wide(backend):
     *(SM80.but(dtype=BF16, head_size=size) for size in (64, 80, 128, 160, 256)),
     *(SM80.but(dtype=FP16, head_size=size, value_size=value) for size, value in ((192, 128), (64, 256))),
     SM80.but(dtype=BF16, head_size=256, deterministic=True),
-    *(SM80.but(head_size=size) for size in (20, 64, 128, 256)),
+    *(SM80.but(head_size=size) for size in (20, 64, 80, 128, 160, 256)),
+    SM80.but(head_size=128, deterministic=True),
     *wide(SM80),
     *wide(CPU),
 )
@@ -59,6 +60,15 @@ def test_a_wide_softcap_keeps_float32s_accuracy(backend):
         case = backend.case((4, queries), (4, 40), softcap=50.0)
         check(case)
         check(case.forward_only())
+
+
+@on(SM80)
+def test_a_nan_with_every_bit_set_is_not_rounded_away(backend):
+    case = backend.case((1, 150), (1, 150))
+    case.v.view(torch.int32)[0, 7, 0, 3] = 0x7FFFFFFF
+    poisoned = foveal.attention(*case.inputs).isnan()
+    assert poisoned[0, :, 0, 3].all()
+    assert poisoned.sum() == 150
 
 
 @on(SM80)

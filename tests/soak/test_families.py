@@ -12,7 +12,7 @@ import foveal
 from foveal._warm import Needs
 from support import evoformer, merging, softmax
 from support.appending import appending, check_append, rotary_tables
-from support.backends import BF16, CPU, GPU, GPU_BACKEND
+from support.backends import BF16, CPU, FP32, GPU, GPU_BACKEND
 from support.caches import cached, paged, quantised
 from support.cases import check, repeatable, run
 from support.features import EVERYTHING, Bias, visible_between, with_biases, with_features, with_sinks
@@ -108,6 +108,13 @@ FAMILIES = {
     "append": append,
     "merge": merge,
 }
+if GPU_BACKEND == "sm80":
+    FAMILIES |= {
+        "d512": lambda backend: dense(backend, 512, 200),
+        "fp32-d80": lambda backend: dense(backend.but(dtype=FP32), 80, 300),
+        "fp32-d160": lambda backend: dense(backend.but(dtype=FP32), 160, 200),
+        "fp32-deterministic": lambda backend: dense(backend.but(dtype=FP32), 64, 200, deterministic=True),
+    }
 
 
 def made(family, backend):
