@@ -164,7 +164,7 @@ class FloatProducts {
       for (int half = 0; half < 2; ++half) {
         FOVEAL_UNROLL
         for (int i = 0; i < kCount; i += 2)
-          ptx::mma_tf32(to + 2 * i, left[half], {right[half][i], right[half][i + 1]});
+          ptx::mma_tf32(to + i64{2} * i, left[half], {right[half][i], right[half][i + 1]});
       }
     };
     if constexpr (Config::kTf32) {
