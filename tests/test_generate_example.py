@@ -38,7 +38,8 @@ def small_model(example):
 
 @on(CPU, GPU.but(dtype=FP32), GPU)
 def test_a_small_model_whose_requests_wait_for_pages(backend, example):
-    model = small_model(example)
+    # The served model's own weights: rounding them to fp16 moves a logit by up to 0.05.
+    model = small_model(example).to(backend.dtype).float()
     prompts = [torch.randint(300, (length,)).tolist() for length in (70, 1, 150, 16, 33)]
     served = small_model(example).to(backend.device, backend.dtype)
     answers = example.generate(served, prompts, max_new_tokens=12, pages=16)
