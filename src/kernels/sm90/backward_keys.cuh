@@ -7,8 +7,8 @@
 #pragma once
 
 #include "kernels/key_gradients.cuh"
-#include "kernels/probabilities.cuh"
 #include "kernels/scores/tile_rules.cuh"
+#include "kernels/sm90/early_terms.cuh"
 #include "kernels/sm90/grad_q_exchange.cuh"
 #include "kernels/sm90/persistent.cuh"
 #include "kernels/sm90/staged_bias.cuh"
@@ -25,6 +25,9 @@ struct BackwardKeys {
   static constexpr bool kGradQ = Config::kGradQ;
   static constexpr bool kGradK = Config::kGradK;
   static constexpr bool kGradV = Config::kGradV;
+  /// Where there are registers to spare; see early_terms.cuh.
+  static constexpr bool kEarlyTerms =
+      kTileQueries <= 64 && Config::kFoldsScale && Config::kAlibi == rules::Alibi::none && !Config::kDropout;
   static_assert(!kGradQ || (kGradK && kGradV && kConsumers == 2));
 
   using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
@@ -166,10 +169,12 @@ struct BackwardKeys {
     FOVEAL_DEVICE int accumulate(const Work& work, Gradients& gradients, int previous_record) {
       Scores scores;
       Scores grad_scores;
-      start_product(scores, rows_of(k.stage(), seat.group_row()), rows_of(q.wait()));
+      const auto queries = rows_of(q.wait());
+      if constexpr (!kEarlyTerms) start_product(scores, rows_of(k.stage(), seat.group_row()), queries);
       const Step step = barriers.steps[q.index()];
-      const ColumnTerms terms(barriers.terms[q.index()]);
+      const EarlyTerms<kTileQueries, kEarlyTerms> terms(barriers.terms[q.index()]);
       TileRules<Config, true> rules(params.attention, work.sequence, step.head, work.first_row + seat.row());
+      if constexpr (kEarlyTerms) start_product(scores, rows_of(k.stage(), seat.group_row()), queries);
       grad_out.wait();
       if constexpr (kGradK) {
         start_product(grad_scores, rows_of(tiles.v[k.index()], seat.group_row()), rows_of(grad_out.stage()));
