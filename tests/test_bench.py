@@ -33,6 +33,8 @@ WORKLOADS = {
     "packed-dropout": replace(CAUSAL, lengths=(5, 40, 17), packed=True, dropout=0.1),
     "alibi": replace(CAUSAL, alibi=True),
     "bias": replace(CAUSAL, causal=False, bias=True),
+    "cross": replace(CAUSAL, causal=False, key_length=21),
+    "narrow-values": replace(CAUSAL, causal=False, value_size=8, dropout=0.1),
 }
 DOCUMENTS = (10, 38)
 DOCUMENT_IDS = masks.ids_from_lengths(DOCUMENTS)
@@ -76,12 +78,13 @@ def test_flops_count_the_visible_pairs(name):
         not workload.causal or 0 <= query - key < (workload.window or length)
         for length in workload.lengths
         for query in range(length)
-        for key in range(length)
+        for key in range(workload.key_length or length)
     )
     if name in ("causal", "deterministic", "dropout", "alibi"):
         pairs -= sum(workload.lengths) / 2  # dense causal counts half the diagonal
-    assert workload.flops("fwd") == 4 * 16 * 4 * pairs
-    assert workload.flops("bwd") == 10 * 16 * 4 * pairs
+    forward, backward = (48, 128) if name == "narrow-values" else (4 * 16, 10 * 16)
+    assert workload.flops("fwd") == forward * 4 * pairs
+    assert workload.flops("bwd") == backward * 4 * pairs
 
 
 @pytest.mark.parametrize("name", MASKED)
@@ -126,9 +129,12 @@ def test_patterns_select_in_their_order_without_repeats():
 
 def test_a_name_describes_its_workload():
     workload = CASES["dense/b4-s4096-h8x8-d256-causal"].workload
-    assert (workload.shape(workload.heads), workload.causal) == ((4, 4096, 8, 256), True)
+    assert (workload.shapes()[0], workload.causal) == ((4, 4096, 8, 256), True)
     assert CASES["feature/window1024"].workload.options()["window"] == (1023, 0)
-    assert CASES["feature/varlen-mean256-causal"].workload.shape(16) == (32768, 16, 128)
+    assert CASES["feature/varlen-mean256-causal"].workload.shapes()[0] == (32768, 16, 128)
+    assert CASES["shape/b8-s4096x77-h10x10-d64-full"].workload.shapes()[1] == (8, 77, 10, 64)
+    latent = CASES["shape/b4-s4096-h16x16-d192x128-causal"].workload
+    assert [shape[-1] for shape in latent.shapes()] == [192, 192, 128, 128]
 
 
 def test_without_a_gpu_the_default_is_the_cpu_group(monkeypatch):

@@ -28,7 +28,9 @@ def dense(batch: int, length: int, heads: int, kv_heads: int, head_size: int, *,
 
 
 def _named_by_shape(group: str, w: Workload) -> tuple[str, Case]:
-    shape = f"b{len(w.lengths)}-s{w.lengths[0]}-h{w.heads}x{w.kv_heads}-d{w.head_size}"
+    length = f"{w.lengths[0]}x{w.key_length}" if w.key_length else w.lengths[0]
+    size = f"{w.head_size}x{w.value_size}" if w.value_size else w.head_size
+    shape = f"b{len(w.lengths)}-s{length}-h{w.heads}x{w.kv_heads}-d{size}"
     return f"{group}/{shape}-{'causal' if w.causal else 'full'}", Throughput(w)
 
 
@@ -41,6 +43,30 @@ def _dense() -> Group:
         )
     yield _named_by_shape("dense", dense(2, 8192, 32, 8, 128, causal=True))
     yield _named_by_shape("dense", dense(256, 197, 12, 12, 64, causal=False))
+
+
+def _shape() -> Group:
+    """Shapes that no tile was made for."""
+    head_sizes = [dense(4, 4096, 16, 16, size, causal=size != 72) for size in (32, 72, 80, 96, 160)]
+    latent = replace(dense(4, 4096, 16, 16, 192, causal=True), value_size=128)
+    crossed = [
+        replace(dense(batch, queries, heads, heads, size, causal=False), key_length=keys)
+        for batch, queries, keys, heads, size in (
+            (8, 4096, 77, 10, 64),
+            (16, 448, 1500, 20, 64),
+            (8, 64, 4096, 16, 128),
+            (1, 16384, 512, 24, 128),
+        )
+    ]
+    alone = [
+        dense(1, length, 32, kv_heads, size, causal=True)
+        for length in (512, 1024, 2048)
+        for kv_heads, size in ((32, 64), (8, 128))
+    ]
+    short = [dense(16384 // length, length, 12, 12, 64, causal=False) for length in (128, 512)]
+    odd = [dense(16, 1025, 16, 16, 64, causal=False), dense(4, 3001, 16, 16, 128, causal=True)]
+    for workload in *head_sizes, latent, *crossed, *alone, *short, *odd:
+        yield _named_by_shape("shape", workload)
 
 
 def _fp32() -> Group:
@@ -174,6 +200,7 @@ def _cpu() -> Group:
 CASES: dict[str, Case] = dict(
     itertools.chain(
         _dense(),
+        _shape(),
         _fp32(),
         _feature(),
         _mask(),

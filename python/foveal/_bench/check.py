@@ -67,16 +67,14 @@ class Reference:
     ) -> dict[str, Tensor]:
         workload = self._workload
         q, k, v, grad_out = (workload.cut(x, *sample).float() for x in inputs)
-        out, dq, dk, dv = (torch.zeros_like(x) for x in (q, q, k, v))
-        positions = torch.arange(q.shape[1], device=q.device)
+        out, dq, dk, dv = (torch.zeros_like(x) for x in (grad_out, q, k, v))
+        queries, keys = (torch.arange(x.shape[1], device=q.device) for x in (q, k))
         heads = torch.arange(len(q), device=q.device) + sample[1] * len(q)
         scale = workload.head_size**-0.5
-        for head, first in itertools.product(range(len(q)), range(0, len(positions), ROWS_AT_A_TIME)):
+        for head, first in itertools.product(range(len(q)), range(0, len(queries), ROWS_AT_A_TIME)):
             rows = slice(first, first + ROWS_AT_A_TIME)
-            scores = self._add_terms(
-                scale * q[head, rows] @ k[0].T, heads[head], positions[rows, None], positions
-            )
-            weights = scores.where(self._sees(positions[rows, None], positions), -torch.inf).softmax(-1)
+            scores = self._add_terms(scale * q[head, rows] @ k[0].T, heads[head], queries[rows, None], keys)
+            weights = scores.where(self._sees(queries[rows, None], keys), -torch.inf).softmax(-1)
             used = weights if dropped_out is None else self._drop_like(dropped_out[head, rows], weights)
             out[head, rows] = used @ v[0]
             row_dot = (grad_out[head, rows] * out[head, rows]).sum(-1, keepdim=True)

@@ -95,7 +95,7 @@ def _flex(workload: Workload) -> Attend:
     def modified(score: Tensor, _batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return add_terms(score, head, query, key)
 
-    rows = workload.shape(workload.heads)[-3]
+    rows = workload.shapes()[0][-3]
     masked = workload.causal or workload.packed or workload.mask is not None
     flex: Callable[..., Any] = functools.partial(
         torch.compile(flex_attention, dynamic=False),
@@ -106,7 +106,7 @@ def _flex(workload: Workload) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads_first = (x.view(-1, *x.shape[-3:]).transpose(1, 2) for x in (q, k, v))
-        return flex(*heads_first).transpose(1, 2).view(q.shape)
+        return flex(*heads_first).transpose(1, 2).view(*q.shape[:-1], -1)
 
     return attend
 

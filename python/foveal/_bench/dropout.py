@@ -21,11 +21,11 @@ def read_probabilities(
     """
     q, k = (x.detach().requires_grad_(phase == "bwd") for x in (inputs.q, inputs.k))
     positions = torch.cat([torch.arange(length, device=q.device) for length in workload.lengths])
-    channels = torch.arange(workload.head_size, device=q.device)
+    channels = torch.arange(workload.out_size, device=q.device)
     slices: dict[Sample, list[Tensor]] = {
         sample: [] for sample in samples(workload.lengths, workload.kv_heads)
     }
-    for first in range(0, max(workload.lengths), workload.head_size):
+    for first in range(0, max(workload.lengths), workload.out_size):
         identity = positions.view(*k.shape[:-2], 1, 1) == first + channels
         torch.manual_seed(SEED)
         out = attend(q, k, torch.empty_like(inputs.v).copy_(identity))

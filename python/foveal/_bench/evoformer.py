@@ -16,7 +16,7 @@ from foveal._bench.contenders import OURS, bind
 from foveal._bench.memory import peak_rows
 from foveal._bench.race import race
 from foveal._bench.timing import Call
-from foveal._bench.workload import BACKWARD_TO_FORWARD_FLOPS
+from foveal._bench.workload import PRODUCTS
 from foveal._kernels import Kernel
 
 MASKED_SHARE = 0.1
@@ -61,8 +61,7 @@ class Rows:
         return torch.where(draws < MASKED_SHARE, MASKED, 0).to(self.dtype)
 
     def flops(self, phase: str) -> float:
-        forward = 4 * self.head_size * self.heads * self.rows * self.length**2
-        return forward * BACKWARD_TO_FORWARD_FLOPS if phase == "bwd" else forward
+        return 2 * sum(PRODUCTS[phase]) * self.head_size * self.heads * self.rows * self.length**2
 
     def family(self) -> "Rows":
         return replace(self, rows=0, length=0, heads=0)

@@ -45,7 +45,7 @@ class Split:
         """Those of the single call, and those of a step, whose results are float32."""
         whole = self.whole
         step = replace(whole, lengths=(whole.lengths[0] // self.ranks,))
-        q, kv = (torch.empty(step.shape(heads), dtype=step.dtype) for heads in (step.heads, step.kv_heads))
+        q, kv, *_ = (torch.empty(shape, dtype=step.dtype) for shape in step.shapes())
         wide: dict[str, Any] = {"out_dtype" if phase == "fwd" else "grad_dtype": torch.float32}
         with ThreadPoolExecutor() as pool:
             single = pool.submit(whole.compile_kernels, phase)

@@ -15,7 +15,8 @@ from foveal._bench.patterns import Pattern
 from foveal._kernels import Kernel
 from foveal.masks import from_flashmask
 
-BACKWARD_TO_FORWARD_FLOPS = 2.5
+# How many of each pass's products have the head size of Q and K, and how many that of V.
+PRODUCTS = {"fwd": (1, 1), "bwd": (3, 2)}
 
 
 class Inputs(NamedTuple):
@@ -27,12 +28,14 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Self-attention over [B,S,H,D] tensors, or over [total,H,D] tensors if packed."""
+    """Attention over [B,S,H,D] tensors, or over [total,H,D] tensors if packed."""
 
     lengths: tuple[int, ...]  # one for each sequence; all equal unless packed
     heads: int
     kv_heads: int
     head_size: int
+    value_size: int | None = None  # if not the head size
+    key_length: int | None = None  # of cross-attention, which takes none of the features below
     packed: bool = False
     causal: bool = False
     window: int | None = None  # keys that a causal query sees, its own included
@@ -51,9 +54,20 @@ class Workload:
     def cu_seqlens(self) -> Tensor:
         return torch.tensor(self.starts, dtype=torch.int32, device=self.device)
 
-    def shape(self, heads: int) -> tuple[int, ...]:
-        rows = (sum(self.lengths),) if self.packed else (len(self.lengths), self.lengths[0])
-        return (*rows, heads, self.head_size)
+    @property
+    def out_size(self) -> int:
+        return self.value_size or self.head_size
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of q, k, v and the output."""
+        queries = (sum(self.lengths),) if self.packed else (len(self.lengths), self.lengths[0])
+        keys = (len(self.lengths), self.key_length) if self.key_length else queries
+        return [
+            (*queries, self.heads, self.head_size),
+            (*keys, self.kv_heads, self.head_size),
+            (*keys, self.kv_heads, self.out_size),
+            (*queries, self.heads, self.out_size),
+        ]
 
     def cut(self, x: Tensor, sequence: int, kv_head: int) -> Tensor:
         """The [heads, rows, D] part of x that belongs to one sequence and one key head."""
@@ -64,8 +78,8 @@ class Workload:
         """Standard normal, and the same on every call."""
         generator = torch.Generator(self.device).manual_seed(0)
         return Inputs._make(
-            torch.randn(self.shape(heads), generator=generator, dtype=self.dtype, device=self.device)
-            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+            torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
+            for shape in self.shapes()
         )
 
     def slopes(self) -> Tensor:
@@ -102,17 +116,17 @@ class Workload:
         return options
 
     def family(self) -> "Workload":
-        return replace(self, lengths=(), heads=0, kv_heads=0)
+        return replace(self, lengths=(), key_length=None, heads=0, kv_heads=0)
 
     def compile_kernels(self, phase: str) -> list[Kernel]:
         """No tensor's values are read, so the large ones are left empty."""
-        q, kv = (torch.empty(self.shape(heads), dtype=self.dtype) for heads in (self.heads, self.kv_heads))
+        q, k, v, _ = (torch.empty(shape, dtype=self.dtype) for shape in self.shapes())
         options = replace(self, bias=False).options("cpu")
         if self.bias:
             options["bias"] = replace(self, device="cpu")._empty_bias()
         if self.dropout:
             options["rng_state"] = torch.zeros(2, dtype=torch.int64)
-        return _explicit.compile_kernels(q, kv, kv, backward=phase == "bwd", **options)
+        return _explicit.compile_kernels(q, k, v, backward=phase == "bwd", **options)
 
     def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
         """A function of their positions that says whether a query sees a key of its own sequence."""
@@ -138,14 +152,15 @@ class Workload:
         return add
 
     def flops(self, phase: str) -> float:
-        forward = 4 * self.head_size * self.heads * sum(map(self._visible_pairs, self.lengths))
-        return forward * BACKWARD_TO_FORWARD_FLOPS if phase == "bwd" else forward
+        over_keys, over_values = PRODUCTS[phase]
+        channels = over_keys * self.head_size + over_values * self.out_size
+        return 2 * channels * self.heads * sum(map(self._visible_pairs, self.lengths))
 
     def _visible_pairs(self, length: int) -> float:
         if self.mask is not None:
             return sum(map(len, self.mask.viewers(length)))
         if not self.causal:
-            return length**2
+            return length * (self.key_length or length)
         if self.window is None and not self.packed:
             return length**2 / 2  # the convention of published figures, which leaves out half the diagonal
         keys = min(self.window or length, length)
