@@ -3,10 +3,13 @@
 import functools
 import itertools
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import foveal
 from foveal._warm import Needs
@@ -14,19 +17,21 @@ from support import evoformer, merging, softmax
 from support.appending import appending, check_append, rotary_tables
 from support.backends import BF16, CPU, FP32, GPU, GPU_BACKEND
 from support.caches import cached, paged, quantised
-from support.cases import check, repeatable, run
+from support.cases import GRADIENTS, check, repeatable, run
 from support.features import EVERYTHING, Bias, visible_between, with_biases, with_features, with_sinks
 from support.strides import STRIDES
 
 pytestmark = pytest.mark.timeout(300)
 
 
-def attention(case):
-    def repeatable_results():
-        results = run(case)
-        return [results[name] for name in repeatable(case)]
+class Family(NamedTuple):
+    check: Callable  # runs one call and judges it
+    results: Callable  # runs one call and returns its tensors, by name or in order
+    repeatable: Sequence  # the names or places of those that are the same in every run
 
-    return functools.partial(check, case), repeatable_results
+
+def attention(case):
+    return Family(functools.partial(check, case), functools.partial(run, case), repeatable(case))
 
 
 def dense(backend, head_size, length, **options):
@@ -57,36 +62,37 @@ def global_keys(backend):
 def rows(backend, deterministic):
     variant = backend.but(head_size=32, deterministic=deterministic)
     case = evoformer.rows_case(variant, (evoformer.KEY, evoformer.PAIR), (1, 9), (150, 150))
-
-    def repeatable_results():
-        results = evoformer.run(case)
-        return list(results.values()) if deterministic else [results["out"]]
-
-    return functools.partial(evoformer.check, case), repeatable_results
+    return Family(
+        functools.partial(evoformer.check, case),
+        functools.partial(evoformer.run, case),
+        ["out", *GRADIENTS, *case.learned()] if deterministic else ["out"],
+    )
 
 
 def scores(backend, keys):
     given = softmax.random_scores(backend, (2, 2, 3, keys))
-    return functools.partial(softmax.check_softmax, given), functools.partial(softmax.both_passes, given)
+    return Family(
+        functools.partial(softmax.check_softmax, given),
+        functools.partial(softmax.both_passes, given),
+        range(2),
+    )
 
 
 def append(backend):
     call = appending(backend, [3, 17, 0], 4, page_size=16, rotary=rotary_tables(backend, 48, 32))
-    return functools.partial(check_append, call), lambda: [
-        call.run(),
-        call.k_cache.clone(),
-        call.v_cache.clone(),
-    ]
+    return Family(
+        functools.partial(check_append, call),
+        lambda: [call.run(), call.k_cache.clone(), call.v_cache.clone()],
+        range(3),
+    )
 
 
 def merge(backend):
     parts = merging.random_parts(backend)
-    return functools.partial(merging.check_merge, parts), functools.partial(
-        foveal.merge, parts.outs, parts.lses
-    )
+    merged = functools.partial(foveal.merge, parts.outs, parts.lses)
+    return Family(functools.partial(merging.check_merge, parts), merged, range(2))
 
 
-# Each makes a function that checks one call, and one that returns those results of it which must repeat.
 FAMILIES = {
     "d64": lambda backend: dense(backend, 64, 2100),
     "d128": lambda backend: dense(backend, 128, 1100),
@@ -123,21 +129,33 @@ def made(family, backend):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_once(backend, family):
-    check_one_call, _ = made(family, backend)
-    check_one_call()
+    made(family, backend).check()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bare(backend, family, monkeypatch):
+    """For initcheck: nothing fills new tensors before the kernels do, and no reference runs after them."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    for result in tree_leaves(made(family, backend).results()):
+        assert not result.cpu().isnan().any()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_repeats_under_competing_work(backend, family):
-    _, results = made(family, backend)
+    _, results, names = made(family, backend)
     first = results()
     rivals = competing_work() if backend.is_gpu else itertools.repeat(None)
     # Counted on the device, so that the host keeps both streams busy.
     differing = torch.zeros((), dtype=torch.int64, device=backend.device)
     for _ in itertools.islice(rivals, 1000 if backend.is_gpu else 3):
-        for again, expected in zip(results(), first, strict=True):
-            differing += (again.flatten().view(torch.uint8) != expected.flatten().view(torch.uint8)).sum()
+        again = results()
+        for name in names:
+            differing += (bytes_of(again[name]) != bytes_of(first[name])).sum()
     assert differing.item() == 0
+
+
+def bytes_of(tensor):
+    return tensor.flatten().view(torch.uint8)
 
 
 def competing_work():
@@ -155,7 +173,7 @@ def test_the_families_launch_every_kernel():
     needs = Needs([90])
     with needs.listening(), foveal.use_backend(GPU_BACKEND):
         for family in FAMILIES:
-            made(family, CPU)[1]()
+            made(family, CPU).results()
     assert not needs.refusals
     host_code = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/cuda").rglob("*.cpp"))
     assert {entry for entry, _ in needs.sources[90]} == set(re.findall(r'"(foveal_\w+)"', host_code))
