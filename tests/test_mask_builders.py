@@ -7,6 +7,7 @@ import random
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import _pytree
@@ -296,6 +297,22 @@ def test_from_dense_takes_every_column_of_two_runs_and_no_other():
         else:
             with pytest.raises(ValueError, match="column 2 of mask is hidden from more than two runs"):
                 masks.from_dense(dense)
+
+
+def test_from_dense_lets_one_row_serve_every_query():
+    padding = torch.tensor([[0, 1, 1, 1, 0, 0], [1, 1, 0, 1, 1, 1]]).bool().view(2, 1, 1, 6)
+    assert torch.equal(masks.from_dense(padding).to_dense(9), padding.expand(2, 1, 9, 6))
+
+
+def test_rows_may_be_tensors_and_counts_numpy_integers():
+    for rows in [[3], [2]], [[3, 1], [2]]:
+        ids = masks.ids_from_lengths(list(map(torch.tensor, rows)), np.int64(6))
+        assert torch.equal(ids, masks.ids_from_lengths(rows, 6))
+
+
+def test_a_tree_must_fit_its_keys():
+    with pytest.raises(ValueError, match="key_length must cover 4 cached tokens and a tree of 3, not 6"):
+        masks.token_tree([-1, 0, 0], cached_tokens=4, key_length=6)
 
 
 def test_from_dense_names_the_batch_and_head():

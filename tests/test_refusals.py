@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal.masks import ColumnMask
@@ -134,6 +135,9 @@ WRONG_TYPES = {
     "window-number": ({"window": 3}, ["window", "(left, right)"]),
     "window-float": ({"window": (1.5, 0)}, ["window", "int"]),
     "align-float": ({"align": 1.5}, ["align", "int"]),
+    "causal-number": ({"causal": 1}, ["causal", "True or False"]),
+    "hint-tensor": ({"max_seqlen_q": indices()}, ["max_seqlen_q", "tensor"]),
+    "dropout-flag": ({"dropout_p": True}, ["dropout_p", "float"]),
     "causal-text": ({"causal": "no"}, ["causal"]),
     "hint-float": ({"max_seqlen_q": 5.5}, ["max_seqlen_q", "int"]),
     "columns-tensor": ({"column_mask": indices(1, 1, 7, 4)}, ["column_mask", "Tensor", "ColumnMask"]),
@@ -158,10 +162,15 @@ WRONG_TYPES = {
         FP8_CACHE | dict.fromkeys("kv", zeros(2, 7, 2, 8, dtype=torch.float8_e5m2)),
         ["k", "float8_e5m2"],
     ),
-    "cache-scale-text": (FP8_CACHE | {"k_scale": "1"}, ["k_scale", "str"]),
+    "cache-scale-text": (FP8_CACHE | {"k_scale": "1"}, ["k_scale", "'1'", "float"]),
     "invariant-text": ({"batch_invariant": "no"}, ["batch_invariant"]),
     "unknown-option": ({"is_causal": True}, ["is_causal"]),
 }
+
+
+def through_the_operator(**arguments):
+    with FlopCounterMode(display=False):
+        return foveal.attention(**arguments)
 
 
 def assert_refused(backend, changes, error, words):
@@ -169,6 +178,7 @@ def assert_refused(backend, changes, error, words):
     for call, needs_gradient in (
         (foveal.attention, False),
         (foveal.attention, True),
+        (through_the_operator, True),
         (foveal.explain, False),
     ):
         arguments = {"q": q.requires_grad_(needs_gradient), "k": k, "v": v}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import _calls, _eager, _features, _native, _ops, _written_views
+from foveal._untraced import untraced
 
 
 class Rotary(NamedTuple):
@@ -115,7 +116,7 @@ def append_kv(
     tensors = (k_cache, v_cache, k, v, seqlens, q, cu_seqlens, page_table, k_scale, v_scale, cos, sin)
     if torch.is_grad_enabled():
         _refuse_gradients(tensors)
-    if not torch.compiler.is_compiling() and _eager.applies(k_cache, k, v):
+    if _eager.applies(k_cache, k, v, tensors):
         return _run(_BOTH, *tensors, interleaved)
     for index, value in enumerate(tensors):
         if value is not None or index < _REQUIRED:
@@ -167,6 +168,7 @@ def _to_capsule(value: Any, name: str) -> object:
     return _calls.to_capsule(value, name)
 
 
+@untraced
 def _run(writes: _Writes, *call: Any) -> Tensor | None:
     q = call[_REQUIRED]
     rotated = None if q is None else _new_rotated(q)
@@ -191,6 +193,7 @@ def _fake(*call: Any) -> Tensor:
     return call[2].new_empty(0) if q is None else _new_rotated(q)
 
 
+@untraced
 def _decompose(*call: Any) -> Tensor:
     """Inductor copies one of two views of a pool that a single operator writes, so they get one each."""
     k_cache, v_cache = call[:2]

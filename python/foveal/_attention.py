@@ -166,7 +166,7 @@ def attention(
             _autocast.widen_biases(options, q)
         if _features.lacks_rng_state(options):
             options["rng_state"] = _features.draw_rng_state(q)
-    if not torch.compiler.is_compiling() and _eager.applies(q, k, v):
+    if _eager.applies(q, k, v, options.values()):
         return _eager.attention(q, k, v, out_dtype, return_lse, options)
     out, lse, _ = _ops.attention(q, k, v, out_dtype, options)
     return (out, lse) if return_lse else out

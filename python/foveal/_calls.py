@@ -37,8 +37,8 @@ def to_capsule(value: Any, name: str) -> object:
     if type(value).__torch_dispatch__ is not _NO_DISPATCH:
         raise TypeError(f"{name} is a {type(value).__name__}; here it must be a plain tensor")
     try:
-        # DLPack cannot express the negative bit.
-        return torch.to_dlpack(value.resolve_neg() if value.is_neg() else value)
+        # DLPack cannot express the negative bit, nor the zeros without memory that some derivatives give.
+        return torch.to_dlpack(value.clone() if value.is_neg() or value._is_zerotensor() else value)
     except (BufferError, RuntimeError) as error:
         kind = TypeError if value.is_cpu or value.is_cuda else ValueError
         raise kind(

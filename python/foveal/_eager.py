@@ -1,6 +1,6 @@
 """Eager calls on plain tensors. They skip the dispatcher, which costs more than the rest of the call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch.autograd import forward_ad
 
 from foveal import _calls, _native, _ops
 from foveal._calls import Options
+from foveal._untraced import untraced
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_USUAL_TYPES = frozenset({*_PLAIN_TYPES, type(None), bool, int, float, str, tuple})
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _transforms_active = torch._C._are_functorch_transforms_active
@@ -31,26 +33,33 @@ def _nothing_intercepts() -> bool:
     )
 
 
-def applies(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def applies(q: Tensor, k: Tensor, v: Tensor, others: Collection[object] = ()) -> bool:
+    """`others` holds the call's remaining arguments, or at least its tensors."""
     return (
-        type(q) in _PLAIN_TYPES
+        not torch.compiler.is_compiling()
+        and type(q) in _PLAIN_TYPES
         and type(k) in _PLAIN_TYPES
         and type(v) in _PLAIN_TYPES
+        and (_USUAL_TYPES.issuperset(map(type, others)) or not any(map(_is_subclassed, others)))
         and not q.is_meta
         and _nothing_intercepts()
     )
 
 
-def applies_backward(grad_out: Tensor) -> bool:
+def _is_subclassed(value: object) -> bool:
+    return isinstance(value, Tensor) and type(value) not in _PLAIN_TYPES
+
+
+def applies_backward(grad_out: Tensor, others: Collection[object] = ()) -> bool:
     """Under create_graph it does not, since only an operator leaves a node behind."""
     return (
-        type(grad_out) is Tensor
+        applies(grad_out, grad_out, grad_out, others)
         and not torch.is_grad_enabled()
-        and _nothing_intercepts()
         and not _is_included(_BATCHED_GRADS)
     )
 
 
+@untraced
 def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -91,13 +100,14 @@ class FovealAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
+    @untraced
     def backward(
         ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         saved, grad_out, options = _ops.restore(ctx, grad_out)
         wanted = ctx.needs_input_grad[4:]
         # Under create_graph the operator leaves a node behind that refuses a second derivative.
-        if not (applies_backward(grad_out) and (grad_lse is None or type(grad_lse) is Tensor)):
+        if not applies_backward(grad_out, (grad_lse,)):
             return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
         q, k, v, out, stats = saved
         option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)

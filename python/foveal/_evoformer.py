@@ -43,8 +43,8 @@ def evoformer_attention(
         TypeError: An argument has the wrong type or dtype.
         ValueError: A shape, device or value is wrong, or the back end cannot serve the call.
     """
-    eager = not torch.compiler.is_compiling() and _eager.applies(q, k, v)
     tensors = _checked(q, k, v, biases)
+    eager = _eager.applies(q, k, v, tensors)
     if not eager:
         _ops.refuse_transforms("foveal.evoformer_attention", *tensors)
     folding, calls = _folded(tensors, scale, remember=eager)

@@ -6,6 +6,7 @@ Conversions are torch operations outside our operator, so autograd and torch.com
 import torch
 from torch import Tensor
 
+from foveal import _scalars
 from foveal._calls import Options, check_tensor
 from foveal.masks import ColumnMask
 
@@ -57,10 +58,15 @@ def draw_rng_state(q: Tensor) -> Tensor:
     return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)
 
 
+def strides_may_change() -> bool:
+    """An exported or traced program takes any strides later, so nothing may be decided by its example's."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def unexpanded(bias: Tensor) -> Tensor:
     """A view with size 1 along each axis that is only expanded."""
     strides = bias.stride()
-    if 0 not in strides:
+    if 0 not in strides or strides_may_change():
         return bias
     return bias[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
 
@@ -85,7 +91,7 @@ def _as_float32(values: Tensor, name: str) -> Tensor:
 
 def _constant(values: Tensor, name: str, remedy: str) -> Tensor:
     converted = _as_float32(values, name)
-    if values.requires_grad:
+    if values.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad, but gets none; {remedy}")
     return converted
 
@@ -93,8 +99,7 @@ def _constant(values: Tensor, name: str, remedy: str) -> Tensor:
 def cache_scale(scale: object, name: str, q: Tensor) -> Tensor:
     if isinstance(scale, Tensor):
         return _constant(scale, name, "detach it")
-    if not isinstance(scale, (int, float)) or isinstance(scale, bool):
-        raise TypeError(f"{name} has type {type(scale).__name__}; it must be a float or a torch.Tensor")
+    scale = _scalars.real(scale, name, "a float or a torch.Tensor")
     if not abs(scale) <= torch.finfo(torch.float32).max:
         raise ValueError(f"{name} is {scale!r}; it must be finite in float32")
     # A fill carries the number as a kernel argument. A copy from the host would synchronise.
@@ -105,9 +110,7 @@ def _state_tensor(pair: object, q: Tensor) -> Tensor:
     wanted = "it must be an int64 tensor of shape [2], or a pair (seed, offset) of ints that fit in 64 bits"
     if not isinstance(pair, (tuple, list)):
         raise TypeError(f"rng_state has type {type(pair).__name__}; {wanted}")
-    for number in pair:
-        if not isinstance(number, int) or isinstance(number, bool):
-            raise TypeError(f"rng_state holds a {type(number).__name__}; {wanted}")
+    pair = tuple(_scalars.integer(number, "an entry of rng_state") for number in pair)
     if len(pair) != 2 or not all(-(2**63) <= number < 2**64 for number in pair):
         raise ValueError(f"rng_state is {pair!r}; {wanted}")
     seed, offset = (number if number < 2**63 else number - 2**64 for number in pair)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import _calls, _eager, _native, _ops
+from foveal._untraced import untraced
 
 _GROUP = _native.max_merge_parts
 
@@ -40,7 +41,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
         raise ValueError(
             f"outs holds {len(outs)} parts and lses {len(lses)}; they must hold equally many, at least one"
         )
-    if not torch.compiler.is_compiling() and _skips_dispatcher(outs, lses):
+    if _skips_dispatcher(outs, lses):
         return _run(outs, lses)
     _check_alike(outs, lses)
     _ops.refuse_transforms("foveal.merge", *outs, *lses)
@@ -88,6 +89,7 @@ def _new_results(
         raise
 
 
+@untraced
 def _run(
     outs: Sequence[Tensor], lses: Sequence[Tensor], dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -105,6 +107,7 @@ def _save_parts(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: tup
     ctx.save_for_backward(*inputs[0], *inputs[1])
 
 
+@untraced
 def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """With weights w = softmax(lses), out = sum(w * outs) and lse = logsumexp(lses).
 

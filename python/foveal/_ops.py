@@ -4,14 +4,15 @@ They carry the calls that PyTorch must see: under torch.compile, tracing and dis
 and subclassed tensors. Their schemas are private.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from foveal import _calls, _native
+from foveal import _calls, _native, _scalars
 from foveal._calls import Options
+from foveal._untraced import untraced
 
 # The options as operator arguments. A schema has no pairs or unions, so `window` and `align` are spread out.
 # The learnable ones come first.
@@ -55,17 +56,42 @@ _CONSTANTS = ("alibi_slopes", "k_scale", "v_scale")
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
 
 
+_SCALAR_READERS: dict[str, Callable[[Any, str], Any]] = {
+    "float": _scalars.real,
+    "SymInt": _scalars.integer,
+    "bool": _scalars.flag,
+    "str": _scalars.text,
+}
+
+
 def _flatten(options: Options) -> list[Any]:
     flat = dict(options)
     window = flat.pop("window", None)
     if window is not None:
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            raise TypeError(f"window is {window!r}; it must be a pair (left, right), each an int or None")
-        flat["window_left"], flat["window_right"] = window
+        wanted = "a pair (left, right), each an int or None"
+        if not isinstance(window, (tuple, list)):
+            _scalars.refuse(window, "window", wanted)
+        if len(window) != 2:
+            raise ValueError(f"window is {window!r}; it must be {wanted}")
+        for name, side in zip(("window_left", "window_right"), window, strict=True):
+            flat[name] = (
+                None if side is None else _scalars.integer(side, "a side of window", "an int or None")
+            )
     align = flat.get("align")
-    if align is not None and not isinstance(align, Tensor):
-        flat["align_corner" if isinstance(align, str) else "align_diagonal"] = flat.pop("align")
-    return [flat.get(name) for name in _OPTION_TYPES]
+    if isinstance(align, str):
+        flat["align_corner"] = flat.pop("align")
+    elif align is not None and not isinstance(align, Tensor):
+        flat["align_diagonal"] = _scalars.integer(flat.pop("align"), "align", "a str, an int or a tensor")
+    return [_argument(flat.get(name), name) for name in _OPTION_TYPES]
+
+
+def _argument(value: Any, name: str) -> Any:
+    if value is None:
+        return None
+    if _OPTION_TYPES[name] != "Tensor":
+        return _SCALAR_READERS[_OPTION_TYPES[name]](value, name)
+    _calls.check_tensor(value, name)
+    return value
 
 
 def _unflatten(values: Sequence[Any]) -> Options:
@@ -127,7 +153,8 @@ def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> 
     options = _calls.with_determinism(options)
     names: tuple[str, ...] = ()
     if not _IMMUTABLE.issuperset(map(type, options.values())):
-        tensors = {name: value for name, value in options.items() if isinstance(value, Tensor)}
+        # Checkpointing pairs saved tensors by position, and may repeat a direct call through the operator.
+        tensors = {name: options[name] for name in sorted(options) if isinstance(options[name], Tensor)}
         names, saved = tuple(tensors), (*saved, *tensors.values())
         options = {
             name: tuple(value) if type(value) is list else value
@@ -149,6 +176,7 @@ def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Tensor], Tensor
     return (q, k, v, out, stats), grad_out, options
 
 
+@untraced
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *flat: Any
 ) -> tuple[Tensor, ...]:
@@ -167,6 +195,7 @@ def _fake_forward(
     return _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
 
 
+@untraced
 def _backward(
     q: Tensor,
     k: Tensor,
@@ -189,6 +218,7 @@ def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tenso
     return *map(_calls.new_gradient, (q, k, v)), *_calls.new_option_gradients(_unflatten(flat), wanted)
 
 
+@untraced
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, _, *flat = inputs
     out, _, stats = output
@@ -197,6 +227,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     save_for_backward(ctx, (q, k, v, out, stats), _unflatten(flat))
 
 
+@untraced
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
     saved, grad_out, options = restore(ctx, grad_out)
     wanted = ctx.needs_input_grad[4:7]

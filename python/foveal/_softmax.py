@@ -1,13 +1,13 @@
 """foveal.scaled_masked_softmax, and the operators that carry it where PyTorch must see the call."""
 
-from numbers import Real
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from foveal import _calls, _eager, _native, _ops
+from foveal import _calls, _eager, _native, _ops, _scalars
 from foveal._kernels import Kernel, compile_all
+from foveal._untraced import untraced
 
 # Megatron's kernels hide only where the mask's byte is 1, and by a logit of -10000. A row gives zeros if its
 # largest logit is exactly that ("megatron") or is below -9999.9 ("megatron_generic").
@@ -38,13 +38,8 @@ def scaled_masked_softmax(
 
 
 def forward(x: Tensor, hidden: Tensor | None, scale: float, causal: bool, hiding: Hiding) -> Tensor:
-    if type(scale) is not float:
-        if not isinstance(scale, (Real, torch.SymFloat, torch.SymInt)):
-            raise TypeError(f"scale has type {type(scale).__name__}; it must be a float")
-        scale = float(scale)
-    if type(causal) is not bool:
-        raise TypeError(f"causal is {causal!r}; it must be True or False")
-    if not torch.compiler.is_compiling() and _eager.applies(x, x if hidden is None else hidden, x):
+    scale, causal = _scalars.real(scale, "scale"), _scalars.flag(causal, "causal")
+    if _eager.applies(x, x if hidden is None else hidden, x):
         if x.requires_grad and torch.is_grad_enabled():
             return _apply(x, (hidden, scale, causal, hiding))
         return _run(x, hidden, scale, causal, hiding)
@@ -57,11 +52,7 @@ def forward(x: Tensor, hidden: Tensor | None, scale: float, causal: bool, hiding
 
 def backward(out: Tensor, grad_out: Tensor, scale: float, causal: bool) -> Tensor:
     """The gradient of x. It needs no mask; `causal` only saves reading the hidden keys."""
-    if (
-        not torch.compiler.is_compiling()
-        and _eager.applies(out, out, out)
-        and _eager.applies_backward(grad_out)
-    ):
+    if _eager.applies_backward(grad_out, (out,)):
         return _run(out, grad_out, scale, causal)
     _ops.refuse_transforms("foveal.scaled_masked_softmax", grad_out)
     return torch.ops.foveal.softmax_backward.default(out, grad_out, scale, causal)
@@ -88,6 +79,7 @@ def _new_result(tensor: Tensor) -> Tensor:
         raise
 
 
+@untraced
 def _run(
     tensor: Tensor, partner: Tensor | None, scale: float, causal: bool, hiding: str | None = None
 ) -> Tensor:
@@ -102,6 +94,7 @@ class FovealSoftmax(torch.autograd.Function):
     """For eager calls on plain tensors, which skip the dispatcher."""
 
     @staticmethod
+    @untraced
     def forward(ctx: Any, x: Tensor, options: tuple[Tensor | None, float, bool, Hiding]) -> Tensor:
         out = _run(x, *options)
         ctx.options = options[1:3]
@@ -109,6 +102,7 @@ class FovealSoftmax(torch.autograd.Function):
         return out
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None]:
         return backward(ctx.saved_tensors[0], grad_out, *ctx.options), None
 
@@ -129,6 +123,7 @@ def _save_out(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(output)
 
 
+@untraced
 def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return backward(ctx.saved_tensors[0], grad_out, *ctx.options), None, None, None, None
 
@@ -138,6 +133,7 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
+@untraced
 def _differentiate_backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
     """Second derivatives. The backward is linear and symmetric in grad_out, so that half is itself again."""
     (out, grad_out), (scale, causal) = ctx.saved_tensors, ctx.options

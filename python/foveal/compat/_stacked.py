@@ -47,7 +47,7 @@ def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     """`torch.unbind`, whose backward copies nothing if the gradients already lie in one buffer."""
-    if x.requires_grad and not torch.compiler.is_compiling() and _eager.applies(x, x, x):
+    if x.requires_grad and _eager.applies(x, x, x):
         return _Unbind.apply(x, dim)
     return x.unbind(dim)
 

@@ -1,6 +1,7 @@
 """Checks and conversions of the mask builders' arguments."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ NO_END = 2**31 - 1
 
 
 def check_count(name: str, value: object, *, least: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -43,7 +44,7 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(f"{name} must be a tensor or a list, not {type(value).__name__}")
     rows: Sequence[Any] = value
-    if len(rows) > 0 and all(isinstance(row, (list, tuple, range)) for row in rows):
+    if len(rows) > 0 and all(map(_is_row, rows)):
         sizes = [len(row) for row in rows]
         if not ragged and min(sizes) != max(sizes):
             raise ValueError(
@@ -55,6 +56,10 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a list of numbers, or a list of such lists ({error})") from None
     return tensor if tensor.numel() > 0 else tensor.long()
+
+
+def _is_row(value: object) -> bool:
+    return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) == 1
 
 
 def as_rows(name: str, value: object, *, ragged: bool = False) -> Tensor:

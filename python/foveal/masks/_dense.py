@@ -15,7 +15,8 @@ def from_dense(
     """Converts a bool mask [[batch,] [heads,] queries, keys] in which True is visible.
 
     Each key may be hidden from at most two runs of queries. With `causal`, the mask must hide all that a
-    causal one with this `align` does, and those entries count towards neither run.
+    causal one with this `align` does, and those entries count towards neither run. A single row serves every
+    query.
 
     A refusal names the first column at fault, so this waits for the mask's device. Under torch.compile or
     CUDA graph capture it does not wait, and a refusal is a failed assertion.
@@ -46,7 +47,9 @@ def from_dense(
     in_first = ~in_second | (begin == 0)
     run, later_run = torch.stack((begin, end), dim=3), torch.stack((later_begin, later_end), dim=3)
     slots = (run.where(in_first[..., None], NO_END), run.where(in_second[..., None], later_run))
-    return ColumnMask(torch.cat(slots, dim=3).int(), causal, align)
+    bounds = torch.cat(slots, dim=3)
+    # A run that reaches the last row has no end, so that one row can stand for all.
+    return ColumnMask(bounds.masked_fill(bounds >= queries, NO_END).int(), causal, align)
 
 
 def _first_changes(columns: Tensor, count: int) -> Tensor:

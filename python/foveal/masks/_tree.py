@@ -41,6 +41,10 @@ def token_tree(
             )
         return seen_by(None, pad(end + cached, (cached, 0), value=NO_END), query_length=count)
     check_count("key_length", key_length)
+    if not isinstance(cached, Tensor) and key_length < cached + count:
+        raise ValueError(
+            f"key_length must cover {cached} cached tokens and a tree of {count}, not {key_length}"
+        )
     # Each key's place in its tree. The mask has no causal edge, whose place would depend on the lengths.
     token = torch.arange(key_length, device=end.device)[None] - cached
     return seen_by(token, pad(end, (1, 1), value=NO_END).take_along_dim(token.clamp(-1, count) + 1, 1))

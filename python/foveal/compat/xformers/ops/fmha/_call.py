@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from foveal import _autocast, _explicit, _features
 from foveal._calls import Options, check_tensor
+from foveal._features import strides_may_change
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat.xformers.ops.fmha import _alibi, _padded_lse
@@ -51,7 +52,7 @@ def tensor_bias(bias: Tensor | AttentionBias | None) -> Tensor | None:
 
 def keys_and_values(key: Tensor, value: Tensor, every_head: bool = False) -> tuple[Tensor, Tensor]:
     """[B, M, H, K]. Heads that are only expanded over a group become one, unless `every_head` is wanted."""
-    if key.dim() == 5 and key.stride(3) == value.stride(3) == 0 and not every_head:
+    if key.dim() == 5 and key.stride(3) == value.stride(3) == 0 and not (every_head or strides_may_change()):
         key, value = key[:, :, :, :1], value[:, :, :, :1]
     return with_one_head_axis(key), with_one_head_axis(value)
 
