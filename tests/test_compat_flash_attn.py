@@ -311,6 +311,15 @@ def test_refusals(call, message):
         call()
 
 
+def test_queries_beyond_the_rotary_tables_leave_the_cache_alone():
+    cache, new, table = X.clone(), torch.ones_like(X[:, :1]), torch.ones(4, 4)
+    with pytest.raises(
+        ValueError, match="rotary_cos has 4 positions, but cache_seqlens puts queries at 1 to 4"
+    ):
+        fa.flash_attn_with_kvcache(X, cache, X.clone(), new, new, table, table, cache_seqlens=1, causal=True)
+    assert not cache.any()
+
+
 def test_unpad_and_pad():
     x = torch.arange(24.0).view(3, 4, 2).requires_grad_()
     mask = torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]])

@@ -1,5 +1,6 @@
 """foveal.compat.install for whole packages. It changes a process for good, so these tests start their own."""
 
+import importlib.util
 import subprocess
 import sys
 
@@ -62,6 +63,14 @@ same(torch.ops.xformers.efficient_attention_forward_decoder(*step), decoder.FwOp
 def test_import_names_and_operators():
     command = [sys.executable, "-c", IMPORT_NAMES + OPERATORS]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("xformers"), reason="needs xFormers")
+def test_the_real_xformers_imports_beside_flash_attn():
+    script = "import foveal.compat; foveal.compat.install('flash_attn'); import xformers.ops"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
 

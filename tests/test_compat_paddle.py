@@ -240,10 +240,13 @@ def test_sdpa_masks(backend, side, shape):
 
 @both_sides
 def test_sdpa_with_no_batch_axis(backend, side):
-    def attend(*qkv):
-        return ours.scaled_dot_product_attention(*(x[0] for x in qkv), dropout_p=0.5, training=False)[None]
+    def attend(*tensors):
+        return ours.scaled_dot_product_attention(*(x[0] for x in tensors), dropout_p=0.5, training=False)[
+            None
+        ]
 
     check(side, backend.case((1, 7), (1, 9)), attend)
+    check(side, backend.case((1, 7), (1, 9), bias=normal(1, 2, 7, 9)), attend)
 
 
 def flashmask_by_its_table(indices, queries, causal, diagonal=0):
@@ -299,6 +302,14 @@ def test_flashmask_windows(backend, side, window, causal):
     i, j = torch.arange(15)[:, None], torch.arange(15)
     case = backend.case((2, 15), (2, 15), mask=(i - left <= j) & (j <= (i if causal else i + right)))
     check(side, case, lambda *qkv: ours.flashmask_attention(*qkv, window_size=window, causal=causal))
+
+
+@both_sides
+@pytest.mark.parametrize("window", [(1, 0), (1, -1)], ids=str)
+def test_every_window_of_version_3_follows_the_bottom_right_diagonal(backend, side, monkeypatch, window):
+    monkeypatch.setenv(VERSION, "3")
+    case = backend.case((2, 3), (2, 5), window=(1, 0))
+    check(side, case, lambda *qkv: ours.flashmask_attention(*qkv, window_size=window, causal=True))
 
 
 @both_sides
@@ -446,6 +457,18 @@ def test_a_retained_graph_serves_paddle_grad_and_then_one_backward(backend, side
         loss.backward()
 
 
+@paddle_only
+def test_a_second_derivative_is_refused(backend, side, paddle):
+    q = side.tensor(normal(1, 5, 2, 8), learned=True)
+    first, again = (
+        paddle.grad(ours.flash_attention(q, q, q)[0].sum(), q, create_graph=graph)[0]
+        for graph in (False, True)
+    )
+    assert first.tolist() == again.tolist()
+    with pytest.raises(OSError, match="no double backward"):
+        (again.square().sum() + q.sum()).backward()
+
+
 @both_sides
 def test_refusals(backend, side, monkeypatch):
     q, starts = side.tensor(normal(1, 6, 2, 8)), side.tensor(backend.indices([0, 2, 6]))
@@ -475,6 +498,11 @@ def test_refusals(backend, side, monkeypatch):
             ValueError,
             "block_mask has shape",
             lambda: ours.flashmask_attention(q, q, q, window_size=2, block_mask=indices),
+        ),
+        (
+            ValueError,
+            r"block_mask has shape \[1, 0",
+            lambda: ours.flashmask_attention(q, q, q, window_size=2, block_mask=indices[:, :0, :1]),
         ),
         (TypeError, "attn_mask has dtype", lambda: ours.scaled_dot_product_attention(q, q, q, indices)),
         (

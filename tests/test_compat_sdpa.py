@@ -42,6 +42,7 @@ def normal(query, key, value=None, rows=L, columns=S):
         ((3,), (), (1,), False),
         ((), (3,), (3,), False),
         ((4,), (2,), (2,), True),
+        ((4,), (2,), (4,), True),
         ((2, 4), (2, 4), (2, 4), False),
         ((2, 4), (2, 1), (2, 1), False),
         ((2, 1), (1, 4), (4,), False),
@@ -98,6 +99,13 @@ def test_a_mask_applies_together_with_is_causal_and_may_empty_a_row(backend):
     mask = torch.arange(S) >= 3
     case = backend.case((2, L), (2, S), causal=True, align="top_left", mask=mask)
     check_drop_in(case, heads_first(attn_mask=mask, is_causal=True))
+
+
+def test_the_scale_may_be_a_tensor_that_needs_no_gradient():
+    inputs, scale = normal((2,), (2,), (2,)), torch.tensor(0.25)
+    check_against_pytorch(inputs, scale=scale)
+    with pytest.raises(TypeError, match="scale is a tensor"):
+        sdpa(*inputs, scale=scale.requires_grad_())
 
 
 def test_dropout_follows_the_seed():

@@ -211,6 +211,17 @@ def test_the_positions_of_padding_start_no_sequence():
     check_against_eager(random_model("llama"), position_ids=(mask.cumsum(1) - 1) * mask, **inputs)
 
 
+def test_a_row_with_padding_is_one_sequence_whatever_its_positions():
+    inputs = {name: x[:1] for name, x in tokens("right").items()}
+    check_against_eager(random_model("llama"), position_ids=torch.arange(LENGTH)[None] % 6, **inputs)
+
+
+def test_a_layer_with_no_mask_that_does_not_say_it_is_causal_is_two_way():
+    q, k, v = CPU.case((2, 5), (2, 7)).inputs
+    out, _ = _attention.attention(torch.nn.Module(), *(x.transpose(1, 2) for x in (q, k, v)), None)
+    assert torch.equal(out, foveal.attention(q, k, v))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant):
     model = random_model("gemma2").train()

@@ -200,6 +200,8 @@ def test_output_dtype_rounds_once(backend, dtype, wanted):
     inputs = backend.but(dtype=dtype).case((2, 9), (2, 14)).inputs
     wide, lse = fmha.memory_efficient_attention_partial(*inputs, output_dtype=FP32)
     assert wide.dtype == FP32
+    with pytest.raises(TypeError, match=r"output_dtype is torch\.int32"):
+        attention(*inputs, output_dtype=torch.int32)
     torch.testing.assert_close(attention(*inputs, output_dtype=wanted), wide.to(wanted), rtol=0, atol=0)
     parts = [wide.to(dtype), (wide * 3).to(dtype)]
     merged, _ = fmha.merge_attentions(parts, [lse, lse], output_dtype=wanted)

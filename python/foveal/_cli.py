@@ -117,10 +117,9 @@ def _warm(arguments: argparse.Namespace) -> int:
 
     try:
         needs = _warm.Needs(_warm.parse_capabilities(arguments.capability))
+        _warm.check_program(arguments.program, is_module=arguments.is_module)
     except ValueError as error:
         arguments.parser.error(str(error))
-    if not (arguments.is_module or Path(arguments.program).exists()):
-        arguments.parser.error(f"PROGRAM was {arguments.program!r}, but there is no such file")
     with needs.listening():
         _warm.run_program(arguments.program, arguments.arguments, is_module=arguments.is_module)
     try:

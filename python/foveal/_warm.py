@@ -1,6 +1,7 @@
 """`foveal warm`: runs a program, and compiles the kernels that its calls would launch on a GPU."""
 
 import contextlib
+import importlib.util
 import re
 import runpy
 import sys
@@ -68,6 +69,16 @@ class Needs:
             except (TypeError, ValueError) as refusal:
                 # Raised inside the program, it could be caught there and go unreported.
                 self.refusals.add(f"compute capability {capability / 10} would refuse a call: {refusal}")
+
+
+def check_program(program: str, *, is_module: bool) -> None:
+    if is_module:
+        package = program.partition(".")[0]
+        with mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
+            if not (package and importlib.util.find_spec(package)):
+                raise ValueError(f"PROGRAM was {program!r}, but there is no such module")
+    elif not (Path(program).is_file() or Path(program, "__main__.py").is_file()):
+        raise ValueError(f"PROGRAM was {program!r}, but there is no such file")
 
 
 def run_program(program: str, arguments: Sequence[str], *, is_module: bool) -> None:

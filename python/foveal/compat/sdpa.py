@@ -10,6 +10,7 @@ from torch import Tensor
 import foveal
 from foveal._calls import Options, check_tensor
 from foveal._features import unexpanded
+from foveal.compat._numbers import number
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -33,7 +34,7 @@ def scaled_dot_product_attention(
     leading, key_heads = _broadcast(query, key, value, enable_gqa)
     rows, columns = query.shape[-2], key.shape[-2]
     # A lone leading axis serves as the batch where it can, which leaves the result contiguous.
-    headless = len(leading) < 2 and key_heads == math.prod(leading)
+    headless = len(leading) < 2 and key_heads == math.prod(leading) and not _is_grouped(key, value, key_heads)
     batch, heads, key_heads = (leading, 1, 1) if headless else (leading[:-1], leading[-1], key_heads)
 
     def folded(tensor: Tensor) -> Tensor:
@@ -50,7 +51,9 @@ def scaled_dot_product_attention(
     size = math.prod(batch)
     q = _rows_first(folded(query), size, heads)
     k, v = _rows_first(folded(key), size, key_heads), _rows_first(folded(value), size, key_heads)
-    out = foveal.attention(q, k, v, scale=scale, dropout_p=dropout_p, **options).transpose(1, 2)
+    out = foveal.attention(q, k, v, scale=number(scale), dropout_p=number(dropout_p), **options).transpose(
+        1, 2
+    )
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 
@@ -73,6 +76,10 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
             "the heads of key and value may be any divisor of query's"
         ) from None
     return tuple(leading), key_heads if key_heads == value_heads else math.lcm(key_heads, value_heads)
+
+
+def _is_grouped(key: Tensor, value: Tensor, heads: int) -> bool:
+    return any(x.dim() > 2 and x.shape[-3] != 1 and x.shape[-3] != heads for x in (key, value))
 
 
 def _four_axes(tensor: Tensor, batch: Sequence[int]) -> Tensor:

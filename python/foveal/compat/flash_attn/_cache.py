@@ -66,18 +66,26 @@ def append(
     if rotary is not None and queries == new_keys and (queries_advance or queries == 1):
         q = append_kv(*tensors, page_table=cache.page_table, rotary=rotary, q=q)
     else:
-        append_kv(*tensors, page_table=cache.page_table, rotary=rotary)
+        # First, so that a refusal leaves the cache as it was.
         if rotary is not None:
             steps = torch.arange(queries, device=q.device) * int(queries_advance)
             q = _rotated(q, cache.ends[:, None] + steps, rotary)
+        append_kv(*tensors, page_table=cache.page_table, rotary=rotary)
     return q, cache._replace(ends=cache.ends + new_keys)
 
 
 def _rotated(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     """Appends the queries as keys to an empty cache, with a row of the tables for each."""
-    if q.is_cuda:
-        # An index out of range would end the CUDA context.
-        positions = positions.clamp(0, len(rotary.cos) - 1)
+    for name, table in (("rotary_cos", rotary.cos), ("rotary_sin", rotary.sin)):
+        check_axes(table, name, "positions", "pairs")
+    # On a GPU an index out of range would end the CUDA context.
+    covered = positions.clamp(0, len(rotary.cos) - 1)
+    if q.is_cpu and not torch.compiler.is_compiling() and not covered.equal(positions):
+        raise ValueError(
+            f"rotary_cos has {len(rotary.cos)} positions, but cache_seqlens puts queries at "
+            f"{int(positions.min())} to {int(positions.max())}"
+        )
+    positions = covered if q.is_cuda else positions
     cos, sin = (table.index_select(0, positions.flatten()) for table in (rotary.cos, rotary.sin))
     tokens = q.flatten(0, 1)[None]
     rotated, unused = tokens.new_empty(tokens.shape), tokens.new_empty(tokens.shape)

@@ -5,7 +5,7 @@ Causal masks and windows are aligned to the bottom right. With `return_attn_prob
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,7 +16,20 @@ from foveal import _autocast, _features, _materialise
 from foveal._calls import Options, check_tensor
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
+from foveal.compat._numbers import number
 from foveal.compat.flash_attn import _cache
+
+
+class _Extension:
+    """xFormers looks for FlashAttention's compiled module on import, even if it never calls it."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"foveal has no flash_attn_gpu.{name}; for xFormers, call foveal.compat.install('xformers') too"
+        )
+
+
+flash_attn_gpu = _Extension()
 
 
 def flash_attn_func(
@@ -207,7 +220,7 @@ def _scores(
         raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), -1 for no limit")
     left, right = (None if side is None or side < 0 else side for side in window_size)
     return {
-        "scale": scale,
+        "scale": number(scale),
         "causal": bool(causal),
         "window": None if left is None and right is None else (left, right),
         "softcap": None if softcap is None or softcap <= 0 else softcap,

@@ -41,6 +41,8 @@ def flashmask(
     if window is not None and min(window) < 0:
         # A negative side moves the window off the diagonal, which only indices can say.
         keys = framework.ops.arange(k.shape[1], device=k.device).reshape([1, 1, -1, 1])
+        if chosen == 3:
+            keys = keys - (k.shape[1] - q.shape[1])
         ends = [keys + window[0] + 1] if causal else [keys + window[0] + 1, keys - window[1]]
         indices, window = framework.ops.concat(ends, 3), None
     options: dict[str, Any] = {"window": window, "scale": scale}
@@ -76,7 +78,12 @@ def _by_element(framework: Framework, block_mask: Tensor, q: Tensor, k: Tensor) 
     framework.check_tensor(block_mask, "block_mask")
     (_, queries, heads, _), keys = q.shape, k.shape[1]
     blocks = [-(-queries // _BLOCK), -(-keys // _BLOCK)]
-    if block_mask.ndim != 4 or list(block_mask.shape)[2:] != blocks or heads % max(block_mask.shape[1], 1):
+    if (
+        block_mask.ndim != 4
+        or list(block_mask.shape)[2:] != blocks
+        or not block_mask.shape[1]
+        or heads % block_mask.shape[1]
+    ):
         raise ValueError(
             f"block_mask has shape {list(block_mask.shape)}; it must be [B, a divisor of {heads}, "
             f"{blocks[0]}, {blocks[1]}]"

@@ -115,8 +115,8 @@ def scaled_dot_product_attention(
     """Attention of [B, S, H, D] or [S, H, D] tensors. A causal mask starts at the top left corner.
 
     `attn_mask` is added to the scores, or is bool with True for visible. It is [Sq, Sk] or [B, Sq, Sk], or
-    has four axes that broadcast to [B, Hq, Sq, Sk]. `backend` matters only to distributed tensors, which are
-    refused.
+    has four axes that broadcast to [B, Hq, Sq, Sk]. With no batch axis, three axes are [Hq, Sq, Sk].
+    `backend` matters only to distributed tensors, which are refused.
     """
     inputs = {"query": query, "key": key, "value": value}
     unbatched = getattr(query, "ndim", None) == 3
@@ -126,7 +126,7 @@ def scaled_dot_product_attention(
             f"query has {query.shape[-2]} heads and key {key.shape[-2]}; enable_gqa=False needs as many"
         )
     if getattr(attn_mask, "ndim", None) == 3:
-        attn_mask = attn_mask.unsqueeze(1)
+        attn_mask = attn_mask.unsqueeze(0 if unbatched else 1)
     tensors = [x.unsqueeze(0) if unbatched else x for x in inputs.values()]
     drop = Dropout(dropout_p, not training)
     out = Call(framework, tensors, drop, attn_mask=attn_mask, causal=is_causal, scale=scale).out

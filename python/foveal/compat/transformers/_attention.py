@@ -49,7 +49,8 @@ def attention(
     if attention_mask is None:
         reach = None if sliding_window is None else sliding_window - 1
         options["window"] = None if reach is None else (reach, reach)
-        options["causal"] = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        # make_mask never leaves a causal mask out, so a layer that does not say is two-way.
+        options["causal"] = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     elif attention_mask.is_floating_point():
         biases.append(attention_mask)
     else:
@@ -97,8 +98,8 @@ def _separate_sequences(
     if boundaries is not None:
         sequence_ids = torch.searchsorted(boundaries.long(), tokens, right=True)
     else:
-        # Padding may have any position, but no query sees it.
-        starts = (position_ids == 0) & (viewers.first < viewers.end) & (tokens > 0)
+        # As in transformers' own implementations, a row with padding is one sequence whatever its positions.
+        starts = (position_ids == 0) & (tokens > 0) & (viewers.first < viewers.end).all()
         if not is_tracing(starts) and not starts.any():
             return
         sequence_ids = starts.cumsum(1)

@@ -12,6 +12,7 @@ from foveal._calls import Options, check_tensor
 from foveal._features import strides_may_change
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
+from foveal.compat._numbers import number
 from foveal.compat.xformers.ops.fmha import _alibi, _padded_lse
 from foveal.compat.xformers.ops.fmha._records import Context, Gradients, Inputs
 from foveal.compat.xformers.ops.fmha.attn_bias import (
@@ -37,6 +38,8 @@ def check_shapes(inputs: Inputs) -> None:
             f"{list(value.shape)}; all must be [B, M, K], [B, M, H, K] or [B, M, G, H, K], with one G, and "
             "key and value may differ only in K"
         )
+    if inputs.output_dtype is not None and not getattr(inputs.output_dtype, "is_floating_point", False):
+        raise TypeError(f"output_dtype is {inputs.output_dtype!r}; it must be a floating-point dtype")
     if isinstance(inputs.attn_bias, _Blocks) and not query.shape[0] == key.shape[0] == 1:
         raise ValueError(
             f"query and key have batch sizes {query.shape[0]} and {key.shape[0]}; with a "
@@ -77,7 +80,7 @@ class Call:
         )
         self.q = with_one_head_axis(inputs.query)
         self.k, self.v = keys_and_values(key, value, every_head)
-        self.options: Options = {"scale": inputs.scale, "dropout_p": inputs.p}
+        self.options: Options = {"scale": number(inputs.scale), "dropout_p": inputs.p}
         self.options.update(_alibi.options(self.q, inputs.use_alibi, inputs.alibi_mode))
         if isinstance(bias, AttentionBias):
             self.options.update(bias._band())
