@@ -49,6 +49,9 @@ target_include_directories(foveal PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(foveal PRIVATE
   $<BUILD_INTERFACE:foveal_internal> OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
+# Parsing these is half the work of compiling most sources.
+target_precompile_headers(foveal PRIVATE
+  <algorithm> <array> <cmath> <functional> <memory> <optional> <span> <sstream> <string> <variant> <vector>)
 
 include(cmake/embedded_headers.cmake)
 include(cmake/package.cmake)
@@ -68,6 +71,7 @@ if(FOVEAL_BUILD_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(foveal_tests ${test_sources})
   target_link_libraries(foveal_tests PRIVATE foveal foveal_internal GTest::gmock GTest::gtest_main)
+  target_precompile_headers(foveal_tests PRIVATE <gmock/gmock.h> <gtest/gtest.h>)
   enable_testing()
   add_test(NAME foveal_tests COMMAND foveal_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endif()

@@ -9,7 +9,8 @@ JOBS ?= $(shell nproc)
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-CONFIGURE = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFOVEAL_BUILD_PYTHON=ON \
+INSTALL = $(BIN)/python -m pip install --no-compile
+CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_BUILD_PYTHON=ON \
   -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE=$(BIN)/python \
   -DCMAKE_PREFIX_PATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
 COMPILE = $(BIN)/cmake --build $(BUILD) -j $(JOBS) --target
@@ -29,16 +30,16 @@ TIDY = xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {}
 # The package is editable, and its extension module is built by the rule below, so that rebuilds are incremental.
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --config-settings=wheel.cmake=false --editable '.[dev]'
+	$(INSTALL) --config-settings=wheel.cmake=false --editable '.[dev]'
 	touch $@
 
 $(VENV)/clients: $(VENV)/installed
-	$(BIN)/python -m pip install --config-settings=wheel.cmake=false --editable '.[dev,clients]'
-	$(BIN)/python -m pip install --no-deps openfold3==0.5.0
+	$(INSTALL) --config-settings=wheel.cmake=false --editable '.[dev,clients]'
+	$(INSTALL) --no-deps openfold3==0.5.0
 	touch $@
 
 build: $(VENV)/installed
-	$(CONFIGURE)
+	$(CONFIGURE) -B $(BUILD)
 	$(COMPILE) _native
 	$(BIN)/cmake --install $(BUILD) --component python --prefix python
 
@@ -54,7 +55,7 @@ test-python: build $(VENV)/clients
 	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 
 test-cpp: $(VENV)/installed
-	$(CONFIGURE) -DFOVEAL_BUILD_TESTS=ON
+	$(CONFIGURE) -B $(BUILD) -DFOVEAL_BUILD_TESTS=ON
 	$(COMPILE) foveal_tests
 	$(BUILD)/foveal_tests --gtest_brief=1
 
@@ -73,10 +74,11 @@ lint-python: $(VENV)/installed
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
+# Precompiled headers would hide a missing #include.
 lint-host: $(VENV)/installed
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(CONFIGURE) -DFOVEAL_BUILD_TESTS=ON
-	@printf '%s\n' $(HOST_SOURCES) | $(TIDY) -p $(BUILD) $(addprefix --extra-arg=,$(HOST_FLAGS))
+	$(CONFIGURE) -B $(BUILD)/lint -DFOVEAL_BUILD_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+	@printf '%s\n' $(HOST_SOURCES) | $(TIDY) -p $(BUILD)/lint $(addprefix --extra-arg=,$(HOST_FLAGS))
 
 lint-device: $(VENV)/installed
 	@printf '%s\n' $(DEVICE_SOURCES) | $(TIDY) -- $(DEVICE_FLAGS)

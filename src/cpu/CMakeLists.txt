@@ -8,5 +8,5 @@ target_sources(foveal PRIVATE
 # Contraction would fuse score * scale - largest, which leaves a huge residue when the scores are huge.
 # Without traps and errno the compiler may vectorise selections and square roots. -O3 is what keeps a block of
 # sums in registers.
-set_source_files_properties(${kernel_sources} TARGET_DIRECTORY foveal PROPERTIES
+set_source_files_properties(${kernel_sources} TARGET_DIRECTORY foveal PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;-fno-math-errno;$<$<NOT:$<CONFIG:Debug>>:-O3>")
