@@ -101,6 +101,8 @@ WRONG_VALUES = {
     "bias-on-meta": ({"bias": lambda q: q.new_zeros(7, device="meta")}, ["bias", "meta"]),
     "softcap-zero": ({"softcap": 0.0}, ["softcap", "0", "positive"]),
     "softcap-negative": ({"softcap": -1.0}, ["softcap", "-1", "positive"]),
+    "softcap-largest-float": ({"softcap": 3e38}, ["softcap", "3e+38", "1e+30"]),
+    "softcap-far-above-the-scale": ({"softcap": 1e30, "scale": 1e-10}, ["scale / softcap"]),
     "softcap-infinite": ({"softcap": float("inf")}, ["softcap", "inf", "finite"]),
     "slopes-key-heads": ({"alibi_slopes": zeros(2, dtype=FP32)}, ["alibi_slopes", "[2]", "[4]"]),
     "slopes-batch": ({"alibi_slopes": zeros(3, 4, dtype=FP32)}, ["alibi_slopes", "[3, 4]", "[2, 4]"]),

@@ -14,7 +14,7 @@ struct Resources {
   std::size_t workspace_bytes = 0;
   /// A cudaStream_t of the tensors' device; null is the default stream.
   void* stream = nullptr;
-  /// CPU threads; 0 takes OpenMP's default.
+  /// CPU threads, up to 4,096; 0 takes OpenMP's default.
   int threads = 0;
 };
 

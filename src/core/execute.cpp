@@ -17,8 +17,11 @@ void check_and_run(const Problem& problem, Pass pass, const Plan& plan, const Re
 }  // namespace
 
 void check_resources(const Resources& resources, std::size_t needed_bytes) {
-  if (resources.threads < 0) {
-    refuse({"threads is ", resources.threads, ", but must be positive, or 0 for the default"});
+  // OpenMP ends the process if it cannot start them.
+  constexpr int kMostThreads = 4096;
+  if (resources.threads < 0 || resources.threads > kMostThreads) {
+    refuse({"threads is ", resources.threads, ", but must be from 1 to ", kMostThreads,
+            ", or 0 for the default"});
   }
   if (needed_bytes == 0) return;
   const std::size_t given_bytes = resources.workspace == nullptr ? 0 : resources.workspace_bytes;

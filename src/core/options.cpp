@@ -38,10 +38,13 @@ float read_scale(std::optional<float> scale, int head_size) {
 
 float read_softcap(std::optional<float> softcap, float scale) {
   if (!softcap) return 0;
-  if (!std::isfinite(*softcap) || *softcap <= 0) {
-    refuse({"softcap is ", *softcap, " in float32, but must be positive and finite, or none for no cap"});
+  // Beyond this, a score over the cap can be subnormal, and would be flushed to 0.
+  constexpr float kLargest = 1e30F;
+  if (std::isnan(*softcap) || *softcap <= 0 || *softcap > kLargest) {
+    refuse({"softcap is ", *softcap, " in float32, but must be positive and finite, at most ", kLargest,
+            ", or none for no cap"});
   }
-  if (!std::isfinite(scale / *softcap)) {
+  if (scale != 0 && !std::isnormal(scale / *softcap)) {
     refuse({"softcap is ", *softcap, " and scale is ", scale, ", but scale / softcap must fit in float32"});
   }
   return *softcap;

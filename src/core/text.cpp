@@ -37,7 +37,9 @@ Phrase::Phrase(std::string text) : text_(std::move(text)) {}
 Phrase::Phrase(DType dtype) : text_(name_of(dtype)) {}
 
 Phrase::Phrase(Device device)
-    : text_(device.kind == DeviceKind::cpu ? "cpu" : "cuda:" + decimal(device.index)) {}
+    : text_(device == Device{}
+                ? "cpu"
+                : (device.kind == DeviceKind::cpu ? "cpu:" : "cuda:") + decimal(device.index)) {}
 
 Phrase::Phrase(float number) {
   std::array<char, 32> digits{};

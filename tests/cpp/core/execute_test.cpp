@@ -68,6 +68,7 @@ TEST(Execute, NeedsEnoughAlignedWorkspace) {
   EXPECT_TRUE(refuses(with({&memory[128], 100}), "128 bytes past a multiple of 256"));
   EXPECT_TRUE(
       refuses(with({.workspace = memory.data(), .workspace_bytes = 100, .threads = -1}), "threads is -1"));
+  EXPECT_TRUE(refuses(with({.threads = 1 << 30}), "must be from 1 to 4096"));
   EXPECT_EQ(plan.runs(), 0);
   with({memory.data(), 100})();
   EXPECT_EQ(plan.runs(), 1);
