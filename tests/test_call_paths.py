@@ -1,6 +1,7 @@
 """A call behaves alike whether it goes straight to the extension module or through an operator."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
+from foveal import _native
 from foveal.compat.xformers.ops import memory_efficient_attention
 from support.appending import appending
 from support.backends import CPU
@@ -141,8 +143,8 @@ def under_autocast(bias):
         return foveal.attention(Q, K, V, bias=bias)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
+# Each call drops the axis along which its tensor is only expanded.
+each_expansion = pytest.mark.parametrize(
     ("call", "tensor", "axis"),
     [
         (lambda bias: foveal.evoformer_attention(Q, K, V, [bias]), BIAS, 1),
@@ -151,6 +153,33 @@ def under_autocast(bias):
     ],
     ids=["evoformer", "autocast", "xformers"],
 )
+
+
+@pytest.mark.slow
+@each_expansion
+def test_a_compiled_call_writes_out_no_expanded_axis(compiled, call, tensor, axis):
+    expanded = tensor.narrow(axis, 0, 1).expand_as(tensor)
+    with mock.patch.object(_native, "forward", wraps=_native.forward) as spy:
+        call(expanded)
+        compiled(call, fullgraph=True)(expanded)
+    eager, traced = (
+        [(x.shape, x.stride()) for x in (tensors[1], options.get("bias")) if x is not None]
+        for (tensors, options, *_), _ in spy.call_args_list
+    )
+    assert traced == eager
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_traced_call_takes_options_from_shapes():
+    def attend(x):
+        rows = x.shape[1]
+        return foveal.attention(x, K, V, scale=x.shape[3] ** -0.5, window=(rows // 2, 0), causal=rows > 1)
+
+    torch.testing.assert_close(torch.jit.trace(attend, Q)(-Q), attend(-Q))
+
+
+@pytest.mark.slow
+@each_expansion
 def test_an_exported_program_does_not_keep_its_examples_strides(call, tensor, axis):
     class Module(torch.nn.Module):
         def forward(self, x):

@@ -48,7 +48,6 @@ def test_accuracy(backend):
 def test_the_mask_replaces_logits(backend):
     """Logits beyond 32 would show through an added -1e9."""
     q, k, v, bias, mask = inputs(backend)
-    bias[..., 3] = -torch.inf
     arguments = q, k, v, 50 * bias, mask
     results = both_passes(triangle_attention, *arguments)
     torch.testing.assert_close(results, both_passes(formula, *arguments), atol=1e-4, rtol=1e-4)

@@ -53,9 +53,11 @@ def test_get_batch_per_block(keys, rows):
 
 def test_refusals():
     x = torch.zeros(1, 1, 4, 4)
-    with pytest.raises(ValueError, match=r"scale_factor has shape \[2\]"):
+    with pytest.raises(
+        TypeError, match="scale_factor is a tensor; it must be a float, or a tensor that holds one"
+    ):
         megatron.scaled_softmax_cuda.forward(x, torch.ones(2))
-    with pytest.raises(TypeError, match="scale_factor has type NoneType"):
+    with pytest.raises(TypeError, match="scale_factor is None"):
         megatron.scaled_softmax_cuda.backward(x, x, None)
 
 

@@ -34,8 +34,8 @@ class TorchSide:
     def to_torch(self, x):
         return x.detach()
 
-    def grad(self, out, inputs, grad_out):
-        return torch.autograd.grad(out, inputs, grad_out)
+    def grad(self, out, inputs, grad_out, **options):
+        return torch.autograd.grad(out, inputs, grad_out, **options)
 
     def seed(self, number):
         torch.manual_seed(number)
@@ -54,8 +54,8 @@ class PaddleSide:
         assert isinstance(x, self.paddle.Tensor)
         return torch.from_dlpack(self.paddle.to_dlpack(x)).clone()
 
-    def grad(self, out, inputs, grad_out):
-        return self.paddle.grad(out, inputs, grad_out)
+    def grad(self, out, inputs, grad_out, **options):
+        return self.paddle.grad(out, inputs, grad_out, **options)
 
 
 @pytest.fixture(scope="module")
@@ -457,16 +457,12 @@ def test_a_retained_graph_serves_paddle_grad_and_then_one_backward(backend, side
         loss.backward()
 
 
-@paddle_only
-def test_a_second_derivative_is_refused(backend, side, paddle):
+@both_sides
+def test_a_second_derivative_is_refused(backend, side):
     q = side.tensor(normal(1, 5, 2, 8), learned=True)
-    first, again = (
-        paddle.grad(ours.flash_attention(q, q, q)[0].sum(), q, create_graph=graph)[0]
-        for graph in (False, True)
-    )
-    assert first.tolist() == again.tolist()
-    with pytest.raises(OSError, match="no double backward"):
-        (again.square().sum() + q.sum()).backward()
+    # Paddle turns whatever a backward raises into an OSError.
+    with pytest.raises((NotImplementedError, OSError), match="no double backward"):
+        side.grad(ours.flash_attention(q, q, q)[0].sum(), [q], None, create_graph=True)
 
 
 @both_sides

@@ -60,7 +60,8 @@ def draw_rng_state(q: Tensor) -> Tensor:
 
 def strides_may_change() -> bool:
     """An exported or traced program takes any strides later, so nothing may be decided by its example's."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # is_exporting() is true under torch.compile too, which does recompile for other strides.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
 
 
 def unexpanded(bias: Tensor) -> Tensor:

@@ -11,16 +11,16 @@ from torch import Tensor
 
 
 def real(value: Any, name: str, wanted: str = "a float") -> float:
-    if isinstance(value, (float, torch.SymFloat)):
-        return value  # type: ignore[return-value]
+    if isinstance(value, (float, torch.SymFloat)) or _is_traced_size(value):
+        return value
     if isinstance(value, bool) or not (isinstance(value, (Real, torch.SymInt)) or _is_traced_numpy(value)):
         refuse(value, name, wanted)
     return float(value)
 
 
 def integer(value: Any, name: str, wanted: str = "an int") -> int:
-    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
-        return value  # type: ignore[return-value]
+    if (isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)) or _is_traced_size(value):
+        return value
     whole = isinstance(value, Integral) or (
         _is_traced_numpy(value) and not torch.as_tensor(value).is_floating_point()
     )
@@ -30,7 +30,7 @@ def integer(value: Any, name: str, wanted: str = "an int") -> int:
 
 
 def flag(value: Any, name: str) -> bool:
-    if not isinstance(value, (bool, torch.SymBool)):
+    if not (isinstance(value, (bool, torch.SymBool)) or _is_traced_size(value)):
         refuse(value, name, "True or False")
     return bool(value)
 
@@ -45,6 +45,11 @@ def refuse(value: object, name: str, wanted: str) -> NoReturn:
     raise TypeError(
         f"{name} is {'a tensor' if isinstance(value, Tensor) else repr(value)}; it must be {wanted}"
     )
+
+
+def _is_traced_size(value: object) -> bool:
+    """To torch.jit.trace, whatever is computed from a shape is a tensor."""
+    return isinstance(value, Tensor) and torch.jit.is_tracing() and not value.requires_grad
 
 
 def _is_traced_numpy(value: object) -> bool:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
 def number(value: Any) -> Any:
     """Their bindings read one from a tensor. That is still refused if it would lose a gradient."""
-    readable = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
-    return float(value) if readable else value
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        return value
+    return value if value.requires_grad and torch.is_grad_enabled() else float(value)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import foveal
 from foveal import _calls, _eager
+from foveal._untraced import untraced
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
@@ -59,6 +60,7 @@ class _Unbind(torch.autograd.Function):
         return x.unbind(dim)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         view = stacked(grads, ctx.dim) if all(map(_eager.applies_backward, grads)) else None
         return torch.stack(grads, ctx.dim) if view is None else view, None

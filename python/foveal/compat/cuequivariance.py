@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal import _autocast, _calls, _explicit
 from foveal._evoformer import evoformer_attention
-from foveal._features import unexpanded
+from foveal.compat._numbers import number
 
 __all__ = ["CUEQ_TRIATTN_FALLBACK_THRESHOLD", "triangle_attention"]
 
@@ -18,8 +18,6 @@ CUEQ_TRIATTN_FALLBACK_THRESHOLD = 0
 _MASKED_LOGIT = -1e9
 # Added to a logit, this replaces it: no logit survives rounding beside it. One of 32 would survive -1e9.
 _ABSORBING = -1e30
-# A lower bias, such as -inf, would survive too.
-_ABSORBED = -1e20
 # An LSE of logits that are this much larger is their maximum, to 1e-8 a unit of log(keys).
 _SHARPENING = 2.0**27
 
@@ -56,13 +54,12 @@ def triangle_attention(
     bias = _five_axes(bias, "bias")
     if bias.dtype != q.dtype:
         bias = bias.float()
-    kept = _kept_keys(mask, kv_lengths, k)
+    kept, scale = _kept_keys(mask, kv_lengths, k), number(scale)
 
     if kept is None:
         out = evoformer_attention(q, k, v, bias, scale=scale)
     elif mask is not None and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, bias))):
-        finite = unexpanded(bias).clamp(min=max(_ABSORBED, torch.finfo(bias.dtype).min))
-        out = evoformer_attention(q, k, v, (finite, _key_bias(kept, _ABSORBING)), scale=scale)
+        out = evoformer_attention(q, k, v, (bias, _key_bias(kept, _ABSORBING)), scale=scale)
     else:
         # A finite bias would pass the gradients of a wholly masked row on to its logits.
         out = evoformer_attention(q, k, v, (bias, _key_bias(kept, -math.inf)), scale=scale)

@@ -9,6 +9,7 @@ from torch import Tensor
 from foveal import _attention, _autocast, _calls, _features, _ops
 from foveal._backend import chosen_backend
 from foveal._calls import Options
+from foveal._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
 from foveal.distributed._parts import HEADS, ROWS, resized
 from foveal.distributed._sharding import Sharding
@@ -131,6 +132,7 @@ class _ShardedAttention(torch.autograd.Function):
         return out if lse is None else (out, lse)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         """A result that this rank did not use gets zeros, because another rank may have used it."""
         call: _Call = ctx.call

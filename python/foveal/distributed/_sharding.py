@@ -8,6 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from foveal._calls import check_tensor
+from foveal._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
 from foveal.distributed._all_to_all import AllToAll
 from foveal.distributed._link import link_to, swap
@@ -112,5 +113,6 @@ class _Unshard(torch.autograd.Function):
         return join(arrival(), dim, rows)
 
     @staticmethod
+    @untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.sharding.shard(grad, ctx.dim), None, None

@@ -50,7 +50,10 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
             raise ValueError(
                 f"the rows of {name} must be equally long, not {min(sizes)} to {max(sizes)} long"
             )
-        rows = [[*row, *[0] * (max(sizes) - len(row))] for row in rows]
+        rows = [
+            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (max(sizes) - len(row))]
+            for row in rows
+        ]
     try:
         tensor = torch.tensor(rows, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from foveal import _eager
 from foveal._append import Rotary, append_kv
 from foveal._calls import Options
 from foveal.compat._axes import check_axes
@@ -80,7 +81,7 @@ def _rotated(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
         check_axes(table, name, "positions", "pairs")
     # On a GPU an index out of range would end the CUDA context.
     covered = positions.clamp(0, len(rotary.cos) - 1)
-    if q.is_cpu and not torch.compiler.is_compiling() and not covered.equal(positions):
+    if q.is_cpu and _eager.applies(q, q, positions) and not covered.equal(positions):
         raise ValueError(
             f"rotary_cos has {len(rotary.cos)} positions, but cache_seqlens puts queries at "
             f"{int(positions.min())} to {int(positions.max())}"

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveal import _calls, _softmax
+from foveal import _calls, _scalars, _softmax
+from foveal.compat._numbers import number
 
 # Callers pass an element of a CPU tensor.
 Scale = Tensor | float
@@ -34,8 +35,4 @@ def _backward(grad_out: Tensor, out: Tensor, scale: Scale, causal: bool) -> Tens
 
 
 def _number(scale: Scale) -> float:
-    if not isinstance(scale, (Tensor, int, float)):
-        raise TypeError(f"scale_factor has type {type(scale).__name__}; it must be a float or a tensor")
-    if isinstance(scale, Tensor) and scale.numel() != 1:
-        raise ValueError(f"scale_factor has shape {list(scale.shape)}; it must hold one number")
-    return float(scale)
+    return _scalars.real(number(scale), "scale_factor", "a float, or a tensor that holds one")

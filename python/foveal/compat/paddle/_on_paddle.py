@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any, NoReturn
+from typing import Any
 
 import paddle
 from paddle.framework.random import get_random_seed_generator
@@ -103,23 +103,4 @@ class FovealAttention(paddle.autograd.PyLayer):
             raise RuntimeError(
                 "an input or the output of attention was modified in place before the backward"
             )
-        with paddle.no_grad():
-            grads = ctx.passes.backward(grad_out, out, inputs, ctx.wanted)
-        if not paddle.is_grad_enabled():
-            return grads
-        return tuple(
-            grad if grad is None else FinalGradient.apply(grad, x)
-            for grad, x in zip(grads, inputs, strict=True)
-        )
-
-
-class FinalGradient(paddle.autograd.PyLayer):
-    """Under create_graph, this refuses a second derivative that Paddle would otherwise take to be 0."""
-
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, x: Tensor) -> Tensor:
-        return grad.clone()
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> NoReturn:
-        raise NotImplementedError("foveal's attention has no double backward")
+        return ctx.passes.backward(grad_out, out, inputs, ctx.wanted)

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from foveal import _calls, _features
 from foveal._autocast import cast as autocast
 from foveal._backend import chosen_backend
 from foveal._calls import check_tensor
+from foveal._untraced import untraced
 from foveal.compat.paddle._framework import flag_from_environment as flag
 
 __all__ = ["autocast", "check_tensor", "differentiate", "draw_rng_state", "flag", "ops", "run"]
@@ -46,7 +46,7 @@ class FovealPaddleAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @untraced
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1:]
         out, *inputs = ctx.saved_tensors[: 1 + len(wanted)]

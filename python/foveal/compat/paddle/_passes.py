@@ -35,6 +35,8 @@ class Passes:
         self, grad_out: Tensor, out: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
     ) -> tuple[Tensor, ...]:
         """The gradient of each input, or None where it is not wanted."""
+        if self.framework.ops.is_grad_enabled():
+            raise NotImplementedError("foveal's attention has no double backward; leave out create_graph")
         q, k, v, bias = self._unpacked(inputs)
         if _lacks_heads(q, k, v):
             grads = [x.new_zeros(x.shape) for x in inputs]

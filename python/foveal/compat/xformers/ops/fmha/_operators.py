@@ -8,6 +8,7 @@ from torch import Tensor
 import foveal
 from foveal import _autocast, _explicit
 from foveal._calls import Options
+from foveal._untraced import untraced
 from foveal.compat import _lse
 from foveal.compat._axes import check_axes
 from foveal.compat.xformers.ops.fmha import _alibi, _call, _padded_lse
@@ -46,6 +47,7 @@ def flash_fwd(
     return out, lse, query, key, value, out
 
 
+@untraced
 def flash_bwd(
     dout: Tensor,
     query: Tensor,
