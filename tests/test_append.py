@@ -309,7 +309,7 @@ REFUSALS = {
     "rotary.cos or rotary.sin is None": (TypeError, lambda call: with_rotary(call, cos=None)),
     "rotary.interleaved is 1": (TypeError, lambda call: with_rotary(call, interleaved=1)),
     "rotary.sin has dtype float16": (TypeError, lambda call: with_rotary(call, sin=call.rotary.sin.half())),
-    "k_scale has type str": (TypeError, lambda call: {"k_scale": "1"}),
+    "k_scale is '1'; it must be a float": (TypeError, lambda call: {"k_scale": "1"}),
     "k has shape .*cu_seqlens": (ValueError, lambda call: {"k": call.k[0]}),
     r"v has shape \[4, 2, 2, 24\]": (ValueError, lambda call: {"v": call.v[:, :2]}),
     r"q has shape \[4, 3, 6, 8\]": (ValueError, lambda call: {"q": call.q[..., :8]}),
