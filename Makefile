@@ -51,8 +51,9 @@ test: test-cpp test-package test-python
 test-quick: build
 	$(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
 
+# Sorted by their count of tests, the files would end with a long one and an idle worker.
 test-python: build $(VENV)/clients
-	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 test-cpp: $(VENV)/installed
 	$(CONFIGURE) -B $(BUILD) -DFOVEAL_BUILD_TESTS=ON
