@@ -124,7 +124,7 @@ def test_patterns_select_in_their_order_without_repeats():
         "feature/varlen-mean2048-causal",
         "dense/b2-s8192-h32x8-d128-causal",
     ]
-    assert len(select(["dense/*"])) == 20
+    assert len(select(["dense/*"])) == len(select(["shape/*"])) == 20
 
 
 def test_a_name_describes_its_workload():
