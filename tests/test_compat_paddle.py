@@ -241,9 +241,8 @@ def test_sdpa_masks(backend, side, shape):
 @both_sides
 def test_sdpa_with_no_batch_axis(backend, side):
     def attend(*tensors):
-        return ours.scaled_dot_product_attention(*(x[0] for x in tensors), dropout_p=0.5, training=False)[
-            None
-        ]
+        unbatched = (x[0] for x in tensors)
+        return ours.scaled_dot_product_attention(*unbatched, dropout_p=0.5, training=False)[None]
 
     check(side, backend.case((1, 7), (1, 9)), attend)
     check(side, backend.case((1, 7), (1, 9), bias=normal(1, 2, 7, 9)), attend)

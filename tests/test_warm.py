@@ -177,16 +177,16 @@ def test_a_cache_that_cannot_be_written_is_an_error(program, cache, capsys):
 
 
 @pytest.mark.parametrize(
-    ("capability", "script", "message"),
+    ("capability", "arguments", "message"),
     [
-        ("90", __file__, "--capability was '90'; give one or more such as 9.0"),
-        ("7.5,9.0", __file__, "foveal needs 8.0 or later"),
-        ("9.0", "absent.py", "PROGRAM was 'absent.py', but there is no such file"),
-        ("9.0", str(Path(__file__).parent), "but there is no such file"),
-        ("9.0", "-m absent.module", "but there is no such module"),
+        ("90", [__file__], "--capability was '90'; give one or more such as 9.0"),
+        ("7.5,9.0", [__file__], "foveal needs 8.0 or later"),
+        ("9.0", ["absent.py"], "PROGRAM was 'absent.py', but there is no such file"),
+        ("9.0", [str(Path(__file__).parent)], "but there is no such file"),
+        ("9.0", ["-m", "absent.module"], "but there is no such module"),
     ],
 )
-def test_bad_arguments_get_a_message_and_status_2(capability, script, message, capsys):
+def test_bad_arguments_get_a_message_and_status_2(capability, arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
-        warm(*(script.split() if script.startswith("-m") else [script]), capability=capability)
+        warm(*arguments, capability=capability)
     assert message in capsys.readouterr().err

@@ -12,7 +12,7 @@ from foveal._calls import Options
 from foveal._untraced import untraced
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_USUAL_TYPES = frozenset({*_PLAIN_TYPES, type(None), bool, int, float, str, tuple})
+_USUAL_TYPES = _ops.IMMUTABLE.union(_PLAIN_TYPES)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 _transforms_active = torch._C._are_functorch_transforms_active

@@ -53,8 +53,8 @@ _OPTION_TYPES = {
 # Floating-point options that have no derivative.
 _CONSTANTS = ("alibi_slopes", "k_scale", "v_scale")
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
-
+# The usual types of the options that are not tensors.
+IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
 
 _SCALAR_READERS: dict[str, Callable[[Any, str], Any]] = {
     "float": _scalars.real,
@@ -152,7 +152,7 @@ def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> 
     """`saved` is q, k, v, out and stats. Option tensors join them, so autograd notices a later write."""
     options = _calls.with_determinism(options)
     names: tuple[str, ...] = ()
-    if not _IMMUTABLE.issuperset(map(type, options.values())):
+    if not IMMUTABLE.issuperset(map(type, options.values())):
         # Checkpointing pairs saved tensors by position, and may repeat a direct call through the operator.
         tensors = {name: options[name] for name in sorted(options) if isinstance(options[name], Tensor)}
         names, saved = tuple(tensors), (*saved, *tensors.values())

@@ -79,14 +79,15 @@ def _rotated(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     """Appends the queries as keys to an empty cache, with a row of the tables for each."""
     for name, table in (("rotary_cos", rotary.cos), ("rotary_sin", rotary.sin)):
         check_axes(table, name, "positions", "pairs")
-    # On a GPU an index out of range would end the CUDA context.
-    covered = positions.clamp(0, len(rotary.cos) - 1)
-    if q.is_cpu and _eager.applies(q, q, positions) and not covered.equal(positions):
+    last = len(rotary.cos) - 1
+    if q.is_cuda:
+        # An index out of range would end the CUDA context.
+        positions = positions.clamp(0, last)
+    elif _eager.applies(q, q, positions) and ((positions < 0) | (positions > last)).any():
         raise ValueError(
             f"rotary_cos has {len(rotary.cos)} positions, but cache_seqlens puts queries at "
             f"{int(positions.min())} to {int(positions.max())}"
         )
-    positions = covered if q.is_cuda else positions
     cos, sin = (table.index_select(0, positions.flatten()) for table in (rotary.cos, rotary.sin))
     tokens = q.flatten(0, 1)[None]
     rotated, unused = tokens.new_empty(tokens.shape), tokens.new_empty(tokens.shape)
