@@ -103,8 +103,8 @@ class OnlineSoftmax {
     // Every lane of a quad knows both rows' terms, so lanes 0 and 1 store a row each.
     const int half = lane_in_quad();
     if (half >= 2 || row + 8 * half >= sequence.queries.length) return;
-    store_stats(lse, stats, sequence, head, sequence.queries.start + row + 8 * half,
-                half == 0 ? reference_[0] : reference_[1], ptx::log2(half == 0 ? sum_[0] : sum_[1]) * kLn2);
+    StatsPlace(lse, stats, sequence, head, sequence.queries.start + row + 8 * half)
+        .store(half == 0 ? reference_[0] : reference_[1], ptx::log2(half == 0 ? sum_[0] : sum_[1]) * kLn2);
   }
 
  private:

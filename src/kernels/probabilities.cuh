@@ -91,30 +91,18 @@ FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, float factor, con
       [&](float& logit, int half, int slot) { logit = ptx::exp2(logit * factor - terms.shift(half, slot)); });
 }
 
-/// Turns logits into probabilities in place.
-template <int kColumns, class Terms>
-FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
-  float factor = unit * kLog2E;
-  if (terms.any_huge()) {
-    subtract_references(logits, unit, terms);
-    factor = kLog2E;
-  }
-  exponentiate(logits, factor, terms);
-}
-
-/// The same for strips that share their columns. One branch serves all, so that the next product can overlap
-/// every exponential.
-template <int kColumns, int kStrips, int kQueries>
-FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns> (&strips)[kStrips], float unit,
-                                      const ColumnTerms<kQueries>& terms) {
+/// Turns logits into probabilities in place, in kStrips tiles that have the same terms. One branch serves
+/// all, so that the next product can overlap every exponential.
+template <int kStrips = 1, int kColumns, class Terms>
+FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>* logits, float unit, const Terms& terms) {
   float factor = unit * kLog2E;
   if (terms.any_huge()) {
     FOVEAL_UNROLL
-    for (Accumulator<kColumns>& logits : strips) subtract_references(logits, unit, terms);
+    for (int strip = 0; strip < kStrips; ++strip) subtract_references(logits[strip], unit, terms);
     factor = kLog2E;
   }
   FOVEAL_UNROLL
-  for (Accumulator<kColumns>& logits : strips) exponentiate(logits, factor, terms);
+  for (int strip = 0; strip < kStrips; ++strip) exponentiate(logits[strip], factor, terms);
 }
 
 }  // namespace foveal

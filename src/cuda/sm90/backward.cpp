@@ -41,6 +41,7 @@ class BackwardPlanner {
         grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
                : attention_config(problem_, tiling, problem_.grad_k.dtype);
     config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
+    config.flag("kEarlyTerms", tiling_.early_terms);
 
     const AttentionKernel planned(plan_, problem_, device_, tiling,
                                   {.chains = grad_k ? sums.chains() : std::nullopt});

@@ -116,6 +116,7 @@ BackwardTiling choose_backward_tiling(const core::Problem& problem) {
 
   BackwardTiling tiling;
   tiling.grad_k = {{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128}};
+  tiling.early_terms = !narrow && is_plain(problem);
   if (problem.deterministic) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
   } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {

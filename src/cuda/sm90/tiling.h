@@ -30,6 +30,8 @@ struct BackwardTiling {
   Tiling grad_k{};
   std::optional<Tiling> grad_v{};
   std::optional<Tiling> grad_q{};
+  /// Where the kernels that own keys have registers to spare; see early_terms.cuh.
+  bool early_terms = false;
   const char* reason = "";
 };
 

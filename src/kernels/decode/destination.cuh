@@ -3,7 +3,7 @@
 
 #include "kernels/decode/part_sum.cuh"
 #include "kernels/decode/row_rules.cuh"
-#include "kernels/ptx/streaming.cuh"
+#include "kernels/tiles/store.cuh"
 
 namespace foveal::decode {
 
@@ -20,9 +20,7 @@ class Destination {
     gain_ = attention.dropout_gain * place.scale(attention.v_scale, attention, sequence.batch);
     out_ = params.out.row<Result>(sequence, place.head, row) + channel;
     ptx::pin(out_);
-    if (channel != 0) return;
-    if (params.lse.data != nullptr) lse_ = params.lse.row<float>(sequence, place.head, row);
-    if (params.stats.data != nullptr) stats_ = params.stats.row<float>(sequence, place.head, row);
+    if (channel == 0) stats_ = {params.lse, params.stats, sequence, place.head, row};
   }
 
   FOVEAL_DEVICE void store(PartSum total) const {
@@ -34,10 +32,7 @@ class Destination {
     for (int i = 0; i < kChannelsInThread; ++i)
       result.values[i] = ptx::narrow<Result>(total.channels.values[i] * ptx::reciprocal(sum) * gain_);
     *reinterpret_cast<decltype(result)*>(out_) = result;
-
-    const float log_sum = ptx::log2(sum) * kLn2;
-    if (lse_ != nullptr) *lse_ = total.stats.reference + log_sum;
-    if (stats_ != nullptr) stats_[0] = total.stats.reference, stats_[params_.stats.strides.channel] = log_sum;
+    stats_.store(total.stats.reference, ptx::log2(sum) * kLn2);
   }
 
  private:
@@ -45,8 +40,7 @@ class Destination {
   float sink_ = 0;
   float gain_;
   Result* out_;
-  float* lse_ = nullptr;
-  float* stats_ = nullptr;
+  StatsPlace stats_;
 };
 
 }  // namespace foveal::decode

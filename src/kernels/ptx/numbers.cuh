@@ -36,9 +36,12 @@ inline constexpr float kLn2 = 0.6931471805599453F;
 
 namespace foveal::ptx {
 
-FOVEAL_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+FOVEAL_DEVICE float as_float(u32 bits) { return __int_as_float(static_cast<int>(bits)); }
+FOVEAL_DEVICE u32 as_bits(float x) { return static_cast<u32>(__float_as_int(x)); }
 
-FOVEAL_DEVICE float not_a_number() { return __int_as_float(0x7fffffff); }
+FOVEAL_DEVICE float infinity() { return as_float(0x7f800000); }
+
+FOVEAL_DEVICE float not_a_number() { return as_float(0x7fffffff); }
 
 FOVEAL_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -136,7 +139,7 @@ FOVEAL_DEVICE u32 pack(float low, float high) {
 }
 
 FOVEAL_DEVICE float widen(float x) { return x; }
-FOVEAL_DEVICE float widen(bf16 x) { return __int_as_float(static_cast<int>(u32{x.bits} << 16)); }
+FOVEAL_DEVICE float widen(bf16 x) { return as_float(u32{x.bits} << 16); }
 
 FOVEAL_DEVICE float widen(f16 x) {
   float wide = 0;
@@ -148,7 +151,7 @@ FOVEAL_DEVICE float widen(f16 x) {
 template <class Element>
 FOVEAL_DEVICE float unpack(u32 pair, int index) {
   if constexpr (kSame<Element, bf16>) {
-    return __int_as_float(static_cast<int>(index == 0 ? pair << 16 : pair & 0xffff0000));
+    return as_float(index == 0 ? pair << 16 : pair & 0xffff0000);
   } else {
     return widen(f16{static_cast<unsigned short>(pair >> (16 * index))});
   }
@@ -158,7 +161,7 @@ FOVEAL_DEVICE float unpack(u32 pair, int index) {
 template <class Element, int kWords>
 FOVEAL_DEVICE float element_of(const Vector<u32, kWords>& words, int index) {
   if constexpr (kSame<Element, float>) {
-    return __int_as_float(static_cast<int>(words.values[index]));
+    return as_float(words.values[index]);
   } else {
     return unpack<Element>(words.values[index / 2], index % 2);
   }

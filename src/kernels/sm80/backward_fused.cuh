@@ -95,7 +95,7 @@ class BackwardFused {
       own.make_logits(scores[strip]);
       return own;
     });
-    make_probabilities(scores, logit_unit<Config>(attention), terms);
+    make_probabilities<Config::kStrips>(scores, logit_unit<Config>(attention), terms);
 
     Accumulator<kWarpQueries> grad_scores[Config::kStrips] = {};
     Multiply::add_dots(grad_scores, v, memory_.grad_out[stage], first_query);

@@ -62,7 +62,7 @@ class BackwardKeys {
       Scores scores{};
       Multiply::add_dots(&scores, k, memory_.q[stage]);
       rules.make_logits(scores);
-      make_probabilities(scores, logit_unit<Config>(attention), terms);
+      make_probabilities(&scores, logit_unit<Config>(attention), terms);
 
       Weights grad_dots[1];
       if constexpr (Config::kGradK) {

@@ -47,7 +47,7 @@ class BackwardQueries {
       Accumulator<Config::kTileKeys> scores{};
       Multiply::add_dots(&scores, q, k);
       rules.make_logits(scores);
-      make_probabilities(scores, logit_unit<Config>(attention), terms);
+      make_probabilities(&scores, logit_unit<Config>(attention), terms);
 
       Accumulator<Config::kTileKeys> grad_scores{};
       Multiply::add_dots(&grad_scores, grad_out, v);

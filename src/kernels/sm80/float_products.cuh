@@ -26,7 +26,7 @@ class FloatProducts {
         u32 words[4];
         owned.read(words, 0, block + half);
         FOVEAL_UNROLL
-        for (int i = 0; i < 4; ++i) values[i] = as_float(words[i]);
+        for (int i = 0; i < 4; ++i) values[i] = ptx::as_float(words[i]);
       });
       FOVEAL_UNROLL
       for (int first = 0; first < kColumns; first += 8 * kGroups) {
@@ -36,7 +36,7 @@ class FloatProducts {
             u32 words[4];
             ptx::load_matrices(words, tile.lane_address_across(first_row + first + 16 * pair, block + half));
             FOVEAL_UNROLL
-            for (int i = 0; i < 4; ++i) values[4 * pair + i] = as_float(words[i]);
+            for (int i = 0; i < 4; ++i) values[4 * pair + i] = ptx::as_float(words[i]);
           }
         });
         add_product(scores->group(first), a, b);
@@ -128,8 +128,8 @@ class FloatProducts {
         for (int i = 0; i < kCount; ++i) {
           // Rounding the bits takes half the instructions. It may lose a NaN, which the low part then keeps.
           high[half][i] =
-              Config::kTf32 ? ptx::round_to_tf32(values[i]) : (as_bits(values[i]) + 0x1000) & ~0x1fffU;
-          low[half][i] = as_bits(values[i] - as_float(high[half][i]));
+              Config::kTf32 ? ptx::round_to_tf32(values[i]) : (ptx::as_bits(values[i]) + 0x1000) & ~0x1fffU;
+          low[half][i] = ptx::as_bits(values[i] - ptx::as_float(high[half][i]));
         }
       }
     }
@@ -140,9 +140,6 @@ class FloatProducts {
   template <int kGroups>
   using Right = Factor<2 * kGroups>;
 
-  FOVEAL_DEVICE static float as_float(u32 bits) { return __int_as_float(static_cast<int>(bits)); }
-  FOVEAL_DEVICE static u32 as_bits(float value) { return static_cast<u32>(__float_as_int(value)); }
-
   /// This lane's two of the 8x8 floats from (row, column), as an accumulator would hold them.
   template <class Tile>
   FOVEAL_DEVICE static Vector<float, 2>& pair_at(Tile& tile, int row, int column) {
@@ -152,8 +149,7 @@ class FloatProducts {
   /// The first or second of those of the transpose.
   template <class Tile>
   FOVEAL_DEVICE static float read_transposed(const Tile& tile, int row, int column, int which) {
-    return const_cast<Tile&>(tile).template in_block<float>(row, column, 2 * lane_in_quad() + which,
-                                                            row_in_warp());
+    return tile.template in_block<float>(row, column, 2 * lane_in_quad() + which, row_in_warp());
   }
 
   template <int kCount>

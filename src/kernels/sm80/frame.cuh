@@ -63,7 +63,7 @@ struct Frame {
 
   /// Where this warp's strips begin in the owned tile.
   FOVEAL_DEVICE static int warp_row() {
-    const int row = ptx::warp_index() * Config::kStrips * kWarpRows;
+    const int row = ptx::warp_index() * kRowsOfWarp;
     return Config::kWarpsOnStrip == 1 ? row : row % kOwnedRows;
   }
 
@@ -75,6 +75,7 @@ struct Frame {
   /// The results of make(strip), which need have no default constructor.
   template <class Make>
   FOVEAL_DEVICE static auto for_each_strip(Make make) {
+    static_assert(Config::kStrips <= 2);
     if constexpr (Config::kStrips == 1) {
       return Strips<decltype(make(0))>{make(0)};
     } else {

@@ -25,9 +25,7 @@ struct BackwardKeys {
   static constexpr bool kGradQ = Config::kGradQ;
   static constexpr bool kGradK = Config::kGradK;
   static constexpr bool kGradV = Config::kGradV;
-  /// Where there are registers to spare; see early_terms.cuh.
-  static constexpr bool kEarlyTerms =
-      kTileQueries <= 64 && Config::kFoldsScale && Config::kAlibi == rules::Alibi::none && !Config::kDropout;
+  static constexpr bool kEarlyTerms = Config::kEarlyTerms;
   static_assert(!kGradQ || (kGradK && kGradV && kConsumers == 2));
 
   using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
@@ -184,7 +182,7 @@ struct BackwardKeys {
       finish<kGradK ? 1 : 0>(scores);
       rules.make_logits(scores, bias.reader(seat));
       bias.release();
-      make_probabilities(scores, logit_unit<Config>(params.attention), terms);
+      make_probabilities(&scores, logit_unit<Config>(params.attention), terms);
 
       Operand<Element, kTileQueries> grad_dots;
       if constexpr (kGradK) {

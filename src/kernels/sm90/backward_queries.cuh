@@ -123,7 +123,7 @@ struct BackwardQueries {
         finish<1>(scores);
         rules.make_logits(scores, bias.reader(seat));
         bias.release();
-        make_probabilities(scores, logit_unit<Config>(params.attention), terms);
+        make_probabilities(&scores, logit_unit<Config>(params.attention), terms);
 
         finish(grad_scores);
         v.release();

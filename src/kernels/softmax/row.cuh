@@ -84,7 +84,7 @@ struct Row {
       FOVEAL_UNROLL
       for (int i = 0; i < 4; ++i) {
         if constexpr (kSame<Element, float>) {
-          words[i] = static_cast<u32>(__float_as_int(values[i]));
+          words[i] = ptx::as_bits(values[i]);
         } else {
           words[i] = ptx::pack<Element>(values[2 * i], values[2 * i + 1]);
         }
@@ -132,7 +132,7 @@ class Packet {
   /// 0 unless `kept` has the number's bits set in its word.
   [[nodiscard]] FOVEAL_DEVICE float number(int index, u32 kept = ~0U) const {
     if constexpr (kSame<T, float>) {
-      return __int_as_float(static_cast<int>(words_[index] & kept));
+      return ptx::as_float(words_[index] & kept);
     } else {
       return ptx::unpack<T>(words_[index / 2] & kept, index % 2);
     }

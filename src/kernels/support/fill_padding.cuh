@@ -57,7 +57,7 @@ struct FillPadding {
     }
     for (int head = ptx::lane(); head < params.heads; head += ptx::kWarpSize) {
       const float sink = params.sinks.given() ? params.sinks.at(0, head) : -ptx::infinity();
-      store_stats(params.lse, params.stats, place, head, row, sink, refused ? ptx::not_a_number() : 0);
+      StatsPlace(params.lse, params.stats, place, head, row).store(sink, refused ? ptx::not_a_number() : 0);
     }
   }
 };

@@ -46,6 +46,11 @@ struct alignas(1024) SharedTile {
     return *reinterpret_cast<T*>(top + (of_lane ^ first_column % kPanelColumns * u32{sizeof(Element)}));
   }
 
+  template <class T>
+  [[nodiscard]] FOVEAL_DEVICE T in_block(int first_row, u32 first_column, u32 row, u32 column) const {
+    return const_cast<SharedTile&>(*this).template in_block<T>(first_row, first_column, row, column);
+  }
+
   /// A warp reads or writes 16-bit elements in the 16 rows from `first_row`, a multiple of 16.
   [[nodiscard]] FOVEAL_DEVICE Operand<Element, kColumns> read_rows(int first_row) const {
     Operand<Element, kColumns> operand;

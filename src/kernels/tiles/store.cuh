@@ -63,14 +63,26 @@ FOVEAL_DEVICE void store_rows(const Rows& tensor, const rules::Sequence& sequenc
   }
 }
 
-/// Stores whichever of a row's LSE and stats are wanted.
-FOVEAL_DEVICE void store_stats(const Rows& lse, const Rows& stats, const rules::Sequence& sequence, int head,
-                               int tensor_row, float reference, float log_sum) {
-  if (lse.data != nullptr) *lse.row<float>(sequence, head, tensor_row) = reference + log_sum;
-  if (stats.data == nullptr) return;
-  auto* pair = stats.row<float>(sequence, head, tensor_row);
-  pair[0] = reference;
-  pair[stats.strides.channel] = log_sum;
-}
+/// Where a row's LSE and stats go, if they are wanted.
+class StatsPlace {
+ public:
+  StatsPlace() = default;
+
+  FOVEAL_DEVICE StatsPlace(const Rows& lse, const Rows& stats, const rules::Sequence& sequence, int head,
+                           int tensor_row)
+      : lse_(lse.data != nullptr ? lse.row<float>(sequence, head, tensor_row) : nullptr),
+        stats_(stats.data != nullptr ? stats.row<float>(sequence, head, tensor_row) : nullptr),
+        stats_apart_(stats.strides.channel) {}
+
+  FOVEAL_DEVICE void store(float reference, float log_sum) const {
+    if (lse_ != nullptr) *lse_ = reference + log_sum;
+    if (stats_ != nullptr) stats_[0] = reference, stats_[stats_apart_] = log_sum;
+  }
+
+ private:
+  float* lse_ = nullptr;
+  float* stats_ = nullptr;
+  i64 stats_apart_ = 0;
+};
 
 }  // namespace foveal
