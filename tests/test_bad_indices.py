@@ -12,7 +12,7 @@ from support.backends import each_gpu_backward, gpu_only
 from support.caches import KINDS, cached, on_kinds, paged
 from support.cases import GRADIENTS, check, run
 from support.explicit import both_passes, workspace_bytes
-from support.features import D64, DENSE, column_mask, dense_mask, normal, on_kernels
+from support.features import D64, DENSE, column_mask, dense_mask, normal, on_kernels, with_sinks
 from support.strides import Guarded
 
 CUTS = [0, 20, 50, 90]
@@ -179,7 +179,7 @@ def test_unchecked_backward_through_shared_keys_gives_nan(backend, long):
 @each_gpu_backward
 def test_unchecked_overlapping_queries_give_nan(backend):
     case = backend.case((1024,), (3, 50), cu_seqlens_q=[0, 1024, 0, 1024])
-    for name, result in run(case).items():
+    for name, result in run(with_sinks(case)).items():
         assert result.isnan().all(), name
 
 

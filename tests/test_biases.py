@@ -140,6 +140,17 @@ def test_minus_infinity_hides_whole_rows_or_columns(backend, features):
     check(case)
 
 
+@on_pairs([biased(Bias("11", fp32=True)), biased(Bias("Q1"))], cpu=EACH_CPU_DTYPE)
+@pytest.mark.parametrize("sink", [3.0, 14.0])
+def test_a_bias_that_is_the_same_for_all_keys_beside_a_sink(backend, features, sink):
+    """The heavier sink leaves so little to the keys that an fp16 output has few digits."""
+    sinks = torch.full((4,), sink, device=backend.device)
+    dense = backend.case((2, 200), (2, 150), heads=(4, 2), causal=True, sinks=sinks)
+    packed = backend.packed([140, 3, 70], [9, 0, 200], heads=(4, 2), lse_gradient=True, sinks=sinks)
+    for case in dense, packed:
+        check(with_biases(case, features.biases, ["BH"]).but(frozen=("dsinks",)))
+
+
 def mean_of_v(case):
     return case.v.double().mean(1, keepdim=True)
 

@@ -8,6 +8,8 @@ namespace {
 
 constexpr KernelTemplate kFinish{"foveal_finish_grad_q", "kernels/support/finish_grad_q.cuh",
                                  "support::FinishGradQ"};
+constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/support/row_gradient.cuh",
+                                      "support::RowGradient"};
 
 }  // namespace
 
@@ -19,12 +21,17 @@ BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& proble
       tensors_(plan, problem),
       workspace_{prepare_backward(plan, problem, tensors_, tile_queries_, sums_grad_q),
                  {plan, problem, device, shape.keys}} {
-  plan_row_gradients(plan, problem, workspace_.records.terms, tile_queries_);
+  if (needs_row_sums(problem))
+    workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
 }
 
 void BackwardPass::finish(Address state) const {
   if (workspace_.records.grad_q_sums.in_workspace) finish_grad_q();
   workspace_.bias_sums.finish(plan_, problem_, state);
+  for (const core::OutputGrid& gradient : problem_.grad_bias) {
+    if (gradient.given && gradient.shape.keys == 1) sum_row_gradient(gradient, false, state);
+  }
+  if (problem_.grad_sinks.given) sum_row_gradient(problem_.grad_sinks, true, state);
 
   const rules::Sequences& sequences = problem_.sequences;
   if (sequences.queries.ragged() || sequences.keys.packed())
@@ -45,6 +52,25 @@ void BackwardPass::finish_grad_q() const {
                   grad_q = tensors_.grad_q.target()](void* workspace) {
                    return support::FinishGradQParams{attention, arrays.in(workspace), grad_q.in(workspace)};
                  });
+}
+
+void BackwardPass::sum_row_gradient(const core::OutputGrid& gradient, bool of_sinks, Address state) const {
+  // An element that belongs to one query sums few rows.
+  const int threads = gradient.shape.queries > 1 ? 32 : 1024;
+  KernelConfig config;
+  config.type("Result", gradient.dtype).number("kTileQueries", tile_queries_).number("kThreads", threads);
+  plan_.launch(config.instantiate(kRowGradient, threads),
+               {.blocks = gradient.shape.size(), .threads = threads},
+               [=, attention = attention_of(problem_), arrays = workspace_,
+                grad_lse = scalar_rows(problem_.grad_lse)](void* workspace) {
+                 return support::RowGradientParams{.attention = attention,
+                                                   .workspace = arrays.in(workspace),
+                                                   .grad_lse = grad_lse,
+                                                   .of_sinks = of_sinks,
+                                                   .gradient = grid_of(gradient),
+                                                   .shape = gradient.shape,
+                                                   .state = state.in<ScheduleState>(workspace)};
+               });
 }
 
 }  // namespace foveal::cuda

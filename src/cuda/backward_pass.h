@@ -10,11 +10,13 @@ namespace foveal::cuda {
 struct PlannedWorkspace {
   PlannedRecords records;
   PlannedBiasSums bias_sums;
+  Address row_sums{};
 
   [[nodiscard]] BackwardWorkspace in(void* workspace) const {
     return {records.terms.in(workspace),
             records.grad_q_sums.in<GradQSums>(workspace),
-            {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)}};
+            {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)},
+            row_sums.in<float>(workspace)};
   }
 };
 
@@ -32,6 +34,8 @@ class BackwardPass {
 
  private:
   void finish_grad_q() const;
+  /// That of the sinks, or of a bias that is the same for all keys.
+  void sum_row_gradient(const core::OutputGrid& gradient, bool of_sinks, Address state) const;
 
   LaunchPlan& plan_;
   const core::BackwardProblem& problem_;

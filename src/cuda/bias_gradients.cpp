@@ -1,6 +1,7 @@
 #include "cuda/bias_gradients.h"
 
-#include "cuda/staging.h"
+#include <algorithm>
+
 #include "cuda/support_launch.h"
 
 namespace foveal::cuda {
@@ -9,8 +10,6 @@ namespace {
 constexpr KernelTemplate kClear{"foveal_clear_bias_sums", "kernels/support/bias_sums.cuh",
                                 "support::ClearBiasSums"};
 constexpr KernelTemplate kFinish{"foveal_finish_bias_gradient", kClear.header, "support::FinishBiasGradient"};
-constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/support/row_gradient.cuh",
-                                      "support::RowGradient"};
 
 bool needs_sums(const core::OutputGrid& gradient) {
   return gradient.given && gradient.shape.keys > 1 && gradient.shape.size() > 0;
@@ -91,28 +90,11 @@ void finish_bias_gradient(LaunchPlan& plan, const core::OutputGrid& gradient, co
                  });
 }
 
-void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms,
-                        int tile_queries) {
-  using support::RowGradientParams;
-  const auto launch = [&](const core::OutputGrid& gradient, bool of_sinks) {
-    if (!gradient.given || needs_sums(gradient)) return;
-    // An element that belongs to one query sums few rows.
-    const int threads = gradient.shape.queries > 1 ? 32 : 1024;
-    KernelConfig config;
-    config.type("Result", gradient.dtype).number("kTileQueries", tile_queries).number("kThreads", threads);
-    plan.launch(
-        config.instantiate(kRowGradient, threads), {.blocks = gradient.shape.size(), .threads = threads},
-        [=, attention = attention_of(problem), grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
-          return RowGradientParams{.attention = attention,
-                                   .workspace = {.terms = terms.in(workspace)},
-                                   .grad_lse = grad_lse,
-                                   .of_sinks = of_sinks,
-                                   .gradient = grid_of(gradient),
-                                   .shape = gradient.shape};
-        });
-  };
-  for (const core::OutputGrid& gradient : problem.grad_bias) launch(gradient, false);
-  launch(problem.grad_sinks, true);
+bool needs_row_sums(const core::BackwardProblem& problem) {
+  return problem.sinks.given() &&
+         std::ranges::any_of(problem.grad_bias, [](const core::OutputGrid& gradient) {
+           return gradient.given && gradient.shape.keys == 1;
+         });
 }
 
 }  // namespace foveal::cuda

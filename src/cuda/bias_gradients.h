@@ -1,7 +1,6 @@
-// Plans the gradients of the biases and the sinks.
+// Plans the sums that the gradients of biases need.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "cuda/attention.h"
@@ -37,8 +36,7 @@ class PlannedBiasSums {
 void finish_bias_gradient(LaunchPlan& plan, const core::OutputGrid& gradient, const BiasSums& layout,
                           Address sums, Address state);
 
-/// Adds the kernels for the gradients that need no such sums. They read the queries' terms at `terms`.
-void plan_row_gradients(LaunchPlan& plan, const core::BackwardProblem& problem, Address terms,
-                        int tile_queries);
+/// Whether a kernel that owns queries must sum dS along its rows; see kernels/support/row_gradient.cuh.
+bool needs_row_sums(const core::BackwardProblem& problem);
 
 }  // namespace foveal::cuda

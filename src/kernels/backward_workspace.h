@@ -96,6 +96,8 @@ struct BackwardWorkspace {
   /// Null unless the kernel that owns the keys computes dQ too.
   GradQSums* grad_q_sums = nullptr;
   BiasSums bias_sums[2] = {};
+  /// One for each query of each record, or null; see row_sums.cuh.
+  float* row_sums = nullptr;
 
   /// The number of the record of the tile that holds a query.
   template <int kQueries>
@@ -110,6 +112,12 @@ struct BackwardWorkspace {
   [[nodiscard]] FOVEAL_PORTABLE QueryTerms<kQueries>& query_terms(int record) const {
     static_assert(sizeof(QueryTerms<kQueries>) == query_terms_bytes(kQueries));
     return static_cast<QueryTerms<kQueries>*>(terms)[record];
+  }
+
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE float& row_sum(const Attention& attention, const rules::Sequence& sequence,
+                                               int head, int query) const {
+    return row_sums[i64{record<kQueries>(attention, sequence, head, query)} * kQueries + query % kQueries];
   }
 };
 

@@ -151,6 +151,7 @@ class BackwardPlanner {
     const AttentionKernel kernel(plan_, problem_, device_, tiling);
     KernelConfig config = kernel.config(problem_, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.keys.queries)
+        .flag("kSumsRows", channels.begin == 0 && needs_row_sums(problem_))
         .number("kFirstChannel", channels.begin)
         .number("kChannels", compiled_size(channels.size()));
     launch(kernel, kQueries, config, pass_.tensors().grad_q.target().slice(channels), {});

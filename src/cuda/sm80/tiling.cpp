@@ -1,5 +1,6 @@
 #include "cuda/sm80/tiling.h"
 
+#include "cuda/bias_gradients.h"
 #include "kernels/sm80/params.h"
 
 namespace foveal::cuda::sm80 {
@@ -54,9 +55,9 @@ Tiling shrunk_to_fit(Tiling tiling, const Footprint& bytes, const DeviceInfo& de
 }
 
 /// The kernel that computes all three gradients, if GradQSums and the registers allow it.
-std::optional<Tiling> fused_tiling(const core::Problem& problem, const DeviceInfo& device) {
+std::optional<Tiling> fused_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
   const int size = greater(problem.head_size, problem.value_size);
-  if (problem.deterministic || size > kMostChannels) return std::nullopt;
+  if (problem.deterministic || needs_row_sums(problem) || size > kMostChannels) return std::nullopt;
   const int queries = size <= GradQSums::kColumns && has_lean_scores(problem) ? 128 : 64;
   // dK and dV take 128 registers, or half as many beside fp32's split factors.
   const int most_keys = (size <= 128 ? 256 : 128) / element_bytes(problem);
@@ -84,7 +85,7 @@ Tiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& dev
   return shrunk_to_fit(tiling, {head_bytes(problem), both_bytes(problem)}, device);
 }
 
-BackwardTiling choose_backward_tiling(const core::Problem& problem, const DeviceInfo& device) {
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
   if (const std::optional<Tiling> fused = fused_tiling(problem, device)) return {*fused};
   const bool wide = problem.head_size + problem.value_size > 128;
   const int streamed = (wide && !has_lean_scores(problem) ? 64 : 128) / element_bytes(problem);

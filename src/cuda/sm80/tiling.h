@@ -34,7 +34,7 @@ struct BackwardTiling {
 };
 
 Tiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device);
-BackwardTiling choose_backward_tiling(const core::Problem& problem, const DeviceInfo& device);
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device);
 
 /// Whether one launch holds both dK and dV.
 inline bool holds_both_gradients(const core::Problem& problem) {

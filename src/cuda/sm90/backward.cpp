@@ -58,7 +58,7 @@ class BackwardPlanner {
 
   void own_queries(const Tiling& tiling) {
     KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
-    config.number("kTermsQueries", tiling_.grad_k.queries);
+    config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
     launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
   }
 

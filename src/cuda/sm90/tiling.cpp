@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "cuda/bias_gradients.h"
 #include "kernels/sm90/params.h"
 
 namespace foveal::cuda::sm90 {
@@ -107,7 +108,7 @@ ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   return tiling;
 }
 
-BackwardTiling choose_backward_tiling(const core::Problem& problem) {
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem) {
   const int head = row_bytes(problem.head_size);
   const int value = row_bytes(problem.value_size);
   const Footprint bytes{head + value, head + value, staged_bias(problem).has_value()};
@@ -119,6 +120,8 @@ BackwardTiling choose_backward_tiling(const core::Problem& problem) {
   tiling.early_terms = !narrow && is_plain(problem);
   if (problem.deterministic) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
+  } else if (needs_row_sums(problem)) {
+    tiling.reason = "dQ has a kernel of its own, which also sums the gradient of a bias beside a sink";
   } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
     tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
   } else if (is_short(problem)) {

@@ -36,6 +36,6 @@ struct BackwardTiling {
 };
 
 ForwardTiling choose_forward_tiling(const core::Problem& problem);
-BackwardTiling choose_backward_tiling(const core::Problem& problem);
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem);
 
 }  // namespace foveal::cuda::sm90

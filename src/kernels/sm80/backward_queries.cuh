@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/probabilities.cuh"
+#include "kernels/row_sums.cuh"
 #include "kernels/sm80/key_stream.cuh"
 #include "kernels/sm80/products.cuh"
 #include "kernels/tiles/store.cuh"
@@ -18,7 +19,9 @@ class BackwardQueries {
     Frame<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
       const int row = work.first_row + Frame<Config>::warp_row() + row_in_warp();
       GradQ grad_q{};
-      if (work.steps > 0) accumulate(params, memory, row, grad_q);
+      RowSums<Config> row_sums;
+      if (work.steps > 0) accumulate(params, memory, row, grad_q, row_sums);
+      row_sums.store(params.attention, params.workspace, work.sequence, work.head, row);
       grad_q.scale(params.attention.score.scale);
       store_rows<typename Config::Result>(params.grad_q, work.sequence, work.sequence.queries, work.head, row,
                                           grad_q);
@@ -35,7 +38,8 @@ class BackwardQueries {
     Control control;
   };
 
-  FOVEAL_DEVICE static void accumulate(const Params& params, Memory& memory, int row, GradQ& grad_q) {
+  FOVEAL_DEVICE static void accumulate(const Params& params, Memory& memory, int row, GradQ& grad_q,
+                                       RowSums<Config>& row_sums) {
     const Attention& attention = params.attention;
     const Work& work = memory.control.work;
     const OwnedRows<Config, 0, Config::kHeadSize> q(memory, params.q, work);
@@ -52,6 +56,7 @@ class BackwardQueries {
       Accumulator<Config::kTileKeys> grad_scores{};
       Multiply::add_dots(&grad_scores, grad_out, v);
       rules.differentiate_softmax(grad_scores, scores, terms);
+      row_sums.add(grad_scores);
       rules.differentiate_score(grad_scores);
       const typename Multiply::template Weights<Config::kTileKeys> grad_dots[] = {
           Multiply::weights(grad_scores)};

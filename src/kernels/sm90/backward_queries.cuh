@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/probabilities.cuh"
+#include "kernels/row_sums.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/persistent.cuh"
 #include "kernels/sm90/staged_bias.cuh"
@@ -96,7 +97,10 @@ struct BackwardQueries {
 
     FOVEAL_DEVICE void compute(const Work& work) {
       GradQ grad_q{};
-      if (work.steps > 0) accumulate(work, grad_q);
+      RowSums<Config> row_sums;
+      if (work.steps > 0) accumulate(work, grad_q, row_sums);
+      row_sums.store(params.attention, params.workspace, work.sequence, work.head,
+                     work.first_row + seat.row());
       grad_q.scale(params.attention.score.scale);
       store_rows<typename Config::Result>(params.grad_q, work.sequence, work.sequence.queries, work.head,
                                           work.first_row + seat.row(), grad_q);
@@ -105,7 +109,7 @@ struct BackwardQueries {
     FOVEAL_DEVICE void retire() const {}
 
    private:
-    FOVEAL_DEVICE void accumulate(const Work& work, GradQ& grad_q) {
+    FOVEAL_DEVICE void accumulate(const Work& work, GradQ& grad_q, RowSums<Config>& row_sums) {
       const int row = work.first_row + seat.row();
       const RowTerms<Config::kTermsQueries> terms(params.attention, params.workspace, work.sequence,
                                                   work.head, row);
@@ -129,6 +133,7 @@ struct BackwardQueries {
         v.release();
         if (steps_left == 1) owned.release();
         rules.differentiate_softmax(grad_scores, scores, terms);
+        row_sums.add(grad_scores);
         rules.differentiate_score(grad_scores);
         auto grad_dots = to_operand<Element>(grad_scores);
         start_adding_product(grad_q, grad_dots, columns_of(k.stage()));

@@ -101,6 +101,7 @@ struct RowGradientParams {
   bool of_sinks = false;
   Grid gradient{};
   rules::GridShape shape{};
+  const ScheduleState* state = nullptr;
 };
 
 }  // namespace foveal::support
