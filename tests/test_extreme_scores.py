@@ -62,6 +62,17 @@ def test_ordinary_scores_on_top_of_a_large_offset(backend, offset):
         Expected(case.but(q=q, k=k)).check({name: results[name] for name in ("out", "dv")})
 
 
+@each_tiling
+@pytest.mark.parametrize("last", [-96, -40, 0])
+def test_scores_that_outgrow_those_of_the_last_keys(backend, last):
+    """Tiles come last to first. Where all scores are negative, a bound on them says nothing of their rise."""
+    case = backend.case((1, 70), (1, 640), scale=0.125)
+    q, k = case.q.clone(), case.k.clone()
+    q[..., 0] = 8
+    k[..., 0] = (last + 16 * (torch.arange(639, -1, -1, device=backend.device) // 128))[:, None]
+    check(case.but(q=q, k=k))
+
+
 @each_wide_range
 @pytest.mark.parametrize("scale", [None, 0.3])
 def test_huge_scores_pick_one_key(backend, scale):
