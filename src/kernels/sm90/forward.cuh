@@ -108,19 +108,20 @@ struct Forward {
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, work.first_row + seat.row());
       const auto queries = take_queries();
       Accumulator<Config::kTileKeys> scores;
-      const auto weigh_scores = [&] {
+      const auto weigh_scores = [&](bool first) {
         k.release();
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(seat));
         bias.release();
-        softmax.weigh(scores);
+        // Beside dropout, the cheaper form spills.
+        first || Config::kDropout ? softmax.weigh(scores) : softmax.weigh_later(scores);
         rules.drop(scores);
       };
 
       start_product(scores, queries, rows_of(k.wait()));
       rules.prepare(steps[k.index()]);
       finish(scores);
-      weigh_scores();
+      weigh_scores(true);
       auto weights = to_operand<Element>(scores);
       if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
       FOVEAL_NO_UNROLL
@@ -136,7 +137,7 @@ struct Forward {
         pass_turn();
         if constexpr (!Config::kDropout) rules.prepare(step);
         finish<1>(scores);
-        weigh_scores();
+        weigh_scores(false);
         pin(scores);
         // ptxas would move `finish` ahead of the exponentials, but it moves nothing across a barrier's loop.
         if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
