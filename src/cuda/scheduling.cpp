@@ -27,6 +27,14 @@ i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
   return ceil_div<i64>(i64{ceil_div(queries, shape.queries)} * problem.group_size(), Survey::kLeastPartLimit);
 }
 
+/// Whether the costliest tile would run on long after the blocks have shared out all the others.
+bool has_too_few_items(const core::Problem& problem, const DeviceInfo& device, i64 items) {
+  // Under a causal mask it costs twice the mean.
+  const bool triangular =
+      problem.band.limited() && greater(problem.band.left, problem.band.right) >= problem.likely_keys;
+  return 2 * items <= i64{triangular ? 3 : 1} * device.multiprocessors;
+}
+
 void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, i64 tile_numbers,
                  PlannedSchedule& planned) {
   Schedule& schedule = planned.schedule;
@@ -103,9 +111,10 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .sorted_items = sorted_items(problem, device, shape),
                    .fewest_rows = limits.fewest_rows},
       .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
-  const bool uneven = problem.band.limited() && items > planned.blocks;
+  // Items that are all sorted by cost can be dealt out, which saves the planning kernel.
+  const bool uneven = problem.band.limited() && items > planned.schedule.sorted_items;
   const i64 parts = chains ? 1 : parts_of_tile(problem, shape);
-  const bool surveyed = is_sparse(problem) || (parts > 2 && 2 * items <= device.multiprocessors);
+  const bool surveyed = is_sparse(problem) || (parts > 2 && has_too_few_items(problem, device, items));
   if (!sequences.ragged() && !surveyed && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));

@@ -15,6 +15,8 @@ FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier,
       : "memory");
 }
 
+FOVEAL_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
 /// Addresses and size are multiples of 16 bytes, here and in add_floats.
 FOVEAL_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Mbarrier& barrier) {
   asm volatile(

@@ -65,29 +65,40 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
       queue.next_wanted.wait(parity);
       parity ^= 1;
     }
-    if (schedule.state != nullptr && ptx::lane() == 0) item = atomicAdd(&schedule.state->claimed, 1);
-    item = ptx::block_count() + ptx::value_of_lane(item, 0);
+    if (ptx::lane() == 0) item = next_item(schedule, item);
+    item = ptx::value_of_lane(item, 0);
   }
 }
 
 /// The scheduler is never more than an item ahead of the loader, so the loader need not release its slots.
 template <class Config, class Loader>
-FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Attention& attention, Loader loader) {
-  constexpr int kStepsAhead = 2;
+FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Schedule& schedule, const Attention& attention,
+                              Loader loader) {
+  constexpr int kStepsAhead = 4;
   const auto ask_for_next = [&] {
     if (ptx::elect_one()) queue.next_wanted.arrive();
   };
   for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.advance()) {
     const Work& work = ring.stage();
-    if (work.steps == 0) {
-      ask_for_next();
-      continue;
-    }
+    // Items that are dealt out cannot be claimed too early.
+    const auto asks_late = [&] { return schedule.state != nullptr && work.steps > kStepsAhead; };
+    if (!asks_late()) ask_for_next();
+    if (work.steps == 0) continue;
     TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
-      if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
       loader.load(work, step, index);
+      if (index + 1 + kStepsAhead == work.steps && asks_late()) ask_for_next();
     });
   }
+}
+
+/// The loader would otherwise wait for each of these in turn, once the scheduler has found the first item.
+template <class Params>
+FOVEAL_DEVICE void prefetch_maps(const Params& params) {
+  const auto prefetch = [](const TileSource& source) {
+    if (source.rows > 0 && ptx::elect_one()) ptx::prefetch_map(source.map);
+  };
+  prefetch(params.k), prefetch(params.q), prefetch(params.v);
+  if constexpr (requires { params.grad_out; }) prefetch(params.grad_out);
 }
 
 /// Kernel supplies its shared memory (Tiles and Barriers), a Loader that is called for each step of an item,
@@ -120,7 +131,8 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      run_loader<Config>(block.queue, params.attention,
+      prefetch_maps(params);
+      run_loader<Config>(block.queue, params.schedule, params.attention,
                          typename Kernel::Loader(params, block.tiles, block.barriers));
     } else if (warp == 1) {
       run_scheduler<Config>(block.queue, params.schedule, params.attention);
