@@ -10,6 +10,12 @@ from support.features import D64, D128
 each_fused_backward = on(D64, D128)
 
 
+@on(D64, D128)
+@pytest.mark.parametrize("keys", [77, 257, 197])
+def test_key_tiles_that_suit_the_length(backend, keys):
+    check(backend.case((15, 200), (15, keys), heads=(12, 4)))
+
+
 @on(*GPU_TILINGS[:3])
 @pytest.mark.parametrize("batch", [3, 5, 9])
 def test_causal_tiles_of_every_cost(backend, batch):

@@ -20,7 +20,7 @@ const char* forward_obstacle(const core::Problem& problem) {
 Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                        const DeviceTensor& q, const DeviceTensor& out, int fewest_queries) {
   const Inputs inputs = stage_inputs(plan, problem, q);
-  const ForwardTiling tiling = choose_forward_tiling(problem);
+  const ForwardTiling tiling = choose_forward_tiling(problem, device);
   KernelConfig config = attention_config(problem, tiling, problem.out.dtype);
   config.flag("kQueriesInRegisters", tiling.queries_in_registers).flag("kTakesTurns", tiling.takes_turns);
   const AttentionKernel kernel(plan, problem, device, tiling, {.fewest_rows = fewest_queries});

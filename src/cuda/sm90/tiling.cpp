@@ -70,6 +70,19 @@ bool suits_three_groups(const core::Problem& problem) {
   return 6 * round_up<i64>(queries, 192) <= 7 * round_up<i64>(queries, 128);
 }
 
+/// Whether a call is large and regular enough to repay a kernel of its own.
+bool fills_gpu_with_equal_rows(const core::Problem& problem, const DeviceInfo& device) {
+  const i64 rows = i64{problem.sequences.batch_size} * problem.query_heads * problem.likely_queries;
+  return is_plain(problem) && !is_sparse(problem) && !problem.band.limited() && !problem.sequences.ragged() &&
+         !problem.pages.given() && !problem.batch_invariant && rows >= i64{256} * device.multiprocessors;
+}
+
+/// The narrowest tile, of the few below `widest`, that covers `keys` in as many steps.
+int even_tile(int keys, int widest) {
+  const int steps = greater(ceil_div(keys, widest), 1);
+  return clamped(round_up(ceil_div(keys, steps), 16), lesser(80, widest), widest);
+}
+
 /// Whether summing dQ through memory would cost more than the two products that it saves.
 bool is_short(const core::Problem& problem) {
   return typical_queries(problem) <= (problem.band.limited() ? 1024 : 512);
@@ -89,7 +102,7 @@ std::optional<int> staged_bias(const core::Problem& problem) {
   return std::nullopt;
 }
 
-ForwardTiling choose_forward_tiling(const core::Problem& problem) {
+ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device) {
   const int head = compiled_size(problem.head_size);
   const int value = compiled_size(problem.value_size);
   const bool three_groups = suits_three_groups(problem);
@@ -99,6 +112,7 @@ ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   tiling.queries = three_groups ? 192 : 128;
   // A key costs half a register for its score and a quarter for its weight.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16;
+  if (fills_gpu_with_equal_rows(problem, device)) tiling.keys = even_tile(problem.likely_keys, tiling.keys);
   fit(tiling, {row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()});
   tiling.queries_in_registers = is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
   if (tiling.queries_in_registers) tiling.owned_stages = 1;

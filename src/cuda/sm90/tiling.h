@@ -5,6 +5,7 @@
 
 #include "core/problem.h"
 #include "cuda/attention.h"
+#include "cuda/device.h"
 
 namespace foveal::cuda::sm90 {
 
@@ -35,7 +36,7 @@ struct BackwardTiling {
   const char* reason = "";
 };
 
-ForwardTiling choose_forward_tiling(const core::Problem& problem);
+ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device);
 BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem);
 
 }  // namespace foveal::cuda::sm90
