@@ -21,8 +21,13 @@ struct alignas(16) QueryTerms {
   float shift[kQueries];
   float mean[kQueries];
   float reference[kQueries];
-  /// Not 0 if any reference is.
-  int any_huge;
+  /// One byte for each strip of 16 queries, since different warps may write them. It is 0 unless the strip
+  /// has a reference that is not.
+  u64 huge_strips;
+
+  [[nodiscard]] FOVEAL_PORTABLE bool any_huge() const {
+    return (huge_strips & ~u64{0} >> (64 - kQueries / 2)) != 0;
+  }
 
   FOVEAL_PORTABLE void set(int query, const OneQueryTerms& terms) {
     shift[position(query)] = terms.shift;
@@ -89,6 +94,15 @@ struct KeyGradients {
   /// Where the parts of a split tile leave their fp32 sums; a part's number stands for the head.
   Rows partial_k{};
   Rows partial_v{};
+};
+
+/// What the queries' terms are made from. Either `stats` or `lse` is given.
+struct TermSources {
+  Rows out{};
+  Rows grad_out{};
+  Rows lse{};
+  Rows stats{};
+  Rows grad_lse{};
 };
 
 struct BackwardWorkspace {

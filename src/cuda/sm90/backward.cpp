@@ -26,9 +26,13 @@ class BackwardPlanner {
 
   void plan_kernels() {
     plan_.note([reason = tiling_.reason] { return reason; });
+    if (tiling_.grad_q) {
+      own_queries(*tiling_.grad_q);
+    } else {
+      pass_.prepare();
+    }
     const PlannedSchedule key_schedule = own_keys(kKeys, tiling_.grad_k, true);
     if (tiling_.grad_v) own_keys(kValues, *tiling_.grad_v, false);
-    if (tiling_.grad_q) own_queries(*tiling_.grad_q);
     pass_.finish(key_schedule.state);
   }
 
@@ -59,6 +63,7 @@ class BackwardPlanner {
   void own_queries(const Tiling& tiling) {
     KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
+    config.type("Out", problem_.out.dtype);
     launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
   }
 
@@ -66,10 +71,11 @@ class BackwardPlanner {
               const Tiling& tiling, const PlannedKeyGradients& key_gradients) {
     planned.launch(plan_, kernel, config, inputs_,
                    [=, grad_out = pass_.tensors().grad_out, grad_q = pass_.tensors().grad_q.target(),
-                    arrays = pass_.workspace()](void* workspace) {
+                    arrays = pass_.workspace(), sources = pass_.term_sources()](void* workspace) {
                      return foveal::sm90::BackwardParams{
                          .grad_out = tile_source(grad_out, tiling.queries, workspace),
                          .workspace = arrays.in(workspace),
+                         .term_sources = sources.in(workspace),
                          .grad_q = grad_q.in(workspace),
                          .key_gradients = key_gradients.in(workspace)};
                    });

@@ -36,6 +36,7 @@ struct BackwardParams {
   Attention attention{};
   Schedule schedule{};
   BackwardWorkspace workspace{};
+  TermSources term_sources{};
   Rows grad_q{};
   KeyGradients key_gradients{};
 };
