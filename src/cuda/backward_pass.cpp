@@ -34,7 +34,13 @@ PlannedTermSources BackwardPass::term_sources() const {
           scalar_rows(problem_.grad_lse)};
 }
 
-void BackwardPass::prepare() {
+void BackwardPass::prepare(std::optional<int> prepared_groups) {
+  const i64 records = workspace_.records.count;
+  if (prepared_groups) {
+    const i64 groups = i64{problem_.sequences.batch_size} * problem_.key_heads;
+    workspace_.chores = {plan_.reserve(groups * sizeof(ChoreBoard::Group)), plan_.reserve(sizeof(int)),
+                         plan_.reserve(records * sizeof(int)), *prepared_groups};
+  }
   KernelConfig config;
   config.type("Element", problem_.q.dtype)
       .type("Out", problem_.out.dtype)
@@ -42,7 +48,7 @@ void BackwardPass::prepare() {
       .number("kTileQueries", tile_queries_)
       .number("kGradQSums", GradQSums::in_record(problem_.head_size));
   launch_support(
-      plan_, kPrepare, config, workspace_.records.count,
+      plan_, kPrepare, config, records,
       [attention = attention_of(problem_), arrays = workspace_, sources = term_sources()](void* workspace) {
         return support::PrepareBackwardParams{attention, arrays.in(workspace), sources.in(workspace)};
       });

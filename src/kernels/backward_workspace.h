@@ -105,6 +105,28 @@ struct TermSources {
   Rows grad_lse{};
 };
 
+/// Lets the kernel that adds up dQ prepare and deliver most records itself; see sm90/chores.cuh. A group is
+/// one key head of one sequence.
+struct ChoreBoard {
+  struct Group {
+    int prepared_records;
+    int finished_warps;
+  };
+
+  /// Null if there are no chores.
+  Group* groups = nullptr;
+  /// How many chores have been claimed.
+  int* claimed = nullptr;
+  /// For each record, whether its dQ is in the result.
+  int* delivered = nullptr;
+  /// The first groups are needed at once, so the pre-pass prepares them.
+  int prepared_groups = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE static int group(int key_heads, int batch, int key_head) {
+    return batch * key_heads + key_head;
+  }
+};
+
 struct BackwardWorkspace {
   void* terms = nullptr;
   /// Null unless the kernel that owns the keys computes dQ too.
@@ -112,6 +134,7 @@ struct BackwardWorkspace {
   BiasSums bias_sums[2] = {};
   /// One for each query of each record, or null; see row_sums.cuh.
   float* row_sums = nullptr;
+  ChoreBoard chores{};
 
   /// The number of the record of the tile that holds a query.
   template <int kQueries>

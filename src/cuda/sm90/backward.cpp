@@ -20,16 +20,18 @@ class BackwardPlanner {
       : plan_(plan),
         problem_(problem),
         device_(device),
-        tiling_(choose_backward_tiling(problem)),
+        tiling_(choose_backward_tiling(problem, device)),
         inputs_(stage_inputs(plan, problem, stage_queries(plan, problem, Reader::copy_engine))),
         pass_(plan, problem, device, tiling_.grad_k, !tiling_.grad_q) {}
 
   void plan_kernels() {
     plan_.note([reason = tiling_.reason] { return reason; });
+    if (tiling_.prepared_groups)
+      plan_.note([] { return "its spare warps do most of the passes before and after it"; });
     if (tiling_.grad_q) {
       own_queries(*tiling_.grad_q);
     } else {
-      pass_.prepare();
+      pass_.prepare(tiling_.prepared_groups);
     }
     const PlannedSchedule key_schedule = own_keys(kKeys, tiling_.grad_k, true);
     if (tiling_.grad_v) own_keys(kValues, *tiling_.grad_v, false);
@@ -45,7 +47,8 @@ class BackwardPlanner {
         grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
                : attention_config(problem_, tiling, problem_.grad_k.dtype);
     config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
-    config.flag("kEarlyTerms", tiling_.early_terms);
+    config.flag("kEarlyTerms", tiling_.early_terms).flag("kChores", tiling_.prepared_groups.has_value());
+    if (tiling_.prepared_groups) config.type("Out", problem_.out.dtype);
 
     const AttentionKernel planned(plan_, problem_, device_, tiling,
                                   {.chains = grad_k ? sums.chains() : std::nullopt});

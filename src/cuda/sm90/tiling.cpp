@@ -83,6 +83,21 @@ int even_tile(int keys, int widest) {
   return clamped(round_up(ceil_div(keys, steps), 16), lesser(80, widest), widest);
 }
 
+/// See ChoreBoard. Chores need sequences that are worked through in order, and products that outlast them.
+std::optional<int> groups_before_chores(const core::Problem& problem, const DeviceInfo& device,
+                                        int tile_keys) {
+  if (problem.sequences.ragged() || is_sparse(problem) || problem.query_heads == 0) return std::nullopt;
+  const i64 keys = problem.sequences.keys.rows;
+  const rules::Band& band = problem.band;
+  const i64 reach = lesser(band.left, keys / 2) + lesser(band.right, keys / 2) + 1;
+  if (reach < 1024) return std::nullopt;
+  // A round and a half, since a causal round's light tiles finish early.
+  const auto groups =
+      static_cast<int>(ceil_div<i64>(3LL * device.multiprocessors / 2, ceil_div<i64>(keys, tile_keys)));
+  if (i64{2} * groups > i64{problem.sequences.batch_size} * problem.key_heads) return std::nullopt;
+  return groups;
+}
+
 /// Whether summing dQ through memory would cost more than the two products that it saves.
 bool is_short(const core::Problem& problem) {
   return typical_queries(problem) <= (problem.band.limited() ? 1024 : 512);
@@ -122,7 +137,7 @@ ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceIn
   return tiling;
 }
 
-BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem) {
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
   const int head = row_bytes(problem.head_size);
   const int value = row_bytes(problem.value_size);
   const Footprint bytes{head + value, head + value, staged_bias(problem).has_value()};
@@ -147,6 +162,7 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem) {
         2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries) + static_cast<int>(sizeof(GradQSums));
     fit(tiling.grad_k, fused);
     tiling.grad_k.overlaps_exponentials = !narrow && is_plain(problem);
+    tiling.prepared_groups = groups_before_chores(problem, device, tiling.grad_k.keys);
     return tiling;
   }
 

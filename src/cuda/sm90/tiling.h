@@ -33,10 +33,12 @@ struct BackwardTiling {
   std::optional<Tiling> grad_q{};
   /// Where the kernels that own keys have registers to spare; see early_terms.cuh.
   bool early_terms = false;
+  /// Given if the kernel does the chores; see ChoreBoard.
+  std::optional<int> prepared_groups{};
   const char* reason = "";
 };
 
 ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device);
-BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem);
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device);
 
 }  // namespace foveal::cuda::sm90

@@ -8,6 +8,7 @@
 
 #include "kernels/key_gradients.cuh"
 #include "kernels/scores/tile_rules.cuh"
+#include "kernels/sm90/chores.cuh"
 #include "kernels/sm90/early_terms.cuh"
 #include "kernels/sm90/grad_q_exchange.cuh"
 #include "kernels/sm90/persistent.cuh"
@@ -54,11 +55,13 @@ struct BackwardKeys {
     RingBarriers<kStreamedStages> q, grad_out;
     typename StagedBias<Config>::Barriers bias;
     typename Exchange::Barriers exchange;
+    ptx::Mbarrier retired;
     Step steps[kStreamedStages];
     Terms terms[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) {
       k.init(warps), q.init(warps), grad_out.init(warps), bias.init(warps), exchange.init(warps, warps);
+      if constexpr (Config::kChores) retired.init(warps);
     }
   };
 
@@ -87,6 +90,9 @@ struct BackwardKeys {
 
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
+      if constexpr (Config::kChores) {
+        if (index == 0) Chores<Config>(params).await_prepared(work);
+      }
       step.record =
           BackwardWorkspace::record<kTileQueries>(params.attention, sequence, step.head, step.first_row);
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, step.head);
@@ -139,11 +145,15 @@ struct BackwardKeys {
       gradients.k.scale(params.attention.score.scale);
       gradients.v.scale(dropout_gain<Config>(params.attention));
       store_key_gradients<Config>(params.key_gradients, work, seat.row(), gradients.k, gradients.v);
+      if constexpr (Config::kChores) Chores<Config>(params).report_finished(work);
     }
 
     /// Shared memory must outlive the last additions to dQ.
     FOVEAL_DEVICE void retire() const {
       if constexpr (kGradQ) ptx::wait_stores();
+      if constexpr (Config::kChores) {
+        if (ptx::elect_one()) barriers.retired.arrive();
+      }
     }
 
    private:
@@ -234,6 +244,10 @@ struct BackwardKeys {
       if constexpr (kGradQ) exchange.add(grad_q, params.workspace.grad_q_sums[record]);
     }
   };
+
+  FOVEAL_DEVICE static void do_chores(const Params& params, const Barriers& barriers) {
+    if constexpr (Config::kChores) Chores<Config>(params).run(barriers.retired);
+  }
 
   FOVEAL_DEVICE static void run(const Params& params) { run_persistent<Config, BackwardKeys>(params); }
 };

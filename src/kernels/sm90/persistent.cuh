@@ -136,6 +136,8 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
                          typename Kernel::Loader(params, block.tiles, block.barriers));
     } else if (warp == 1) {
       run_scheduler<Config>(block.queue, params.schedule, params.attention);
+    } else if constexpr (requires { &Kernel::do_chores; }) {
+      Kernel::do_chores(params, block.barriers);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

@@ -21,6 +21,7 @@ struct PrepareBackward {
     const int record = ptx::block_index();
     const Place place(params.attention, kQueries, record);
     if (!place.exists()) return;
+    if (params.workspace.chores.groups != nullptr && set_up_chores(params, place, record)) return;
     QueryTerms<kQueries>& terms = params.workspace.query_terms<kQueries>(record);
 
     // One thread for each query turns its stats into a shift.
@@ -82,6 +83,20 @@ struct PrepareBackward {
       if (channel == first_channel && query < kQueries)
         products[query] = first_channel == 0 ? sum : products[query] + sum;
     }
+  }
+
+  /// Clears this record's share of the board, and tells whether it is left to the chores.
+  FOVEAL_DEVICE static bool set_up_chores(const Params& params, const Place& place, int record) {
+    const Attention& attention = params.attention;
+    const ChoreBoard& board = params.workspace.chores;
+    const int group = ChoreBoard::group(attention.query_heads / attention.group_size, place.sequence.batch,
+                                        place.head / attention.group_size);
+    if (ptx::thread_index() == 0) {
+      board.delivered[record] = 0;
+      if (place.first_row == 0 && place.head % attention.group_size == 0) board.groups[group] = {};
+      if (record == 0) *board.claimed = 0;
+    }
+    return group >= board.prepared_groups;
   }
 
   FOVEAL_DEVICE static void clear(GradQSums* sums) {
