@@ -5,6 +5,14 @@
 
 namespace foveal {
 
+FOVEAL_DEVICE float poly_exp2(float x) {
+  x = lesser(ptx::max(x, -126.F), 127.F);
+  const float shifted = ptx::rounded_sum(x, 12582912.F);
+  const float f = x - ptx::rounded_sum(shifted, -12582912.F);
+  const float p = ((0.0551716F * f + 0.2426111F) * f + 0.6932610F) * f + 0.9999281F;
+  return ptx::as_float(ptx::as_bits(p) + (ptx::as_bits(shifted) << 23));
+}
+
 /// Tracks a thread's two rows. Weights are exp(score - reference). The reference need not be the maximum,
 /// only near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
 /// rescaling of the output.
@@ -68,7 +76,8 @@ class OnlineSoftmax {
   template <int kColumns>
   [[nodiscard]] FOVEAL_DEVICE bool try_weighing(Accumulator<kColumns>& logits, float (&sums)[2]) const {
     logits.for_each([&](float& logit, int half, int slot) {
-      logit = ptx::exp2(logit * (unit_ * kLog2E) - reference_[half] * kLog2E);
+      logit = logit * (unit_ * kLog2E) - reference_[half] * kLog2E;
+      logit = E_POLY && slot % 8 == 7 ? poly_exp2(logit) : ptx::exp2(logit);
       sums[half] = slot == 0 ? logit : sums[half] + logit;
     });
     return sums[0] + sums[1] <= kLargestWeight;

@@ -89,6 +89,7 @@ struct Survey {
   int blocks = 0;
   /// Room for partial sums; 0 if tiles may not be split.
   int most_parts = 0;
+  int least_part = kLeastPartLimit;
 };
 
 /// Coordinates that are equal modulo these sizes form a chain, which one block works through in order. That

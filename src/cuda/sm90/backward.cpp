@@ -1,5 +1,6 @@
 #include "cuda/backward_pass.h"
 #include "cuda/evoformer/backend.h"
+#include "cuda/knob.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
 #include "cuda/split_tiles.h"
@@ -28,13 +29,15 @@ class BackwardPlanner {
     plan_.note([reason = tiling_.reason] { return reason; });
     if (tiling_.prepared_groups)
       plan_.note([] { return "its spare warps do most of the passes before and after it"; });
-    if (tiling_.grad_q) {
+    const bool fold = tiling_.grad_q && knob("E_FOLD", 1);
+    if (fold) {
       own_queries(*tiling_.grad_q);
     } else {
       pass_.prepare(tiling_.prepared_groups);
     }
     const PlannedSchedule key_schedule = own_keys(kKeys, tiling_.grad_k, true);
     if (tiling_.grad_v) own_keys(kValues, *tiling_.grad_v, false);
+    if (tiling_.grad_q && !fold) own_queries(*tiling_.grad_q);
     pass_.finish(key_schedule.state);
   }
 
@@ -47,7 +50,8 @@ class BackwardPlanner {
         grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
                : attention_config(problem_, tiling, problem_.grad_k.dtype);
     config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
-    config.flag("kEarlyTerms", tiling_.early_terms).flag("kChores", tiling_.prepared_groups.has_value());
+    config.flag("kEarlyTerms", knob("E_EARLY", tiling_.early_terms))
+        .flag("kChores", tiling_.prepared_groups.has_value());
     if (tiling_.prepared_groups) config.type("Out", problem_.out.dtype);
 
     const AttentionKernel planned(plan_, problem_, device_, tiling,
@@ -66,7 +70,7 @@ class BackwardPlanner {
   void own_queries(const Tiling& tiling) {
     KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
-    config.type("Out", problem_.out.dtype);
+    config.type("Out", problem_.out.dtype).flag("kMakesTerms", knob("E_FOLD", 1));
     launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
   }
 

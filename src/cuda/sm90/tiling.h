@@ -16,6 +16,7 @@ struct Tiling : TileShape {
   /// Buffers in shared memory for the tiles that a block owns, and for the staged bias.
   int owned_stages = 1;
   int bias_stages = 0;
+  int streamed_stages = 2;
   /// Whether a warpgroup takes its exponentials while its own next product runs, or after it.
   bool overlaps_exponentials = false;
 };
@@ -23,6 +24,7 @@ struct Tiling : TileShape {
 struct ForwardTiling : Tiling {
   bool queries_in_registers = false;
   bool takes_turns = false;
+  bool stages_result = false;
 };
 
 /// The kernels of a backward pass. The two that own keys have the same tile shape.
@@ -38,7 +40,7 @@ struct BackwardTiling {
   const char* reason = "";
 };
 
-ForwardTiling choose_forward_tiling(const core::Problem& problem, const DeviceInfo& device);
+ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device);
 BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device);
 
 }  // namespace foveal::cuda::sm90

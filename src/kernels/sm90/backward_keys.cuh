@@ -117,8 +117,8 @@ struct BackwardKeys {
       const TileOrigin v_origin = params.v.origin(sequence, sequence.keys, work.head);
       KTile& k_tile = k.claim();
       k.publish_copies(sizeof(KTile) + (kGradK ? sizeof(VTile) : 0), [&](ptx::Mbarrier& barrier) {
-        copy_tile(k_tile, params.k, k_origin, work.first_row, barrier);
-        if constexpr (kGradK) copy_tile(tiles.v[k.index()], params.v, v_origin, work.first_row, barrier);
+        copy_tile<1>(k_tile, params.k, k_origin, work.first_row, barrier);
+        if constexpr (kGradK) copy_tile<1>(tiles.v[k.index()], params.v, v_origin, work.first_row, barrier);
       });
     }
   };
@@ -145,7 +145,7 @@ struct BackwardKeys {
       gradients.k.scale(params.attention.score.scale);
       gradients.v.scale(dropout_gain<Config>(params.attention));
       store_key_gradients<Config>(params.key_gradients, work, seat.row(), gradients.k, gradients.v);
-      if constexpr (Config::kChores) Chores<Config>(params).report_finished(work);
+      if constexpr (Config::kChores && E_POST) Chores<Config>(params).report_finished(work);
     }
 
     /// Shared memory must outlive the last additions to dQ.
@@ -212,10 +212,14 @@ struct BackwardKeys {
       rules.drop(scores);
       auto weights = to_operand<Element>(scores);
       typename Exchange::GradQ grad_q;
+      if constexpr (kGradQ && E_SHARE) {
+        exchange.share(grad_dots);
+        if (E_SHARE == 2) exchange.await(previous_record != kNoRecord);
+      }
       if constexpr (kGradV) start_adding_product(gradients.v, weights, columns_of(grad_out.stage()));
       if constexpr (kGradQ) {
-        exchange.share(grad_dots);
-        exchange.start(grad_q, k.stage(), previous_record != kNoRecord);
+        if (!E_SHARE) exchange.share(grad_dots);
+        exchange.start(grad_q, k.stage(), E_SHARE != 2 && previous_record != kNoRecord);
       }
       if constexpr (kGradK) start_adding_product(gradients.k, grad_dots, columns_of(q.stage()));
       if constexpr (kGradV) {

@@ -80,11 +80,16 @@ struct BackwardQueries {
       const rules::Sequence& sequence = work.sequence;
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, work.head);
       const TileOrigin grad_out_origin = params.grad_out.origin(sequence, sequence.queries, work.head);
-      prefetch_rows<typename Config::Out>(params.term_sources.out, sequence, work.head, work.first_row,
-                                          Config::kTileQueries);
+      if constexpr (Config::kMakesTerms && E_OPF) {
+        prefetch_rows<typename Config::Out>(params.term_sources.out, sequence, work.head, work.first_row,
+                                            Config::kTileQueries);
+        if (E_OPF == 2)
+          prefetch_rows<Element>(params.term_sources.grad_out, sequence, work.head, work.first_row,
+                                 Config::kTileQueries);
+      }
       Owned& stage = owned.claim();
       owned.publish_copies(sizeof(Owned), [&](ptx::Mbarrier& barrier) {
-        copy_tile(stage.q, params.q, q_origin, work.first_row, barrier);
+        copy_tile<1>(stage.q, params.q, q_origin, work.first_row, barrier);
         copy_tile(stage.grad_out, params.grad_out, grad_out_origin, work.first_row, barrier);
       });
     }
@@ -119,18 +124,22 @@ struct BackwardQueries {
     FOVEAL_DEVICE Terms find_terms(const Work& work) const {
       const rules::Sequence sequence = work.sequence;
       const int row = work.first_row + seat.row();
-      const QueryStats stats[] = {QueryStats::read(params.term_sources, sequence, work.head, row),
-                                  QueryStats::read(params.term_sources, sequence, work.head, row + 8)};
-      float products[2];
-      multiply_outputs<Config, 128>(products, params.term_sources, sequence, work.head, row);
-      Terms terms;
-      terms.set(0, stats[0].terms(products[0])), terms.set(1, stats[1].terms(products[1]));
-      terms.share(params.attention, params.workspace, sequence, work.head, row);
-      // The last record may reach past the last tile.
-      if (Config::kTileQueries % Config::kTermsQueries != 0 &&
-          work.first_row + Config::kTileQueries >= sequence.queries.length)
-        Terms().share(params.attention, params.workspace, sequence, work.head, row + Config::kTileQueries);
-      return terms;
+      if constexpr (!Config::kMakesTerms) {
+        return {params.attention, params.workspace, sequence, work.head, row};
+      } else {
+        const QueryStats stats[] = {QueryStats::read(params.term_sources, sequence, work.head, row),
+                                    QueryStats::read(params.term_sources, sequence, work.head, row + 8)};
+        float products[2];
+        multiply_outputs<Config, 128>(products, params.term_sources, sequence, work.head, row);
+        Terms terms;
+        terms.set(0, stats[0].terms(products[0])), terms.set(1, stats[1].terms(products[1]));
+        terms.share(params.attention, params.workspace, sequence, work.head, row);
+        // The last record may reach past the last tile.
+        if (Config::kTileQueries % Config::kTermsQueries != 0 &&
+            work.first_row + Config::kTileQueries >= sequence.queries.length)
+          Terms().share(params.attention, params.workspace, sequence, work.head, row + Config::kTileQueries);
+        return terms;
+      }
     }
 
     FOVEAL_DEVICE void accumulate(const Work& work, const Terms& terms, GradQ& grad_q,

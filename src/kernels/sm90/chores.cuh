@@ -32,7 +32,7 @@ class Chores {
       const int claimed = ptx::value_of_lane(ptx::lane() == 0 ? atomicAdd(board_.claimed, 1) : 0, 0);
       const int number = board_.prepared_groups * records_in_group() + claimed;
       const bool prepares = number < records;
-      if (!prepares && number - records >= records) return;
+      if (!prepares && (!E_POST || number - records >= records)) return;
       const Chore chore = find(prepares ? number : number - records);
       if (prepares) {
         prepare(chore);
@@ -49,7 +49,12 @@ class Chores {
   FOVEAL_DEVICE void report_finished(const Work& work) const {
     if (work.part.count > 1) return;
     ptx::wait_stores();
-    if (ptx::elect_one()) ptx::count_up(&board_.groups[group_of(work)].finished_warps);
+    int* counter = &board_.groups[group_of(work)].finished_warps;
+    if (E_REPORT == 1) {
+      if (ptx::elect_one()) atomicAdd(counter, 1);
+      return;
+    }
+    if (ptx::elect_one()) ptx::count_up(counter);
   }
 
  private:
@@ -101,9 +106,11 @@ class Chores {
 
   FOVEAL_DEVICE void prepare(const Chore& chore) const {
     const TermSources& sources = params_.term_sources;
-    prefetch_rows<typename Config::Out>(sources.out, chore.sequence, chore.head, chore.first_row, kQueries);
-    prefetch_rows<typename Config::Element>(sources.grad_out, chore.sequence, chore.head, chore.first_row,
-                                            kQueries);
+    if (E_PREF) {
+      prefetch_rows<typename Config::Out>(sources.out, chore.sequence, chore.head, chore.first_row, kQueries);
+      prefetch_rows<typename Config::Element>(sources.grad_out, chore.sequence, chore.head, chore.first_row,
+                                              kQueries);
+    }
 
     auto* sums =
         reinterpret_cast<Vector<float, 4>*>(&params_.workspace.grad_q_sums[chore.record]) + ptx::lane();
@@ -146,9 +153,11 @@ class Chores {
     // No loader has waited for a group in which nothing is visible.
     await_prepared(chore.group);
     const GradQSums& sums = params_.workspace.grad_q_sums[chore.record];
-    FOVEAL_UNROLL
-    for (u32 byte = 0; byte < sizeof(sums); byte += ptx::kWarpSize * ptx::kPrefetchedBytes)
-      ptx::prefetch(reinterpret_cast<const char*>(&sums) + (byte + ptx::lane() * ptx::kPrefetchedBytes));
+    if (E_PREF) {
+      FOVEAL_UNROLL
+      for (u32 byte = 0; byte < sizeof(sums); byte += ptx::kWarpSize * ptx::kPrefetchedBytes)
+        ptx::prefetch(reinterpret_cast<const char*>(&sums) + (byte + ptx::lane() * ptx::kPrefetchedBytes));
+    }
     const GradQTile<Config> tile(params_.grad_q, chore.sequence, chore.head, chore.first_row);
     FOVEAL_NO_UNROLL
     for (int strip = 0; strip < GradQSums::kWarps; ++strip) {

@@ -20,6 +20,8 @@ struct ForwardParams {
   TileSource v{};
   /// The bias that comes through shared memory, if one does.
   TileSource bias{};
+  /// `out` in boxes of one warp's rows, if it is staged.
+  TileSource out_tiles{};
   Attention attention{};
   Schedule schedule{};
   Rows out{};

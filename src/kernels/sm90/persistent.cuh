@@ -43,7 +43,7 @@ FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, 
                              TileOrigin origin) {
   Tile& tile = ring.claim();
   ring.publish_copies(sizeof(Tile), steps, step, [&](ptx::Mbarrier& barrier) {
-    copy_tile(tile, source, origin, step.first_row, barrier);
+    copy_tile<E_L2H == 2 ? 2 : 0>(tile, source, origin, step.first_row, barrier);
   });
 }
 
@@ -74,12 +74,13 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
 template <class Config, class Loader>
 FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Schedule& schedule, const Attention& attention,
                               Loader loader) {
-  constexpr int kStepsAhead = 4;
+  constexpr int kStepsAhead = E_AHEAD;
   const auto ask_for_next = [&] {
     if (ptx::elect_one()) queue.next_wanted.arrive();
   };
   for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.advance()) {
     const Work& work = ring.stage();
+#if E_ATONCE
     // Items that are dealt out cannot be claimed too early.
     const auto asks_late = [&] { return schedule.state != nullptr && work.steps > kStepsAhead; };
     if (!asks_late()) ask_for_next();
@@ -88,6 +89,16 @@ FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Schedule& schedule, const 
       loader.load(work, step, index);
       if (index + 1 + kStepsAhead == work.steps && asks_late()) ask_for_next();
     });
+#else
+    if (work.steps == 0) {
+      ask_for_next();
+      continue;
+    }
+    TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
+      if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+      loader.load(work, step, index);
+    });
+#endif
   }
 }
 
@@ -131,7 +142,7 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      prefetch_maps(params);
+      if (E_MAPPF) prefetch_maps(params);
       run_loader<Config>(block.queue, params.schedule, params.attention,
                          typename Kernel::Loader(params, block.tiles, block.barriers));
     } else if (warp == 1) {
@@ -142,8 +153,12 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     typename Kernel::Consumer consumer(params, block.tiles, block.barriers, Seat{warp - kWarpsInGroup});
-    for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {
-      consumer.compute(queue.stage());
+    if constexpr (requires { &Kernel::Consumer::run_joined; }) {
+      consumer.run_joined(Ring(block.queue.slots, block.queue.barriers));
+    } else {
+      for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {
+        consumer.compute(queue.stage());
+      }
     }
     consumer.retire();
   }
