@@ -2,8 +2,6 @@
 
 #include <initializer_list>
 
-#include "cuda/knob.h"
-
 namespace foveal::cuda {
 namespace {
 
@@ -52,10 +50,6 @@ KernelConfig& KernelConfig::type(std::string_view name, DType value) {
 
 KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads, int resident_blocks) const {
   KernelSource source{.entry = std::string(kernel.entry)};
-  if (const char* defines = knob_text("E_DEF"); defines && !kernel.header.starts_with("kernels/support"))
-    source.text = defines;
-  if (kernel.header == "kernels/sm90/forward.cuh" && members_.find("kDropout = true") != std::string::npos)
-    source.text += "#define E_IMAX 0\n";
   append(source.text, {"#include \"", kernel.header, "\"\n",                                          //
                        "using namespace foveal;\n",                                                   //
                        "struct Config {\n", members_, "};\n",                                         //

@@ -1,6 +1,5 @@
 #include "cuda/scheduling.h"
 
-#include "cuda/knob.h"
 #include "cuda/support_launch.h"
 
 namespace foveal::cuda {
@@ -18,24 +17,14 @@ int sorted_items(const core::Problem& problem, const DeviceInfo& device, const T
   const i64 row_bytes =
       shape.owner == Owner::keys ? 4 * channels * greater(problem.group_size(), 1) : 2 * channels;
   const i64 fitting = static_cast<i64>(device.l2_bytes) * 2 / 3 / (row_bytes * shape.owned_rows());
-  return static_cast<int>(
-      clamped<i64>(fitting, device.multiprocessors, i64{knob("E_SORTED", 3)} * device.multiprocessors));
+  return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 3LL * device.multiprocessors));
 }
 
 /// The most parts that one tile could be split into. Only sums over queries can be split.
 i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
   if (shape.owner != Owner::keys) return 1;
   const int queries = problem.sequences.queries.most_rows();
-  return ceil_div<i64>(i64{ceil_div(queries, shape.queries)} * problem.group_size(),
-                       knob("E_PART", Survey::kLeastPartLimit));
-}
-
-/// Whether the costliest tile would run on long after the blocks have shared out all the others.
-bool has_too_few_items(const core::Problem& problem, const DeviceInfo& device, i64 items) {
-  // Under a causal mask it costs twice the mean.
-  const bool triangular =
-      problem.band.limited() && greater(problem.band.left, problem.band.right) >= problem.likely_keys;
-  return 2 * items <= i64{triangular ? knob("E_FEW", 3) : 1} * device.multiprocessors;
+  return ceil_div<i64>(i64{ceil_div(queries, shape.queries)} * problem.group_size(), Survey::kLeastPartLimit);
 }
 
 void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, i64 tile_numbers,
@@ -46,7 +35,6 @@ void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInf
   survey.heads = varies_by_head ? schedule.heads : 1;
   survey.tile_count = static_cast<int>(tile_numbers) * survey.heads;
   survey.blocks = device.multiprocessors;
-  survey.least_part = knob("E_PART", Survey::kLeastPartLimit);
   planned.surveyed = plan.reserve(survey.tile_count * sizeof(SurveyedTile));
 }
 
@@ -115,11 +103,9 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .sorted_items = sorted_items(problem, device, shape),
                    .fewest_rows = limits.fewest_rows},
       .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
-  // Items that are all sorted by cost can be dealt out, which saves the planning kernel.
-  const bool uneven =
-      problem.band.limited() && items > (knob("E_SNAKE", 1) ? planned.schedule.sorted_items : planned.blocks);
+  const bool uneven = problem.band.limited() && items > planned.blocks;
   const i64 parts = chains ? 1 : parts_of_tile(problem, shape);
-  const bool surveyed = is_sparse(problem) || (parts > 2 && has_too_few_items(problem, device, items));
+  const bool surveyed = is_sparse(problem) || (parts > 2 && 2 * items <= device.multiprocessors);
   if (!sequences.ragged() && !surveyed && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));

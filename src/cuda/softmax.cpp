@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "cuda/kernel_config.h"
-#include "cuda/knob.h"
 #include "kernels/softmax/params.h"
 
 namespace foveal::cuda {
@@ -79,13 +78,13 @@ struct Team {
 /// A thread's share is the same in bytes whatever the row's length: enough loads in flight to hide their
 /// latency, in few enough registers for a full multiprocessor.
 Team team_for(int keys, int width, const DeviceInfo& gpu) {
-  const int most_vectors = knob("E_VEC", width == 1 ? 8 : 4);
+  const int most_vectors = width == 1 ? 8 : 4;
   const int row_vectors = std::max(keys / width, 1);
   const int most_blocks = gpu.capability >= 90 ? kMaxClusterBlocks : 1;
   const int wanted_threads =
       static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(row_vectors, most_vectors))));
   const int row_threads = std::clamp(wanted_threads, kMinRowThreads, most_blocks * kMaxBlockThreads);
-  const int block_threads = std::clamp(row_threads, knob("E_BLOCK", kMinBlockThreads), kMaxBlockThreads);
+  const int block_threads = std::clamp(row_threads, kMinBlockThreads, kMaxBlockThreads);
   const bool rereads = wanted_threads > row_threads;
   // The loop over chunks needs some registers of its own.
   return {.vectors = rereads ? most_vectors - 1 : ceil_div(row_vectors, row_threads),
@@ -162,7 +161,7 @@ void plan_softmax(LaunchPlan& plan, const SoftmaxProblem& problem, const DeviceI
                          .key_step = problem.key_step};
   order_axes(problem, params);
 
-  const int resident_blocks = knob("E_RES", kMaxBlockThreads) / team.block_threads;
+  const int resident_blocks = kMaxBlockThreads / team.block_threads;
   plan.launch(config_of(problem, access, team)
                   .instantiate(problem.backward ? kBackward : kForward, team.block_threads, resident_blocks),
               {.blocks = ceil_div<i64>(problem.rows, team.rows_in_block()) * team.blocks(),

@@ -5,14 +5,6 @@
 
 namespace foveal {
 
-FOVEAL_DEVICE float poly_exp2(float x) {
-  x = lesser(ptx::max(x, -126.F), 127.F);
-  const float shifted = ptx::rounded_sum(x, 12582912.F);
-  const float f = x - ptx::rounded_sum(shifted, -12582912.F);
-  const float p = ((0.0551716F * f + 0.2426111F) * f + 0.6932610F) * f + 0.9999281F;
-  return ptx::as_float(ptx::as_bits(p) + (ptx::as_bits(shifted) << 23));
-}
-
 /// Tracks a thread's two rows. Weights are exp(score - reference). The reference need not be the maximum,
 /// only near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
 /// rescaling of the output.
@@ -27,17 +19,6 @@ class OnlineSoftmax {
     const float peak[2] = {own_peak(logits, 0), own_peak(logits, 1)};
     moved_ = ptx::any_lane(is_outgrown_by(peak));
     if (moved_) move_references(peak);
-    Exponent exponent = usual_exponent();
-    if (huge_) exponent = subtract_references(logits);
-    exponentiate(logits, exponent);
-  }
-
-  /// The same for a tile after the first, whose peak is seldom needed. A bound on it takes half the
-  /// instructions.
-  template <int kColumns>
-  FOVEAL_DEVICE void weigh_later(Accumulator<kColumns>& logits) {
-    moved_ = ptx::any_lane(is_outgrown_by({peak_bound(logits, 0), peak_bound(logits, 1)}));
-    if (moved_) move_references({own_peak(logits, 0), own_peak(logits, 1)});
     Exponent exponent = usual_exponent();
     if (huge_) exponent = subtract_references(logits);
     exponentiate(logits, exponent);
@@ -76,8 +57,7 @@ class OnlineSoftmax {
   template <int kColumns>
   [[nodiscard]] FOVEAL_DEVICE bool try_weighing(Accumulator<kColumns>& logits, float (&sums)[2]) const {
     logits.for_each([&](float& logit, int half, int slot) {
-      logit = logit * (unit_ * kLog2E) - reference_[half] * kLog2E;
-      logit = E_POLY && slot % 8 == 7 ? poly_exp2(logit) : ptx::exp2(logit);
+      logit = ptx::exp2(logit * (unit_ * kLog2E) - reference_[half] * kLog2E);
       sums[half] = slot == 0 ? logit : sums[half] + logit;
     });
     return sums[0] + sums[1] <= kLargestWeight;
@@ -170,18 +150,6 @@ class OnlineSoftmax {
     FOVEAL_UNROLL
     for (int slot = 2; slot < Accumulator<kColumns>::kSlots; ++slot) {
       peaks[slot % 2] = ptx::max(peaks[slot % 2], logits(half, slot));
-    }
-    return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
-  }
-
-  /// The peak, or 0 if that is greater.
-  template <int kColumns>
-  [[nodiscard]] FOVEAL_DEVICE float peak_bound(const Accumulator<kColumns>& logits, int half) const {
-    float peaks[2] = {};
-    FOVEAL_UNROLL
-    for (int slot = 0; slot < Accumulator<kColumns>::kSlots; slot += 2) {
-      peaks[slot / 2 % 2] =
-          ptx::max_if_positive(peaks[slot / 2 % 2], logits(half, slot), logits(half, slot + 1));
     }
     return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
   }

@@ -89,12 +89,6 @@ class TileWalk {
   rules::TileRange range_;
 };
 
-/// What a block takes after `item`. One thread asks.
-FOVEAL_DEVICE int next_item(const Schedule& schedule, int item) {
-  if (schedule.state == nullptr) return Schedule::dealt_after(item, ptx::block_count());
-  return ptx::block_count() + atomicAdd(&schedule.state->claimed, 1);
-}
-
 template <class Config>
 FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
   if (Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr)) {

@@ -99,7 +99,6 @@ FAMILIES = {
     "d128-deterministic": lambda backend: dense(backend, 128, 700, deterministic=True),
     "d256": lambda backend: dense(backend, 256, 400),
     "d256-deterministic": lambda backend: dense(backend, 256, 400, deterministic=True),
-    "chores": lambda backend: attention(backend.case((16, 520), (16, 1030), (3, 3))),
     "every-feature": featured,
     "row-bias": row_bias,
     "global-keys": global_keys,

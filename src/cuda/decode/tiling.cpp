@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "cuda/attention.h"
-#include "cuda/knob.h"
 #include "kernels/decode/params.h"
 
 namespace foveal::cuda::decode {
@@ -26,8 +25,7 @@ bool fits(Tiling& tiling, const core::Problem& problem, const DeviceInfo& device
   const int fewest_keys = key_warps * (cached == DType::float32 ? 8 : 16);
   // A lane finds at most one key.
   const int most_keys = lesser(4 * fewest_keys, 32 * lesser(tiling.warps, kUsualWarps));
-  tiling.keys =
-      clamped(power_of_two_below(knob("E_DSTAGE", kStageBytes) / key_bytes), fewest_keys, most_keys);
+  tiling.keys = clamped(power_of_two_below(kStageBytes / key_bytes), fewest_keys, most_keys);
 
   const int query_bytes = tiling.rows * shared_row_bytes(tiling.head_size, problem.q.dtype);
   const int traded_row_bytes = (tiling.value_size + foveal::decode::kTradedRowPadding) * int{sizeof(float)} +
@@ -40,8 +38,6 @@ bool fits(Tiling& tiling, const core::Problem& problem, const DeviceInfo& device
   const bool two_fit = tiling.warps <= kUsualWarps && device.blocks_that_fit(bytes_with(2)) >= 2;
   tiling.blocks_in_multiprocessor = two_fit ? 2 : 1;
   tiling.stages = two_fit || bytes_with(3) > device.shared_bytes ? 2 : 3;
-  tiling.stages = knob("E_DSTAGES", tiling.stages),
-  tiling.blocks_in_multiprocessor = knob("E_DBLOCKS", tiling.blocks_in_multiprocessor);
   tiling.shared_bytes = bytes_with(tiling.stages);
   return tiling.shared_bytes <= device.shared_bytes;
 }

@@ -1,7 +1,5 @@
 #include "cuda/evoformer/tiling.h"
 
-#include <cstdio>
-#include "cuda/knob.h"
 #include "kernels/evoformer/params.h"
 
 namespace foveal::cuda::evoformer {
@@ -58,12 +56,6 @@ Tiling choose_tiling(const core::Problem& problem, const DeviceInfo& device, con
     tiling.rows = 64 * tiling.strips;
   }
 
-  if (const char* text = knob_text(kernel == Kernel::forward         ? "E_EVOF"
-                                   : kernel == Kernel::backward_keys ? "E_EVOK"
-                                                                     : "E_EVOQ"))
-    std::sscanf(text, "%d,%d,%d,%d,%d,%d,%d", &tiling.rows, &tiling.sequences, &tiling.strips,
-                &tiling.warp_sequences, &tiling.chunk_columns, &tiling.stages,
-                &tiling.blocks_in_multiprocessor);
   const int stage = stage_bytes(tiling, pair_bias, kernel);
   if (device.blocks_that_fit(tiling.stages * stage) < tiling.blocks_in_multiprocessor) tiling.stages = 2;
   tiling.shared_bytes = tiling.stages * stage;

@@ -1,6 +1,5 @@
 #include "cuda/backward_pass.h"
 #include "cuda/evoformer/backend.h"
-#include "cuda/knob.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
 #include "cuda/split_tiles.h"
@@ -21,23 +20,15 @@ class BackwardPlanner {
       : plan_(plan),
         problem_(problem),
         device_(device),
-        tiling_(choose_backward_tiling(problem, device)),
+        tiling_(choose_backward_tiling(problem)),
         inputs_(stage_inputs(plan, problem, stage_queries(plan, problem, Reader::copy_engine))),
         pass_(plan, problem, device, tiling_.grad_k, !tiling_.grad_q) {}
 
   void plan_kernels() {
     plan_.note([reason = tiling_.reason] { return reason; });
-    if (tiling_.prepared_groups)
-      plan_.note([] { return "its spare warps do most of the passes before and after it"; });
-    const bool fold = tiling_.grad_q && knob("E_FOLD", 1);
-    if (fold) {
-      own_queries(*tiling_.grad_q);
-    } else {
-      pass_.prepare(tiling_.prepared_groups);
-    }
     const PlannedSchedule key_schedule = own_keys(kKeys, tiling_.grad_k, true);
     if (tiling_.grad_v) own_keys(kValues, *tiling_.grad_v, false);
-    if (tiling_.grad_q && !fold) own_queries(*tiling_.grad_q);
+    if (tiling_.grad_q) own_queries(*tiling_.grad_q);
     pass_.finish(key_schedule.state);
   }
 
@@ -50,9 +41,7 @@ class BackwardPlanner {
         grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
                : attention_config(problem_, tiling, problem_.grad_k.dtype);
     config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
-    config.flag("kEarlyTerms", knob("E_EARLY", tiling_.early_terms))
-        .flag("kChores", tiling_.prepared_groups.has_value());
-    if (tiling_.prepared_groups) config.type("Out", problem_.out.dtype);
+    config.flag("kEarlyTerms", tiling_.early_terms);
 
     const AttentionKernel planned(plan_, problem_, device_, tiling,
                                   {.chains = grad_k ? sums.chains() : std::nullopt});
@@ -70,7 +59,6 @@ class BackwardPlanner {
   void own_queries(const Tiling& tiling) {
     KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
-    config.type("Out", problem_.out.dtype).flag("kMakesTerms", knob("E_FOLD", 1));
     launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
   }
 
@@ -78,11 +66,10 @@ class BackwardPlanner {
               const Tiling& tiling, const PlannedKeyGradients& key_gradients) {
     planned.launch(plan_, kernel, config, inputs_,
                    [=, grad_out = pass_.tensors().grad_out, grad_q = pass_.tensors().grad_q.target(),
-                    arrays = pass_.workspace(), sources = pass_.term_sources()](void* workspace) {
+                    arrays = pass_.workspace()](void* workspace) {
                      return foveal::sm90::BackwardParams{
                          .grad_out = tile_source(grad_out, tiling.queries, workspace),
                          .workspace = arrays.in(workspace),
-                         .term_sources = sources.in(workspace),
                          .grad_q = grad_q.in(workspace),
                          .key_gradients = key_gradients.in(workspace)};
                    });

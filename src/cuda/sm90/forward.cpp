@@ -1,6 +1,5 @@
 #include "cuda/evoformer/backend.h"
 #include "cuda/forward_pass.h"
-#include "cuda/knob.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
 
@@ -21,21 +20,13 @@ const char* forward_obstacle(const core::Problem& problem) {
 Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                        const DeviceTensor& q, const DeviceTensor& out, int fewest_queries) {
   const Inputs inputs = stage_inputs(plan, problem, q);
-  const ForwardTiling tiling = choose_forward_tiling(problem, device);
+  const ForwardTiling tiling = choose_forward_tiling(problem);
   KernelConfig config = attention_config(problem, tiling, problem.out.dtype);
   config.flag("kQueriesInRegisters", tiling.queries_in_registers).flag("kTakesTurns", tiling.takes_turns);
-  config.flag("kStagesResult", tiling.stages_result).number("kStreamedStages", tiling.streamed_stages);
-  config.flag("kReleasesLate", knob_at("E_QREL", 0, problem.value_size) && tiling.queries_in_registers);
-  config.flag("kJoinsItems", knob_at("E_SEAM", 0, problem.value_size) && tiling.queries_in_registers && tiling.queries == 128);
   const AttentionKernel kernel(plan, problem, device, tiling, {.fewest_rows = fewest_queries});
   kernel.launch(plan, kForward, config, inputs,
-                [out, staged = tiling.stages_result, lse = scalar_rows(problem.lse),
-                 stats = scalar_rows(problem.stats)](void* workspace) {
-                  return foveal::sm90::ForwardParams{
-                      .out_tiles = staged ? tile_source(out, 16, workspace) : foveal::sm90::TileSource{},
-                      .out = out.in(workspace),
-                      .lse = lse,
-                      .stats = stats};
+                [out, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
+                  return foveal::sm90::ForwardParams{.out = out.in(workspace), .lse = lse, .stats = stats};
                 });
   return kernel.schedule().state;
 }

@@ -10,7 +10,6 @@ namespace foveal::cuda::sm90 {
 using foveal::sm90::TileSource;
 
 TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspace) {
-  if (tensor.extent.batch_size == 0 || tensor.extent.rows == 0 || tensor.extent.heads == 0) return {};
   constexpr i64 kElementBytes = 2;
   const rules::Strides& strides = tensor.strides;
   // A lone row's stride means nothing, but the driver wants a valid one.
@@ -20,6 +19,7 @@ TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspac
                                 .row = row_bytes,
                                 .head = strides.head * kElementBytes},
                     .rows = tensor.extent.rows};
+  if (tensor.extent.batch_size == 0 || tensor.extent.rows == 0 || tensor.extent.heads == 0) return source;
 
   constexpr cuuint64_t kAxisSize = cuuint64_t{1} << TileSource::kAxisBits;
   const std::array<cuuint64_t, 4> sizes{static_cast<cuuint64_t>(tensor.width),

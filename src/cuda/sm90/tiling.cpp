@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "cuda/bias_gradients.h"
-#include "cuda/knob.h"
 #include "kernels/sm90/params.h"
 
 namespace foveal::cuda::sm90 {
@@ -28,7 +27,7 @@ struct Footprint {
 int spare_bytes(const Tiling& tiling, const Footprint& bytes) {
   const int terms = tiling.owner == Owner::keys ? static_cast<int>(query_terms_bytes(tiling.queries)) : 0;
   return kTileBudget - bytes.other - tiling.owned_stages * tiling.owned_rows() * bytes.owned_row -
-         tiling.streamed_stages * (tiling.streamed_rows() * bytes.streamed_row + terms) -
+         foveal::sm90::kStreamedStages * (tiling.streamed_rows() * bytes.streamed_row + terms) -
          tiling.bias_stages * tiling.queries * row_bytes(tiling.keys);
 }
 
@@ -71,38 +70,9 @@ bool suits_three_groups(const core::Problem& problem) {
   return 6 * round_up<i64>(queries, 192) <= 7 * round_up<i64>(queries, 128);
 }
 
-/// Whether a call is large and regular enough to repay a kernel of its own.
-bool fills_gpu_with_equal_rows(const core::Problem& problem, const DeviceInfo& device) {
-  const i64 rows = i64{problem.sequences.batch_size} * problem.query_heads * problem.likely_queries;
-  return is_plain(problem) && !is_sparse(problem) && !problem.band.limited() && !problem.sequences.ragged() &&
-         !problem.pages.given() && !problem.batch_invariant && rows >= i64{256} * device.multiprocessors;
-}
-
-/// The narrowest tile, of the few below `widest`, that covers `keys` in as many steps.
-int even_tile(int keys, int widest) {
-  const int steps = greater(ceil_div(keys, widest), 1);
-  return clamped(round_up(ceil_div(keys, steps), 16), lesser(80, widest), widest);
-}
-
-/// See ChoreBoard. Chores need sequences that are worked through in order, and products that outlast them.
-std::optional<int> groups_before_chores(const core::Problem& problem, const DeviceInfo& device,
-                                        int tile_keys) {
-  if (problem.sequences.ragged() || is_sparse(problem) || problem.query_heads == 0 || !knob_at("E_CHORES", 7, problem.head_size))
-    return std::nullopt;
-  const i64 keys = problem.sequences.keys.rows;
-  const rules::Band& band = problem.band;
-  const i64 reach = lesser(band.left, keys / 2) + lesser(band.right, keys / 2) + 1;
-  if (reach < knob("E_REACH", 1024)) return std::nullopt;
-  // A round and a half, since a causal round's light tiles finish early.
-  const auto groups = static_cast<int>(
-      ceil_div<i64>(i64{knob("E_FIRST", 3)} * device.multiprocessors / 2, ceil_div<i64>(keys, tile_keys)));
-  if (i64{2} * groups > i64{problem.sequences.batch_size} * problem.key_heads) return std::nullopt;
-  return knob("E_PRE", 1) ? groups : problem.sequences.batch_size * problem.key_heads;
-}
-
 /// Whether summing dQ through memory would cost more than the two products that it saves.
 bool is_short(const core::Problem& problem) {
-  return typical_queries(problem) <= knob("E_SHORT", problem.band.limited() ? 1024 : 512);
+  return typical_queries(problem) <= (problem.band.limited() ? 1024 : 512);
 }
 
 }  // namespace
@@ -119,38 +89,26 @@ std::optional<int> staged_bias(const core::Problem& problem) {
   return std::nullopt;
 }
 
-ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device) {
+ForwardTiling choose_forward_tiling(const core::Problem& problem) {
   const int head = compiled_size(problem.head_size);
   const int value = compiled_size(problem.value_size);
-  const bool three_groups = knob("E_G3", suits_three_groups(problem)) != 0 && value <= 64;
+  const bool three_groups = suits_three_groups(problem);
   const int registers = three_groups ? kTileRegistersOfThree : kTileRegisters;
 
   ForwardTiling tiling;
   tiling.queries = three_groups ? 192 : 128;
   // A key costs half a register for its score and a quarter for its weight.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16;
-  if (knob("E_NARROW", 1) && fills_gpu_with_equal_rows(problem, device))
-    tiling.keys = even_tile(problem.likely_keys, tiling.keys);
-  tiling.keys = knob("E_KEYS", tiling.keys);
-  Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()};
-  fit(tiling, bytes);
+  fit(tiling, {row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()});
   tiling.queries_in_registers = is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
-  if (knob("E_QREG", 1) != 1) tiling.queries_in_registers = knob("E_QREG", 1) == 2;
-  if (tiling.queries_in_registers && !knob("E_Q2", 0)) tiling.owned_stages = 1;
-  bytes.other = tiling.queries * row_bytes(value);
-  tiling.stages_result =
-      knob_at("E_TSTORE", 0, value) && core::size_of(problem.out.dtype) == 2 && spare_bytes(tiling, bytes) >= 0;
-  if (!tiling.stages_result) bytes.other = 0;
-  tiling.streamed_stages = knob("E_STAGES", 2);
-  if (spare_bytes(tiling, bytes) < 0) tiling.streamed_stages = 2;
+  if (tiling.queries_in_registers) tiling.owned_stages = 1;
   // Both by measurement. Near head size 128, a plain softmax fits under the other group's products unaided.
   tiling.takes_turns = value <= 64 || value > 128 || !is_plain(problem);
-  tiling.overlaps_exponentials = knob("E_OVER", value > 128);
-  tiling.takes_turns = knob("E_TURNS", tiling.takes_turns);
+  tiling.overlaps_exponentials = value > 128;
   return tiling;
 }
 
-BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem) {
   const int head = row_bytes(problem.head_size);
   const int value = row_bytes(problem.value_size);
   const Footprint bytes{head + value, head + value, staged_bias(problem).has_value()};
@@ -174,13 +132,12 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
     fused.other =
         2 * tiling.grad_k.keys * row_bytes(tiling.grad_k.queries) + static_cast<int>(sizeof(GradQSums));
     fit(tiling.grad_k, fused);
-    tiling.grad_k.overlaps_exponentials = knob("E_OVER", !narrow && is_plain(problem));
-    tiling.prepared_groups = groups_before_chores(problem, device, tiling.grad_k.keys);
+    tiling.grad_k.overlaps_exponentials = !narrow && is_plain(problem);
     return tiling;
   }
 
   fit(tiling.grad_k, bytes);
-  tiling.grad_k.overlaps_exponentials = knob("E_OVER", narrow);
+  tiling.grad_k.overlaps_exponentials = narrow;
   // dK and dV take half a register for each channel, and a query one for its score and its gradient.
   const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
   if (channels / 2 + tiling.grad_k.queries > kTileRegisters) {
@@ -188,8 +145,7 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
     fit(*tiling.grad_v, {head, bytes.streamed_row, bytes.staged_bias});
   }
   const bool roomy = head <= row_bytes(128) && value <= row_bytes(128) && !wide_terms;
-  tiling.grad_q =
-      Tiling{{.owner = Owner::queries, .queries = 128, .keys = knob("E_QKEYS", roomy ? 128 : 64)}};
+  tiling.grad_q = Tiling{{.owner = Owner::queries, .queries = 128, .keys = roomy ? 128 : 64}};
   fit(*tiling.grad_q, bytes);
   return tiling;
 }

@@ -5,7 +5,6 @@
 
 #include "core/problem.h"
 #include "cuda/attention.h"
-#include "cuda/device.h"
 
 namespace foveal::cuda::sm90 {
 
@@ -16,7 +15,6 @@ struct Tiling : TileShape {
   /// Buffers in shared memory for the tiles that a block owns, and for the staged bias.
   int owned_stages = 1;
   int bias_stages = 0;
-  int streamed_stages = 2;
   /// Whether a warpgroup takes its exponentials while its own next product runs, or after it.
   bool overlaps_exponentials = false;
 };
@@ -24,7 +22,6 @@ struct Tiling : TileShape {
 struct ForwardTiling : Tiling {
   bool queries_in_registers = false;
   bool takes_turns = false;
-  bool stages_result = false;
 };
 
 /// The kernels of a backward pass. The two that own keys have the same tile shape.
@@ -35,12 +32,10 @@ struct BackwardTiling {
   std::optional<Tiling> grad_q{};
   /// Where the kernels that own keys have registers to spare; see early_terms.cuh.
   bool early_terms = false;
-  /// Given if the kernel does the chores; see ChoreBoard.
-  std::optional<int> prepared_groups{};
   const char* reason = "";
 };
 
-ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device);
-BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device);
+ForwardTiling choose_forward_tiling(const core::Problem& problem);
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem);
 
 }  // namespace foveal::cuda::sm90

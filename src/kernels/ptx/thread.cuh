@@ -1,7 +1,6 @@
 // Where a thread is, and what the threads of a warp can tell each other.
 #pragma once
 
-#include "kernels/knobs.h"
 #include "rules/portable.h"
 
 #define FOVEAL_DEVICE __device__ __forceinline__

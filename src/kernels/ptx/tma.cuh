@@ -15,31 +15,6 @@ FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier,
       : "memory");
 }
 
-template <int kHint>
-FOVEAL_DEVICE void load_box_hinted(u32 destination, const void* map, Mbarrier& barrier, int c0, int c1,
-                                   int c2, int c3) {
-  u64 policy;
-  if constexpr (kHint == 1)
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  else
-    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(destination),
-      "l"(map), "r"(barrier.address()), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "l"(policy)
-      : "memory");
-}
-
-/// The reverse of load_box. What is out of bounds is not written.
-FOVEAL_DEVICE void store_box(const void* map, u32 source, int c0, int c1, int c2, int c3) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(map),
-      "r"(source), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
-      : "memory");
-}
-
-FOVEAL_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
-
 /// Addresses and size are multiples of 16 bytes, here and in add_floats.
 FOVEAL_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Mbarrier& barrier) {
   asm volatile(

@@ -8,7 +8,6 @@
 
 #include "kernels/key_gradients.cuh"
 #include "kernels/scores/tile_rules.cuh"
-#include "kernels/sm90/chores.cuh"
 #include "kernels/sm90/early_terms.cuh"
 #include "kernels/sm90/grad_q_exchange.cuh"
 #include "kernels/sm90/persistent.cuh"
@@ -55,13 +54,11 @@ struct BackwardKeys {
     RingBarriers<kStreamedStages> q, grad_out;
     typename StagedBias<Config>::Barriers bias;
     typename Exchange::Barriers exchange;
-    ptx::Mbarrier retired;
     Step steps[kStreamedStages];
     Terms terms[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) {
       k.init(warps), q.init(warps), grad_out.init(warps), bias.init(warps), exchange.init(warps, warps);
-      if constexpr (Config::kChores) retired.init(warps);
     }
   };
 
@@ -90,9 +87,6 @@ struct BackwardKeys {
 
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
-      if constexpr (Config::kChores) {
-        if (index == 0) Chores<Config>(params).await_prepared(work);
-      }
       step.record =
           BackwardWorkspace::record<kTileQueries>(params.attention, sequence, step.head, step.first_row);
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, step.head);
@@ -117,8 +111,8 @@ struct BackwardKeys {
       const TileOrigin v_origin = params.v.origin(sequence, sequence.keys, work.head);
       KTile& k_tile = k.claim();
       k.publish_copies(sizeof(KTile) + (kGradK ? sizeof(VTile) : 0), [&](ptx::Mbarrier& barrier) {
-        copy_tile<1>(k_tile, params.k, k_origin, work.first_row, barrier);
-        if constexpr (kGradK) copy_tile<1>(tiles.v[k.index()], params.v, v_origin, work.first_row, barrier);
+        copy_tile(k_tile, params.k, k_origin, work.first_row, barrier);
+        if constexpr (kGradK) copy_tile(tiles.v[k.index()], params.v, v_origin, work.first_row, barrier);
       });
     }
   };
@@ -145,15 +139,11 @@ struct BackwardKeys {
       gradients.k.scale(params.attention.score.scale);
       gradients.v.scale(dropout_gain<Config>(params.attention));
       store_key_gradients<Config>(params.key_gradients, work, seat.row(), gradients.k, gradients.v);
-      if constexpr (Config::kChores && E_POST) Chores<Config>(params).report_finished(work);
     }
 
     /// Shared memory must outlive the last additions to dQ.
     FOVEAL_DEVICE void retire() const {
       if constexpr (kGradQ) ptx::wait_stores();
-      if constexpr (Config::kChores) {
-        if (ptx::elect_one()) barriers.retired.arrive();
-      }
     }
 
    private:
@@ -212,14 +202,10 @@ struct BackwardKeys {
       rules.drop(scores);
       auto weights = to_operand<Element>(scores);
       typename Exchange::GradQ grad_q;
-      if constexpr (kGradQ && E_SHARE) {
-        exchange.share(grad_dots);
-        if (E_SHARE == 2) exchange.await(previous_record != kNoRecord);
-      }
       if constexpr (kGradV) start_adding_product(gradients.v, weights, columns_of(grad_out.stage()));
       if constexpr (kGradQ) {
-        if (!E_SHARE) exchange.share(grad_dots);
-        exchange.start(grad_q, k.stage(), E_SHARE != 2 && previous_record != kNoRecord);
+        exchange.share(grad_dots);
+        exchange.start(grad_q, k.stage(), previous_record != kNoRecord);
       }
       if constexpr (kGradK) start_adding_product(gradients.k, grad_dots, columns_of(q.stage()));
       if constexpr (kGradV) {
@@ -248,10 +234,6 @@ struct BackwardKeys {
       if constexpr (kGradQ) exchange.add(grad_q, params.workspace.grad_q_sums[record]);
     }
   };
-
-  FOVEAL_DEVICE static void do_chores(const Params& params, const Barriers& barriers) {
-    if constexpr (Config::kChores) Chores<Config>(params).run(barriers.retired);
-  }
 
   FOVEAL_DEVICE static void run(const Params& params) { run_persistent<Config, BackwardKeys>(params); }
 };

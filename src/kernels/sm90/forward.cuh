@@ -5,7 +5,7 @@
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/key_loader.cuh"
 #include "kernels/sm90/staged_bias.cuh"
-#include "kernels/sm90/staged_result.cuh"
+#include "kernels/tiles/store.cuh"
 
 namespace foveal::sm90 {
 
@@ -16,24 +16,22 @@ struct Forward {
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;
 
-  static constexpr int kStages = Config::kStreamedStages;
-
   using QTile = SharedTile<Element, Config::kTileQueries, Config::kHeadSize>;
   using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
   using VTile = SharedTile<Element, Config::kTileKeys, Config::kValueSize>;
 
-  struct Tiles : StagedBias<Config>::Tiles, StagedResult<Config>::Tiles {
+  struct Tiles : StagedBias<Config>::Tiles {
     QTile q[Config::kOwnedStages];
-    KTile k[kStages];
-    VTile v[kStages];
+    KTile k[kStreamedStages];
+    VTile v[kStreamedStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> q;
-    RingBarriers<kStages> k, v;
+    RingBarriers<kStreamedStages> k, v;
     typename StagedBias<Config>::Barriers bias;
     /// Travels with K.
-    Step steps[kStages];
+    Step steps[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) { q.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
@@ -43,8 +41,8 @@ struct Forward {
     const Params& params;
     Step* steps;
     Ring<QTile, Config::kOwnedStages> q;
-    Ring<KTile, kStages> k;
-    Ring<VTile, kStages> v;
+    Ring<KTile, kStreamedStages> k;
+    Ring<VTile, kStreamedStages> v;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -69,7 +67,7 @@ struct Forward {
       const auto place = keys.find(params, work, step);
       keys.load_keys(k, params.k, place, steps, step);
       if (index == 0)
-        load_tile<1>(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
+        load_tile(q, params.q, params.q.origin(sequence, sequence.queries, work.head), work.first_row);
       bias.load(params.bias, work, step);
       if (index > 0) keys.load_values(v, params.v, previous);
       if (index == work.steps - 1) keys.load_values(v, params.v, place);
@@ -82,10 +80,9 @@ struct Forward {
     using Out = Accumulator<Config::kValueSize>;
 
     Seat seat;
-    StagedResult<Config> result;
 
     FOVEAL_DEVICE Consumer(const Params& params, Tiles& tiles, Barriers& barriers, Seat seat)
-        : Role(params, tiles, barriers), seat(seat), result(tiles, seat) {
+        : Role(params, tiles, barriers), seat(seat) {
       if (seat.group() == kConsumers - 1) pass_turn();
     }
 
@@ -101,81 +98,6 @@ struct Forward {
 
     FOVEAL_DEVICE void retire() {
       if (seat.group() == 0) wait_turn();
-      result.retire();
-    }
-
-    FOVEAL_DEVICE void finish_item(const Work& work, OnlineSoftmax& softmax, Out& out) {
-      const Attention& attention = params.attention;
-      const float sink = attention.sinks.given() ? attention.sinks.at(0, work.head) : -ptx::infinity();
-      softmax.normalise(out, sink, dropout_gain<Config>(attention));
-      store(work, softmax, out);
-    }
-
-    FOVEAL_DEVICE void run_joined(Ring<Work, WorkQueue::kSlots> queue) {
-      if constexpr (Config::kJoinsItems) {
-        const Attention& attention = params.attention;
-        while (queue.wait().exists()) {
-          OnlineSoftmax softmax(logit_unit<Config>(attention));
-          Out out{};
-          if (queue.stage().steps > 0) {
-            Accumulator<Config::kTileKeys> scores;
-            const auto weigh = [&](const Work& work, Step step, OnlineSoftmax& own, bool first, auto wait) {
-              TileRules<Config, false> rules(attention, work.sequence, work.head,
-                                             work.first_row + seat.row());
-              rules.prepare(step);
-              wait();
-              k.release();
-              if (Config::kReleasesLate && first) q.release();
-              rules.make_logits(scores);
-              first || !E_IMAX ? own.weigh(scores) : own.weigh_later(scores);
-            };
-            auto queries = take_queries();
-            start_product(scores, queries, rows_of(k.wait()));
-            weigh(queue.stage(), steps[k.index()], softmax, true, [&] { finish(scores); });
-            auto weights = to_operand<Element>(scores);
-            const auto both = [&](const Work& work, OnlineSoftmax& own, bool first) {
-              k.wait();
-              const Step step = steps[k.index()];
-              wait_turn();
-              start_product(scores, queries, rows_of(k.stage()));
-              start_adding_product(out, weights, columns_of(v.wait()));
-              pass_turn();
-              weigh(work, step, own, first, [&] { finish<1>(scores); });
-              pin(scores);
-              finish(out);
-              v.release();
-              weights = to_operand<Element>(scores);
-            };
-            FOVEAL_NO_UNROLL
-            for (;;) {
-              const Work& work = queue.stage();
-              FOVEAL_NO_UNROLL
-              for (int left = work.steps - 1; left > 0; --left) {
-                both(work, softmax, false);
-                softmax.rescale(out);
-              }
-              auto ahead = queue;
-              ahead.advance();
-              const Work& next = ahead.wait();
-              if (!ptx::any_lane(next.exists() && next.steps > 0)) break;
-              queries = take_queries();
-              OnlineSoftmax fresh(logit_unit<Config>(attention));
-              both(next, fresh, true);
-              finish_item(work, softmax, out);
-              queue.release();
-              softmax = fresh;
-              out = {};
-            }
-            start_adding_product(out, weights, columns_of(v.wait()));
-            finish(out);
-            v.release();
-          }
-          finish_item(queue.stage(), softmax, out);
-          queue.release();
-        }
-      } else {
-        for (; queue.wait().exists(); queue.release()) compute(queue.stage());
-      }
     }
 
    private:
@@ -186,20 +108,19 @@ struct Forward {
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, work.first_row + seat.row());
       const auto queries = take_queries();
       Accumulator<Config::kTileKeys> scores;
-      const auto weigh_scores = [&](bool first) {
+      const auto weigh_scores = [&] {
         k.release();
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(seat));
         bias.release();
-        first || !E_IMAX ? softmax.weigh(scores) : softmax.weigh_later(scores);
+        softmax.weigh(scores);
         rules.drop(scores);
       };
 
       start_product(scores, queries, rows_of(k.wait()));
       rules.prepare(steps[k.index()]);
       finish(scores);
-      if (Config::kReleasesLate && Config::kQueriesInRegisters) q.release();
-      weigh_scores(true);
+      weigh_scores();
       auto weights = to_operand<Element>(scores);
       if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
       FOVEAL_NO_UNROLL
@@ -209,14 +130,13 @@ struct Forward {
         // Random bits take so long to draw that they had better fill the wait for the turn.
         if constexpr (Config::kDropout) rules.prepare(step);
         --steps_left;
-        if (E_VWAIT) v.wait();
         wait_turn();
         start_product(scores, queries, rows_of(k.stage()));
-        start_adding_product(out, weights, columns_of(E_VWAIT ? v.stage() : v.wait()));
+        start_adding_product(out, weights, columns_of(v.wait()));
         pass_turn();
         if constexpr (!Config::kDropout) rules.prepare(step);
         finish<1>(scores);
-        weigh_scores(false);
+        weigh_scores();
         pin(scores);
         // ptxas would move `finish` ahead of the exponentials, but it moves nothing across a barrier's loop.
         if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
@@ -234,7 +154,8 @@ struct Forward {
     FOVEAL_DEVICE auto take_queries() {
       if constexpr (Config::kQueriesInRegisters) {
         const auto queries = q.wait().read_rows(seat.warp_row());
-        if (!Config::kReleasesLate) ptx::fence_async_proxy(), q.release();
+        ptx::fence_async_proxy();
+        q.release();
         return queries;
       } else {
         return rows_of(q.wait(), seat.group_row());
@@ -255,7 +176,7 @@ struct Forward {
       const rules::Sequence sequence = work.sequence;
       const int head = work.head;
       const int row = work.first_row + seat.row();
-      result.store(params, sequence, head, work.first_row, out);
+      store_rows<typename Config::Result>(params.out, sequence, sequence.queries, head, row, out);
       softmax.store(params.lse, params.stats, sequence, head, row);
     }
   };

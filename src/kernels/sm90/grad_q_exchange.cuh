@@ -37,10 +37,6 @@ class GradQExchange {
     written_.publish();
   }
 
-  FOVEAL_DEVICE void await(bool due) {
-    if (due) multiplied_.wait();
-  }
-
   /// Starts the product for the oldest step that has been shared. If none is due, it multiplies whatever is
   /// there, for the caller to ignore: a product under a condition would make ptxas serialise all of them.
   template <class KTile>

@@ -30,7 +30,7 @@ class KeyLoader {
 
   template <class Values>
   FOVEAL_DEVICE void load_values(Values& ring, const TileSource& source, Place place) const {
-    load_tile<E_L2H == 2 ? 2 : 0>(ring, source, v_origin_, place);
+    load_tile(ring, source, v_origin_, place);
   }
 
  private:

@@ -20,8 +20,6 @@ struct ForwardParams {
   TileSource v{};
   /// The bias that comes through shared memory, if one does.
   TileSource bias{};
-  /// `out` in boxes of one warp's rows, if it is staged.
-  TileSource out_tiles{};
   Attention attention{};
   Schedule schedule{};
   Rows out{};
@@ -38,7 +36,6 @@ struct BackwardParams {
   Attention attention{};
   Schedule schedule{};
   BackwardWorkspace workspace{};
-  TermSources term_sources{};
   Rows grad_q{};
   KeyGradients key_gradients{};
 };

@@ -43,7 +43,7 @@ FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, 
                              TileOrigin origin) {
   Tile& tile = ring.claim();
   ring.publish_copies(sizeof(Tile), steps, step, [&](ptx::Mbarrier& barrier) {
-    copy_tile<E_L2H == 2 ? 2 : 0>(tile, source, origin, step.first_row, barrier);
+    copy_tile(tile, source, origin, step.first_row, barrier);
   });
 }
 
@@ -65,31 +65,20 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
       queue.next_wanted.wait(parity);
       parity ^= 1;
     }
-    if (ptx::lane() == 0) item = next_item(schedule, item);
-    item = ptx::value_of_lane(item, 0);
+    if (schedule.state != nullptr && ptx::lane() == 0) item = atomicAdd(&schedule.state->claimed, 1);
+    item = ptx::block_count() + ptx::value_of_lane(item, 0);
   }
 }
 
 /// The scheduler is never more than an item ahead of the loader, so the loader need not release its slots.
 template <class Config, class Loader>
-FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Schedule& schedule, const Attention& attention,
-                              Loader loader) {
-  constexpr int kStepsAhead = E_AHEAD;
+FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Attention& attention, Loader loader) {
+  constexpr int kStepsAhead = 2;
   const auto ask_for_next = [&] {
     if (ptx::elect_one()) queue.next_wanted.arrive();
   };
   for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.advance()) {
     const Work& work = ring.stage();
-#if E_ATONCE
-    // Items that are dealt out cannot be claimed too early.
-    const auto asks_late = [&] { return schedule.state != nullptr && work.steps > kStepsAhead; };
-    if (!asks_late()) ask_for_next();
-    if (work.steps == 0) continue;
-    TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
-      loader.load(work, step, index);
-      if (index + 1 + kStepsAhead == work.steps && asks_late()) ask_for_next();
-    });
-#else
     if (work.steps == 0) {
       ask_for_next();
       continue;
@@ -98,18 +87,7 @@ FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Schedule& schedule, const 
       if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
       loader.load(work, step, index);
     });
-#endif
   }
-}
-
-/// The loader would otherwise wait for each of these in turn, once the scheduler has found the first item.
-template <class Params>
-FOVEAL_DEVICE void prefetch_maps(const Params& params) {
-  const auto prefetch = [](const TileSource& source) {
-    if (source.rows > 0 && ptx::elect_one()) ptx::prefetch_map(source.map);
-  };
-  prefetch(params.k), prefetch(params.q), prefetch(params.v);
-  if constexpr (requires { params.grad_out; }) prefetch(params.grad_out);
 }
 
 /// Kernel supplies its shared memory (Tiles and Barriers), a Loader that is called for each step of an item,
@@ -142,23 +120,16 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
     if (warp == 0) {
-      if (E_MAPPF) prefetch_maps(params);
-      run_loader<Config>(block.queue, params.schedule, params.attention,
+      run_loader<Config>(block.queue, params.attention,
                          typename Kernel::Loader(params, block.tiles, block.barriers));
     } else if (warp == 1) {
       run_scheduler<Config>(block.queue, params.schedule, params.attention);
-    } else if constexpr (requires { &Kernel::do_chores; }) {
-      Kernel::do_chores(params, block.barriers);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     typename Kernel::Consumer consumer(params, block.tiles, block.barriers, Seat{warp - kWarpsInGroup});
-    if constexpr (requires { &Kernel::Consumer::run_joined; }) {
-      consumer.run_joined(Ring(block.queue.slots, block.queue.barriers));
-    } else {
-      for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {
-        consumer.compute(queue.stage());
-      }
+    for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {
+      consumer.compute(queue.stage());
     }
     consumer.retire();
   }

@@ -17,7 +17,7 @@ struct RingBarriers {
     FOVEAL_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(producer_warps);
-      drained[stage].init(consumer_warps * (E_ALL32 ? 32 : 1));
+      drained[stage].init(consumer_warps);
     }
   }
 };
@@ -80,8 +80,8 @@ class Ring {
   }
 
   FOVEAL_DEVICE void release() {
-    if (!E_ALL32) ptx::sync_warp();
-    if (E_ALL32 || ptx::elect_one()) barriers_.drained[index()].arrive();
+    ptx::sync_warp();
+    if (ptx::elect_one()) barriers_.drained[index()].arrive();
     advance();
   }
 
@@ -94,37 +94,31 @@ class Ring {
 };
 
 /// Starts copying one box of rows from `origin` to the tile's rows from `tile_row`, a multiple of 8.
-template <int kHint = 0, class Tile>
+template <class Tile>
 FOVEAL_DEVICE void copy_box(Tile& tile, int tile_row, const TileSource& source, TileOrigin origin,
                             ptx::Mbarrier& barrier, int first_column = 0) {
   FOVEAL_UNROLL
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    if constexpr (E_L2H && kHint)
-      ptx::load_box_hinted<kHint>(tile.address() + panel * Tile::kPanelBytes + tile_row * Tile::kRowBytes,
-                                  source.map, barrier, first_column + panel * Tile::kPanelColumns, origin.row,
-                                  origin.fine, origin.coarse);
-    else
-      ptx::load_box(tile.address() + panel * Tile::kPanelBytes + tile_row * Tile::kRowBytes, source.map,
-                    barrier, first_column + panel * Tile::kPanelColumns, origin.row, origin.fine,
-                    origin.coarse);
+    ptx::load_box(tile.address() + panel * Tile::kPanelBytes + tile_row * Tile::kRowBytes, source.map,
+                  barrier, first_column + panel * Tile::kPanelColumns, origin.row, origin.fine,
+                  origin.coarse);
   }
 }
 
 /// Starts copying the rows from `first_row` of a sequence. The barrier must expect sizeof(tile) bytes.
-template <int kHint = 0, class Tile>
+template <class Tile>
 FOVEAL_DEVICE void copy_tile(Tile& tile, const TileSource& source, TileOrigin origin, int first_row,
                              ptx::Mbarrier& barrier, int first_column = 0) {
-  copy_box<kHint>(tile, 0, source, {origin.row + first_row, origin.fine, origin.coarse}, barrier,
-                  first_column);
+  copy_box(tile, 0, source, {origin.row + first_row, origin.fine, origin.coarse}, barrier, first_column);
 }
 
 /// Fills a ring's next stage with one tile.
-template <int kHint = 0, class Tile, int kStages>
+template <class Tile, int kStages>
 FOVEAL_DEVICE void load_tile(Ring<Tile, kStages>& ring, const TileSource& source, TileOrigin origin,
                              int first_row, int first_column = 0) {
   Tile& tile = ring.claim();
   ring.publish_copies(sizeof(Tile), [&](ptx::Mbarrier& barrier) {
-    copy_tile<kHint>(tile, source, origin, first_row, barrier, first_column);
+    copy_tile(tile, source, origin, first_row, barrier, first_column);
   });
 }
 

@@ -28,7 +28,6 @@ struct TileSource {
   alignas(64) u64 map[16] = {};
   /// In bytes.
   rules::Strides strides{};
-  /// 0 for an empty tensor, which has no map.
   int rows = 0;
 
   [[nodiscard]] FOVEAL_PORTABLE TileOrigin origin(const rules::Sequence& sequence, rules::Span span,

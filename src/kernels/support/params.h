@@ -74,7 +74,11 @@ struct FillPaddingParams {
 struct PrepareBackwardParams {
   Attention attention{};
   BackwardWorkspace workspace{};
-  TermSources sources{};
+  Rows out{};
+  Rows grad_out{};
+  Rows lse{};
+  Rows stats{};
+  Rows grad_lse{};
 };
 
 struct FinishGradQParams {

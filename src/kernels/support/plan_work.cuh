@@ -85,7 +85,7 @@ struct PlanWork {
 
     const int copies = schedule.heads / survey.heads;
     const i64 share = ceil_div<i64>(thread_steps[0] * copies, survey.blocks);
-    const i64 part_limit = greater<i64>(ceil_div<i64>(2 * share, 3), survey.least_part);
+    const i64 part_limit = greater<i64>(ceil_div<i64>(2 * share, 3), Survey::kLeastPartLimit);
     i64 ceiling = state.heavy_above;
     for (int divisor = 2; divisor <= 8; divisor *= 2) {
       const i64 floor = lesser(ceil_div<i64>(share, divisor), ceiling);

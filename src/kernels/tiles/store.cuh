@@ -32,21 +32,8 @@ FOVEAL_DEVICE void store_row(Element* row, int width, const Accumulator<kColumns
   };
   // A lane's own pairs of 16-bit elements would fill only half a memory sector, so lanes trade them first.
   constexpr int kTradedGroups = sizeof(Element) == 2 ? kColumns / 32 * 4 : 0;
-#if E_STORE1
   FOVEAL_UNROLL
-  for (int group = 0; group < kTradedGroups; group += 2) {
-    const bool odd = (lane_in_quad() & 1) != 0;
-    const u32 first = pair(group), second = pair(group + 1);
-    const u32 received = ptx::exchange(odd ? first : second, 1);
-    const int column = 8 * (group + (lane_in_quad() & 1)) + 2 * (lane_in_quad() & 2);
-    if (column < width)
-      asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(row + column), "r"(odd ? received : first),
-                   "r"(odd ? second : received)
-                   : "memory");
-  }
-#endif
-  FOVEAL_UNROLL
-  for (int group = 0; group < (E_STORE1 ? 0 : kTradedGroups); group += 4) {
+  for (int group = 0; group < kTradedGroups; group += 4) {
     u32 words[4] = {pair(group), pair(group + 1), pair(group + 2), pair(group + 3)};
     transpose_in_quad(words);
     const int column = 8 * (group + lane_in_quad());

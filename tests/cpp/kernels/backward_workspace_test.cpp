@@ -100,17 +100,6 @@ TEST(QueryTerms, AThreadFindsItsFourColumnsOfABlockInOneAlignedLoad) {
   }
 }
 
-TEST(QueryTerms, OnlyTheBytesOfItsOwnStripsMarkHugeScores) {
-  for (int strip = 0; strip < 8; ++strip) {
-    QueryTerms<48> narrow{};
-    QueryTerms<128> wide{};
-    narrow.huge_strips = wide.huge_strips = u64{1} << (8 * strip);
-    EXPECT_EQ(narrow.any_huge(), strip < 3);
-    EXPECT_TRUE(wide.any_huge());
-  }
-  EXPECT_FALSE(QueryTerms<128>{}.any_huge());
-}
-
 TEST(BackwardWorkspace, HasOneRecordForEachHeadOfEachQueryTile) {
   constexpr int kQueries = 64;
   const std::vector<int> boundaries{5, 70, 70, 71, 199, 330};
