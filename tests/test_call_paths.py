@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -187,3 +188,10 @@ def test_an_exported_program_does_not_keep_its_examples_strides(call, tensor, ax
 
     program = torch.export.export(Module(), (tensor.narrow(axis, 0, 1).expand_as(tensor),)).module()
     assert torch.equal(program(tensor), call(tensor))
+
+
+@each_expansion
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_does_not_keep_its_examples_strides(call, tensor, axis, pre_dispatch):
+    graph = make_fx(call, pre_dispatch=pre_dispatch)(tensor.narrow(axis, 0, 1).expand_as(tensor))
+    assert torch.equal(graph(tensor), call(tensor))

@@ -5,6 +5,7 @@ Conversions are torch operations outside our operator, so autograd and torch.com
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from foveal import _scalars
 from foveal._calls import Options, check_tensor
@@ -60,8 +61,10 @@ def draw_rng_state(q: Tensor) -> Tensor:
 
 def strides_may_change() -> bool:
     """An exported or traced program takes any strides later, so nothing may be decided by its example's."""
-    # is_exporting() is true under torch.compile too, which does recompile for other strides.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    if torch.compiler.is_compiling():
+        # is_exporting() is true under torch.compile too, which does recompile for other strides.
+        return torch.compiler._is_exporting_flag
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 def unexpanded(bias: Tensor) -> Tensor:
