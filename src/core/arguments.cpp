@@ -77,6 +77,7 @@ void Arguments::check(const char* name, const TensorView& tensor, const Form& fo
   check_device(name, tensor, leader_, device_);
   if (is_empty(form)) return;
   check_address(name, tensor);
+  check_element_count(name, tensor);
   starts_.at(start_count_++) = {name, tensor.data};
 }
 

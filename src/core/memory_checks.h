@@ -29,6 +29,16 @@ inline void check_address(const char* name, const TensorView& tensor) {
   }
 }
 
+/// Strides of 0 let a few bytes stand for any shape, and products of its sizes must not overflow.
+inline void check_element_count(const char* name, const TensorView& tensor) {
+  constexpr i64 kMaxElements = i64{1} << 60;
+  i64 count = 1;
+  for (std::size_t axis = 0; axis < tensor.rank; ++axis) {
+    if (__builtin_mul_overflow(count, tensor.shape[axis], &count) || count > kMaxElements)
+      refuse({name, " has shape ", shape_of(tensor), ", but a tensor may have at most 2^60 elements"});
+  }
+}
+
 inline void check_is_not_broadcast(const char* name, const MutableTensorView& output) {
   for (std::size_t axis = 0; axis < output.rank; ++axis) {
     if (output.shape[axis] > 1 && output.strides[axis] == 0) {

@@ -32,7 +32,9 @@ struct Named {
 
 void check_memory(const Named& tensor, const Named& input) {
   check_device(tensor.name, tensor.view, input.name, input.view.device);
-  if (!tensor.empty()) check_address(tensor.name, tensor.view);
+  if (tensor.empty()) return;
+  check_address(tensor.name, tensor.view);
+  check_element_count(tensor.name, tensor.view);
 }
 
 void check_input(const Named& input) {

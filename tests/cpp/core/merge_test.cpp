@@ -45,6 +45,15 @@ TEST_F(Merge, WeighsPartsByTheirLses) {
   EXPECT_THAT(lse_, ElementsAre(FloatEq(std::log(4.0F)), -7, kEmpty));
 }
 
+TEST_F(Merge, RefusesRowsTooManyToCount) {
+  constexpr std::int64_t kSize = 1 << 29;
+  TensorView& first = parts_[0].out;
+  first.rank = 4;
+  first.shape = {kSize, kSize, kSize, 1};
+  first.strides = {};
+  EXPECT_TRUE(refuses([&] { run(); }, "may have at most 2^60 elements"));
+}
+
 TEST_F(Merge, RoundsToTheDtypeOfTheResult) {
   std::array<std::uint16_t, 3> bits{};
   result_ = MutableTensorView::contiguous(bits.data(), DType::bfloat16, {3, 1, 1});

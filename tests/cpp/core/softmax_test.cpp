@@ -93,6 +93,15 @@ TEST_F(Softmax, RefusesABadInput) {
   EXPECT_TRUE(is_refused("no size may be negative"));
 }
 
+TEST_F(Softmax, RefusesRowsTooManyToCount) {
+  tensors.x.rank = tensors.out.rank = 3;
+  tensors.x.strides = {0, 0, 1};
+  tensors.out.strides = {1, 1, 1};
+  // Their product wraps round to 0, which would pass for an empty call.
+  tensors.x.shape = tensors.out.shape = {i64{1} << 32, i64{1} << 32, 3};
+  EXPECT_TRUE(is_refused("x has shape [4294967296, 4294967296, 3], but a tensor may have at most 2^60"));
+}
+
 TEST_F(Softmax, RefusesABackwardInPlace) {
   const SoftmaxBackwardTensors in_place{
       .out = tensors.x, .grad_out = tensors.out.read_only(), .grad_x = tensors.out};
