@@ -177,9 +177,10 @@ def test_unchecked_backward_through_shared_keys_gives_nan(backend, long):
 
 
 @each_gpu_backward
-def test_unchecked_overlapping_queries_give_nan(backend):
+@pytest.mark.parametrize("sinks", [False, True])
+def test_unchecked_overlapping_queries_give_nan(backend, sinks):
     case = backend.case((1024,), (3, 50), cu_seqlens_q=[0, 1024, 0, 1024])
-    for name, result in run(with_sinks(case)).items():
+    for name, result in run(with_sinks(case) if sinks else case).items():
         assert result.isnan().all(), name
 
 

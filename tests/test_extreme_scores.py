@@ -65,7 +65,7 @@ def test_ordinary_scores_on_top_of_a_large_offset(backend, offset):
 @each_tiling
 @pytest.mark.parametrize("last", [-96, -40, 0])
 def test_scores_that_outgrow_those_of_the_last_keys(backend, last):
-    """Tiles come last to first. Where all scores are negative, a bound on them says nothing of their rise."""
+    """Tiles come last to first, so the reference must rise, even while every score is negative."""
     case = backend.case((1, 70), (1, 640), scale=0.125)
     q, k = case.q.clone(), case.k.clone()
     q[..., 0] = 8
