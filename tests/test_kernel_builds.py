@@ -1,5 +1,6 @@
 """GPU kernels compile, and the compiler has not quietly made them slow. No GPU is needed."""
 
+import collections
 import functools
 import itertools
 import re
@@ -94,6 +95,8 @@ BENCHMARKED = {
     },
     "grouped": call((2, 8192), (32, 8), 128, causal=True),
     "short": call((256, 197), (12, 12), 64),
+    "d80": call((4, 4096), (16, 16), 80, causal=True),
+    "latent": call((4, 4096), (16, 16), 192, 128, causal=True),
     "window": call((1, 16384), (16, 16), 128, causal=True, window=(1023, 0)),
     "packed": call((32768,), (16, 16), 128, causal=True),
     "packed-short": call((32768,), (16, 16), 128, causal=True, max_seqlen_q=1400, max_seqlen_k=1400),
@@ -110,7 +113,6 @@ OTHERS = {
     "d80-packed": call((600,), (2, 2), 80, causal=True),
     "d96-fp32-output": call((2, 300), (2, 2), 96, out_dtype=FP32),
     "d160-fp16": call((2, 300), (2, 2), 160, dtype=FP16),
-    "d192v128": call((2, 300), (2, 2), 192, 128, causal=True),
     "d64v256": call((2, 300), (2, 2), 64, 256),
     "d224": call((2, 300), (2, 2), 224),
     "d256-deterministic": call((2, 300), (2, 2), 256, deterministic=True),
@@ -232,14 +234,18 @@ def test_an_nvrtc_that_does_not_know_the_gpu_says_so():
 
 @pytest.mark.slow
 def test_lengths_and_batch_sizes_choose_among_few_kernels():
-    sources = {
-        kernel.source
-        for batch in (1, 3, 70)
-        for length in (1, 77, 640, 1000, 5001)
+    kernels = {
+        (kernel.entry, kernel.source)
+        for batch in (1, 3, 20, 70)
+        for length in (1, 77, 128, 333, 640, 1000, 1025, 2048, 3000, 5001)
         for kernel in compile_both_passes(*call((batch, length), (2, 2), 64, causal=True))
     }
-    of_one_call = compile_both_passes(*call((1, 640), (2, 2), 64, causal=True))
-    assert len(sources) <= 2 * len(of_one_call)
+    counts = collections.Counter(entry for entry, _ in kernels)
+    # Three heights of tile; and dQ left to another kernel, added up, or added up with chores.
+    assert {entry: count for entry, count in counts.items() if count > 1} == {
+        "foveal_forward": 3,
+        "foveal_backward_keys": 3,
+    }
 
 
 @pytest.mark.slow

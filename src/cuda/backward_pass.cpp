@@ -1,11 +1,15 @@
 #include "cuda/backward_pass.h"
 
+#include <bit>
+
 #include "cuda/padding.h"
 #include "cuda/support_launch.h"
 
 namespace foveal::cuda {
 namespace {
 
+constexpr KernelTemplate kPrepare{"foveal_prepare_backward", "kernels/support/prepare_backward.cuh",
+                                  "support::PrepareBackward"};
 constexpr KernelTemplate kFinish{"foveal_finish_grad_q", "kernels/support/finish_grad_q.cuh",
                                  "support::FinishGradQ"};
 constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/support/row_gradient.cuh",
@@ -19,10 +23,35 @@ BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& proble
       problem_(problem),
       tile_queries_(shape.queries),
       tensors_(plan, problem),
-      workspace_{prepare_backward(plan, problem, tensors_, tile_queries_, sums_grad_q),
+      workspace_{reserve_records(plan, problem, tile_queries_, sums_grad_q),
                  {plan, problem, device, shape.keys}} {
   if (needs_row_sums(problem))
     workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
+}
+
+PlannedTermSources BackwardPass::term_sources() const {
+  return {tensors_.out, tensors_.grad_out, scalar_rows(problem_.lse), scalar_rows(problem_.stats),
+          scalar_rows(problem_.grad_lse)};
+}
+
+void BackwardPass::prepare(std::optional<int> prepared_groups) {
+  const i64 records = workspace_.records.count;
+  if (prepared_groups) {
+    const i64 groups = i64{problem_.sequences.batch_size} * problem_.key_heads;
+    workspace_.chores = {plan_.reserve(groups * sizeof(ChoreBoard::Group)), plan_.reserve(sizeof(int)),
+                         plan_.reserve(records * sizeof(int)), *prepared_groups};
+  }
+  KernelConfig config;
+  config.type("Element", problem_.q.dtype)
+      .type("Out", problem_.out.dtype)
+      .number("kValueSize", static_cast<int>(std::bit_ceil(greater<u32>(problem_.value_size, 32))))
+      .number("kTileQueries", tile_queries_)
+      .number("kGradQSums", GradQSums::in_record(problem_.head_size));
+  launch_support(
+      plan_, kPrepare, config, records,
+      [attention = attention_of(problem_), arrays = workspace_, sources = term_sources()](void* workspace) {
+        return support::PrepareBackwardParams{attention, arrays.in(workspace), sources.in(workspace)};
+      });
 }
 
 void BackwardPass::finish(Address state) const {

@@ -6,17 +6,44 @@
 
 namespace foveal::cuda {
 
+/// Where a ChoreBoard will be.
+struct PlannedChores {
+  Address groups{};
+  Address claimed{};
+  Address delivered{};
+  int prepared_groups = 0;
+
+  [[nodiscard]] ChoreBoard in(void* workspace) const {
+    return {groups.in<ChoreBoard::Group>(workspace), claimed.in<int>(workspace), delivered.in<int>(workspace),
+            prepared_groups};
+  }
+};
+
 /// Where the arrays of a BackwardWorkspace will be.
 struct PlannedWorkspace {
   PlannedRecords records;
   PlannedBiasSums bias_sums;
   Address row_sums{};
+  PlannedChores chores{};
 
   [[nodiscard]] BackwardWorkspace in(void* workspace) const {
     return {records.terms.in(workspace),
             records.grad_q_sums.in<GradQSums>(workspace),
             {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)},
-            row_sums.in<float>(workspace)};
+            row_sums.in<float>(workspace),
+            chores.in(workspace)};
+  }
+};
+
+struct PlannedTermSources {
+  DeviceTensor out;
+  DeviceTensor grad_out;
+  Rows lse;
+  Rows stats;
+  Rows grad_lse;
+
+  [[nodiscard]] TermSources in(void* workspace) const {
+    return {out.in(workspace), grad_out.in(workspace), lse, stats, grad_lse};
   }
 };
 
@@ -28,6 +55,10 @@ class BackwardPass {
 
   [[nodiscard]] const StagedBackward& tensors() const { return tensors_; }
   [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }
+  [[nodiscard]] PlannedTermSources term_sources() const;
+
+  /// Adds the kernel that fills in the records. Given `prepared_groups`, it leaves the rest to chores.
+  void prepare(std::optional<int> prepared_groups = std::nullopt);
 
   /// `state` is the ScheduleState of a kernel that owns keys.
   void finish(Address state) const;

@@ -1,15 +1,9 @@
 #include "cuda/backward_tensors.h"
 
-#include <bit>
-
-#include "cuda/attention.h"
-#include "cuda/support_launch.h"
+#include "kernels/backward_workspace.h"
 
 namespace foveal::cuda {
 namespace {
-
-constexpr KernelTemplate kPrepare{"foveal_prepare_backward", "kernels/support/prepare_backward.cuh",
-                                  "support::PrepareBackward"};
 
 DeviceTensor like_out(const core::Problem& problem, const core::InputRows& rows) {
   return device_tensor(rows, query_extent(problem), problem.value_size);
@@ -38,31 +32,6 @@ PlannedRecords reserve_records(LaunchPlan& plan, const core::Problem& problem, i
   return {count, plan.reserve(count * query_terms_bytes(tile_queries)),
           with_grad_q_sums ? plan.reserve(count * GradQSums::in_record(problem.head_size) * sizeof(GradQSums))
                            : Address{}};
-}
-
-PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
-                                const StagedBackward& tensors, int tile_queries, bool with_grad_q_sums) {
-  const PlannedRecords records = reserve_records(plan, problem, tile_queries, with_grad_q_sums);
-  KernelConfig config;
-  config.type("Element", problem.q.dtype)
-      .type("Out", problem.out.dtype)
-      .number("kValueSize", static_cast<int>(std::bit_ceil(greater<u32>(problem.value_size, 32))))
-      .number("kTileQueries", tile_queries)
-      .number("kGradQSums", GradQSums::in_record(problem.head_size));
-  const support::PrepareBackwardParams fixed{.attention = attention_of(problem),
-                                             .lse = scalar_rows(problem.lse),
-                                             .stats = scalar_rows(problem.stats),
-                                             .grad_lse = scalar_rows(problem.grad_lse)};
-  launch_support(plan, kPrepare, config, records.count,
-                 [fixed, records, out = tensors.out, grad_out = tensors.grad_out](void* workspace) {
-                   support::PrepareBackwardParams params = fixed;
-                   params.workspace = {records.terms.in(workspace),
-                                       records.grad_q_sums.in<GradQSums>(workspace)};
-                   params.out = out.in(workspace);
-                   params.grad_out = grad_out.in(workspace);
-                   return params;
-                 });
-  return records;
 }
 
 }  // namespace foveal::cuda

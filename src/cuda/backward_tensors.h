@@ -1,4 +1,4 @@
-// What every backward pass on a GPU begins with: its staged tensors, and the queries' terms.
+// What every backward pass on a GPU begins with: its staged tensors, and room for the queries' terms.
 #pragma once
 
 #include "cuda/staging.h"
@@ -27,9 +27,5 @@ struct PlannedRecords {
 
 PlannedRecords reserve_records(LaunchPlan& plan, const core::Problem& problem, int tile_queries,
                                bool with_grad_q_sums);
-
-/// Reserves them, and adds the kernel that fills them in.
-PlannedRecords prepare_backward(LaunchPlan& plan, const core::BackwardProblem& problem,
-                                const StagedBackward& tensors, int tile_queries, bool with_grad_q_sums);
 
 }  // namespace foveal::cuda

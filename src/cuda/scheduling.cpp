@@ -17,7 +17,7 @@ int sorted_items(const core::Problem& problem, const DeviceInfo& device, const T
   const i64 row_bytes =
       shape.owner == Owner::keys ? 4 * channels * greater(problem.group_size(), 1) : 2 * channels;
   const i64 fitting = static_cast<i64>(device.l2_bytes) * 2 / 3 / (row_bytes * shape.owned_rows());
-  return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 3LL * device.multiprocessors));
+  return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 4LL * device.multiprocessors));
 }
 
 /// The most parts that one tile could be split into. Only sums over queries can be split.
@@ -25,6 +25,14 @@ i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
   if (shape.owner != Owner::keys) return 1;
   const int queries = problem.sequences.queries.most_rows();
   return ceil_div<i64>(i64{ceil_div(queries, shape.queries)} * problem.group_size(), Survey::kLeastPartLimit);
+}
+
+/// Whether the costliest tile would run on long after the blocks have shared out all the others.
+bool has_too_few_items(const core::Problem& problem, const DeviceInfo& device, i64 items) {
+  // Under a causal mask it costs twice the mean.
+  const bool triangular =
+      problem.band.limited() && greater(problem.band.left, problem.band.right) >= problem.likely_keys;
+  return 2 * items <= i64{triangular ? 3 : 1} * device.multiprocessors;
 }
 
 void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, i64 tile_numbers,
@@ -103,9 +111,11 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .sorted_items = sorted_items(problem, device, shape),
                    .fewest_rows = limits.fewest_rows},
       .blocks = static_cast<int>(lesser<i64>(items, device.multiprocessors))};
-  const bool uneven = problem.band.limited() && items > planned.blocks;
+  // Items that are all sorted by cost can be dealt out, which saves the planning kernel.
+  const bool uneven = problem.band.limited() && items > planned.schedule.sorted_items;
   const i64 parts = chains ? 1 : parts_of_tile(problem, shape);
-  const bool surveyed = is_sparse(problem) || (parts > 2 && 2 * items <= device.multiprocessors);
+  // Splitting costs three launches, which short tiles would not repay.
+  const bool surveyed = is_sparse(problem) || (parts > 4 && has_too_few_items(problem, device, items));
   if (!sequences.ragged() && !surveyed && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));

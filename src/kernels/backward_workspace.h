@@ -18,11 +18,23 @@ struct OneQueryTerms {
 /// Those of a tile of queries.
 template <int kQueries>
 struct alignas(16) QueryTerms {
+  static_assert(kQueries <= 128, "any_huge reads eight strips");
+
   float shift[kQueries];
   float mean[kQueries];
   float reference[kQueries];
-  /// Not 0 if any reference is.
-  int any_huge;
+  /// A byte for each strip of 16 queries, since different warps may write them, and then zeros. It is 0
+  /// unless the strip has a reference that is not.
+  u32 huge_strips[4];
+
+  [[nodiscard]] FOVEAL_PORTABLE bool any_huge() const {
+    return (huge_strips[0] | (kQueries > 64 ? huge_strips[1] : 0)) != 0;
+  }
+
+  FOVEAL_PORTABLE void set_any_huge(bool huge) {
+    for (u32& word : huge_strips) word = 0;
+    huge_strips[0] = huge ? 1 : 0;
+  }
 
   FOVEAL_PORTABLE void set(int query, const OneQueryTerms& terms) {
     shift[position(query)] = terms.shift;
@@ -91,6 +103,37 @@ struct KeyGradients {
   Rows partial_v{};
 };
 
+/// What the queries' terms are made from. Either `stats` or `lse` is given.
+struct TermSources {
+  Rows out{};
+  Rows grad_out{};
+  Rows lse{};
+  Rows stats{};
+  Rows grad_lse{};
+};
+
+/// Lets the kernel that adds up dQ prepare and deliver most records itself; see sm90/chores.cuh. A group is
+/// one key head of one sequence.
+struct ChoreBoard {
+  struct Group {
+    int prepared_records;
+    int finished_warps;
+  };
+
+  /// Null if there are no chores.
+  Group* groups = nullptr;
+  /// How many chores have been claimed.
+  int* claimed = nullptr;
+  /// For each record, whether its dQ is in the result.
+  int* delivered = nullptr;
+  /// The first groups are needed at once, so the pre-pass prepares them.
+  int prepared_groups = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE static int group(int key_heads, int batch, int key_head) {
+    return batch * key_heads + key_head;
+  }
+};
+
 struct BackwardWorkspace {
   void* terms = nullptr;
   /// Null unless the kernel that owns the keys computes dQ too.
@@ -98,6 +141,7 @@ struct BackwardWorkspace {
   BiasSums bias_sums[2] = {};
   /// One for each query of each record, or null; see row_sums.cuh.
   float* row_sums = nullptr;
+  ChoreBoard chores{};
 
   /// The number of the record of the tile that holds a query.
   template <int kQueries>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "rules/portable.h"
+
 namespace foveal {
 
 /// A base class for members that only some configurations have. NVRTC 13.0 misplaces the members that follow
@@ -9,5 +11,28 @@ struct IfPresent : Members {};
 
 template <class Members>
 struct IfPresent<false, Members> {};
+
+template <bool kPresent, class Members, class... Arguments>
+FOVEAL_PORTABLE IfPresent<kPresent, Members> if_present(Arguments&... arguments) {
+  if constexpr (kPresent) {
+    return {Members(arguments...)};
+  } else {
+    return {};
+  }
+}
+
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+/// std::conditional_t, for code that has no standard library.
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
 
 }  // namespace foveal

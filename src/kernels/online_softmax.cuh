@@ -24,6 +24,17 @@ class OnlineSoftmax {
     exponentiate(logits, exponent);
   }
 
+  /// The same for a tile after the first, whose peak is seldom needed. A bound on it takes half the
+  /// instructions.
+  template <int kColumns>
+  FOVEAL_DEVICE void weigh_later(Accumulator<kColumns>& logits) {
+    moved_ = ptx::any_lane(is_outgrown_by({peak_bound(logits, 0), peak_bound(logits, 1)}));
+    if (moved_) move_references({own_peak(logits, 0), own_peak(logits, 1)});
+    Exponent exponent = usual_exponent();
+    if (huge_) exponent = subtract_references(logits);
+    exponentiate(logits, exponent);
+  }
+
   /// `weigh` and `rescale` for all of a warp's strips. Its one branch comes first, so that the compiler can
   /// overlap the exponentials with a product that follows.
   template <int kStrips, int kColumns, class Out>
@@ -150,6 +161,18 @@ class OnlineSoftmax {
     FOVEAL_UNROLL
     for (int slot = 2; slot < Accumulator<kColumns>::kSlots; ++slot) {
       peaks[slot % 2] = ptx::max(peaks[slot % 2], logits(half, slot));
+    }
+    return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
+  }
+
+  /// The peak, or 0 if that is greater.
+  template <int kColumns>
+  [[nodiscard]] FOVEAL_DEVICE float peak_bound(const Accumulator<kColumns>& logits, int half) const {
+    float peaks[2] = {};
+    FOVEAL_UNROLL
+    for (int slot = 0; slot < Accumulator<kColumns>::kSlots; slot += 2) {
+      peaks[slot / 2 % 2] =
+          ptx::max_if_positive(peaks[slot / 2 % 2], logits(half, slot), logits(half, slot + 1));
     }
     return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
   }

@@ -18,7 +18,7 @@ class ColumnTerms {
  public:
   /// The tile begins at query `first`, a multiple of 16.
   FOVEAL_DEVICE explicit ColumnTerms(const QueryTerms<kQueries>& terms, int first = 0)
-      : terms_(terms), first_(first), any_huge_(terms.any_huge != 0) {}
+      : terms_(terms), first_(first), any_huge_(terms.any_huge()) {}
 
   [[nodiscard]] FOVEAL_DEVICE bool any_huge() const { return any_huge_; }
   [[nodiscard]] FOVEAL_DEVICE float shift(int /*half*/, int slot) const {
@@ -60,6 +60,25 @@ class RowTerms {
     shift_[half] = terms.shift;
     mean_[half] = terms.mean;
     reference_[half] = terms.reference;
+  }
+
+  /// Leaves the warp's strip of terms in the workspace, for the kernels that own keys. All lanes take part.
+  FOVEAL_DEVICE void share(const Attention& attention, const BackwardWorkspace& workspace,
+                           const rules::Sequence& sequence, int head, u32 row) const {
+    const bool huge = any_huge();
+    if (row >= round_up(sequence.queries.length, kQueries)) return;
+    auto& terms =
+        workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
+    const int strip = row % kQueries / kWarpRows;
+    // Each strip writes its own byte of the flags, and the first also clears those that no strip has.
+    const int byte = ptx::lane();
+    if (byte == strip ||
+        (strip == 0 && byte >= kQueries / kWarpRows && byte < int{sizeof(terms.huge_strips)}))
+      reinterpret_cast<bool*>(terms.huge_strips)[byte] = huge && byte == strip;
+    if (lane_in_quad() != 0) return;
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      terms.set(row % kQueries + 8 * half, {shift_[half], mean_[half], reference_[half]});
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool any_huge() const {

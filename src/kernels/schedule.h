@@ -77,7 +77,7 @@ struct Survey {
   static constexpr int kHeavyItemsPerBlock = 8 + 3;
   static constexpr int kPartsPerBlock = 3;
   /// Fewer steps would not repay a part's trip through memory.
-  static constexpr int kLeastPartLimit = 16;
+  static constexpr int kLeastPartLimit = 8;
 
   /// [TileNumbers, heads]; null if there is no survey.
   SurveyedTile* tiles = nullptr;
@@ -102,7 +102,7 @@ struct Chains {
 };
 
 struct Schedule {
-  /// Null: blocks take every grid-th item, which suits work of equal sizes.
+  /// Null: items are dealt out, which suits those of equal or of falling costs.
   ScheduleState* state = nullptr;
   /// Null: no sequence has more than `tiles` tiles. Otherwise `tiles` is the list's capacity.
   ListEntry* list = nullptr;
@@ -131,6 +131,12 @@ struct Schedule {
   [[nodiscard]] FOVEAL_PORTABLE int tiles_of(const rules::Sequence& sequence) const {
     const int rows = owned(sequence).length;
     return rows < fewest_rows ? 0 : ceil_div(rows, tile_rows);
+  }
+
+  /// The next item of the block that was dealt `item`. Every other round goes backwards, so that falling
+  /// costs even out.
+  [[nodiscard]] FOVEAL_PORTABLE static int dealt_after(int item, int blocks) {
+    return item + 2 * (blocks - item % blocks) - 1;
   }
 
   /// Leaves `steps` to the caller.
@@ -183,12 +189,22 @@ struct Schedule {
                                                   int link) const {
     if (item >= chains.count() * tiles) return {};
     Pick pick = order(item, chains.count(), tiles);
+    // A block's first item waits for every division, and most calls have no chains.
+    if (links > 1) pick.head = head_in_chain(sequences, pick.head, link);
+    if (pick.head < 0) return {.first_row = Work::kSkip};
+    const rules::Sequence sequence = sequences[pick.head / heads];
+    const int first_row = pick.tile * tile_rows;
+    return {sequence, pick.head % heads, first_row < owned(sequence).length ? first_row : Work::kSkip};
+  }
+
+  /// Counts over all sequences; -1 if the chain has no such link.
+  [[nodiscard]] FOVEAL_PORTABLE int head_in_chain(const rules::Sequences& sequences, int chain,
+                                                  int link) const {
     bool inside = true;
     // Peels one axis off the chain's number and off the link's.
     const auto coordinate = [&](int modulus, int size) {
-      int value = pick.head % modulus;
-      pick.head /= modulus;
-      if (modulus == size) return value;
+      int value = chain % modulus;
+      chain /= modulus;
       const int axis_links = ceil_div(size, modulus);
       value += link % axis_links * modulus;
       link /= axis_links;
@@ -198,10 +214,7 @@ struct Schedule {
     const int head = coordinate(chains.heads, heads);
     const int inner = coordinate(chains.inner, sequences.inner_size);
     const int outer = coordinate(chains.outer, sequences.batch_size / sequences.inner_size);
-    if (!inside) return {.first_row = Work::kSkip};
-    const rules::Sequence sequence = sequences[outer * sequences.inner_size + inner];
-    const int first_row = pick.tile * tile_rows;
-    return {sequence, head, first_row < owned(sequence).length ? first_row : Work::kSkip};
+    return inside ? (outer * sequences.inner_size + inner) * heads + head : -1;
   }
 
   /// Heads go one after another, so that blocks running together share their streamed tiles in L2. Only the

@@ -33,6 +33,13 @@ class TileWalk {
   /// The steps that the band allows. That is all of them unless the mask is sparse.
   [[nodiscard]] FOVEAL_DEVICE int candidates() const { return range_.steps() * heads_; }
 
+  /// The steps that come before the first in which some of these owned queries see a key.
+  [[nodiscard]] FOVEAL_DEVICE int steps_before(Interval queries) const {
+    static_assert(!Config::kOwnsKeys && !Mask<Config>::kSparse);
+    const rules::TileRange seen = mask_.band().key_tiles(queries, kStreamedRows);
+    return seen.steps() > 0 ? range_.tiles.end - seen.tiles.end : range_.steps();
+  }
+
   [[nodiscard]] FOVEAL_DEVICE SurveyedTile survey() const {
     SurveyedTile tile{.batch = work_.sequence.batch, .first_row = work_.first_row};
     for (int first = 0; work_.exists() && first < candidates(); first += ptx::kWarpSize) {
@@ -88,6 +95,12 @@ class TileWalk {
   int heads_;
   rules::TileRange range_;
 };
+
+/// What a block takes after `item`. One thread asks.
+FOVEAL_DEVICE int next_item(const Schedule& schedule, int item) {
+  if (schedule.state == nullptr) return Schedule::dealt_after(item, ptx::block_count());
+  return ptx::block_count() + atomicAdd(&schedule.state->claimed, 1);
+}
 
 template <class Config>
 FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {

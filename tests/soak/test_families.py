@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import foveal
+from foveal import _native
 from foveal._warm import Needs
 from support import evoformer, merging, softmax
 from support.appending import appending, check_append, rotary_tables
@@ -38,6 +39,11 @@ def dense(backend, head_size, length, **options):
     return attention(
         backend.but(head_size=head_size).case((1, length), (1, length), (4, 2), causal=True, **options)
     )
+
+
+def tall(backend, length):
+    """Enough items for Hopper's forward to choose the tile that these rows fill best."""
+    return attention(backend.case((24, length), (24, length), (12, 4), causal=True).forward_only())
 
 
 def featured(backend):
@@ -97,8 +103,12 @@ FAMILIES = {
     "d64": lambda backend: dense(backend, 64, 2100),
     "d128": lambda backend: dense(backend, 128, 1100),
     "d128-deterministic": lambda backend: dense(backend, 128, 700, deterministic=True),
+    "d192v128": lambda backend: dense(backend.but(value_size=128), 192, 400),
     "d256": lambda backend: dense(backend, 256, 400),
     "d256-deterministic": lambda backend: dense(backend, 256, 400, deterministic=True),
+    "chores": lambda backend: attention(backend.case((16, 520), (16, 1030), (6, 6))),
+    "three-groups": lambda backend: tall(backend, 380),
+    "four-groups": lambda backend: tall(backend, 250),
     "every-feature": featured,
     "row-bias": row_bias,
     "global-keys": global_keys,
@@ -136,6 +146,15 @@ def test_once(backend, family):
 def test_bare(backend, family, monkeypatch):
     """For initcheck: nothing fills new tensors before the kernels do, and no reference runs after them."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    forward = _native.forward
+
+    def forward_into_zeros(tensors, *rest):
+        """initcheck does not see what Hopper's copy engine stores."""
+        tensors[3].zero_()
+        forward(tensors, *rest)
+
+    if backend.name == "sm90":
+        monkeypatch.setattr(_native, "forward", forward_into_zeros)
     for result in tree_leaves(made(family, backend).results()):
         assert not result.cpu().isnan().any()
 

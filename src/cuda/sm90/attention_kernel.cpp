@@ -37,8 +37,7 @@ KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling
       .number("kValueSize", compiled_size(problem.value_size))
       .number("kBoxKeys", box_keys(problem, tiling))
       .number("kOwnedStages", tiling.owned_stages)
-      .number("kBiasStages", tiling.bias_stages)
-      .flag("kOverlapsExponentials", tiling.overlaps_exponentials);
+      .number("kBiasStages", tiling.bias_stages);
   return config;
 }
 

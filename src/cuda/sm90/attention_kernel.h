@@ -49,8 +49,8 @@ class AttentionKernel {
   template <class MakeParams>
   void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
               const Inputs& inputs, MakeParams make_params) const {
-    // One warpgroup for every 64 owned rows, and one more to feed them.
-    const int threads = 128 * (tiling_.owned_rows() / 64 + 1);
+    // One warpgroup for every 64 owned rows, but at least two, and one more to feed them.
+    const int threads = 128 * (greater(tiling_.owned_rows() / 64, 2) + 1);
     plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] {
       return schedule.describe(entry, tiling);
     });

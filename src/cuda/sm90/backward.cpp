@@ -2,6 +2,7 @@
 #include "cuda/evoformer/backend.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
+#include "cuda/sm90/backward_tiling.h"
 #include "cuda/split_tiles.h"
 
 namespace foveal::cuda::sm90 {
@@ -9,7 +10,6 @@ namespace {
 
 constexpr KernelTemplate kKeys{"foveal_backward_keys", "kernels/sm90/backward_keys.cuh",
                                "sm90::BackwardKeys"};
-constexpr KernelTemplate kValues{"foveal_backward_values", kKeys.header, kKeys.name};
 constexpr KernelTemplate kQueries{"foveal_backward_queries", "kernels/sm90/backward_queries.cuh",
                                   "sm90::BackwardQueries"};
 
@@ -20,38 +20,39 @@ class BackwardPlanner {
       : plan_(plan),
         problem_(problem),
         device_(device),
-        tiling_(choose_backward_tiling(problem)),
+        tiling_(choose_backward_tiling(problem, device)),
         inputs_(stage_inputs(plan, problem, stage_queries(plan, problem, Reader::copy_engine))),
         pass_(plan, problem, device, tiling_.grad_k, !tiling_.grad_q) {}
 
   void plan_kernels() {
     plan_.note([reason = tiling_.reason] { return reason; });
-    const PlannedSchedule key_schedule = own_keys(kKeys, tiling_.grad_k, true);
-    if (tiling_.grad_v) own_keys(kValues, *tiling_.grad_v, false);
-    if (tiling_.grad_q) own_queries(*tiling_.grad_q);
-    pass_.finish(key_schedule.state);
+    if (tiling_.prepared_groups)
+      plan_.note([] { return "its spare warps do most of the passes before and after it"; });
+    if (tiling_.grad_q) {
+      own_queries(*tiling_.grad_q);
+    } else {
+      pass_.prepare(tiling_.prepared_groups);
+    }
+    pass_.finish(own_keys(tiling_.grad_k).state);
   }
 
  private:
-  /// The kernel for dK and whatever it takes along, or else that for dV alone.
-  PlannedSchedule own_keys(const KernelTemplate& kernel, const Tiling& tiling, bool grad_k) {
-    const bool grad_v = !grad_k || !tiling_.grad_v;
+  PlannedSchedule own_keys(const Tiling& tiling) {
     const PlannedBiasSums& sums = pass_.workspace().bias_sums;
     KernelConfig config =
-        grad_k ? attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)})
-               : attention_config(problem_, tiling, problem_.grad_k.dtype);
-    config.flag("kGradQ", !tiling_.grad_q).flag("kGradK", grad_k).flag("kGradV", grad_v);
-    config.flag("kEarlyTerms", tiling_.early_terms);
+        attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)});
+    config.flag("kGradQ", !tiling_.grad_q)
+        .flag("kPaired", tiling_.pairs_groups)
+        .flag("kOverlapsExponentials", tiling_.overlaps_exponentials)
+        .flag("kEarlyTerms", tiling_.early_terms)
+        .flag("kChores", tiling_.prepared_groups.has_value());
+    if (tiling_.prepared_groups) config.type("Out", problem_.out.dtype);
 
-    const AttentionKernel planned(plan_, problem_, device_, tiling,
-                                  {.chains = grad_k ? sums.chains() : std::nullopt});
+    const AttentionKernel planned(plan_, problem_, device_, tiling, {.chains = sums.chains()});
     const PlannedSchedule& schedule = planned.schedule();
     const StagedBackward& tensors = pass_.tensors();
-    const PlannedKeyGradients gradients(
-        plan_, schedule,
-        {tensors.grad_k.target().slice({0, grad_k ? problem_.head_size : 0}),
-         tensors.grad_v.target().slice({0, grad_v ? problem_.value_size : 0})});
-    launch(planned, kernel, config, tiling, gradients);
+    const PlannedKeyGradients gradients(plan_, schedule, {tensors.grad_k.target(), tensors.grad_v.target()});
+    launch(planned, kKeys, config, tiling, gradients);
     gradients.merge_parts(plan_, problem_.sequences, schedule);
     return schedule;
   }
@@ -59,6 +60,7 @@ class BackwardPlanner {
   void own_queries(const Tiling& tiling) {
     KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
+    config.type("Out", problem_.out.dtype);
     launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
   }
 
@@ -66,10 +68,11 @@ class BackwardPlanner {
               const Tiling& tiling, const PlannedKeyGradients& key_gradients) {
     planned.launch(plan_, kernel, config, inputs_,
                    [=, grad_out = pass_.tensors().grad_out, grad_q = pass_.tensors().grad_q.target(),
-                    arrays = pass_.workspace()](void* workspace) {
+                    arrays = pass_.workspace(), sources = pass_.term_sources()](void* workspace) {
                      return foveal::sm90::BackwardParams{
                          .grad_out = tile_source(grad_out, tiling.queries, workspace),
                          .workspace = arrays.in(workspace),
+                         .term_sources = sources.in(workspace),
                          .grad_q = grad_q.in(workspace),
                          .key_gradients = key_gradients.in(workspace)};
                    });

@@ -2,11 +2,13 @@
 #include "cuda/forward_pass.h"
 #include "cuda/sm90/attention_kernel.h"
 #include "cuda/sm90/backend.h"
+#include "cuda/sm90/forward_tiling.h"
 
 namespace foveal::cuda::sm90 {
 namespace {
 
 constexpr KernelTemplate kForward{"foveal_forward", "kernels/sm90/forward.cuh", "sm90::Forward"};
+constexpr int kWarpRows = 16;
 
 const char* forward_obstacle(const core::Problem& problem) {
   if (core::size_of(problem.k.dtype) != 2) return "it takes only 16-bit keys";
@@ -20,13 +22,20 @@ const char* forward_obstacle(const core::Problem& problem) {
 Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                        const DeviceTensor& q, const DeviceTensor& out, int fewest_queries) {
   const Inputs inputs = stage_inputs(plan, problem, q);
-  const ForwardTiling tiling = choose_forward_tiling(problem);
+  const ForwardTiling tiling = choose_forward_tiling(problem, device);
   KernelConfig config = attention_config(problem, tiling, problem.out.dtype);
-  config.flag("kQueriesInRegisters", tiling.queries_in_registers).flag("kTakesTurns", tiling.takes_turns);
+  config.number("kStreamedStages", tiling.streamed_stages)
+      .flag("kQueriesInRegisters", tiling.queries_in_registers)
+      .flag("kTakesTurns", tiling.takes_turns)
+      .flag("kSkipsSteps", tiling.skips_steps)
+      .flag("kStagesResult", tiling.stages_result);
   const AttentionKernel kernel(plan, problem, device, tiling, {.fewest_rows = fewest_queries});
   kernel.launch(plan, kForward, config, inputs,
-                [out, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
-                  return foveal::sm90::ForwardParams{.out = out.in(workspace), .lse = lse, .stats = stats};
+                [out, staged = tiling.stages_result, lse = scalar_rows(problem.lse),
+                 stats = scalar_rows(problem.stats)](void* workspace) {
+                  foveal::sm90::ForwardParams params{.out = out.in(workspace), .lse = lse, .stats = stats};
+                  if (staged) params.out_tiles = tile_source(out, kWarpRows, workspace);
+                  return params;
                 });
   return kernel.schedule().state;
 }

@@ -1,4 +1,4 @@
-// Chooses tile shapes. Head sizes and features decide most; lengths only pick among a few shapes for each.
+// What the Hopper kernels' tilings have in common: the budgets of registers and shared memory.
 #pragma once
 
 #include <optional>
@@ -8,34 +8,42 @@
 
 namespace foveal::cuda::sm90 {
 
+struct Tiling : TileShape {
+  /// Buffers in shared memory for the tiles that a block owns, for those it streams, and for the staged bias.
+  int owned_stages = 1;
+  int streamed_stages = 2;
+  int bias_stages = 0;
+};
+
+/// Bytes of shared memory.
+struct Footprint {
+  int owned_row;
+  int streamed_row;
+  bool staged_bias;
+  int other = 0;
+};
+
+inline int row_bytes(int columns) { return shared_row_bytes(columns, DType::float16); }
+
+/// A thread's registers that its tiles may fill, with that many consumer warpgroups.
+constexpr int tile_registers(int groups) { return groups == 2 ? 192 : groups == 3 ? 128 : 80; }
+
+/// Whether shared memory holds the tiling with its present stages.
+bool fits(const Tiling& tiling, const Footprint& bytes);
+
+/// Narrows the streamed tile until the fewest stages fit. Spends what is left on the bias.
+void fit(Tiling& tiling, const Footprint& bytes);
+
+/// Doubles one of the tiling's counts of stages, if that fits.
+void deepen(Tiling& tiling, int Tiling::* stages, const Footprint& bytes);
+
 /// Which bias comes through shared memory: the first with 16-bit elements that varies by query and by key.
 std::optional<int> staged_bias(const core::Problem& problem);
 
-struct Tiling : TileShape {
-  /// Buffers in shared memory for the tiles that a block owns, and for the staged bias.
-  int owned_stages = 1;
-  int bias_stages = 0;
-  /// Whether a warpgroup takes its exponentials while its own next product runs, or after it.
-  bool overlaps_exponentials = false;
-};
+/// Whether a score needs no work beyond the softmax's.
+bool is_plain(const core::Problem& problem);
 
-struct ForwardTiling : Tiling {
-  bool queries_in_registers = false;
-  bool takes_turns = false;
-};
-
-/// The kernels of a backward pass. The two that own keys have the same tile shape.
-struct BackwardTiling {
-  /// Computes dK, and whichever of dV and dQ has no kernel below.
-  Tiling grad_k{};
-  std::optional<Tiling> grad_v{};
-  std::optional<Tiling> grad_q{};
-  /// Where the kernels that own keys have registers to spare; see early_terms.cuh.
-  bool early_terms = false;
-  const char* reason = "";
-};
-
-ForwardTiling choose_forward_tiling(const core::Problem& problem);
-BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem);
+int typical_queries(const core::Problem& problem);
+int typical_keys(const core::Problem& problem);
 
 }  // namespace foveal::cuda::sm90

@@ -81,26 +81,10 @@ class BackwardQueries {
         }
         terms_[i][strip].set(half, stats[i][strip][half].terms(quad_sum(product)));
       }
-      share_terms(i, strip);
+      any_huge_ |= terms_[i][strip].any_huge();
+      terms_[i][strip].share(params_.attention, params_.workspace, block_.sequence(i), block_.head(),
+                             block_.row(strip));
     });
-  }
-
-  FOVEAL_DEVICE void share_terms(int index, int strip) {
-    const RowTerms<kStepColumns>& own = terms_[index][strip];
-    const bool huge = own.any_huge();
-    any_huge_ |= huge;
-    const rules::Sequence sequence = block_.sequence(index);
-    const u32 row = block_.row(strip);
-    if (lane_in_quad() != 0 || row >= round_up(sequence.queries.length, kStepColumns)) return;
-    auto& terms = params_.workspace.template query_terms<kStepColumns>(
-        BackwardWorkspace::record<kStepColumns>(params_.attention, sequence, block_.head(), row));
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      terms.set(row % kStepColumns + 8 * half,
-                {own.shift(half, 0), own.mean(half, 0), own.reference(half, 0)});
-    }
-    // Each of the record's four strips has one byte of the flag.
-    if (ptx::lane() == 0) reinterpret_cast<bool*>(&terms.any_huge)[row % kStepColumns / kWarpRows] = huge;
   }
 
   /// With no branch inside, one sequence's products run under another's exponentials.

@@ -31,6 +31,18 @@ class Mbarrier {
         : "memory");
   }
 
+  /// The same without waiting.
+  [[nodiscard]] FOVEAL_DEVICE bool has_ended(u32 parity) const {
+    u32 ended = 0;
+    asm volatile(
+        "{ .reg .pred ended; mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;\n"
+        "  selp.u32 %0, 1, 0, ended; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE u32 address() const { return shared_address(&state_); }
 
  private:
@@ -42,6 +54,9 @@ FOVEAL_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.rele
 
 /// Orders this thread's ordinary shared-memory accesses before later ones by the copy engine or tensor cores.
 FOVEAL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// The same for global memory.
+FOVEAL_DEVICE void fence_global_async_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 /// Named barriers. Number 0 belongs to __syncthreads.
 FOVEAL_DEVICE void sync_threads(int barrier, int threads) {

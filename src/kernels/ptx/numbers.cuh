@@ -74,6 +74,15 @@ FOVEAL_DEVICE float max(float a, float b) {
   return a;
 }
 
+/// The greatest of three floats, if that is not negative, and otherwise some negative one. Compared as
+/// integers, they take one instruction on Hopper.
+FOVEAL_DEVICE float max_if_positive(float a, float b, float c) {
+  asm("{ .reg .s32 t; max.s32 t, %1, %2; max.s32 %0, %0, t; }"
+      : "+r"(reinterpret_cast<int&>(a))
+      : "r"(as_bits(b)), "r"(as_bits(c)));
+  return a;
+}
+
 /// A product that is rounded, never fused into a following addition.
 FOVEAL_DEVICE float rounded_product(float a, float b) {
   asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -30,6 +30,11 @@ FOVEAL_DEVICE void read_four_words(const void* from, u32* words) {
                : "l"(from));
 }
 
+inline constexpr int kPrefetchedBytes = 64;
+
+/// Starts bringing that many bytes into L2.
+FOVEAL_DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 /// Left to itself, the compiler may split such a store into four.
 FOVEAL_DEVICE void write_four_words(void* to, const u32* words) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),

@@ -15,6 +15,14 @@ FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier,
       : "memory");
 }
 
+/// The reverse of load_box. What is out of bounds is not written.
+FOVEAL_DEVICE void store_box(const void* map, u32 source, int c0, int c1, int c2, int c3) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(map),
+      "r"(source), "r"(c0), "r"(c1), "r"(c2), "r"(c3)
+      : "memory");
+}
+
 /// Addresses and size are multiples of 16 bytes, here and in add_floats.
 FOVEAL_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Mbarrier& barrier) {
   asm volatile(

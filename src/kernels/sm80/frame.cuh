@@ -103,9 +103,7 @@ struct Frame {
         if (work.first_row == Work::kNoneLeft) return;
         if (work.exists()) compute(memory, work);
       }
-      if (schedule.state != nullptr && ptx::thread_index() == 0)
-        item = atomicAdd(&schedule.state->claimed, 1);
-      item += ptx::block_count();
+      if (ptx::thread_index() == 0) item = next_item(schedule, item);
     }
   }
 

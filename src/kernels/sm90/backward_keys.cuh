@@ -1,16 +1,21 @@
 // The backward pass of a block that owns a tile of keys and streams the queries that see them, for every
-// query head of the group. It computes dK and dV, or one of them where both would not fit in registers, and
-// may add its share of dQ and of the biases' gradients to sums in global memory.
+// query head of the group. It computes dK and dV, and may add its share of dQ and of the biases' gradients
+// to sums in global memory.
 //
 // Scores are computed transposed (keys are rows), which leaves P^T and dS^T in registers in just the layout
 // that dV += P^T dO and dK += dS^T Q need. Only dQ = dS K takes dS through shared memory.
+//
+// Each warpgroup has 64 keys of its own, unless dK and dV would not fit in its registers together. Then the
+// two are paired on the same keys: one computes the scores and dV, and the other, given those scores, dK.
 #pragma once
 
 #include "kernels/key_gradients.cuh"
 #include "kernels/scores/tile_rules.cuh"
+#include "kernels/sm90/chores.cuh"
 #include "kernels/sm90/early_terms.cuh"
 #include "kernels/sm90/grad_q_exchange.cuh"
 #include "kernels/sm90/persistent.cuh"
+#include "kernels/sm90/score_exchange.cuh"
 #include "kernels/sm90/staged_bias.cuh"
 
 namespace foveal::sm90 {
@@ -20,13 +25,12 @@ struct BackwardKeys {
   using Params = BackwardParams;
   using Element = typename Config::Element;
 
-  static constexpr int kConsumers = Config::kTileKeys / kWarpgroupRows;
+  static constexpr int kConsumers = 2;
+  static constexpr bool kPaired = Config::kPaired;
   static constexpr int kTileQueries = Config::kTileQueries;
   static constexpr bool kGradQ = Config::kGradQ;
-  static constexpr bool kGradK = Config::kGradK;
-  static constexpr bool kGradV = Config::kGradV;
   static constexpr bool kEarlyTerms = Config::kEarlyTerms;
-  static_assert(!kGradQ || (kGradK && kGradV && kConsumers == 2));
+  static_assert(Config::kTileKeys == (kPaired ? 1 : kConsumers) * kWarpgroupRows && !(kGradQ && kPaired));
 
   using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
   using VTile = SharedTile<Element, Config::kTileKeys, Config::kValueSize>;
@@ -35,15 +39,11 @@ struct BackwardKeys {
   using Terms = QueryTerms<kTileQueries>;
   using Exchange = GradQExchange<Config>;
 
-  /// dV alone needs no V.
-  struct VTiles {
-    VTile v[Config::kOwnedStages];
-  };
-
-  struct Tiles : IfPresent<kGradK, VTiles>,
+  struct Tiles : IfPresent<kPaired, typename ScoreExchange<kTileQueries>::Tiles>,
                  IfPresent<kGradQ, typename Exchange::Tiles>,
                  StagedBias<Config>::Tiles {
     KTile k[Config::kOwnedStages];
+    VTile v[Config::kOwnedStages];
     QTile q[kStreamedStages];
     GradOutTile grad_out[kStreamedStages];
   };
@@ -53,12 +53,16 @@ struct BackwardKeys {
     RingBarriers<Config::kOwnedStages> k;
     RingBarriers<kStreamedStages> q, grad_out;
     typename StagedBias<Config>::Barriers bias;
-    typename Exchange::Barriers exchange;
+    /// For the exchange of dS, or for that of the scores.
+    RingBarriers<2> exchange;
+    ptx::Mbarrier retired;
     Step steps[kStreamedStages];
     Terms terms[kStreamedStages];
 
     FOVEAL_DEVICE void init(int warps) {
-      k.init(warps), q.init(warps), grad_out.init(warps), bias.init(warps), exchange.init(warps, warps);
+      k.init(warps), q.init(warps), grad_out.init(warps), bias.init(warps);
+      kPaired ? exchange.init(warps / 2, warps / 2) : exchange.init(warps, warps);
+      if constexpr (Config::kChores) retired.init(warps);
     }
   };
 
@@ -87,6 +91,9 @@ struct BackwardKeys {
 
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
+      if constexpr (Config::kChores) {
+        if (index == 0) Chores<Config>(params).await_prepared(work);
+      }
       step.record =
           BackwardWorkspace::record<kTileQueries>(params.attention, sequence, step.head, step.first_row);
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, step.head);
@@ -110,22 +117,28 @@ struct BackwardKeys {
       const TileOrigin k_origin = params.k.origin(sequence, sequence.keys, work.head);
       const TileOrigin v_origin = params.v.origin(sequence, sequence.keys, work.head);
       KTile& k_tile = k.claim();
-      k.publish_copies(sizeof(KTile) + (kGradK ? sizeof(VTile) : 0), [&](ptx::Mbarrier& barrier) {
+      k.publish_copies(sizeof(KTile) + sizeof(VTile), [&](ptx::Mbarrier& barrier) {
         copy_tile(k_tile, params.k, k_origin, work.first_row, barrier);
-        if constexpr (kGradK) copy_tile(tiles.v[k.index()], params.v, v_origin, work.first_row, barrier);
+        copy_tile(tiles.v[k.index()], params.v, v_origin, work.first_row, barrier);
       });
     }
   };
 
-  struct Consumer : Role {
+  /// A consumer warpgroup that computes dK, dV or both. Whichever has dV computes the scores.
+  template <bool kGradK, bool kGradV>
+  struct Worker : Role {
     using Role::params, Role::tiles, Role::barriers, Role::k, Role::q, Role::grad_out, Role::bias;
     using Scores = Accumulator<kTileQueries>;
 
     Seat seat;
     IfPresent<kGradQ, Exchange> exchange;
+    IfPresent<kPaired, ScoreExchange<kTileQueries>> partner;
 
-    FOVEAL_DEVICE Consumer(const Params& params, Tiles& tiles, Barriers& barriers, Seat seat)
-        : Role(params, tiles, barriers), seat(seat), exchange(make_exchange()) {}
+    FOVEAL_DEVICE Worker(const Params& params, Tiles& tiles, Barriers& barriers, Seat seat)
+        : Role(params, tiles, barriers),
+          seat(seat),
+          exchange(if_present<kGradQ, Exchange>(tiles, barriers.exchange, seat)),
+          partner(if_present<kPaired, ScoreExchange<kTileQueries>>(tiles, barriers.exchange)) {}
 
     FOVEAL_DEVICE void compute(const Work& work) {
       Gradients gradients{};
@@ -138,12 +151,17 @@ struct BackwardKeys {
       }
       gradients.k.scale(params.attention.score.scale);
       gradients.v.scale(dropout_gain<Config>(params.attention));
-      store_key_gradients<Config>(params.key_gradients, work, seat.row(), gradients.k, gradients.v);
+      store_key_gradients<Config, kGradK, kGradV>(params.key_gradients, work, seat.row(), gradients.k,
+                                                  gradients.v);
+      if constexpr (Config::kChores) Chores<Config>(params).report_finished(work);
     }
 
     /// Shared memory must outlive the last additions to dQ.
     FOVEAL_DEVICE void retire() const {
       if constexpr (kGradQ) ptx::wait_stores();
+      if constexpr (Config::kChores) {
+        if (ptx::elect_one()) barriers.retired.arrive();
+      }
     }
 
    private:
@@ -154,32 +172,28 @@ struct BackwardKeys {
       Accumulator<Config::kValueSize> v;
     };
 
-    FOVEAL_DEVICE IfPresent<kGradQ, Exchange> make_exchange() const {
-      if constexpr (kGradQ) {
-        return {Exchange(tiles, barriers.exchange, seat)};
-      } else {
-        return {};
-      }
-    }
-
     /// One step. Returns its record in the workspace, and takes that of the step before, whose dQ is still
     /// due.
     FOVEAL_DEVICE int accumulate(const Work& work, Gradients& gradients, int previous_record) {
       Scores scores;
       Scores grad_scores;
       const auto queries = rows_of(q.wait());
-      if constexpr (!kEarlyTerms) start_product(scores, rows_of(k.stage(), seat.group_row()), queries);
+      if constexpr (kGradV && !kEarlyTerms)
+        start_product(scores, rows_of(k.stage(), seat.group_row()), queries);
       const Step step = barriers.steps[q.index()];
       const EarlyTerms<kTileQueries, kEarlyTerms> terms(barriers.terms[q.index()]);
       TileRules<Config, true> rules(params.attention, work.sequence, step.head, work.first_row + seat.row());
-      if constexpr (kEarlyTerms) start_product(scores, rows_of(k.stage(), seat.group_row()), queries);
+      if constexpr (kGradV && kEarlyTerms)
+        start_product(scores, rows_of(k.stage(), seat.group_row()), queries);
+      if constexpr (kPaired && kGradK) partner.receive(scores);
       grad_out.wait();
       if constexpr (kGradK) {
         start_product(grad_scores, rows_of(tiles.v[k.index()], seat.group_row()), rows_of(grad_out.stage()));
       }
       rules.prepare(step);
 
-      finish<kGradK ? 1 : 0>(scores);
+      if constexpr (kGradV) finish<kGradK ? 1 : 0>(scores);
+      if constexpr (kPaired && kGradV) partner.send(scores);
       rules.make_logits(scores, bias.reader(seat));
       bias.release();
       make_probabilities(&scores, logit_unit<Config>(params.attention), terms);
@@ -234,6 +248,29 @@ struct BackwardKeys {
       if constexpr (kGradQ) exchange.add(grad_q, params.workspace.grad_q_sums[record]);
     }
   };
+
+  /// Both warpgroups sit on the same rows.
+  struct Pair {
+    Worker<false, true> values;
+    Worker<true, false> keys;
+    bool computes_values;
+
+    FOVEAL_DEVICE Pair(const Params& params, Tiles& tiles, Barriers& barriers, Seat seat)
+        : values(params, tiles, barriers, {seat.warp % kWarpsInGroup}),
+          keys(params, tiles, barriers, {seat.warp % kWarpsInGroup}),
+          computes_values(seat.group() == 0) {}
+
+    FOVEAL_DEVICE void compute(const Work& work) {
+      computes_values ? values.compute(work) : keys.compute(work);
+    }
+    FOVEAL_DEVICE void retire() const {}
+  };
+
+  using Consumer = Either<kPaired, Pair, Worker<true, true>>;
+
+  FOVEAL_DEVICE static void do_chores(const Params& params, const Barriers& barriers) {
+    if constexpr (Config::kChores) Chores<Config>(params).run(barriers.retired);
+  }
 
   FOVEAL_DEVICE static void run(const Params& params) { run_persistent<Config, BackwardKeys>(params); }
 };

@@ -2,7 +2,9 @@
 // of the products that dK needs, but it sums in registers and in a fixed order, with no fp32 buffer.
 #pragma once
 
+#include "kernels/output_products.cuh"
 #include "kernels/probabilities.cuh"
+#include "kernels/query_stats.cuh"
 #include "kernels/row_sums.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/persistent.cuh"
@@ -78,6 +80,8 @@ struct BackwardQueries {
       const rules::Sequence& sequence = work.sequence;
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, work.head);
       const TileOrigin grad_out_origin = params.grad_out.origin(sequence, sequence.queries, work.head);
+      prefetch_rows<typename Config::Out>(params.term_sources.out, sequence, work.head, work.first_row,
+                                          Config::kTileQueries);
       Owned& stage = owned.claim();
       owned.publish_copies(sizeof(Owned), [&](ptx::Mbarrier& barrier) {
         copy_tile(stage.q, params.q, q_origin, work.first_row, barrier);
@@ -89,6 +93,7 @@ struct BackwardQueries {
   struct Consumer : Role {
     using Role::params, Role::steps, Role::owned, Role::k, Role::v, Role::bias;
     using GradQ = Accumulator<Config::kHeadSize>;
+    using Terms = RowTerms<Config::kTermsQueries>;
 
     Seat seat;
 
@@ -96,9 +101,10 @@ struct BackwardQueries {
         : Role(params, tiles, barriers), seat(seat) {}
 
     FOVEAL_DEVICE void compute(const Work& work) {
+      const Terms terms = find_terms(work);
       GradQ grad_q{};
       RowSums<Config> row_sums;
-      if (work.steps > 0) accumulate(work, grad_q, row_sums);
+      if (work.steps > 0) accumulate(work, terms, grad_q, row_sums);
       row_sums.store(params.attention, params.workspace, work.sequence, work.head,
                      work.first_row + seat.row());
       grad_q.scale(params.attention.score.scale);
@@ -109,10 +115,27 @@ struct BackwardQueries {
     FOVEAL_DEVICE void retire() const {}
 
    private:
-    FOVEAL_DEVICE void accumulate(const Work& work, GradQ& grad_q, RowSums<Config>& row_sums) {
+    /// This kernel runs first, so that no pass of its own need read the output.
+    FOVEAL_DEVICE Terms find_terms(const Work& work) const {
+      const rules::Sequence sequence = work.sequence;
       const int row = work.first_row + seat.row();
-      const RowTerms<Config::kTermsQueries> terms(params.attention, params.workspace, work.sequence,
-                                                  work.head, row);
+      const QueryStats stats[] = {QueryStats::read(params.term_sources, sequence, work.head, row),
+                                  QueryStats::read(params.term_sources, sequence, work.head, row + 8)};
+      float products[2];
+      multiply_outputs<Config, 128>(products, params.term_sources, sequence, work.head, row);
+      Terms terms;
+      terms.set(0, stats[0].terms(products[0])), terms.set(1, stats[1].terms(products[1]));
+      terms.share(params.attention, params.workspace, sequence, work.head, row);
+      // Records that do not divide a tile may reach past the last one. Those rows get the terms of padding.
+      if (Config::kTileQueries % Config::kTermsQueries != 0 &&
+          work.first_row + Config::kTileQueries >= sequence.queries.length)
+        Terms().share(params.attention, params.workspace, sequence, work.head, row + Config::kTileQueries);
+      return terms;
+    }
+
+    FOVEAL_DEVICE void accumulate(const Work& work, const Terms& terms, GradQ& grad_q,
+                                  RowSums<Config>& row_sums) {
+      const int row = work.first_row + seat.row();
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, row);
       const Owned& mine = owned.wait();
       FOVEAL_NO_UNROLL

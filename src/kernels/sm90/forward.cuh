@@ -5,7 +5,7 @@
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/key_loader.cuh"
 #include "kernels/sm90/staged_bias.cuh"
-#include "kernels/tiles/store.cuh"
+#include "kernels/sm90/staged_result.cuh"
 
 namespace foveal::sm90 {
 
@@ -15,23 +15,24 @@ struct Forward {
   using Element = typename Config::Element;
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;
+  static constexpr int kStages = Config::kStreamedStages;
 
   using QTile = SharedTile<Element, Config::kTileQueries, Config::kHeadSize>;
   using KTile = SharedTile<Element, Config::kTileKeys, Config::kHeadSize>;
   using VTile = SharedTile<Element, Config::kTileKeys, Config::kValueSize>;
 
-  struct Tiles : StagedBias<Config>::Tiles {
+  struct Tiles : StagedBias<Config>::Tiles, StagedResult<Config>::Tiles {
     QTile q[Config::kOwnedStages];
-    KTile k[kStreamedStages];
-    VTile v[kStreamedStages];
+    KTile k[kStages];
+    VTile v[kStages];
   };
 
   struct Barriers {
     RingBarriers<Config::kOwnedStages> q;
-    RingBarriers<kStreamedStages> k, v;
+    RingBarriers<kStages> k, v;
     typename StagedBias<Config>::Barriers bias;
     /// Travels with K.
-    Step steps[kStreamedStages];
+    Step steps[kStages];
 
     FOVEAL_DEVICE void init(int warps) { q.init(warps), k.init(warps), v.init(warps), bias.init(warps); }
   };
@@ -41,8 +42,8 @@ struct Forward {
     const Params& params;
     Step* steps;
     Ring<QTile, Config::kOwnedStages> q;
-    Ring<KTile, kStreamedStages> k;
-    Ring<VTile, kStreamedStages> v;
+    Ring<KTile, kStages> k;
+    Ring<VTile, kStages> v;
     StagedBias<Config> bias;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
@@ -80,9 +81,10 @@ struct Forward {
     using Out = Accumulator<Config::kValueSize>;
 
     Seat seat;
+    StagedResult<Config> result;
 
     FOVEAL_DEVICE Consumer(const Params& params, Tiles& tiles, Barriers& barriers, Seat seat)
-        : Role(params, tiles, barriers), seat(seat) {
+        : Role(params, tiles, barriers), seat(seat), result(tiles, seat) {
       if (seat.group() == kConsumers - 1) pass_turn();
     }
 
@@ -91,41 +93,45 @@ struct Forward {
       const float sink = attention.sinks.given() ? attention.sinks.at(0, work.head) : -ptx::infinity();
       OnlineSoftmax softmax(logit_unit<Config>(attention));
       Out out{};
-      if (work.steps > 0) attend(work, softmax, out);
+      const int own_steps = work.steps - skip_unseen_steps(work);
+      if (own_steps > 0) attend(work, own_steps, softmax, out);
       softmax.normalise(out, sink, dropout_gain<Config>(attention));
       store(work, softmax, out);
     }
 
     FOVEAL_DEVICE void retire() {
       if (seat.group() == 0) wait_turn();
+      result.retire();
     }
 
    private:
     /// The softmax of one key tile runs while the tensor cores multiply the previous tile's weights by V.
-    FOVEAL_DEVICE void attend(const Work& work, OnlineSoftmax& softmax, Out& out) {
+    FOVEAL_DEVICE void attend(const Work& work, int own_steps, OnlineSoftmax& softmax, Out& out) {
       // Steps whose scores are not yet begun.
-      int steps_left = work.steps - 1;
+      int steps_left = own_steps - 1;
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, work.first_row + seat.row());
       const auto queries = take_queries();
       Accumulator<Config::kTileKeys> scores;
-      const auto weigh_scores = [&] {
+      const auto weigh_scores = [&](bool first) {
         k.release();
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(seat));
         bias.release();
-        softmax.weigh(scores);
+        // Beside dropout, the cheaper form spills.
+        first || Config::kDropout ? softmax.weigh(scores) : softmax.weigh_later(scores);
         rules.drop(scores);
       };
 
       start_product(scores, queries, rows_of(k.wait()));
       rules.prepare(steps[k.index()]);
       finish(scores);
-      weigh_scores();
+      // Releasing them as soon as they were read would take a fence.
+      if (Config::kQueriesInRegisters) q.release();
+      weigh_scores(true);
       auto weights = to_operand<Element>(scores);
-      if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
       FOVEAL_NO_UNROLL
       while (steps_left > 0) {
-        if (!Config::kOverlapsExponentials) k.wait();
+        k.wait();
         const Step step = steps[k.index()];
         // Random bits take so long to draw that they had better fill the wait for the turn.
         if constexpr (Config::kDropout) rules.prepare(step);
@@ -136,10 +142,8 @@ struct Forward {
         pass_turn();
         if constexpr (!Config::kDropout) rules.prepare(step);
         finish<1>(scores);
-        weigh_scores();
+        weigh_scores(false);
         pin(scores);
-        // ptxas would move `finish` ahead of the exponentials, but it moves nothing across a barrier's loop.
-        if (Config::kOverlapsExponentials && steps_left > 0) k.wait();
         finish(out);
         v.release();
         weights = to_operand<Element>(scores);
@@ -150,13 +154,35 @@ struct Forward {
       v.release();
     }
 
+    /// On a diagonal, a tall tile's first steps are hidden from its upper warpgroups. Those let them pass,
+    /// and so does a warpgroup that has no rows. Returns how many.
+    FOVEAL_DEVICE int skip_unseen_steps(const Work& work) {
+      if constexpr (!Config::kSkipsSteps) {
+        return 0;
+      } else {
+        static_assert(Config::kBiasStages == 0);
+        const int first = work.first_row + seat.group_row();
+        const int unseen = ptx::value_of_lane(
+            TileWalk<Config>(params.attention, work).steps_before({first, first + kWarpgroupRows}), 0);
+        FOVEAL_NO_UNROLL
+        for (int step = 1; step <= unseen; ++step) {
+          k.skip();
+          // As in `attend`, an item takes one turn fewer than it has steps, and releases Q once.
+          if (step < work.steps) {
+            wait_turn(), pass_turn();
+          } else {
+            q.skip();
+          }
+          v.skip();
+        }
+        return unseen;
+      }
+    }
+
     /// Queries in registers cut a product's reads of shared memory, and let the next ones load early.
     FOVEAL_DEVICE auto take_queries() {
       if constexpr (Config::kQueriesInRegisters) {
-        const auto queries = q.wait().read_rows(seat.warp_row());
-        ptx::fence_async_proxy();
-        q.release();
-        return queries;
+        return q.wait().read_rows(seat.warp_row());
       } else {
         return rows_of(q.wait(), seat.group_row());
       }
@@ -176,7 +202,7 @@ struct Forward {
       const rules::Sequence sequence = work.sequence;
       const int head = work.head;
       const int row = work.first_row + seat.row();
-      store_rows<typename Config::Result>(params.out, sequence, sequence.queries, head, row, out);
+      result.store(params, sequence, head, work.first_row, out);
       softmax.store(params.lse, params.stats, sequence, head, row);
     }
   };

@@ -11,7 +11,7 @@ namespace foveal::sm90 {
 /// All that a block may have.
 inline constexpr int kSharedBytes = 227 * 1024;
 
-/// Buffers for each streamed tile. More were measured to gain nothing.
+/// Buffers for each tile that a backward kernel streams. More were measured to gain nothing.
 inline constexpr int kStreamedStages = 2;
 
 struct ForwardParams {
@@ -20,6 +20,8 @@ struct ForwardParams {
   TileSource v{};
   /// The bias that comes through shared memory, if one does.
   TileSource bias{};
+  /// `out` in boxes of one warp's rows, if it is staged.
+  TileSource out_tiles{};
   Attention attention{};
   Schedule schedule{};
   Rows out{};
@@ -36,6 +38,7 @@ struct BackwardParams {
   Attention attention{};
   Schedule schedule{};
   BackwardWorkspace workspace{};
+  TermSources term_sources{};
   Rows grad_q{};
   KeyGradients key_gradients{};
 };

@@ -4,6 +4,8 @@
 //   scheduler   one warp      claims the next item and works out where it lies
 //   loader      one warp      walks the mask and keeps the rings of tiles filled, ahead into the next item
 //   consumers   warpgroups    do the arithmetic, 64 rows each
+//
+// Two more warps are spare, and a kernel may give them chores.
 #pragma once
 
 #include "kernels/if_present.h"
@@ -65,8 +67,8 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
       queue.next_wanted.wait(parity);
       parity ^= 1;
     }
-    if (schedule.state != nullptr && ptx::lane() == 0) item = atomicAdd(&schedule.state->claimed, 1);
-    item = ptx::block_count() + ptx::value_of_lane(item, 0);
+    if (ptx::lane() == 0) item = next_item(schedule, item);
+    item = ptx::value_of_lane(item, 0);
   }
 }
 
@@ -106,16 +108,17 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   constexpr int kConsumerWarps = Kernel::kConsumers * kWarpsInGroup;
   if (ptx::thread_index() == 0) {
     block.barriers.init(kConsumerWarps);
-    block.queue.barriers.init(kConsumerWarps);
+    block.queue.barriers.init(kConsumerWarps, 1);
     block.queue.next_wanted.init(1);
     ptx::fence_barrier_init();
   }
   __syncthreads();
   ptx::follow_previous_kernel();
 
-  // The first warpgroup needs few registers and gives the rest of its share to the consumers.
-  constexpr int kProducerRegisters = Kernel::kConsumers == 3 ? 32 : 40;
-  constexpr int kConsumerRegisters = Kernel::kConsumers == 3 ? 160 : 232;
+  // Warpgroups start with equal shares of 512 registers a thread. The first gives most of its own away.
+  constexpr int kProducerRegisters = Kernel::kConsumers > 2 ? 32 : 40;
+  constexpr int kShare = 512 / (Kernel::kConsumers + 1) / 8 * 8;
+  constexpr int kConsumerRegisters = kShare + (kShare - kProducerRegisters) / Kernel::kConsumers;
   const int warp = ptx::warp_index();
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
@@ -124,6 +127,8 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
                          typename Kernel::Loader(params, block.tiles, block.barriers));
     } else if (warp == 1) {
       run_scheduler<Config>(block.queue, params.schedule, params.attention);
+    } else if constexpr (requires { &Kernel::do_chores; }) {
+      Kernel::do_chores(params, block.barriers);
     }
   } else {
     ptx::grow_registers<kConsumerRegisters>();

@@ -13,17 +13,19 @@ struct RingBarriers {
   ptx::Mbarrier filled[kStages];
   ptx::Mbarrier drained[kStages];
 
-  FOVEAL_DEVICE void init(int consumer_warps, int producer_warps = 1) {
+  /// With no producer warps, the copy engine fills the stages.
+  FOVEAL_DEVICE void init(int consumer_warps, int producer_warps = 0) {
     FOVEAL_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(producer_warps);
-      drained[stage].init(consumer_warps);
+      filled[stage].init(producer_warps > 0 ? producer_warps * ptx::kWarpSize : 1);
+      drained[stage].init(consumer_warps * ptx::kWarpSize);
     }
   }
 };
 
 /// One warp's position in a ring. A producer repeats claim, fill, publish; a consumer repeats wait, use,
-/// release. All lanes make every call.
+/// release. All lanes make every call, and each arrives for itself: that costs no more than electing one, and
+/// racecheck can follow it.
 template <class Stage, int kStages>
 class Ring {
   static_assert((kStages & (kStages - 1)) == 0, "the count must wrap round on a whole lap");
@@ -42,8 +44,7 @@ class Ring {
 
   /// Announces what this warp has written to the stage.
   FOVEAL_DEVICE void publish() {
-    ptx::sync_warp();
-    if (ptx::elect_one()) barriers_.filled[index()].arrive();
+    barriers_.filled[index()].arrive();
     advance();
   }
 
@@ -80,10 +81,12 @@ class Ring {
   }
 
   FOVEAL_DEVICE void release() {
-    ptx::sync_warp();
-    if (ptx::elect_one()) barriers_.drained[index()].arrive();
+    barriers_.drained[index()].arrive();
     advance();
   }
+
+  /// For a consumer that has no use for the stage.
+  FOVEAL_DEVICE void skip() { wait(), release(); }
 
  private:
   [[nodiscard]] FOVEAL_DEVICE u32 lap() const { return count_ / kStages % 2; }

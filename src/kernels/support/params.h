@@ -74,11 +74,7 @@ struct FillPaddingParams {
 struct PrepareBackwardParams {
   Attention attention{};
   BackwardWorkspace workspace{};
-  Rows out{};
-  Rows grad_out{};
-  Rows lse{};
-  Rows stats{};
-  Rows grad_lse{};
+  TermSources sources{};
 };
 
 struct FinishGradQParams {

@@ -2,6 +2,7 @@
 // sums.
 #pragma once
 
+#include "kernels/output_products.cuh"
 #include "kernels/query_stats.cuh"
 #include "kernels/support/params.h"
 #include "kernels/support/search.cuh"
@@ -20,12 +21,13 @@ struct PrepareBackward {
     const int record = ptx::block_index();
     const Place place(params.attention, kQueries, record);
     if (!place.exists()) return;
+    if (params.workspace.chores.groups != nullptr && set_up_chores(params, place, record)) return;
     QueryTerms<kQueries>& terms = params.workspace.query_terms<kQueries>(record);
 
     // One thread for each query turns its stats into a shift.
     const int own_query = ptx::thread_index();
-    const QueryStats stats = own_query < kQueries ? QueryStats::read(params, place.sequence, place.head,
-                                                                     place.first_row + own_query)
+    const QueryStats stats = own_query < kQueries ? QueryStats::read(params.sources, place.sequence,
+                                                                     place.head, place.first_row + own_query)
                                                   : QueryStats{};
     __shared__ float products[kQueries];
     FOVEAL_UNROLL
@@ -36,7 +38,7 @@ struct PrepareBackward {
 
     const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
     if (own_query < kQueries) terms.set(own_query, stats.terms(products[own_query]));
-    if (own_query == 0) terms.any_huge = any_huge;
+    if (own_query == 0) terms.set_any_huge(any_huge != 0);
   }
 
  private:
@@ -55,8 +57,8 @@ struct PrepareBackward {
     constexpr int kLanes = kChannels / 8;
     constexpr int kRowsAtOnce = kThreads / kLanes;
     constexpr int kPasses = ceil_div(kQueries, kRowsAtOnce);
-    using OutPiece = Piece<typename Config::Out>;
-    using GradPiece = Piece<typename Config::Element>;
+    using OutPiece = EightChannels<typename Config::Out>;
+    using GradPiece = EightChannels<typename Config::Element>;
     const int channel = first_channel + ptx::thread_index() % kLanes * 8;
     const int first_query = ptx::thread_index() / kLanes;
     const int queries = lesser(kQueries, place.sequence.queries.length - place.first_row);
@@ -67,15 +69,14 @@ struct PrepareBackward {
     FOVEAL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const int query = first_query + pass * kRowsAtOnce;
-      if (query >= queries || channel >= params.out.width) continue;
-      out[pass].load(row_of<typename Config::Out>(params.out, place, query) + channel);
-      grad_out[pass].load(row_of<typename Config::Element>(params.grad_out, place, query) + channel);
+      if (query >= queries || channel >= params.sources.out.width) continue;
+      out[pass].load(row_of<typename Config::Out>(params.sources.out, place, query) + channel);
+      grad_out[pass].load(row_of<typename Config::Element>(params.sources.grad_out, place, query) + channel);
     }
     FOVEAL_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       float sum = 0;
-      FOVEAL_UNROLL
-      for (int i = 0; i < 8; ++i) sum += out[pass][i] * grad_out[pass][i];
+      out[pass].add_products(grad_out[pass], sum);
       FOVEAL_UNROLL
       for (int bit = 1; bit < kLanes; bit *= 2) sum += ptx::exchange(sum, bit);
       const int query = first_query + pass * kRowsAtOnce;
@@ -84,22 +85,19 @@ struct PrepareBackward {
     }
   }
 
-  /// Eight channels, loaded 16 bytes at a time.
-  template <class Element>
-  struct Piece {
-    static constexpr int kVectors = sizeof(Element) / 2;
-
-    Vector<u32, 4> vectors[kVectors];
-
-    FOVEAL_DEVICE void load(const Element* source) {
-      FOVEAL_UNROLL
-      for (int i = 0; i < kVectors; ++i) vectors[i] = reinterpret_cast<const Vector<u32, 4>*>(source)[i];
+  /// Clears this record's share of the board, and tells whether it is left to the chores.
+  FOVEAL_DEVICE static bool set_up_chores(const Params& params, const Place& place, int record) {
+    const Attention& attention = params.attention;
+    const ChoreBoard& board = params.workspace.chores;
+    const int group = ChoreBoard::group(attention.query_heads / attention.group_size, place.sequence.batch,
+                                        place.head / attention.group_size);
+    if (ptx::thread_index() == 0) {
+      board.delivered[record] = 0;
+      if (place.first_row == 0 && place.head % attention.group_size == 0) board.groups[group] = {};
+      if (record == 0) *board.claimed = 0;
     }
-
-    FOVEAL_DEVICE float operator[](int i) const {
-      return ptx::element_of<Element>(vectors[i * kVectors / 8], i % (8 / kVectors));
-    }
-  };
+    return group >= board.prepared_groups;
+  }
 
   FOVEAL_DEVICE static void clear(GradQSums* sums) {
     auto* pieces = reinterpret_cast<Vector<float, 4>*>(sums);

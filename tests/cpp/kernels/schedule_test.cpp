@@ -127,6 +127,18 @@ TEST(DenseSchedule, GivesEveryItemATileAndEveryTileOnce) {
   }
 }
 
+TEST(DenseSchedule, DealsEveryOtherRoundBackwards) {
+  constexpr int kBlocks = 3;
+  const auto hand = [](int block) {
+    std::vector<int> items;
+    for (int item = block; item < 11; item = Schedule::dealt_after(item, kBlocks)) items.push_back(item);
+    return items;
+  };
+  EXPECT_THAT(hand(0), ElementsAre(0, 5, 6));
+  EXPECT_THAT(hand(1), ElementsAre(1, 4, 7, 10));
+  EXPECT_THAT(hand(2), ElementsAre(2, 3, 8, 9));
+}
+
 TEST(DenseSchedule, TakesHeadsInTurnAndThenTheLastFewCostliestFirst) {
   const rules::Sequences sequences{.batch_size = 1, .queries = {.rows = 3 * kTileRows}};
   Schedule schedule = dense(sequences, 3);

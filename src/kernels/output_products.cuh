@@ -1,0 +1,88 @@
+// dO . O, from which a query's terms are made.
+#pragma once
+
+#include "kernels/backward_workspace.h"
+#include "kernels/ptx/streaming.cuh"
+#include "kernels/tiles/fragment.cuh"
+
+namespace foveal {
+
+/// Eight channels, loaded 16 bytes at a time.
+template <class Element>
+struct EightChannels {
+  static constexpr int kVectors = sizeof(Element) / 2;
+
+  Vector<u32, 4> vectors[kVectors];
+
+  FOVEAL_DEVICE void load(const Element* source) {
+    FOVEAL_UNROLL
+    for (int i = 0; i < kVectors; ++i) vectors[i] = reinterpret_cast<const Vector<u32, 4>*>(source)[i];
+  }
+
+  FOVEAL_DEVICE float operator[](int i) const {
+    return ptx::element_of<Element>(vectors[i * kVectors / 8], i % (8 / kVectors));
+  }
+
+  template <class Other>
+  FOVEAL_DEVICE void add_products(const EightChannels<Other>& other, float& sum) const {
+    FOVEAL_UNROLL
+    for (int i = 0; i < 8; ++i) sum += (*this)[i] * other[i];
+  }
+};
+
+/// The products of kRows queries, 8 apart from `query` on, which the lanes of a quad work out together. Their
+/// loads in flight fill about kRegisters.
+template <class Config, int kRegisters, int kRows>
+FOVEAL_DEVICE void multiply_outputs(float (&products)[kRows], const TermSources& sources,
+                                    const rules::Sequence& sequence, int head, int query) {
+  using Out = typename Config::Out;
+  using Element = typename Config::Element;
+  constexpr int kQuadChannels = 4 * 8;
+  constexpr int kRoundRegisters = kRows * (sizeof(EightChannels<Out>) + sizeof(EightChannels<Element>)) / 4;
+  constexpr int kRounds =
+      clamped(kRegisters / kRoundRegisters, 1, ceil_div(Config::kValueSize, kQuadChannels));
+
+  const Out* out_rows[kRows];
+  const Element* grad_rows[kRows];
+  FOVEAL_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    products[i] = 0;
+    // The terms of padding ignore the product.
+    const int row = sequence.queries.start + lesser(query + 8 * i, sequence.queries.length - 1);
+    out_rows[i] = sources.out.row<Out>(sequence, head, row) + 8 * lane_in_quad();
+    grad_rows[i] = sources.grad_out.row<Element>(sequence, head, row) + 8 * lane_in_quad();
+  }
+
+  FOVEAL_NO_UNROLL
+  for (int first = 0; first < Config::kValueSize; first += kRounds * kQuadChannels) {
+    EightChannels<Out> out[kRows * kRounds] = {};
+    EightChannels<Element> grad_out[kRows * kRounds] = {};
+    FOVEAL_UNROLL
+    for (int i = 0; i < kRows * kRounds; ++i) {
+      const int channel = first + i % kRounds * kQuadChannels;
+      if (channel + 8 * lane_in_quad() >= sources.out.width) continue;
+      out[i].load(out_rows[i / kRounds] + channel);
+      grad_out[i].load(grad_rows[i / kRounds] + channel);
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kRows * kRounds; ++i) out[i].add_products(grad_out[i], products[i / kRounds]);
+  }
+  FOVEAL_UNROLL
+  for (int i = 0; i < kRows; ++i) products[i] = quad_sum(products[i]);
+}
+
+/// A warp starts bringing `count` rows of `out` or `grad_out` into L2.
+template <class Element>
+FOVEAL_DEVICE void prefetch_rows(const Rows& tensor, const rules::Sequence& sequence, int head,
+                                 int first_query, int count) {
+  const int end = lesser(first_query + count, sequence.queries.length);
+  FOVEAL_NO_UNROLL
+  for (int query = first_query + ptx::lane(); query < end; query += ptx::kWarpSize) {
+    const Element* row = tensor.row<Element>(sequence, head, sequence.queries.start + query);
+    FOVEAL_NO_UNROLL
+    for (int channel = 0; channel < tensor.width; channel += ptx::kPrefetchedBytes / sizeof(Element))
+      ptx::prefetch(row + channel);
+  }
+}
+
+}  // namespace foveal

@@ -1,0 +1,60 @@
+// The forward's result leaves through shared memory and the copy engine where there is room, and otherwise
+// straight from registers.
+#pragma once
+
+#include "kernels/sm90/persistent.cuh"
+#include "kernels/tiles/store.cuh"
+
+namespace foveal::sm90 {
+
+template <class Config>
+class StagedResult {
+  using Result = typename Config::Result;
+  using Tile = SharedTile<Result, Config::kTileQueries, Config::kValueSize>;
+
+  struct Stage {
+    Tile result;
+  };
+
+ public:
+  /// A base for the kernel's Tiles.
+  using Tiles = IfPresent<Config::kStagesResult, Stage>;
+
+  FOVEAL_DEVICE StagedResult(Tiles& tiles, Seat seat) : tiles_(tiles), seat_(seat) {}
+
+  /// Each warp hands over its own rows, with no barrier.
+  FOVEAL_DEVICE void store(const ForwardParams& params, const rules::Sequence& sequence, int head,
+                           int first_row, const Accumulator<Config::kValueSize>& out) const {
+    if constexpr (Config::kStagesResult) {
+      Tile& tile = tiles_.result;
+      const TileOrigin origin = params.out_tiles.origin(sequence, sequence.queries, head);
+      ptx::wait_store_sources();
+      ptx::sync_warp();
+      tile.write_rows(seat_.warp_row(), to_operand<Result>(out));
+      ptx::fence_async_proxy();
+      ptx::sync_warp();
+      if (!ptx::elect_one()) return;
+      FOVEAL_UNROLL
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
+        ptx::store_box(params.out_tiles.map,
+                       tile.address() + panel * Tile::kPanelBytes + seat_.warp_row() * Tile::kRowBytes,
+                       panel * Tile::kPanelColumns, origin.row + first_row + seat_.warp_row(), origin.fine,
+                       origin.coarse);
+      }
+      ptx::commit_stores();
+    } else {
+      store_rows<Result>(params.out, sequence, sequence.queries, head, first_row + seat_.row(), out);
+    }
+  }
+
+  /// Shared memory must outlive the last copies.
+  FOVEAL_DEVICE void retire() const {
+    if constexpr (Config::kStagesResult) ptx::wait_stores();
+  }
+
+ private:
+  Tiles& tiles_;
+  Seat seat_;
+};
+
+}  // namespace foveal::sm90
