@@ -242,9 +242,15 @@ def test_lengths_and_batch_sizes_choose_among_few_kernels():
     }
     counts = collections.Counter(entry for entry, _ in kernels)
     # Three heights of tile; and dQ left to another kernel, added up, or added up with chores.
-    assert {entry: count for entry, count in counts.items() if count > 1} == {
+    assert counts == {
         "foveal_forward": 3,
         "foveal_backward_keys": 3,
+        "foveal_backward_queries": 1,
+        "foveal_prepare_backward": 1,
+        "foveal_finish_grad_q": 1,
+        "foveal_plan_work": 1,
+        "foveal_survey_tiles": 1,
+        "foveal_merge_parts": 1,
     }
 
 

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 namespace foveal::cuda {
@@ -23,6 +24,9 @@ struct DeviceInfo {
     constexpr int kReservedBytes = 1024;
     return (shared_bytes + kReservedBytes) / (block_shared_bytes + kReservedBytes);
   }
+
+  /// How much of L2 a plan may count on for data that it reads again.
+  [[nodiscard]] std::int64_t usable_l2_bytes() const { return static_cast<std::int64_t>(l2_bytes) * 2 / 3; }
 };
 
 /// A usual GPU of that compute capability, to compile for when there is none.

@@ -16,7 +16,7 @@ int sorted_items(const core::Problem& problem, const DeviceInfo& device, const T
   const i64 channels = problem.head_size + problem.value_size;
   const i64 row_bytes =
       shape.owner == Owner::keys ? 4 * channels * greater(problem.group_size(), 1) : 2 * channels;
-  const i64 fitting = static_cast<i64>(device.l2_bytes) * 2 / 3 / (row_bytes * shape.owned_rows());
+  const i64 fitting = device.usable_l2_bytes() / (row_bytes * shape.owned_rows());
   return static_cast<int>(clamped<i64>(fitting, device.multiprocessors, 4LL * device.multiprocessors));
 }
 

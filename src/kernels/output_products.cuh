@@ -71,7 +71,7 @@ FOVEAL_DEVICE void multiply_outputs(float (&products)[kRows], const TermSources&
   for (int i = 0; i < kRows; ++i) products[i] = quad_sum(products[i]);
 }
 
-/// A warp starts bringing `count` rows of `out` or `grad_out` into L2.
+/// A warp starts bringing `count` rows of a tensor into L2.
 template <class Element>
 FOVEAL_DEVICE void prefetch_rows(const Rows& tensor, const rules::Sequence& sequence, int head,
                                  int first_query, int count) {

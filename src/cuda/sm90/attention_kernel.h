@@ -50,7 +50,7 @@ class AttentionKernel {
   void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
               const Inputs& inputs, MakeParams make_params) const {
     // One warpgroup for every 64 owned rows, but at least two, and one more to feed them.
-    const int threads = 128 * (greater(tiling_.owned_rows() / 64, 2) + 1);
+    const int threads = 128 * (greater(tiling_.owned_rows() / kGroupRows, 2) + 1);
     plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] {
       return schedule.describe(entry, tiling);
     });

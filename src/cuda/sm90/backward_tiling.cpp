@@ -26,8 +26,7 @@ bool is_short(const core::Problem& problem, const DeviceInfo& device, int tile_q
   // With one step for each tile of keys, reading K and V a second time would cost more still.
   if (tile_queries == 64 && queries <= tile_queries && keys >= 2048) return false;
   const i64 sums = i64{problem.sequences.batch_size} * problem.query_heads * queries;
-  const bool sums_leave_l2 =
-      sums > static_cast<i64>(device.l2_bytes) * 2 / 3 / (i64{2} * row_bytes(problem.head_size));
+  const bool sums_leave_l2 = sums > device.usable_l2_bytes() / (i64{2} * row_bytes(problem.head_size));
   const i64 longest_square = problem.band.limited() && sums_leave_l2 ? 1024 : 512;
   return 2 * queries * keys <= longest_square * (queries + keys);
 }

@@ -3,8 +3,6 @@
 namespace foveal::cuda::sm90 {
 namespace {
 
-constexpr int kGroupRows = 64;
-
 /// How long the busiest block would take, in keys streamed past a tile of that many warpgroups.
 double keys_of_busiest_block(const core::Problem& problem, const DeviceInfo& device, int groups) {
   // Starting and ending an item take as long as this many keys.

@@ -2,8 +2,6 @@
 
 #include <cstdlib>
 
-#include "kernels/sm90/params.h"
-
 namespace foveal::cuda::sm90 {
 namespace {
 

@@ -5,13 +5,17 @@
 
 #include "core/problem.h"
 #include "cuda/attention.h"
+#include "kernels/sm90/params.h"
 
 namespace foveal::cuda::sm90 {
+
+/// The rows of a tile that one consumer warpgroup takes.
+inline constexpr int kGroupRows = 64;
 
 struct Tiling : TileShape {
   /// Buffers in shared memory for the tiles that a block owns, for those it streams, and for the staged bias.
   int owned_stages = 1;
-  int streamed_stages = 2;
+  int streamed_stages = foveal::sm90::kStreamedStages;
   int bias_stages = 0;
 };
 
