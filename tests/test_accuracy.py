@@ -199,4 +199,6 @@ def test_asking_for_the_lse_leaves_the_output_alone(backend):
 )
 def test_too_few_key_tiles_to_fill_the_gpu(backend, queries, keys, heads):
     """The backward then splits each key tile's queries among several blocks."""
-    check(backend.case((1, queries), (1, keys), heads=heads, causal=queries == keys))
+    case = backend.case((1, queries), (1, keys), heads=heads, causal=queries == keys)
+    check(case)
+    check(case.but(seqlens_k=torch.tensor([keys - 9], device=backend.device)))

@@ -91,3 +91,23 @@ def test_long_short_and_empty_items_in_turn(backend):
 @each_fused_backward
 def test_a_causal_grid_whose_first_keys_would_finish_last(backend):
     check(backend.case((1, 1600), (1, 1600), heads=(24, 8), causal=True))
+
+
+@on(*GPU_TILINGS[:3])
+def test_split_tiles_with_fewer_steps_than_parts(backend):
+    """The last tiles of keys are seen by few queries, and some by none."""
+    case = backend.case((2, 1500), (2, 1900), heads=(3, 1), causal=True, align=0)
+    assert "each tile split in" in foveal.explain(*case.with_leaves().inputs, **case.options)
+    first = check(case)
+    assert_identical(first, run(case), ("dk", "dv"))
+
+
+@on(D128)
+def test_split_tiles_with_two_batch_axes(backend):
+    evoformer.check(evoformer.rows_case(backend, [], (2, 3), (2500, 200), 2))
+
+
+@on(*GPU_TILINGS[:3])
+@pytest.mark.parametrize("queries", [33, 64])
+def test_few_queries_in_many_heads(backend, queries):
+    check(backend.case((6, queries), (6, 700), heads=(12, 12), causal=queries == 33))

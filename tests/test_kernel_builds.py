@@ -227,6 +227,37 @@ def test_padded_keys_with_odd_strides_count_as_a_cache_only_without_a_backward(t
     assert ("foveal_copy_rows" in entries) == trains
 
 
+@pytest.mark.parametrize(
+    ("batch", "queries", "key_heads", "kernel"),
+    [
+        (8, 64, 16, "foveal_forward"),
+        (8, 33, 16, "foveal_forward"),
+        (8, 32, 16, "foveal_decode"),
+        (2, 64, 16, "foveal_decode"),
+        (8, 16, 4, "foveal_decode"),
+    ],
+)
+def test_few_queries_are_decoded_unless_unshared_heads_fill_the_gpu(batch, queries, key_heads, kernel):
+    q, keys = grid(batch, queries, 16, 64), grid(batch, 500, key_heads, 64)
+    tensors = _calls.tensors_for_planning(q, keys, keys, None, False, False, {})[0]
+    assert _native.forward_sources(tensors, {}, _calls.to_capsule, 90)[0][0] == kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batch", "options", "helpers"),
+    [
+        (1, {}, {"foveal_merge_parts"}),
+        (1, {"seqlens_k": grid(1, dtype=torch.int32)}, {"foveal_merge_parts", "foveal_survey_tiles"}),
+        (16, {}, set()),
+    ],
+    ids=["few", "few-ragged", "many"],
+)
+def test_only_few_key_tiles_are_split_and_only_ragged_ones_surveyed(batch, options, helpers):
+    kernels = compile_both_passes(*call((batch, 2048), (32, 8), 64, causal=True, **options))
+    assert {kernel.entry for kernel in kernels} & {"foveal_merge_parts", "foveal_survey_tiles"} == helpers
+
+
 def test_an_nvrtc_that_does_not_know_the_gpu_says_so():
     with pytest.raises(RuntimeError, match=r"NVRTC .* compute capability 99\.0; install"):
         cache(64)(backend="sm80", capability=990)
@@ -249,7 +280,6 @@ def test_lengths_and_batch_sizes_choose_among_few_kernels():
         "foveal_prepare_backward": 1,
         "foveal_finish_grad_q": 1,
         "foveal_plan_work": 1,
-        "foveal_survey_tiles": 1,
         "foveal_merge_parts": 1,
     }
 

@@ -29,11 +29,6 @@ BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& proble
     workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
 }
 
-PlannedTermSources BackwardPass::term_sources() const {
-  return {tensors_.out, tensors_.grad_out, scalar_rows(problem_.lse), scalar_rows(problem_.stats),
-          scalar_rows(problem_.grad_lse)};
-}
-
 void BackwardPass::prepare(std::optional<int> prepared_groups) {
   const i64 records = workspace_.records.count;
   if (prepared_groups) {
@@ -49,8 +44,9 @@ void BackwardPass::prepare(std::optional<int> prepared_groups) {
       .number("kGradQSums", GradQSums::in_record(problem_.head_size));
   launch_support(
       plan_, kPrepare, config, records,
-      [attention = attention_of(problem_), arrays = workspace_, sources = term_sources()](void* workspace) {
-        return support::PrepareBackwardParams{attention, arrays.in(workspace), sources.in(workspace)};
+      [attention = attention_of(problem_), arrays = workspace_, tensors = tensors_](void* workspace) {
+        return support::PrepareBackwardParams{attention, arrays.in(workspace),
+                                              tensors.term_sources(workspace)};
       });
 }
 
@@ -91,7 +87,7 @@ void BackwardPass::sum_row_gradient(const core::OutputGrid& gradient, bool of_si
   plan_.launch(config.instantiate(kRowGradient, threads),
                {.blocks = gradient.shape.size(), .threads = threads},
                [=, attention = attention_of(problem_), arrays = workspace_,
-                grad_lse = scalar_rows(problem_.grad_lse)](void* workspace) {
+                grad_lse = tensors_.grad_lse](void* workspace) {
                  return support::RowGradientParams{.attention = attention,
                                                    .workspace = arrays.in(workspace),
                                                    .grad_lse = grad_lse,

@@ -35,18 +35,6 @@ struct PlannedWorkspace {
   }
 };
 
-struct PlannedTermSources {
-  DeviceTensor out;
-  DeviceTensor grad_out;
-  Rows lse;
-  Rows stats;
-  Rows grad_lse;
-
-  [[nodiscard]] TermSources in(void* workspace) const {
-    return {out.in(workspace), grad_out.in(workspace), lse, stats, grad_lse};
-  }
-};
-
 class BackwardPass {
  public:
   /// `shape` is that of the kernels that own keys. With `sums_grad_q`, one of them adds up dQ too.
@@ -55,7 +43,6 @@ class BackwardPass {
 
   [[nodiscard]] const StagedBackward& tensors() const { return tensors_; }
   [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }
-  [[nodiscard]] PlannedTermSources term_sources() const;
 
   /// Adds the kernel that fills in the records. Given `prepared_groups`, it leaves the rest to chores.
   void prepare(std::optional<int> prepared_groups = std::nullopt);

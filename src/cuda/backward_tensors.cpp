@@ -1,7 +1,5 @@
 #include "cuda/backward_tensors.h"
 
-#include "kernels/backward_workspace.h"
-
 namespace foveal::cuda {
 namespace {
 
@@ -15,6 +13,9 @@ StagedBackward::StagedBackward(LaunchPlan& plan, const core::BackwardProblem& pr
     : out(stage_input(plan, "out", like_out(problem, problem.out), problem.out.dtype, Reader::threads)),
       grad_out(stage_input(plan, "grad_out", like_out(problem, problem.grad_out), problem.q.dtype,
                            Reader::threads)),
+      lse(scalar_rows(problem.lse)),
+      stats(scalar_rows(problem.stats)),
+      grad_lse(scalar_rows(problem.grad_lse)),
       grad_q(plan, "grad_q", device_tensor(problem.grad_q, query_extent(problem), problem.head_size)),
       grad_k(plan, "grad_k", device_tensor(problem.grad_k, key_extent(problem), problem.head_size)),
       grad_v(plan, "grad_v", device_tensor(problem.grad_v, key_extent(problem), problem.value_size)) {}

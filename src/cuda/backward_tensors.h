@@ -2,17 +2,25 @@
 #pragma once
 
 #include "cuda/staging.h"
+#include "kernels/backward_workspace.h"
 
 namespace foveal::cuda {
 
 struct StagedBackward {
   DeviceTensor out;
   DeviceTensor grad_out;
+  Rows lse;
+  Rows stats;
+  Rows grad_lse;
   StagedOutput grad_q;
   StagedOutput grad_k;
   StagedOutput grad_v;
 
   StagedBackward(LaunchPlan& plan, const core::BackwardProblem& problem);
+
+  [[nodiscard]] TermSources term_sources(void* workspace) const {
+    return {out.in(workspace), grad_out.in(workspace), lse, stats, grad_lse};
+  }
 
   /// Call once every kernel that writes a gradient is in the plan.
   void deliver(LaunchPlan& plan) const;

@@ -41,7 +41,14 @@ const char* forward_obstacle(const core::ForwardProblem& problem, const ForwardK
   return readable ? nullptr : "it would need a copy of k or v";
 }
 
-Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel) {
+/// Beyond 32 rows, the decode kernel's products hold it back. Its worth is then only in sharing keys among
+/// heads and in splitting sequences.
+bool needs_no_decoding(const core::Problem& problem, const DeviceInfo& device) {
+  return problem.likely_queries > 32 && decode::sharing_heads(problem) == 1 && !problem.sequences.ragged() &&
+         i64{2} * problem.sequences.batch_size * problem.query_heads >= device.multiprocessors;
+}
+
+Routing route(const core::ForwardProblem& problem, const DeviceInfo& device, const ForwardKernel& kernel) {
   const rules::Layout& queries = problem.sequences.queries;
   const char* obstacle = forward_obstacle(problem, kernel);
   // Up to here, most rows of the forward kernel's tiles would be empty.
@@ -56,6 +63,7 @@ Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel) 
   // A backward must get the forward's scores again, and the two kernels round fp32 differently.
   if (problem.q.dtype == DType::float32 && problem.stats.data != nullptr && obstacle == nullptr)
     return none_few;
+  if (kernel.outruns_memory && obstacle == nullptr && needs_no_decoding(problem, device)) return none_few;
   const bool one_each = queries.packed() && queries.rows <= problem.sequences.batch_size;
   const int expected = one_each ? 1 : problem.likely_queries;
   if (expected <= most_of_few &&
@@ -69,7 +77,7 @@ Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel) 
 
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                   const ForwardKernel& kernel) {
-  const Routing routing = route(problem, kernel);
+  const Routing routing = route(problem, device, kernel);
   const bool decodes = routing.few.size() > 0 || routing.obstacle != nullptr;
   const DeviceTensor q = stage_queries(plan, problem, decodes ? Reader::threads : kernel.reader);
   const StagedOutput out(plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));

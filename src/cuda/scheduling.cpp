@@ -1,5 +1,9 @@
 #include "cuda/scheduling.h"
 
+#include <algorithm>
+#include <ranges>
+
+#include "cuda/load.h"
 #include "cuda/support_launch.h"
 
 namespace foveal::cuda {
@@ -33,6 +37,20 @@ bool has_too_few_items(const core::Problem& problem, const DeviceInfo& device, i
   const bool triangular =
       problem.band.limited() && greater(problem.band.left, problem.band.right) >= problem.likely_keys;
   return 2 * items <= i64{triangular ? 3 : 1} * device.multiprocessors;
+}
+
+/// Into how many equal parts, up to `most`, each of that many tiles of keys is best split.
+int equal_parts(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape, i64 tiles,
+                i64 most) {
+  // Starting and ending a part take as long as four steps, and so does merging the parts.
+  const int overhead = 4 * shape.queries;
+  const auto load = [&](int parts) {
+    return busiest_load(problem, device, {Owner::keys, shape.keys, overhead, parts}) +
+           (parts > 1 ? overhead : 0);
+  };
+  const i64 room = i64{Survey::kPartsPerBlock} * device.multiprocessors / tiles;
+  const auto limit = static_cast<int>(greater<i64>(lesser(most, room), 1));
+  return std::ranges::min(std::views::iota(1, limit + 1), {}, load);
 }
 
 void plan_survey(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, i64 tile_numbers,
@@ -73,9 +91,10 @@ Schedule PlannedSchedule::in(void* workspace) const {
 }
 
 std::string PlannedSchedule::describe(std::string_view entry, const TileShape& shape) const {
+  const int parts = schedule.regular.parts;
   return std::string(entry) + ": tiles of " + std::to_string(shape.queries) + " queries x " +
          std::to_string(shape.keys) + " keys, " + std::to_string(blocks) + " blocks, " +
-         describe_order(*this);
+         (parts > 1 ? "each tile split in " + std::to_string(parts) + ", " : "") + describe_order(*this);
 }
 
 PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
@@ -114,8 +133,14 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
   // Items that are all sorted by cost can be dealt out, which saves the planning kernel.
   const bool uneven = problem.band.limited() && items > planned.schedule.sorted_items;
   const i64 parts = chains ? 1 : parts_of_tile(problem, shape);
-  // Splitting costs three launches, which short tiles would not repay.
-  const bool surveyed = is_sparse(problem) || (parts > 4 && has_too_few_items(problem, device, items));
+  const bool regular = !sequences.ragged() && !sequences.diagonals.given() && !is_sparse(problem) && !chains;
+  if (regular) {
+    planned.schedule.make_regular(sequences, equal_parts(problem, device, shape, items, parts));
+    planned.blocks = lesser(planned.schedule.regular.items, device.multiprocessors);
+  }
+  // Splitting after a survey costs three launches, which short tiles would not repay.
+  const bool surveyed =
+      is_sparse(problem) || (!regular && parts > 4 && has_too_few_items(problem, device, items));
   if (!sequences.ragged() && !surveyed && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));

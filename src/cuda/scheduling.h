@@ -18,6 +18,11 @@ struct PlannedSchedule {
   Address heavy{};
   int blocks = 0;
 
+  /// The most parts that split tiles can have between them.
+  [[nodiscard]] int most_parts() const {
+    return schedule.regular.parts > 1 ? schedule.regular.items : schedule.survey.most_parts;
+  }
+
   [[nodiscard]] Schedule in(void* workspace) const;
   /// A line about the kernel `entry`, for people.
   [[nodiscard]] std::string describe(std::string_view entry, const TileShape& shape) const;

@@ -1,6 +1,7 @@
 #include "cuda/split_tiles.h"
 
-#include "cuda/support_launch.h"
+#include "cuda/kernel_config.h"
+#include "kernels/support/params.h"
 
 namespace foveal::cuda {
 namespace {
@@ -9,7 +10,7 @@ constexpr KernelTemplate kMergeParts{"foveal_merge_parts", "kernels/support/merg
                                      "support::MergeParts"};
 
 DeviceTensor reserve_partial(LaunchPlan& plan, const PlannedSchedule& schedule, const DeviceTensor& result) {
-  const int parts = schedule.schedule.survey.most_parts;
+  const int parts = schedule.most_parts();
   if (parts == 0 || result.width == 0) return {};
   const i64 part_size = i64{schedule.schedule.tile_rows} * result.width;
   return {.address = plan.reserve(parts * part_size * sizeof(float)),
@@ -31,14 +32,15 @@ KeyGradients PlannedKeyGradients::in(void* workspace) const {
 
 void PlannedKeyGradients::merge_parts(LaunchPlan& plan, const rules::Sequences& sequences,
                                       const PlannedSchedule& schedule) const {
-  launch_support(plan, kMergeParts, KernelConfig().type("Result", results_[0].dtype),
-                 schedule.schedule.survey.most_parts, [*this, sequences, schedule](void* workspace) {
-                   const KeyGradients gradients = in(workspace);
-                   return support::MergePartsParams{.sequences = sequences,
-                                                    .schedule = schedule.in(workspace),
-                                                    .partials = {gradients.partial_k, gradients.partial_v},
-                                                    .results = {gradients.k, gradients.v}};
-                 });
+  constexpr int kThreads = support::kMergingThreads;
+  plan.launch(KernelConfig().type("Result", results_[0].dtype).instantiate(kMergeParts, kThreads),
+              {schedule.most_parts(), kThreads}, [*this, sequences, schedule](void* workspace) {
+                const KeyGradients gradients = in(workspace);
+                return support::MergePartsParams{.sequences = sequences,
+                                                 .schedule = schedule.in(workspace),
+                                                 .partials = {gradients.partial_k, gradients.partial_v},
+                                                 .results = {gradients.k, gradients.v}};
+              });
 }
 
 }  // namespace foveal::cuda

@@ -12,6 +12,9 @@
 
 namespace foveal {
 
+/// The rows of a tile that one warp holds; see tiles/fragment.cuh.
+inline constexpr int kWarpRows = 16;
+
 /// A tensor in global memory. Null `data` is an optional tensor that was not given.
 struct Rows {
   void* data = nullptr;

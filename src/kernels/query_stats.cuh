@@ -12,23 +12,29 @@ struct QueryStats {
   float log_sum = 0;
   float grad_lse = 0;
 
-  /// `params` has the tensors `stats`, `lse` and `grad_lse`.
-  template <class Params>
-  FOVEAL_DEVICE static QueryStats read(const Params& params, const rules::Sequence& sequence, int head,
+  FOVEAL_DEVICE static QueryStats read(const TermSources& sources, const rules::Sequence& sequence, int head,
                                        int query) {
     QueryStats own;
     if (query >= sequence.queries.length) return own;
     const auto find = [&](const Rows& tensor) {
       return tensor.row<float>(sequence, head, sequence.queries.start + query);
     };
-    if (params.stats.data != nullptr) {
-      own.reference = find(params.stats)[0];
-      own.log_sum = find(params.stats)[params.stats.strides.channel];
+    if (sources.stats.data != nullptr) {
+      own.reference = find(sources.stats)[0];
+      own.log_sum = find(sources.stats)[sources.stats.strides.channel];
     } else {
-      own.reference = *find(params.lse);
+      own.reference = *find(sources.lse);
     }
-    if (params.grad_lse.data != nullptr) own.grad_lse = *find(params.grad_lse);
+    if (sources.grad_lse.data != nullptr) own.grad_lse = *find(sources.grad_lse);
     return own;
+  }
+
+  /// All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE QueryStats of_lane_in_quad(int index) const {
+    const auto fetch = [lane = ptx::lane() / 4 * 4 + index](float value) {
+      return ptx::as_float(ptx::value_of_lane(static_cast<int>(ptx::as_bits(value)), lane));
+    };
+    return {fetch(reference), fetch(log_sum), fetch(grad_lse)};
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool is_huge() const { return !is_empty() && ptx::abs(reference) > kHugeScore; }

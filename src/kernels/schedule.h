@@ -1,34 +1,10 @@
-// The order in which persistent blocks take their work. One item is one tile of one head of one sequence.
+// The order in which persistent blocks take their work.
 #pragma once
 
 #include "kernels/params.h"
+#include "kernels/regular_schedule.h"
 
 namespace foveal {
-
-/// A tile with too many steps for one block is split: part i takes steps i, i + count, i + 2 * count, ...
-struct Part {
-  int index = 0;
-  int count = 1;
-  /// Where a part leaves its partial sums. The parts of a tile have consecutive numbers.
-  int number = 0;
-};
-
-struct Work {
-  static constexpr int kNoneLeft = -1;
-  static constexpr int kSkip = -2;
-
-  rules::Sequence sequence{};
-  int head = 0;
-  /// The tile's first row within its sequence, or one of the two marks above.
-  int first_row = kNoneLeft;
-  /// How many tiles of the other side it streams.
-  int steps = 0;
-  /// How many of TileWalk's candidates are known to be hidden before the first step.
-  int hidden_candidates = 0;
-  Part part{};
-
-  [[nodiscard]] FOVEAL_PORTABLE bool exists() const { return first_row >= 0; }
-};
 
 /// What the planning kernel leaves in the workspace.
 struct ScheduleState {
@@ -56,8 +32,8 @@ struct ListEntry {
   int first;
 };
 
-/// A pre-pass counts each tile's steps if its place does not tell its cost (a sparse mask), or if there are
-/// too few tiles to fill the GPU without splitting them.
+/// A pre-pass counts each tile's steps if its place does not tell its cost (a sparse mask), or if unlike
+/// sequences have too few tiles to fill the GPU without splitting them.
 struct SurveyedTile {
   int batch;
   int first_row;
@@ -102,6 +78,8 @@ struct Chains {
 };
 
 struct Schedule {
+  /// Where given, it takes the place of `work`.
+  RegularSchedule regular{};
   /// Null: items are dealt out, which suits those of equal or of falling costs.
   ScheduleState* state = nullptr;
   /// Null: no sequence has more than `tiles` tiles. Otherwise `tiles` is the list's capacity.
@@ -139,25 +117,38 @@ struct Schedule {
     return item + 2 * (blocks - item % blocks) - 1;
   }
 
-  /// Leaves `steps` to the caller.
-  [[nodiscard]] FOVEAL_PORTABLE Work work(const rules::Sequences& sequences, int item, int link) const {
-    return list != nullptr ? listed_work(sequences, item) : chained_work(sequences, item, link);
+  /// For the host. Every tile must exist and be a chain of its own.
+  FOVEAL_PORTABLE void make_regular(const rules::Sequences& sequences, int parts) {
+    regular = {.items = chains.count() * tiles * parts,
+               .parts = parts,
+               .order = order<Divisor>(chains.count(), tiles),
+               .heads = heads,
+               .inner_size = sequences.inner_size,
+               .sequence = sequences[0]};
   }
 
-  /// The same after a survey, with `steps`.
-  [[nodiscard]] FOVEAL_PORTABLE Work surveyed_work(const rules::Sequences& sequences, int item,
-                                                   int link) const {
-    if (item < state->heavy_items) {
-      const HeavyItem heavy = survey.heavy[item];
-      return {.sequence = sequences[heavy.tile.batch],
-              .head = heavy.head,
-              .first_row = heavy.tile.first_row,
-              .steps = ceil_div(heavy.tile.steps - heavy.part.index, heavy.part.count),
-              .hidden_candidates = heavy.tile.hidden_candidates,
-              .part = heavy.part};
-    }
-    Work light = work(sequences, item - state->heavy_items, link);
-    if (!light.exists()) return light;
+  /// Leaves `steps` to the caller, unless there has been a survey.
+  [[nodiscard]] FOVEAL_PORTABLE Work work(const rules::Sequences& sequences, int item, int link,
+                                          bool surveyed) const {
+    const int light_item = surveyed ? item - state->heavy_items : item;
+    if (light_item < 0) return heavy_work(sequences, item);
+    const Work light =
+        list != nullptr ? listed_work(sequences, light_item) : chained_work(sequences, light_item, link);
+    return surveyed && light.exists() ? with_survey(sequences, light) : light;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE Work heavy_work(const rules::Sequences& sequences, int item) const {
+    const HeavyItem heavy = survey.heavy[item];
+    return {.sequence = sequences[heavy.tile.batch],
+            .head = heavy.head,
+            .first_row = heavy.tile.first_row,
+            .steps = ceil_div(heavy.tile.steps - heavy.part.index, heavy.part.count),
+            .hidden_candidates = heavy.tile.hidden_candidates,
+            .part = heavy.part};
+  }
+
+ private:
+  [[nodiscard]] FOVEAL_PORTABLE Work with_survey(const rules::Sequences& sequences, Work light) const {
     const rules::Sequence& sequence = light.sequence;
     const i64 number = TileNumbers{tile_rows}.first(owned(sequences), sequence.batch, owned(sequence).start) +
                        light.first_row / tile_rows;
@@ -171,26 +162,19 @@ struct Schedule {
     return light;
   }
 
- private:
-  struct Pick {
-    int head;
-    int tile;
-  };
-
   [[nodiscard]] FOVEAL_PORTABLE Work listed_work(const rules::Sequences& sequences, int item) const {
     if (item / heads >= state->entries) return {};
     const ListEntry entry = list[item / heads];
     const rules::Sequence sequence = sequences[entry.batch];
-    const Pick pick = order(item - entry.first * heads, heads, tiles_of(sequence));
+    const auto pick = order<int>(heads, tiles_of(sequence))[item - entry.first * heads];
     return {sequence, pick.head, pick.tile * tile_rows};
   }
 
   [[nodiscard]] FOVEAL_PORTABLE Work chained_work(const rules::Sequences& sequences, int item,
                                                   int link) const {
     if (item >= chains.count() * tiles) return {};
-    Pick pick = order(item, chains.count(), tiles);
-    // A block's first item waits for every division, and most calls have no chains.
-    if (links > 1) pick.head = head_in_chain(sequences, pick.head, link);
+    auto pick = order<int>(chains.count(), tiles)[item];
+    pick.head = head_in_chain(sequences, pick.head, link);
     if (pick.head < 0) return {.first_row = Work::kSkip};
     const rules::Sequence sequence = sequences[pick.head / heads];
     const int first_row = pick.tile * tile_rows;
@@ -217,15 +201,10 @@ struct Schedule {
     return inside ? (outer * sequences.inner_size + inner) * heads + head : -1;
   }
 
-  /// Heads go one after another, so that blocks running together share their streamed tiles in L2. Only the
-  /// last few go side by side, costliest tiles first, so that all blocks finish together.
-  [[nodiscard]] FOVEAL_PORTABLE Pick order(int item, int head_count, int tile_count) const {
+  template <class Count>
+  [[nodiscard]] FOVEAL_PORTABLE TileOrder<Count> order(int head_count, int tile_count) const {
     const int sorted_heads = clamped(sorted_items / tile_count, 1, head_count);
-    const int plain_heads = head_count - sorted_heads;
-    const int sorted_item = item - plain_heads * tile_count;
-    const int head = sorted_item < 0 ? item / tile_count : plain_heads + sorted_item % sorted_heads;
-    const int rank = sorted_item < 0 ? item % tile_count : sorted_item / sorted_heads;
-    return {head, last_first ? tile_count - 1 - rank : rank};
+    return {tile_count, head_count - sorted_heads, sorted_heads, last_first};
   }
 };
 

@@ -22,6 +22,8 @@ struct alignas(16) Step {
 template <class Config>
 class TileWalk {
  public:
+  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
+
   FOVEAL_DEVICE TileWalk(const Attention& attention, const Work& work)
       : work_(work), mask_(attention, work.sequence), heads_(Config::kOwnsKeys ? attention.group_size : 1) {
     const rules::BandMask band = mask_.band();
@@ -87,7 +89,6 @@ class TileWalk {
   }
 
  private:
-  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
   static constexpr int kStreamedRows = Config::kOwnsKeys ? Config::kTileQueries : Config::kTileKeys;
 
   const Work& work_;
@@ -103,13 +104,25 @@ FOVEAL_DEVICE int next_item(const Schedule& schedule, int item) {
 }
 
 template <class Config>
+FOVEAL_DEVICE int links_of(const Schedule& schedule) {
+  return Config::kRegular ? 1 : schedule.links;
+}
+
+/// A kernel has the code for one kind of schedule: a longer one starts later, even if the rest never runs.
+template <class Config>
 FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
-  if (Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr)) {
-    return schedule.surveyed_work(attention.sequences, item, link);
+  if constexpr (Config::kRegular) {
+    const RegularSchedule& regular = schedule.regular;
+    Work work = regular.work<Config::kOwnsKeys>(item, TileWalk<Config>::kOwnedRows);
+    const int steps = TileWalk<Config>(attention, work).candidates();
+    work.steps = Config::kOwnsKeys ? regular.steps_of(work.part, steps) : steps;
+    return work;
+  } else {
+    const bool surveyed = Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr);
+    Work work = schedule.work(attention.sequences, item, link, surveyed);
+    if (!surveyed) work.steps = TileWalk<Config>(attention, work).candidates();
+    return work;
   }
-  Work work = schedule.work(attention.sequences, item, link);
-  work.steps = TileWalk<Config>(attention, work).candidates();
-  return work;
 }
 
 }  // namespace foveal

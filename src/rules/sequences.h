@@ -137,7 +137,9 @@ struct Strides {
 
   /// The offset of a row's first channel. `tensor_row` includes the sequence's start.
   [[nodiscard]] FOVEAL_PORTABLE i64 offset(const Sequence& sequence, int head_index, int tensor_row) const {
-    return sequence.outer * outer + sequence.inner * inner + tensor_row * row + head_index * head;
+    // Only the row can be negative, and on a GPU an unsigned factor takes half the instructions.
+    return static_cast<u32>(sequence.outer) * outer + static_cast<u32>(sequence.inner) * inner +
+           static_cast<u32>(head_index) * head + tensor_row * row;
   }
 };
 

@@ -42,7 +42,7 @@ def dense(backend, head_size, length, **options):
 
 
 def tall(backend, length):
-    """Enough items for Hopper's forward to choose the tile that these rows fill best."""
+    """Enough items for Hopper's forward to choose the kernel that suits these rows on a full GPU."""
     return attention(backend.case((24, length), (24, length), (12, 4), causal=True).forward_only())
 
 
@@ -103,12 +103,16 @@ FAMILIES = {
     "d64": lambda backend: dense(backend, 64, 2100),
     "d128": lambda backend: dense(backend, 128, 1100),
     "d128-deterministic": lambda backend: dense(backend, 128, 700, deterministic=True),
+    "d128-ragged": lambda backend: attention(
+        backend.but(head_size=128).packed([1100, 600], [1100, 90], (4, 2))
+    ),
     "d192v128": lambda backend: dense(backend.but(value_size=128), 192, 400),
     "d256": lambda backend: dense(backend, 256, 400),
     "d256-deterministic": lambda backend: dense(backend, 256, 400, deterministic=True),
     "chores": lambda backend: attention(backend.case((16, 520), (16, 1030), (6, 6))),
     "three-groups": lambda backend: tall(backend, 380),
     "four-groups": lambda backend: tall(backend, 250),
+    "no-turns": lambda backend: tall(backend.but(head_size=128), 520),
     "every-feature": featured,
     "row-bias": row_bias,
     "global-keys": global_keys,
@@ -194,5 +198,7 @@ def test_the_families_launch_every_kernel():
         for family in FAMILIES:
             made(family, CPU).results()
     assert not needs.refusals
-    host_code = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/cuda").rglob("*.cpp"))
+    other_backend = "sm80" if GPU_BACKEND == "sm90" else "sm90"
+    files = (Path(__file__).parents[2] / "src/cuda").rglob("*.cpp")
+    host_code = "".join(path.read_text() for path in files if path.parent.name != other_backend)
     assert {entry for entry, _ in needs.sources[90]} == set(re.findall(r'"(foveal_\w+)"', host_code))

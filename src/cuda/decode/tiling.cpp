@@ -8,7 +8,6 @@
 namespace foveal::cuda::decode {
 namespace {
 
-constexpr int kWarpRows = 16;
 constexpr int kUsualWarps = 4;
 constexpr int kStageBytes = 32 << 10;
 /// What the kernel holds beside its tiles, with their alignment.

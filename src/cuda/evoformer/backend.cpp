@@ -42,11 +42,14 @@ struct Launch {
     return ceil_div(problem.sequences.inner_size, tiling.sequences);
   }
 
+  [[nodiscard]] int tiles(const core::Problem& problem) const {
+    return ceil_div((owner == Owner::keys ? problem.sequences.keys : problem.sequences.queries).rows,
+                    tiling.rows);
+  }
+
   [[nodiscard]] i64 blocks_in_chain(const core::Problem& problem) const {
     const rules::Sequences& sequences = problem.sequences;
-    const int rows = (owner == Owner::keys ? sequences.keys : sequences.queries).rows;
-    return i64{sequences.batch_size / sequences.inner_size} * problem.query_heads *
-           ceil_div(rows, tiling.rows);
+    return i64{sequences.batch_size / sequences.inner_size} * problem.query_heads * tiles(problem);
   }
 };
 
@@ -76,21 +79,23 @@ class Planner {
              (launch.owner == Owner::keys ? " keys in " : " queries in ") +
              std::to_string(launch.tiling.sequences) + " sequences, " + std::to_string(blocks) + " blocks";
     });
-    plan_.launch(
-        config(launch).instantiate(launch.kernel, tiling.threads(), tiling.blocks_in_multiprocessor),
-        {.blocks = blocks, .threads = tiling.threads(), .shared_bytes = tiling.shared_bytes},
-        [=, attention = attention_of(problem_), inputs = inputs_, biases = biases_](void* workspace) {
-          kernels::Params params = make_params(workspace);
-          params.attention = attention;
-          params.chains = chains;
-          params.q = inputs[0].in(workspace);
-          params.k = inputs[1].in(workspace);
-          params.v = inputs[2].in(workspace);
-          params.key_bias = biases.key.in(workspace);
-          params.pair_bias = biases.pairs[launch.owner == Owner::keys ? 1 : 0].in(workspace);
-          params.pair_sums = biases.pair_sums.in(workspace);
-          return params;
-        });
+    plan_.launch(config(launch).instantiate(launch.kernel, tiling.threads(), tiling.blocks_in_multiprocessor),
+                 {.blocks = blocks, .threads = tiling.threads(), .shared_bytes = tiling.shared_bytes},
+                 [=, attention = attention_of(problem_), tiles = launch.tiles(problem_), inputs = inputs_,
+                  biases = biases_](void* workspace) {
+                   kernels::Params params = make_params(workspace);
+                   params.attention = attention;
+                   params.tiles = tiles;
+                   params.heads = attention.query_heads;
+                   params.chains = chains;
+                   params.q = inputs[0].in(workspace);
+                   params.k = inputs[1].in(workspace);
+                   params.v = inputs[2].in(workspace);
+                   params.key_bias = biases.key.in(workspace);
+                   params.pair_bias = biases.pairs[launch.owner == Owner::keys ? 1 : 0].in(workspace);
+                   params.pair_sums = biases.pair_sums.in(workspace);
+                   return params;
+                 });
   }
 
  private:
@@ -209,18 +214,13 @@ std::unique_ptr<LaunchPlan> make_plan(const core::BackwardProblem& problem, Bias
                                       problem.query_heads, 1, sequences.keys.rows}};
   const Address key_sums =
       grad_key.given ? plan->reserve(key_layout.shape.size() * sizeof(float)) : Address{};
-  const auto make_params = [=, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats),
-                            grad_lse = scalar_rows(problem.grad_lse)](void* workspace) {
-    return kernels::Params{.out = tensors.out.in(workspace),
-                           .lse = lse,
-                           .stats = stats,
-                           .grad_out = tensors.grad_out.in(workspace),
-                           .grad_lse = grad_lse,
+  const auto make_params = [=](void* workspace) {
+    return kernels::Params{.term_sources = tensors.term_sources(workspace),
                            .workspace = {.terms = records.terms.in(workspace)},
                            .grad_q = tensors.grad_q.target().in(workspace),
                            .grad_k = tensors.grad_k.target().in(workspace),
                            .grad_v = tensors.grad_v.target().in(workspace),
-                           .key_sums = {key_sums.in<float>(workspace), key_layout.shape}};
+                           .key_sums = key_sums.in<float>(workspace)};
   };
   planner.add(queries, chains, make_params);
   planner.add(keys, keys.groups(problem), make_params);

@@ -53,6 +53,7 @@ class AttentionKernel {
     add_score_config(config, problem, biases);
     return config.type("Element", problem.q.dtype)
         .type("Result", result)
+        .flag("kRegular", schedule_.schedule.regular.given())
         .flag("kTf32", problem.allow_tf32 && problem.q.dtype == DType::float32)
         .number("kHeadSize", compiled_size(problem.head_size))
         .number("kValueSize", compiled_size(problem.value_size))
@@ -191,7 +192,8 @@ std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const
     slice.value_size = channels.size();
     skip_channels(slice.v, channels.begin);
     skip_channels(slice.out, channels.begin);
-    plan_forward(*plan, slice, device, {obstacle, Reader::threads, launch_forward});
+    plan_forward(*plan, slice, device,
+                 {.obstacle = obstacle, .reader = Reader::threads, .launch = launch_forward});
   });
   return plan;
 }

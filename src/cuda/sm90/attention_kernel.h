@@ -47,13 +47,14 @@ class AttentionKernel {
 
   /// `make_params(workspace)` need only fill in the members that its own pass has.
   template <class MakeParams>
-  void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
-              const Inputs& inputs, MakeParams make_params) const {
+  void launch(LaunchPlan& plan, const KernelTemplate& kernel, KernelConfig config, const Inputs& inputs,
+              MakeParams make_params) const {
     // One warpgroup for every 64 owned rows, but at least two, and one more to feed them.
     const int threads = 128 * (greater(tiling_.owned_rows() / kGroupRows, 2) + 1);
     plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] {
       return schedule.describe(entry, tiling);
     });
+    config.flag("kRegular", schedule_.schedule.regular.given());
     plan.launch(config.instantiate(kernel, threads), {schedule_.blocks, threads, foveal::sm90::kSharedBytes},
                 [*this, inputs, make_params](void* workspace) {
                   auto params = make_params(workspace);

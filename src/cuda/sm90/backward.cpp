@@ -52,7 +52,7 @@ class BackwardPlanner {
     const PlannedSchedule& schedule = planned.schedule();
     const StagedBackward& tensors = pass_.tensors();
     const PlannedKeyGradients gradients(plan_, schedule, {tensors.grad_k.target(), tensors.grad_v.target()});
-    launch(planned, kKeys, config, tiling, gradients);
+    launch(planned, kKeys, std::move(config), tiling, gradients);
     gradients.merge_parts(plan_, problem_.sequences, schedule);
     return schedule;
   }
@@ -61,19 +61,18 @@ class BackwardPlanner {
     KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
     config.type("Out", problem_.out.dtype);
-    launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, config, tiling, {});
+    launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, std::move(config), tiling, {});
   }
 
-  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
+  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, KernelConfig config,
               const Tiling& tiling, const PlannedKeyGradients& key_gradients) {
-    planned.launch(plan_, kernel, config, inputs_,
-                   [=, grad_out = pass_.tensors().grad_out, grad_q = pass_.tensors().grad_q.target(),
-                    arrays = pass_.workspace(), sources = pass_.term_sources()](void* workspace) {
+    planned.launch(plan_, kernel, std::move(config), inputs_,
+                   [=, tensors = pass_.tensors(), arrays = pass_.workspace()](void* workspace) {
                      return foveal::sm90::BackwardParams{
-                         .grad_out = tile_source(grad_out, tiling.queries, workspace),
+                         .grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
                          .workspace = arrays.in(workspace),
-                         .term_sources = sources.in(workspace),
-                         .grad_q = grad_q.in(workspace),
+                         .term_sources = tensors.term_sources(workspace),
+                         .grad_q = tensors.grad_q.target().in(workspace),
                          .key_gradients = key_gradients.in(workspace)};
                    });
   }

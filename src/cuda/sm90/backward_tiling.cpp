@@ -1,6 +1,7 @@
 #include "cuda/sm90/backward_tiling.h"
 
 #include "cuda/bias_gradients.h"
+#include "cuda/load.h"
 #include "kernels/backward_workspace.h"
 
 namespace foveal::cuda::sm90 {

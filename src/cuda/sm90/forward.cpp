@@ -8,7 +8,6 @@ namespace foveal::cuda::sm90 {
 namespace {
 
 constexpr KernelTemplate kForward{"foveal_forward", "kernels/sm90/forward.cuh", "sm90::Forward"};
-constexpr int kWarpRows = 16;
 
 const char* forward_obstacle(const core::Problem& problem) {
   if (core::size_of(problem.k.dtype) != 2) return "it takes only 16-bit keys";
@@ -30,7 +29,7 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
       .flag("kSkipsSteps", tiling.skips_steps)
       .flag("kStagesResult", tiling.stages_result);
   const AttentionKernel kernel(plan, problem, device, tiling, {.fewest_rows = fewest_queries});
-  kernel.launch(plan, kForward, config, inputs,
+  kernel.launch(plan, kForward, std::move(config), inputs,
                 [out, staged = tiling.stages_result, lse = scalar_rows(problem.lse),
                  stats = scalar_rows(problem.stats)](void* workspace) {
                   foveal::sm90::ForwardParams params{.out = out.in(workspace), .lse = lse, .stats = stats};
@@ -45,7 +44,11 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
 std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const DeviceInfo& device) {
   if (const auto roles = evoformer::bias_roles(problem)) return evoformer::make_plan(problem, *roles, device);
   auto plan = std::make_unique<LaunchPlan>(device.index);
-  plan_forward(*plan, problem, device, {forward_obstacle(problem), Reader::copy_engine, launch_forward});
+  plan_forward(*plan, problem, device,
+               {.obstacle = forward_obstacle(problem),
+                .reader = Reader::copy_engine,
+                .outruns_memory = true,
+                .launch = launch_forward});
   return plan;
 }
 

@@ -1,36 +1,23 @@
 #include "cuda/sm90/forward_tiling.h"
 
+#include "cuda/load.h"
+
 namespace foveal::cuda::sm90 {
 namespace {
-
-/// How long the busiest block would take, in keys streamed past a tile of that many warpgroups.
-double keys_of_busiest_block(const core::Problem& problem, const DeviceInfo& device, int groups) {
-  // Starting and ending an item take as long as this many keys.
-  constexpr double kOverhead = 128;
-  const int rows = groups * kGroupRows;
-  const int queries = typical_queries(problem);
-  const double keys = typical_keys(problem);
-  const i64 items = i64{problem.sequences.batch_size} * problem.query_heads * ceil_div(queries, rows);
-  const rules::Band& band = problem.band;
-  if (!band.limited())
-    return static_cast<double>(ceil_div<i64>(items, device.multiprocessors)) * (keys + kOverhead);
-
-  const double longest =
-      lesser(keys, static_cast<double>(band.left) + static_cast<double>(band.right) + rows);
-  const double mean = longest < keys ? longest : clamped(keys - (queries - rows) / 2.0, keys / 2, keys);
-  return greater(static_cast<double>(items) / device.multiprocessors * (mean + kOverhead),
-                 longest + kOverhead);
-}
 
 /// At small head sizes the softmax outlasts the products, and more warpgroups fill the gaps. But their taller
 /// tiles waste more rows, and make fewer items to share out.
 int consumer_groups(const core::Problem& problem, const DeviceInfo& device) {
   const int size = greater(problem.head_size, problem.value_size);
   if (size > 96 || !is_plain(problem) || is_sparse(problem) || problem.batch_invariant) return 2;
+  const auto load = [&](int groups) {
+    return busiest_load(problem, device,
+                        {.owner = Owner::queries, .tile_rows = groups * kGroupRows, .overhead = 128});
+  };
   // The factors are what a key costs each tile, fitted to measurements.
-  const double of_two = keys_of_busiest_block(problem, device, 2);
-  const double of_three = keys_of_busiest_block(problem, device, 3) * (size <= 64 ? 1.2 : 1.33);
-  const double of_four = keys_of_busiest_block(problem, device, 4) * 1.65;
+  const double of_two = load(2);
+  const double of_three = load(3) * (size <= 64 ? 1.2 : 1.33);
+  const double of_four = load(4) * 1.65;
   if (size <= 64 && of_four < lesser(of_two, of_three)) return 4;
   return of_three < of_two ? 3 : 2;
 }
@@ -61,11 +48,14 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   tiling.queries = groups * kGroupRows;
   // A key costs half a register for its score and a quarter for its weight.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16;
-  if (fills_gpu_with_equal_rows(problem, device)) tiling.keys = even_tile(problem.likely_keys, tiling.keys);
+  const bool tailored = fills_gpu_with_equal_rows(problem, device);
+  if (tailored) tiling.keys = even_tile(problem.likely_keys, tiling.keys);
   fit(tiling, bytes);
   // Wide heads gain more from tiles that divide the usual lengths than from 16 more keys.
   if (value > 128 && tiling.keys > 64) tiling.keys = tiling.keys / 32 * 32;
   tiling.queries_in_registers = is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
+  // They must be used twice to repay their reading.
+  if (tailored && problem.likely_keys <= tiling.keys) tiling.queries_in_registers = false;
 
   // What is left of shared memory is spent in the order of its worth.
   if (!tiling.queries_in_registers || head <= 64) deepen(tiling, &Tiling::owned_stages, bytes);
@@ -74,8 +64,10 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (!tiling.stages_result) bytes.other = 0;
   if (groups > 2) deepen(tiling, &Tiling::streamed_stages, bytes);
 
-  // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided.
-  tiling.takes_turns = groups > 2 || value <= 64 || value > 128 || !is_plain(problem);
+  // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
+  // once the groups have had time to drift apart.
+  const bool brief = busiest_load(problem, device, {Owner::queries, tiling.queries, 0}) <= 16 * tiling.keys;
+  tiling.takes_turns = groups > 2 || value <= 64 || value > 128 || !is_plain(problem) || brief;
   tiling.skips_steps = groups > 2 && problem.band.limited();
   return tiling;
 }

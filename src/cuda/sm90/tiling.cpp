@@ -8,10 +8,6 @@ namespace {
 /// What is left for tiles beside the barriers and the work queue.
 constexpr int kTileBudget = foveal::sm90::kSharedBytes - 768;
 
-int typical_rows(const core::Problem& problem, const rules::Layout& layout, int likely) {
-  return layout.packed() ? lesser(likely, layout.rows / greater(problem.sequences.batch_size, 1)) : likely;
-}
-
 }  // namespace
 
 bool fits(const Tiling& tiling, const Footprint& bytes) {
@@ -49,14 +45,6 @@ std::optional<int> staged_bias(const core::Problem& problem) {
 
 bool is_plain(const core::Problem& problem) {
   return folds_scale(problem) && problem.score.alibi == rules::Alibi::none && !problem.dropout.given();
-}
-
-int typical_queries(const core::Problem& problem) {
-  return typical_rows(problem, problem.sequences.queries, problem.likely_queries);
-}
-
-int typical_keys(const core::Problem& problem) {
-  return typical_rows(problem, problem.sequences.keys, problem.likely_keys);
 }
 
 }  // namespace foveal::cuda::sm90

@@ -47,7 +47,4 @@ std::optional<int> staged_bias(const core::Problem& problem);
 /// Whether a score needs no work beyond the softmax's.
 bool is_plain(const core::Problem& problem);
 
-int typical_queries(const core::Problem& problem);
-int typical_keys(const core::Problem& problem);
-
 }  // namespace foveal::cuda::sm90

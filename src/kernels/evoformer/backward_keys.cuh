@@ -20,7 +20,7 @@ struct BackwardKeys {
       const int record = BackwardWorkspace::record<kStepColumns>(params.attention, sequence, block.head(), 0);
       return &params.workspace.query_terms<kStepColumns>(record);
     };
-    block.stream(params.q, params.grad_out, find_terms, params.attention.query_heads, read_keys,
+    block.stream(params.q, params.term_sources.grad_out, find_terms, params.attention.query_heads, read_keys,
                  [&](const Chunk& chunk) {
                    FOVEAL_UNROLL
                    for (int i = 0; i < Config::kWarpSequences; ++i) {
@@ -95,12 +95,13 @@ struct BackwardKeys {
       block.store_owned(params.grad_v, index, strip, grad_v[strip]);
       if constexpr (Config::kBiasGradient) {
         const rules::Sequence sequence = block.sequence(index);
+        float* sums =
+            params.key_sums + (i64{sequence.batch} * params.heads + block.head()) * sequence.keys.length;
         FOVEAL_UNROLL
         for (int half = 0; half < 2; ++half) {
           const int key = block.row(strip) + 8 * half;
           const float sum = quad_sum(grad_bias[strip][half]);
-          if (lane_in_quad() == 0 && key < sequence.keys.length)
-            params.key_sums.head(sequence, block.head())[key] = sum;
+          if (lane_in_quad() == 0 && key < sequence.keys.length) sums[key] = sum;
         }
       }
     }

@@ -56,18 +56,17 @@ class BackwardQueries {
 
   /// All loads are issued before the first is used.
   FOVEAL_DEVICE void read_queries() {
+    const TermSources& sources = params_.term_sources;
     OutPair out[kSequences][kStrips][Config::kWidth / 4] = {};
-    QueryStats stats[kSequences][kStrips][2];
+    // A quad has up to four rows, and each lane finds the stats of one.
+    static_assert(kStrips == 1 && kSequences <= 2);
+    const QueryStats stats = QueryStats::read(sources, block_.sequence(lane_in_quad() / 2 % kSequences),
+                                              block_.head(), block_.row(0) + lane_in_quad() % 2 * 8);
     Block::for_each_strip([&](int i, int strip) {
-      grad_out_[i][strip] = block_.read_owned(params_.grad_out, i, strip);
-      block_.template for_each_pair<Out>(params_.out, i, strip, [&](int number, const Out* pair) {
+      grad_out_[i][strip] = block_.read_owned(sources.grad_out, i, strip);
+      block_.template for_each_pair<Out>(sources.out, i, strip, [&](int number, const Out* pair) {
         out[i][strip][number] = *reinterpret_cast<const OutPair*>(pair);
       });
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        stats[i][strip][half] =
-            QueryStats::read(params_, block_.sequence(i), block_.head(), block_.row(strip) + 8 * half);
-      }
       q_[i][strip] = block_.read_owned(params_.q, i, strip);
     });
     Block::for_each_strip([&](int i, int strip) {
@@ -79,7 +78,7 @@ class BackwardQueries {
           product += grad_out_[i][strip](half, slot) *
                      ptx::element_of<Out>(out[i][strip][slot / 2 * 2 + half], slot % 2);
         }
-        terms_[i][strip].set(half, stats[i][strip][half].terms(quad_sum(product)));
+        terms_[i][strip].set(half, stats.of_lane_in_quad(2 * i + half).terms(quad_sum(product)));
       }
       any_huge_ |= terms_[i][strip].any_huge();
       terms_[i][strip].share(params_.attention, params_.workspace, block_.sequence(i), block_.head(),

@@ -43,14 +43,13 @@ class Frame {
 
   /// Blocks that read the same streamed rows run together, and so do the heads, whose rows are adjacent.
   FOVEAL_DEVICE explicit Frame(const Params& params) : params_(params) {
-    const rules::Sequences& sequences = params.attention.sequences;
-    support::Unravel<u32> unravel{blockIdx.x};
-    first_row_ = Config::kTileRows * unravel(ceil_div(owned_length(), Config::kTileRows));
-    head_ = unravel(params.attention.query_heads);
+    support::Unravel<int> unravel{ptx::block_index()};
+    first_row_ = Config::kTileRows * unravel(params.tiles);
+    head_ = unravel(params.heads);
     chain_ = unravel(params.chains);
-    outer_ = static_cast<int>(unravel.rest);
+    outer_ = unravel.rest;
     first_inner_ = chain_ * Config::kBlockSequences;
-    inner_size_ = sequences.inner_size;
+    inner_size_ = params.attention.sequences.inner_size;
     ptx::follow_previous_kernel();
   }
 

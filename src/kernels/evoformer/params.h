@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/backward_workspace.h"
+#include "kernels/divisor.h"
 
 namespace foveal::evoformer {
 
@@ -20,7 +21,7 @@ struct Planes {
   [[nodiscard]] FOVEAL_PORTABLE i64 count() const { return i64{outer} * inner * heads; }
 
   [[nodiscard]] FOVEAL_PORTABLE i64 index(const rules::Sequence& sequence, int head) const {
-    const i64 entry = i64{outer > 1 ? sequence.outer : 0} * inner + sequence.inner % inner;
+    const i64 entry = i64{outer > 1 ? sequence.outer : 0} * inner + (inner > 1 ? sequence.inner : 0);
     return entry * heads + (heads > 1 ? head : 0);
   }
 };
@@ -92,8 +93,11 @@ struct UnpackParams {
 
 struct Params {
   Attention attention{};
+  /// The axes of the grid, but for the outer batch.
+  Divisor tiles{};
+  Divisor heads{};
   /// Blocks that differ only in their sequences. Each takes every `chains`-th group of those.
-  int chains = 0;
+  Divisor chains{};
   Rows q{};
   Rows k{};
   Rows v{};
@@ -104,15 +108,14 @@ struct Params {
   Rows lse{};
   Rows stats{};
 
-  Rows grad_out{};
-  Rows grad_lse{};
+  TermSources term_sources{};
   /// The kernel that owns queries leaves their terms here, for the one that owns keys.
   BackwardWorkspace workspace{};
   Rows grad_q{};
   Rows grad_k{};
   Rows grad_v{};
-  /// With a plane for every sequence and head.
-  BiasSums key_sums{};
+  /// [sequences, heads, keys].
+  float* key_sums = nullptr;
   /// With a plane for every outer entry and head. If sums must repeat, each chain has its own on the inner
   /// axis.
   PackedPairs pair_sums{};

@@ -52,6 +52,8 @@ class StepList {
 struct Control {
   StepList steps;
   Work work;
+  /// Only the first thread needs it, and a register would be every thread's.
+  int item;
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
@@ -90,13 +92,14 @@ struct Frame {
     extern __shared__ __align__(1024) unsigned char bytes[];
     Memory& memory = *reinterpret_cast<Memory*>(bytes);
     Work& work = memory.control.work;
+    int& item = memory.control.item;
     const Schedule& schedule = params.schedule;
     ptx::follow_previous_kernel();
 
-    // Only the first thread's `item` counts.
-    for (int item = ptx::block_index();;) {
+    if (ptx::thread_index() == 0) item = ptx::block_index();
+    for (;;) {
       FOVEAL_NO_UNROLL
-      for (int link = 0; link < schedule.links; ++link) {
+      for (int link = 0; link < links_of<Config>(schedule); ++link) {
         __syncthreads();
         if (ptx::thread_index() == 0) work = find_work<Config>(schedule, params.attention, item, link);
         __syncthreads();

@@ -144,6 +144,7 @@ struct BackwardKeys {
       Gradients gradients{};
       if (work.steps > 0) {
         k.wait();
+        grad_out.keep_pace_with(q);
         int record = kNoRecord;
         FOVEAL_NO_UNROLL
         for (int steps = work.steps; steps > 0; --steps) record = accumulate(work, gradients, record);

@@ -82,14 +82,15 @@ class Chores {
     const int tile = number % tiles();
     const int head = number / tiles() % attention_.query_heads;
     const int batch = number / tiles() / attention_.query_heads;
-    return {.sequence = {.batch = batch,
-                         .outer = batch / sequences.inner_size,
-                         .inner = batch % sequences.inner_size,
-                         .queries = {0, sequences.queries.rows}},
+    const rules::Sequence sequence{.batch = batch,
+                                   .outer = batch / sequences.inner_size,
+                                   .inner = batch % sequences.inner_size,
+                                   .queries = {0, sequences.queries.rows}};
+    return {.sequence = sequence,
             .head = head,
             .first_row = tile * kQueries,
             .group = number / records_in_group(),
-            .record = (batch * tiles() + tile) * attention_.query_heads + head};
+            .record = BackwardWorkspace::record<kQueries>(attention_, sequence, head, tile * kQueries)};
   }
 
   FOVEAL_DEVICE void await_prepared(int group) const {

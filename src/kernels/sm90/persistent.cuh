@@ -6,6 +6,9 @@
 //   consumers   warpgroups    do the arithmetic, 64 rows each
 //
 // Two more warps are spare, and a kernel may give them chores.
+//
+// Each role waits for the previous kernel as late as it can, since getting to the first load takes
+// microseconds.
 #pragma once
 
 #include "kernels/if_present.h"
@@ -53,9 +56,10 @@ template <class Config>
 FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, const Attention& attention) {
   Ring ring(queue.slots, queue.barriers);
   u32 parity = 0;
+  if (schedule.state != nullptr) ptx::await_previous_kernel();
   for (int item = ptx::block_index();;) {
     FOVEAL_NO_UNROLL
-    for (int link = 0; link < schedule.links; ++link) {
+    for (int link = 0; link < links_of<Config>(schedule); ++link) {
       Work& slot = ring.claim();
       if (ptx::elect_one()) slot = find_work<Config>(schedule, attention, item, link);
       ptx::sync_warp();
@@ -72,14 +76,13 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
   }
 }
 
-/// The scheduler is never more than an item ahead of the loader, so the loader need not release its slots.
 template <class Config, class Loader>
 FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Attention& attention, Loader loader) {
   constexpr int kStepsAhead = 2;
   const auto ask_for_next = [&] {
     if (ptx::elect_one()) queue.next_wanted.arrive();
   };
-  for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.advance()) {
+  for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.release()) {
     const Work& work = ring.stage();
     if (work.steps == 0) {
       ask_for_next();
@@ -87,6 +90,7 @@ FOVEAL_DEVICE void run_loader(WorkQueue& queue, const Attention& attention, Load
     }
     TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
       if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+      if (index == 0) ptx::await_previous_kernel();
       loader.load(work, step, index);
     });
   }
@@ -108,12 +112,13 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   constexpr int kConsumerWarps = Kernel::kConsumers * kWarpsInGroup;
   if (ptx::thread_index() == 0) {
     block.barriers.init(kConsumerWarps);
-    block.queue.barriers.init(kConsumerWarps, 1);
+    // The loader reads the queue too.
+    block.queue.barriers.init(kConsumerWarps + 1, 1);
     block.queue.next_wanted.init(1);
     ptx::fence_barrier_init();
   }
   __syncthreads();
-  ptx::follow_previous_kernel();
+  ptx::release_next_kernel();
 
   // Warpgroups start with equal shares of 512 registers a thread. The first gives most of its own away.
   constexpr int kProducerRegisters = Kernel::kConsumers > 2 ? 32 : 40;
@@ -128,9 +133,11 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
     } else if (warp == 1) {
       run_scheduler<Config>(block.queue, params.schedule, params.attention);
     } else if constexpr (requires { &Kernel::do_chores; }) {
+      ptx::await_previous_kernel();
       Kernel::do_chores(params, block.barriers);
     }
   } else {
+    ptx::await_previous_kernel();
     ptx::grow_registers<kConsumerRegisters>();
     typename Kernel::Consumer consumer(params, block.tiles, block.barriers, Seat{warp - kWarpsInGroup});
     for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {

@@ -73,8 +73,6 @@ class Ring {
     return barrier;
   }
 
-  FOVEAL_DEVICE void advance() { ++count_; }
-
   FOVEAL_DEVICE Stage& wait() {
     barriers_.filled[index()].wait(lap());
     return stage();
@@ -88,7 +86,17 @@ class Ring {
   /// For a consumer that has no use for the stage.
   FOVEAL_DEVICE void skip() { wait(), release(); }
 
+  /// For rings that go round together. Telling the compiler so saves a register.
+  template <class Other>
+  FOVEAL_DEVICE void keep_pace_with(const Ring<Other, kStages>& other) {
+    count_ = other.count_;
+  }
+
  private:
+  template <class, int>
+  friend class Ring;
+
+  FOVEAL_DEVICE void advance() { ++count_; }
   [[nodiscard]] FOVEAL_DEVICE u32 lap() const { return count_ / kStages % 2; }
 
   Stage* stages_;

@@ -14,15 +14,20 @@ struct FinishGradQ {
   FOVEAL_DEVICE static void run(const Params& params) {
     static_assert(kThreads == GradQSums::kWarps * ptx::kWarpSize);
     constexpr int kQueries = Config::kTileQueries;
-    ptx::follow_previous_kernel();
+    ptx::release_next_kernel();
     // Last first: the sums written last are still in L2.
     const int index = ptx::block_count() - 1 - ptx::block_index();
     const int* delivered = params.workspace.chores.delivered;
-    if (delivered != nullptr && delivered[index] != 0) return;
+    if (delivered != nullptr) {
+      ptx::await_previous_kernel();
+      if (delivered[index] != 0) return;
+    }
+    // Where it can, this runs under the previous kernel.
     const NumberedTile place(params.attention, kQueries, index / Config::kGradQSums);
-    if (!place.exists()) return;
     const GradQTile<Config> tile(params.grad_q, place.sequence, place.head, place.first_row,
                                  index % Config::kGradQSums * GradQSums::kChannels);
+    ptx::await_previous_kernel();
+    if (!place.exists()) return;
     tile.template deliver<GradQSums::kColumns>(params.workspace.grad_q_sums[index], ptx::warp_index(),
                                                params.attention.score.scale);
   }

@@ -30,6 +30,9 @@ struct PlanWorkParams {
   Schedule schedule{};
 };
 
+/// Blocks are few, so each needs many loads in flight.
+inline constexpr int kMergingThreads = 1024;
+
 struct MergePartsParams {
   rules::Sequences sequences{};
   Schedule schedule{};

@@ -24,66 +24,28 @@ struct PrepareBackward {
     if (params.workspace.chores.groups != nullptr && set_up_chores(params, place, record)) return;
     QueryTerms<kQueries>& terms = params.workspace.query_terms<kQueries>(record);
 
-    // One thread for each query turns its stats into a shift.
-    const int own_query = ptx::thread_index();
-    const QueryStats stats = own_query < kQueries ? QueryStats::read(params.sources, place.sequence,
-                                                                     place.head, place.first_row + own_query)
-                                                  : QueryStats{};
-    __shared__ float products[kQueries];
-    FOVEAL_UNROLL
-    for (int first = 0; first < Config::kValueSize; first += kChannels)
-      multiply_rows(params, place, first, products);
+    // A quad multiplies kRows rows together, and one of its lanes makes each row's terms.
+    const int first = ptx::warp_index() * 8 * kRows + row_in_warp();
+    const int own = first + 8 * lane_in_quad();
+    const bool has_row = lane_in_quad() < kRows && own < kQueries;
+    const QueryStats stats =
+        has_row ? QueryStats::read(params.sources, place.sequence, place.head, place.first_row + own)
+                : QueryStats{};
+    float products[kRows] = {};
+    if (first < kQueries)
+      multiply_outputs<Config, 32>(products, params.sources, place.sequence, place.head,
+                                   place.first_row + first);
     if (params.workspace.grad_q_sums != nullptr)
       clear(params.workspace.grad_q_sums + i64{record} * Config::kGradQSums);
 
+    if (has_row) terms.set(own, stats.terms(lane_in_quad() == 0 ? products[0] : products[kRows - 1]));
     const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
-    if (own_query < kQueries) terms.set(own_query, stats.terms(products[own_query]));
-    if (own_query == 0) terms.set_any_huge(any_huge != 0);
+    if (ptx::thread_index() == 0) terms.set_any_huge(any_huge != 0);
   }
 
  private:
-  static constexpr int kChannels = lesser(Config::kValueSize, 8 * ptx::kWarpSize);
-
-  template <class Element>
-  FOVEAL_DEVICE static const Element* row_of(const Rows& tensor, const Place& place, int query) {
-    return tensor.row<Element>(place.sequence, place.head,
-                               place.sequence.queries.start + place.first_row + query);
-  }
-
-  /// Adds kChannels channels' share of dO . O to products[query]. Adjacent lanes share a row, 8 channels
-  /// each.
-  FOVEAL_DEVICE static void multiply_rows(const Params& params, const Place& place, int first_channel,
-                                          float* products) {
-    constexpr int kLanes = kChannels / 8;
-    constexpr int kRowsAtOnce = kThreads / kLanes;
-    constexpr int kPasses = ceil_div(kQueries, kRowsAtOnce);
-    using OutPiece = EightChannels<typename Config::Out>;
-    using GradPiece = EightChannels<typename Config::Element>;
-    const int channel = first_channel + ptx::thread_index() % kLanes * 8;
-    const int first_query = ptx::thread_index() / kLanes;
-    const int queries = lesser(kQueries, place.sequence.queries.length - place.first_row);
-
-    // All loads are issued before the first is used.
-    OutPiece out[kPasses] = {};
-    GradPiece grad_out[kPasses] = {};
-    FOVEAL_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int query = first_query + pass * kRowsAtOnce;
-      if (query >= queries || channel >= params.sources.out.width) continue;
-      out[pass].load(row_of<typename Config::Out>(params.sources.out, place, query) + channel);
-      grad_out[pass].load(row_of<typename Config::Element>(params.sources.grad_out, place, query) + channel);
-    }
-    FOVEAL_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      float sum = 0;
-      out[pass].add_products(grad_out[pass], sum);
-      FOVEAL_UNROLL
-      for (int bit = 1; bit < kLanes; bit *= 2) sum += ptx::exchange(sum, bit);
-      const int query = first_query + pass * kRowsAtOnce;
-      if (channel == first_channel && query < kQueries)
-        products[query] = first_channel == 0 ? sum : products[query] + sum;
-    }
-  }
+  static constexpr int kRows = ceil_div(kQueries, 8 * kWarps);
+  static_assert(kRows <= 2 && kQueries % (8 * kRows) == 0);
 
   /// Clears this record's share of the board, and tells whether it is left to the chores.
   FOVEAL_DEVICE static bool set_up_chores(const Params& params, const Place& place, int record) {

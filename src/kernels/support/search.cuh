@@ -43,9 +43,10 @@ template <class Index>
 struct Unravel {
   Index rest;
 
-  FOVEAL_DEVICE int operator()(int size) {
+  template <class Size>
+  FOVEAL_DEVICE int operator()(const Size& size) {
     const int coordinate = static_cast<int>(rest % size);
-    rest /= size;
+    rest = rest / size;
     return coordinate;
   }
 };

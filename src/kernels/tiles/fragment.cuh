@@ -2,11 +2,10 @@
 // them, 8 apart, and each lane of the quad holds two adjacent columns out of every eight.
 #pragma once
 
+#include "kernels/params.h"
 #include "kernels/ptx/numbers.cuh"
 
 namespace foveal {
-
-inline constexpr int kWarpRows = 16;
 
 /// The upper of this thread's two rows, within its warp's 16.
 FOVEAL_DEVICE int row_in_warp() { return ptx::lane() / 4; }

@@ -48,8 +48,9 @@ std::vector<Visit> walk(const Schedule& schedule, const rules::Sequences& sequen
   bool ended = false;
   for (int item = 0; item < kMostItems; ++item) {
     for (int link = 0; link < schedule.links; ++link) {
-      const Work work = schedule.survey.tiles != nullptr ? schedule.surveyed_work(sequences, item, link)
-                                                         : schedule.work(sequences, item, link);
+      const Work work = schedule.regular.given()
+                            ? schedule.regular.work<true>(item, schedule.tile_rows)
+                            : schedule.work(sequences, item, link, schedule.survey.tiles != nullptr);
       if (ended && work.first_row != Work::kNoneLeft) ADD_FAILURE() << "item " << item << " follows the end";
       ended |= work.first_row == Work::kNoneLeft;
       if (work.exists()) visits.push_back({item, work});
@@ -168,6 +169,47 @@ TEST(DenseSchedule, EndsWithFallingCostsAcrossSequencesAndHeads) {
   });
 }
 
+TEST(RegularSchedule, GivesTheSameWorkAsTheGeneralOneInAnyNumberOfParts) {
+  const auto fields = [](const Work& work) {
+    const rules::Sequence& own = work.sequence;
+    return std::tuple(own.batch, own.outer, own.inner, own.diagonal, own.queries.start, own.queries.length,
+                      own.keys.start, own.keys.length, work.head, work.first_row);
+  };
+  for (const auto& [outer, inner, heads, rows] :
+       {std::tuple(1, 1, 1, 1), {1, 1, 5, 16}, {4, 1, 3, 17}, {2, 3, 7, 70}}) {
+    const rules::Sequences sequences{.batch_size = outer * inner,
+                                     .inner_size = inner,
+                                     .queries = {.rows = rows},
+                                     .keys = {.rows = 90},
+                                     .origin = {.query = 5}};
+    for_each_order(dense(sequences, heads), [&](Schedule schedule) {
+      const std::vector<Visit> whole = walk(schedule, sequences);
+      for (const int parts : {1, 2, 3}) {
+        schedule.make_regular(sequences, parts);
+        const std::vector<Visit> split = walk(schedule, sequences);
+        ASSERT_EQ(split.size(), whole.size() * parts);
+        for (const auto& [item, work] : split) {
+          ASSERT_EQ(fields(work), fields(whole[item / parts].work));
+          ASSERT_EQ(std::tuple(work.part.index, work.part.count, work.part.number),
+                    std::tuple(item % parts, parts, item));
+        }
+      }
+    });
+  }
+}
+
+TEST(RegularSchedule, GivesEachPartItsTurnOfTheSteps) {
+  const RegularSchedule schedule{.parts = 3};
+  const auto shares = [&](int steps) {
+    return std::vector{schedule.steps_of({0}, steps), schedule.steps_of({1}, steps),
+                       schedule.steps_of({2}, steps)};
+  };
+  EXPECT_THAT(shares(0), ElementsAre(0, 0, 0));
+  EXPECT_THAT(shares(1), ElementsAre(1, 0, 0));
+  EXPECT_THAT(shares(6), ElementsAre(2, 2, 2));
+  EXPECT_THAT(shares(8), ElementsAre(3, 3, 2));
+}
+
 TEST(ChainedSchedule, VisitsEveryTileOnceAndGivesEachChainAnItemOfItsOwn) {
   constexpr int kOuter = 3;
   constexpr int kInner = 4;
@@ -257,7 +299,7 @@ TEST_F(ListedSchedule, KeepsTheListsOrderAndSortsWithinEachSequence) {
 
 TEST_F(ListedSchedule, EndsAtOnceIfTheListIsEmpty) {
   state_.entries = 0;
-  EXPECT_EQ(schedule_.work(sequences_, 0, 0).first_row, Work::kNoneLeft);
+  EXPECT_EQ(schedule_.work(sequences_, 0, 0, false).first_row, Work::kNoneLeft);
 }
 
 /// The same under a sparse mask that all heads share. Tile 0 of sequence 4 is heavy, and split in three.

@@ -1,0 +1,34 @@
+// One item of a persistent block's work: one tile of one head of one sequence.
+#pragma once
+
+#include "rules/portable.h"
+#include "rules/sequences.h"
+
+namespace foveal {
+
+/// A tile with too many steps for one block is split: part i takes steps i, i + count, i + 2 * count, ...
+struct Part {
+  int index = 0;
+  int count = 1;
+  /// Where a part leaves its partial sums. The parts of a tile have consecutive numbers.
+  int number = 0;
+};
+
+struct Work {
+  static constexpr int kNoneLeft = -1;
+  static constexpr int kSkip = -2;
+
+  rules::Sequence sequence{};
+  int head = 0;
+  /// The tile's first row within its sequence, or one of the two marks above.
+  int first_row = kNoneLeft;
+  /// How many tiles of the other side it streams.
+  int steps = 0;
+  /// How many of TileWalk's candidates are known to be hidden before the first step.
+  int hidden_candidates = 0;
+  Part part{};
+
+  [[nodiscard]] FOVEAL_PORTABLE bool exists() const { return first_row >= 0; }
+};
+
+}  // namespace foveal
