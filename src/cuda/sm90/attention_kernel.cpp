@@ -26,18 +26,19 @@ Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem, const Device
   return {q, k, v, stage_bias(plan, problem)};
 }
 
-KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
-                              const std::array<std::optional<rules::GridShape>, 2>& bias_sums) {
-  KernelConfig config = mask_config(problem, tiling);
+KernelConfig AttentionKernel::config(const core::Problem& problem, DType result,
+                                     const std::array<std::optional<rules::GridShape>, 2>& bias_sums) const {
+  KernelConfig config = mask_config(problem, tiling_);
   const std::optional<int> staged = staged_bias(problem);
   add_score_config(config, problem, {BiasUse{staged == 0, bias_sums[0]}, BiasUse{staged == 1, bias_sums[1]}});
   config.type("Element", problem.q.dtype)
       .type("Result", result)
+      .flag("kRegular", schedule_.schedule.regular.given())
       .number("kHeadSize", compiled_size(problem.head_size))
       .number("kValueSize", compiled_size(problem.value_size))
-      .number("kBoxKeys", box_keys(problem, tiling))
-      .number("kOwnedStages", tiling.owned_stages)
-      .number("kBiasStages", tiling.bias_stages);
+      .number("kBoxKeys", box_keys_)
+      .number("kOwnedStages", tiling_.owned_stages)
+      .number("kBiasStages", tiling_.bias_stages);
   return config;
 }
 

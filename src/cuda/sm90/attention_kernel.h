@@ -29,10 +29,6 @@ inline int box_keys(const core::Problem& problem, const Tiling& tiling) {
   return std::gcd(problem.pages.page_size, tiling.keys);
 }
 
-/// The members that every attention kernel's configuration has. `bias_sums` are those that it adds to.
-KernelConfig attention_config(const core::Problem& problem, const Tiling& tiling, DType result,
-                              const std::array<std::optional<rules::GridShape>, 2>& bias_sums = {});
-
 /// One attention kernel, once the pre-passes that it needs are in the plan.
 class AttentionKernel {
  public:
@@ -45,16 +41,20 @@ class AttentionKernel {
 
   [[nodiscard]] const PlannedSchedule& schedule() const { return schedule_; }
 
+  /// The members that every attention kernel's configuration has. `bias_sums` are those that it adds to.
+  [[nodiscard]] KernelConfig config(
+      const core::Problem& problem, DType result,
+      const std::array<std::optional<rules::GridShape>, 2>& bias_sums = {}) const;
+
   /// `make_params(workspace)` need only fill in the members that its own pass has.
   template <class MakeParams>
-  void launch(LaunchPlan& plan, const KernelTemplate& kernel, KernelConfig config, const Inputs& inputs,
-              MakeParams make_params) const {
+  void launch(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config,
+              const Inputs& inputs, MakeParams make_params) const {
     // One warpgroup for every 64 owned rows, but at least two, and one more to feed them.
-    const int threads = 128 * (greater(tiling_.owned_rows() / kGroupRows, 2) + 1);
+    const int threads = 128 * (greater(tiling_.owned_rows() / kWarpgroupRows, 2) + 1);
     plan.note([entry = kernel.entry, tiling = tiling_, schedule = schedule_] {
       return schedule.describe(entry, tiling);
     });
-    config.flag("kRegular", schedule_.schedule.regular.given());
     plan.launch(config.instantiate(kernel, threads), {schedule_.blocks, threads, foveal::sm90::kSharedBytes},
                 [*this, inputs, make_params](void* workspace) {
                   auto params = make_params(workspace);

@@ -39,8 +39,8 @@ class BackwardPlanner {
  private:
   PlannedSchedule own_keys(const Tiling& tiling) {
     const PlannedBiasSums& sums = pass_.workspace().bias_sums;
-    KernelConfig config =
-        attention_config(problem_, tiling, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)});
+    const AttentionKernel planned(plan_, problem_, device_, tiling, {.chains = sums.chains()});
+    KernelConfig config = planned.config(problem_, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)});
     config.flag("kGradQ", !tiling_.grad_q)
         .flag("kPaired", tiling_.pairs_groups)
         .flag("kOverlapsExponentials", tiling_.overlaps_exponentials)
@@ -48,25 +48,25 @@ class BackwardPlanner {
         .flag("kChores", tiling_.prepared_groups.has_value());
     if (tiling_.prepared_groups) config.type("Out", problem_.out.dtype);
 
-    const AttentionKernel planned(plan_, problem_, device_, tiling, {.chains = sums.chains()});
     const PlannedSchedule& schedule = planned.schedule();
     const StagedBackward& tensors = pass_.tensors();
     const PlannedKeyGradients gradients(plan_, schedule, {tensors.grad_k.target(), tensors.grad_v.target()});
-    launch(planned, kKeys, std::move(config), tiling, gradients);
+    launch(planned, kKeys, config, tiling, gradients);
     gradients.merge_parts(plan_, problem_.sequences, schedule);
     return schedule;
   }
 
   void own_queries(const Tiling& tiling) {
-    KernelConfig config = attention_config(problem_, tiling, problem_.grad_q.dtype);
+    const AttentionKernel planned(plan_, problem_, device_, tiling);
+    KernelConfig config = planned.config(problem_, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
     config.type("Out", problem_.out.dtype);
-    launch(AttentionKernel(plan_, problem_, device_, tiling), kQueries, std::move(config), tiling, {});
+    launch(planned, kQueries, config, tiling, {});
   }
 
-  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, KernelConfig config,
+  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
               const Tiling& tiling, const PlannedKeyGradients& key_gradients) {
-    planned.launch(plan_, kernel, std::move(config), inputs_,
+    planned.launch(plan_, kernel, config, inputs_,
                    [=, tensors = pass_.tensors(), arrays = pass_.workspace()](void* workspace) {
                      return foveal::sm90::BackwardParams{
                          .grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),

@@ -22,14 +22,14 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
                        const DeviceTensor& q, const DeviceTensor& out, int fewest_queries) {
   const Inputs inputs = stage_inputs(plan, problem, q);
   const ForwardTiling tiling = choose_forward_tiling(problem, device);
-  KernelConfig config = attention_config(problem, tiling, problem.out.dtype);
+  const AttentionKernel kernel(plan, problem, device, tiling, {.fewest_rows = fewest_queries});
+  KernelConfig config = kernel.config(problem, problem.out.dtype);
   config.number("kStreamedStages", tiling.streamed_stages)
       .flag("kQueriesInRegisters", tiling.queries_in_registers)
       .flag("kTakesTurns", tiling.takes_turns)
       .flag("kSkipsSteps", tiling.skips_steps)
       .flag("kStagesResult", tiling.stages_result);
-  const AttentionKernel kernel(plan, problem, device, tiling, {.fewest_rows = fewest_queries});
-  kernel.launch(plan, kForward, std::move(config), inputs,
+  kernel.launch(plan, kForward, config, inputs,
                 [out, staged = tiling.stages_result, lse = scalar_rows(problem.lse),
                  stats = scalar_rows(problem.stats)](void* workspace) {
                   foveal::sm90::ForwardParams params{.out = out.in(workspace), .lse = lse, .stats = stats};

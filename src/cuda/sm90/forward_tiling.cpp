@@ -12,7 +12,7 @@ int consumer_groups(const core::Problem& problem, const DeviceInfo& device) {
   if (size > 96 || !is_plain(problem) || is_sparse(problem) || problem.batch_invariant) return 2;
   const auto load = [&](int groups) {
     return busiest_load(problem, device,
-                        {.owner = Owner::queries, .tile_rows = groups * kGroupRows, .overhead = 128});
+                        {.owner = Owner::queries, .tile_rows = groups * kWarpgroupRows, .overhead = 128});
   };
   // The factors are what a key costs each tile, fitted to measurements.
   const double of_two = load(2);
@@ -45,7 +45,7 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()};
 
   ForwardTiling tiling;
-  tiling.queries = groups * kGroupRows;
+  tiling.queries = groups * kWarpgroupRows;
   // A key costs half a register for its score and a quarter for its weight.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16;
   const bool tailored = fills_gpu_with_equal_rows(problem, device);

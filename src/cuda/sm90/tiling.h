@@ -9,8 +9,7 @@
 
 namespace foveal::cuda::sm90 {
 
-/// The rows of a tile that one consumer warpgroup takes.
-inline constexpr int kGroupRows = 64;
+using foveal::sm90::kWarpgroupRows;
 
 struct Tiling : TileShape {
   /// Buffers in shared memory for the tiles that a block owns, for those it streams, and for the staged bias.

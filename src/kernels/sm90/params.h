@@ -8,6 +8,9 @@
 
 namespace foveal::sm90 {
 
+/// The rows of a product that one warpgroup computes.
+inline constexpr int kWarpgroupRows = 64;
+
 /// All that a block may have.
 inline constexpr int kSharedBytes = 227 * 1024;
 

@@ -2,12 +2,10 @@
 #pragma once
 
 #include "kernels/ptx/wgmma.cuh"
+#include "kernels/sm90/params.h"
 #include "kernels/tiles/shared_tile.cuh"
 
 namespace foveal::sm90 {
-
-/// The rows of a product that one warpgroup computes.
-inline constexpr int kWarpgroupRows = 64;
 
 /// A shared tile as a factor of a product, which sums over kDepth of its columns, or rows if kTransposed.
 template <class Element, int kDepth, bool kTransposed, int kPanelBytes>
