@@ -52,6 +52,12 @@ class BandMask {
     return {greater(query + lowest_, 0), lesser(query + highest_ + 1, keys_)};
   }
 
+  /// The keys that at least one query sees; {0, 0} if there are none. The others count as padding.
+  [[nodiscard]] FOVEAL_PORTABLE Interval keys_in_use() const {
+    const Interval keys{keys_of(0).begin, keys_of(queries_ - 1).end};
+    return queries_ > 0 && lowest_ <= highest_ && keys.begin < keys.end ? keys : Interval{};
+  }
+
   /// The queries that see a key; none if it lies past the end.
   [[nodiscard]] FOVEAL_PORTABLE Interval queries_of(int key) const {
     return {greater(key - highest_, 0), key < keys_ ? lesser(key - lowest_ + 1, queries_) : 0};

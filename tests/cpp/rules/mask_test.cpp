@@ -107,6 +107,23 @@ TEST(BandMask, ElementTestsMatchTheDefinition) {
   }
 }
 
+TEST(BandMask, TheKeysInUseAreThoseThatAQuerySees) {
+  for (const Case& c : small_cases()) {
+    for (const i64 edge : {i64{-3}, i64{2}, kMaxDiagonal}) {
+      BandMask mask = c.mask();
+      mask.limit_right(edge);
+      Interval expected{};
+      for (int key = 0; key < c.keys; ++key) {
+        const auto first_query = static_cast<int>(greater<i64>(key - edge, 0));
+        if (c.count_visible({first_query, c.queries}, {key, key + 1}) == 0) continue;
+        expected = {expected.size() > 0 ? expected.begin : key, key + 1};
+      }
+      ASSERT_EQ(mask.keys_in_use().begin, expected.begin) << c << ", edge " << edge;
+      ASSERT_EQ(mask.keys_in_use().end, expected.end) << c << ", edge " << edge;
+    }
+  }
+}
+
 TEST(BandMask, KeyTilesAreExactlyThoseWithAVisibleKey) {
   for (const Case& c : small_cases()) {
     for (const int block_size : {1, 3, 4, 16}) {
