@@ -69,8 +69,16 @@ Gpu& gpu_at(int index) {
   return gpus()[static_cast<std::size_t>(index)];
 }
 
-CUcontext primary_context(int index) {
-  Gpu& gpu = gpu_at(index);
+bool has_current_context(const Gpu& gpu) {
+  CUcontext current = nullptr;
+  check(driver().cuCtxGetCurrent(&current), "reading the current context");
+  if (current == nullptr) return false;
+  CUdevice device = 0;
+  check(driver().cuCtxGetDevice(&device), "finding the current context's device");
+  return device == gpu.handle;
+}
+
+CUcontext primary_context(Gpu& gpu) {
   CUcontext context = gpu.context;
   if (context == nullptr) {
     // Threads that race here all get the same context.
@@ -99,11 +107,9 @@ int device_count() { return static_cast<int>(gpus().size()); }
 const DeviceInfo& device_info(int index) { return gpu_at(index).info; }
 
 DeviceScope::DeviceScope(int index) {
-  CUcontext wanted = primary_context(index);
-  CUcontext current = nullptr;
-  check(driver().cuCtxGetCurrent(&current), "reading the current context");
-  if (current == wanted) return;
-  check(driver().cuCtxPushCurrent(wanted), "selecting a device");
+  Gpu& gpu = gpu_at(index);
+  if (has_current_context(gpu)) return;
+  check(driver().cuCtxPushCurrent(primary_context(gpu)), "selecting a device");
   pushed_ = true;
 }
 

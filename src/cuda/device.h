@@ -36,7 +36,8 @@ DeviceInfo typical_device(int capability);
 int device_count();
 const DeviceInfo& device_info(int index);
 
-/// Makes a device's primary context current for a scope.
+/// Sees to it that a context of the device is current. The caller's own stays, since the null stream means
+/// that context's stream. A thread that has none on this device gets the primary context for the scope.
 class DeviceScope {
  public:
   explicit DeviceScope(int index);

@@ -6,6 +6,7 @@
 // Every function here exists in the drivers of CUDA 12.0.
 #define FOVEAL_DRIVER_FUNCTIONS(X) \
   X(cuCtxGetCurrent)               \
+  X(cuCtxGetDevice)                \
   X(cuCtxPopCurrent)               \
   X(cuCtxPushCurrent)              \
   X(cuDeviceGet)                   \
@@ -13,18 +14,19 @@
   X(cuDeviceGetCount)              \
   X(cuDeviceGetName)               \
   X(cuDevicePrimaryCtxRetain)      \
-  X(cuFuncGetAttribute)            \
-  X(cuFuncSetAttribute)            \
   X(cuGetErrorName)                \
   X(cuGetErrorString)              \
   X(cuInit)                        \
+  X(cuKernelGetAttribute)          \
+  X(cuKernelGetFunction)           \
+  X(cuKernelSetAttribute)          \
   X(cuLaunchKernelEx)              \
+  X(cuLibraryGetKernel)            \
+  X(cuLibraryLoadData)             \
   X(cuMemAlloc)                    \
   X(cuMemFree)                     \
   X(cuMemcpyDtoHAsync)             \
   X(cuMemcpyHtoD)                  \
-  X(cuModuleGetFunction)           \
-  X(cuModuleLoadData)              \
   X(cuStreamSynchronize)           \
   X(cuTensorMapEncodeTiled)        \
   X(cuThreadExchangeStreamCaptureMode)

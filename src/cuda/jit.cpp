@@ -15,7 +15,7 @@
 namespace foveal::cuda {
 namespace {
 
-/// Lets this thread load a module while a CUDA graph is being captured.
+/// Lets this thread load a kernel while a CUDA graph is being captured.
 class RelaxedCapture {
  public:
   RelaxedCapture() { check(exchange_(&mode_), "relaxing the capture mode"); }
@@ -28,7 +28,7 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-void allow_all_shared_memory(CUfunction function, int device) {
+void allow_all_shared_memory(CUkernel kernel, int device) {
   const Driver& api = driver();
   CUdevice handle = 0;
   int available = 0;
@@ -36,43 +36,59 @@ void allow_all_shared_memory(CUfunction function, int device) {
   check(api.cuDeviceGet(&handle, device), "finding a device");
   check(api.cuDeviceGetAttribute(&available, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle),
         "reading a device's properties");
-  check(api.cuFuncGetAttribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+  check(api.cuKernelGetAttribute(&fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel, handle),
         "reading a kernel's properties");
-  check(api.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, available - fixed),
+  check(api.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, available - fixed, kernel,
+                                 handle),
         "granting a kernel shared memory");
 }
 
-/// The module stays loaded until the process ends, since a captured graph may refer to it.
-CUfunction compile_and_load(const KernelSource& source, int device) {
-  const CompiledKernel kernel = compile_cached(source, device_info(device).capability);
-  const DeviceScope scope(device);
+/// The library stays loaded until the process ends, since a captured graph may refer to it.
+CUkernel load_cubin(const std::string& cubin, const std::string& entry, int device) {
+  const Driver& api = driver();
+  const std::string loading = "loading " + entry + ", compiled by NVRTC " + nvrtc::version();
   const RelaxedCapture relaxed;
-  CUmodule module = nullptr;
-  CUfunction function = nullptr;
-  check(driver().cuModuleLoadData(&module, kernel.cubin.data()),
-        ("loading a kernel compiled by NVRTC " + nvrtc::version()).c_str());
-  check(driver().cuModuleGetFunction(&function, module, source.entry.c_str()),
-        ("looking up the kernel " + source.entry).c_str());
-  allow_all_shared_memory(function, device);
-  return function;
+  CUlibrary library = nullptr;
+  CUkernel kernel = nullptr;
+  check(api.cuLibraryLoadData(&library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+        loading.c_str());
+  check(api.cuLibraryGetKernel(&kernel, library, entry.c_str()), loading.c_str());
+  allow_all_shared_memory(kernel, device);
+  // Else the driver would load it at its launch, when the call's earlier kernels are already in the stream.
+  CUfunction in_current_context = nullptr;
+  check(api.cuKernelGetFunction(&in_current_context, kernel), loading.c_str());
+  return kernel;
 }
 
-/// One kernel on one device.
+/// One kernel on one device. Threads that ask at once share the work. After a failure the next one tries
+/// again.
 class Slot {
  public:
   /// Null until `load` has succeeded.
-  [[nodiscard]] CUfunction function() const { return function_; }
+  [[nodiscard]] CUkernel kernel() const { return kernel_; }
 
-  /// Threads that ask at once share one compile. After a failure the next one tries again.
-  CUfunction load(const KernelSource& source, int device) {
-    const std::scoped_lock lock(loading_);
-    if (function_ == nullptr) function_ = compile_and_load(source, device);
-    return function_;
+  /// Needs no context, so any thread may do it.
+  void compile(const KernelSource& source, int device) {
+    const std::scoped_lock lock(mutex_);
+    if (kernel_ == nullptr && cubin_.empty())
+      cubin_ = compile_cached(source, device_info(device).capability).cubin;
+  }
+
+  /// Follows a `compile` that succeeded.
+  CUkernel load(const KernelSource& source, int device) {
+    const std::scoped_lock lock(mutex_);
+    if (kernel_ == nullptr) {
+      kernel_ = load_cubin(cubin_, source.entry, device);
+      cubin_.clear();
+      cubin_.shrink_to_fit();
+    }
+    return kernel_;
   }
 
  private:
-  std::mutex loading_;
-  std::atomic<CUfunction> function_ = nullptr;
+  std::mutex mutex_;
+  std::string cubin_;
+  std::atomic<CUkernel> kernel_ = nullptr;
 };
 
 class Slots {
@@ -120,22 +136,24 @@ bool is_cached(const KernelSource& source, int capability) {
   return KernelCache(cache_directory()).find(cache_key(source, capability)).has_value();
 }
 
-std::vector<CUfunction> load_kernels(std::span<const KernelSource> sources, int device) {
+std::vector<CUkernel> load_kernels(std::span<const KernelSource> sources, int device) {
   Slots& slots = slots_of(device);
-  std::vector<CUfunction> functions(sources.size());
-  std::vector<std::future<void>> loads;
+  std::vector<CUkernel> kernels(sources.size());
+  std::vector<std::future<void>> compiles;
   for (std::size_t at = 0; at < sources.size(); ++at) {
     Slot& slot = slots[sources[at]];
-    functions[at] = slot.function();
-    if (functions[at] != nullptr) continue;
+    kernels[at] = slot.kernel();
+    if (kernels[at] != nullptr) continue;
     // This thread takes the first one itself.
-    loads.push_back(std::async(loads.empty() ? std::launch::deferred : std::launch::async,
-                               [&slot, &source = sources[at], &function = functions[at], device] {
-                                 function = slot.load(source, device);
-                               }));
+    compiles.push_back(std::async(compiles.empty() ? std::launch::deferred : std::launch::async,
+                                  [&slot, &source = sources[at], device] { slot.compile(source, device); }));
   }
-  for (std::future<void>& load : loads) load.get();
-  return functions;
+  for (std::future<void>& compile : compiles) compile.get();
+  // Only this thread has the caller's context.
+  for (std::size_t at = 0; at < sources.size(); ++at) {
+    if (kernels[at] == nullptr) kernels[at] = slots[sources[at]].load(sources[at], device);
+  }
+  return kernels;
 }
 
 }  // namespace foveal::cuda

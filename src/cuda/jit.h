@@ -1,4 +1,4 @@
-// From a few lines of source to a function that can be launched: memory cache, then disk cache, then NVRTC.
+// From a few lines of source to a kernel that can be launched: memory cache, then disk cache, then NVRTC.
 #pragma once
 
 #include <cuda.h>
@@ -27,8 +27,9 @@ CompiledKernel compile_cached(const KernelSource& source, int capability);
 
 bool is_cached(const KernelSource& source, int capability);
 
-/// One function for each source, allowed all of the device's shared memory. Those not yet compiled are
-/// compiled side by side. The device's context must be current.
-std::vector<CUfunction> load_kernels(std::span<const KernelSource> sources, int device);
+/// One kernel for each source, allowed all of the device's shared memory. Those not yet compiled are compiled
+/// side by side. A context of the device must be current, but the kernels belong to none: each launch runs in
+/// its stream's context, and contexts may come and go.
+std::vector<CUkernel> load_kernels(std::span<const KernelSource> sources, int device);
 
 }  // namespace foveal::cuda

@@ -32,11 +32,11 @@ std::string LaunchPlan::describe() const {
 
 void LaunchPlan::run(const Resources& resources) const {
   const DeviceScope scope(device_);
-  const std::vector<CUfunction> functions = load_kernels(sources_, device_);
+  const std::vector<CUkernel> kernels = load_kernels(sources_, device_);
   const bool can_start_early = device_info(device_).capability >= 90;
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     const auto& [geometry, step] = steps_[i];
-    step(resources.workspace, Launcher{functions[i], geometry, resources.stream, can_start_early && i > 0});
+    step(resources.workspace, Launcher{kernels[i], geometry, resources.stream, can_start_early && i > 0});
   }
 }
 
@@ -61,7 +61,15 @@ void LaunchPlan::Launcher::enqueue(void* params) const {
                               .hStream = static_cast<CUstream>(stream),
                               .attrs = attributes.data(),
                               .numAttrs = count};
-  check(driver().cuLaunchKernelEx(&config, function, &params, nullptr), "launching a kernel");
+  // The driver takes a kernel in place of a function, and finds its context from the stream.
+  const CUresult result =
+      driver().cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(kernel), &params, nullptr);
+  if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) {
+    throw std::runtime_error("this call needs a cluster of " + std::to_string(geometry.cluster_blocks) +
+                             " multiprocessors, which its CUDA context lacks; use a green context that was "
+                             "split off with the default flags, or the whole GPU");
+  }
+  check(result, "launching a kernel");
 }
 
 void check_count(i64 tiles) {

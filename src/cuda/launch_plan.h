@@ -62,7 +62,7 @@ class LaunchPlan final : public core::Plan {
 
  private:
   struct Launcher {
-    CUfunction function;
+    CUkernel kernel;
     Geometry geometry;
     void* stream;
     /// The kernel may set itself up while the previous one ends; see ptx::follow_previous_kernel.
