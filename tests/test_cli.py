@@ -28,7 +28,7 @@ def info(capsys):
 
 
 def raising(message):
-    def call():
+    def call(*_):
         raise RuntimeError(message)
 
     return call
@@ -68,7 +68,7 @@ def test_info_describes_the_installation(capsys, monkeypatch, tmp_path):
 def test_info_says_whether_the_gpu_is_supported(capability, sm90, capsys, monkeypatch):
     device = SimpleNamespace(index=0, name="Card", capability=capability, multiprocessors=7)
     monkeypatch.setattr(_native, "devices", lambda: [device])
-    monkeypatch.setattr(_native, "nvrtc_version", lambda: "13.0")
+    monkeypatch.setattr(_native, "nvrtc_for", lambda capability: ("13.0", capability))
     lines = info(capsys)
     assert lines["GPU 0"] == f"Card, compute capability {capability / 10}, 7 multiprocessors"
     assert (lines["NVRTC"], lines["sm90 back end"]) == ("13.0", sm90)
@@ -77,10 +77,30 @@ def test_info_says_whether_the_gpu_is_supported(capability, sm90, capsys, monkey
 
 def test_info_passes_on_what_to_install(capsys, monkeypatch):
     monkeypatch.setattr(_native, "devices", raising("install a driver"))
-    monkeypatch.setattr(_native, "nvrtc_version", raising("install NVRTC"))
+    monkeypatch.setattr(_native, "nvrtc_for", raising("install NVRTC"))
     lines = info(capsys)
     assert (lines["GPU"], lines["NVRTC"]) == ("none: install a driver", "none: install NVRTC")
     assert lines["sm90 back end"].endswith("and NVRTC")
+
+
+def test_info_asks_for_an_nvrtc_for_each_gpu(capsys, monkeypatch):
+    def nvrtc_for(capability):
+        if capability == 110:
+            raise RuntimeError("install a later one")
+        return "12.8", capability // 10 * 10
+
+    def lines_with(*capabilities):
+        devices = [SimpleNamespace(index=0, name="", capability=x, multiprocessors=7) for x in capabilities]
+        monkeypatch.setattr(_native, "devices", lambda: devices)
+        return info(capsys)
+
+    monkeypatch.setattr(_native, "nvrtc_for", nvrtc_for)
+    lines = lines_with(103)
+    assert lines["NVRTC"] == "12.8, whose kernels for compute capability 10.0 also run on 10.3"
+    assert lines["sm80 back end"] == "ready"
+    lines = lines_with(90, 110)
+    assert lines["NVRTC"] == "none: install a later one"
+    assert (lines["sm80 back end"], lines["sm90 back end"]) == ("needs NVRTC", "ready")
 
 
 def test_info_works_without_torch():

@@ -258,6 +258,12 @@ def test_only_few_key_tiles_are_split_and_only_ragged_ones_surveyed(batch, optio
     assert {kernel.entry for kernel in kernels} & {"foveal_merge_parts", "foveal_survey_tiles"} == helpers
 
 
+def test_a_gpu_newer_than_the_nvrtc_gets_kernels_of_its_major_version():
+    kernels = cache(64)(backend="sm80", capability=129)
+    assert kernels
+    assert all(re.search(r"for 'sm_12[0-8]'", kernel.log) for kernel in kernels)
+
+
 def test_an_nvrtc_that_does_not_know_the_gpu_says_so():
     with pytest.raises(RuntimeError, match=r"NVRTC .* compute capability 99\.0; install"):
         cache(64)(backend="sm80", capability=990)

@@ -11,9 +11,10 @@ def why_no_gpu() -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch sees no GPU"
     x = torch.empty(1, 128, 1, 64, dtype=torch.bfloat16, device="cuda")
+    major, minor = torch.cuda.get_device_capability()
     try:
         foveal.explain(x, x, x)
-        _native.nvrtc_version()
+        _native.nvrtc_for(10 * major + minor)
     except (ValueError, RuntimeError) as error:
         return f"foveal cannot use the {torch.cuda.get_device_name()} ({error})"
     return None

@@ -20,8 +20,10 @@ std::string describe(const Driver& api, CUresult result) {
   return std::string(meaning) + " (" + name + ")";
 }
 
+void* open_library() { return dlopen("libcuda.so.1", RTLD_NOW); }
+
 Driver load() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  void* library = open_library();
   if (library == nullptr)
     throw std::runtime_error(std::string("libcuda.so.1 could not be loaded: ") + kRemedy);
   Driver api;
@@ -39,6 +41,15 @@ Driver load() {
 const Driver& driver() {
   static const Driver api = load();
   return api;
+}
+
+int driver_cuda_version() {
+  void* library = open_library();
+  if (library == nullptr) return 0;
+  decltype(&cuDriverGetVersion) get_version = nullptr;
+  bind_symbol(get_version, library, FOVEAL_SYMBOL_NAME(cuDriverGetVersion), kRemedy);
+  int version = 0;
+  return get_version(&version) == CUDA_SUCCESS ? version / 1000 : 0;
 }
 
 void check(CUresult result, const char* action) {

@@ -43,6 +43,10 @@ struct Driver {
 /// Loads and initialises the driver on first use. Throws std::runtime_error, saying what is missing.
 const Driver& driver();
 
+/// The major version of CUDA that the driver is for, or 0 if there is no driver. It does not start the
+/// driver.
+int driver_cuda_version();
+
 /// Throws std::runtime_error unless the call succeeded. `action` reads like "launching a kernel".
 void check(CUresult result, const char* action);
 

@@ -46,7 +46,8 @@ void allow_all_shared_memory(CUkernel kernel, int device) {
 /// The library stays loaded until the process ends, since a captured graph may refer to it.
 CUkernel load_cubin(const std::string& cubin, const std::string& entry, int device) {
   const Driver& api = driver();
-  const std::string loading = "loading " + entry + ", compiled by NVRTC " + nvrtc::version();
+  const std::string loading =
+      "loading " + entry + ", compiled by NVRTC " + nvrtc::version(device_info(device).capability);
   const RelaxedCapture relaxed;
   CUlibrary library = nullptr;
   CUkernel kernel = nullptr;
@@ -70,8 +71,10 @@ class Slot {
   /// Needs no context, so any thread may do it.
   void compile(const KernelSource& source, int device) {
     const std::scoped_lock lock(mutex_);
-    if (kernel_ == nullptr && cubin_.empty())
-      cubin_ = compile_cached(source, device_info(device).capability).cubin;
+    if (kernel_ != nullptr || !cubin_.empty()) return;
+    const int capability = device_info(device).capability;
+    nvrtc::require_loadable(capability);
+    cubin_ = compile_cached(source, capability).cubin;
   }
 
   /// Follows a `compile` that succeeded.

@@ -121,6 +121,13 @@ std::vector<cuda::DeviceInfo> devices() {
   return all;
 }
 
+/// The version of the NVRTC that serves such a GPU in this machine, and the architecture that it compiles
+/// for.
+nb::tuple nvrtc_for(int capability) {
+  cuda::nvrtc::require_loadable(capability);
+  return nb::make_tuple(cuda::nvrtc::version(capability), cuda::nvrtc::architecture(capability));
+}
+
 /// Where NVIDIA's wheels for CUDA 13 and 12 put NVRTC.
 std::vector<std::filesystem::path> wheel_folders() {
   std::vector<std::filesystem::path> folders;
@@ -161,7 +168,7 @@ void bind(nb::module_& module) {
       .def_ro("capability", &cuda::DeviceInfo::capability)
       .def_ro("multiprocessors", &cuda::DeviceInfo::multiprocessors);
   module.def("devices", devices);
-  module.def("nvrtc_version", cuda::nvrtc::version);
+  module.def("nvrtc_for", nvrtc_for);
   module.def("cache_directory", [] { return cuda::cache_directory().string(); });
   module.def("cpu_instruction_set", cpu::instruction_set);
 }

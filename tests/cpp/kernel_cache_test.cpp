@@ -193,7 +193,7 @@ class CompileCachedTest : public KernelCacheTest {
  protected:
   void SetUp() override {
     try {
-      nvrtc::version();
+      nvrtc::version(90);
     } catch (const std::runtime_error& error) {
       GTEST_SKIP() << error.what();
     }
@@ -232,7 +232,7 @@ TEST_F(CompileCachedTest, TellsSourcesAndArchitecturesApart) {
 
 TEST_F(CompileCachedTest, KeysOnTheCompilerAndTheHeaders) {
   compile_cached(storing("1"), 90);
-  EXPECT_THAT(contents_of(files().at(0)), testing::AllOf(HasSubstr("NVRTC " + nvrtc::version()),
+  EXPECT_THAT(contents_of(files().at(0)), testing::AllOf(HasSubstr("NVRTC " + nvrtc::version(90)),
                                                          HasSubstr(std::string(embedded_headers_digest()))));
 }
 

@@ -53,7 +53,7 @@ Kernel::Kernel(std::string_view file, std::string_view name, int threads, const 
 std::string Kernel::why_not_run() const {
   if (has_gpu()) return {};
   try {
-    cuda::nvrtc::version();
+    cuda::nvrtc::version(kHopper);
   } catch (const std::runtime_error& error) {
     return error.what();
   }
