@@ -50,17 +50,23 @@ void MaskSummary::sum_up_columns(const core::Problem& problem, int threads) {
   const i64 slices = i64{mask.batches} * mask.heads;
   columns_.resize(slices * mask.keys);
   bounds_.resize(slices * tiles);
+  hidden_tiles_.resize(slices, HiddenTiles(tiles));
   parallel_for(slices * tiles, kTileKeys * kScalarCost, threads, [&](i64 task) {
     const i64 slice = task / tiles;
     const auto batch = static_cast<int>(slice / mask.heads);
     const auto head = static_cast<int>(slice % mask.heads);
-    const Interval keys = keys_of_tile(static_cast<int>(task % tiles), mask.keys);
+    const auto tile = static_cast<int>(task % tiles);
+    const Interval keys = keys_of_tile(tile, mask.keys);
+    rules::HiddenQueries hidden = kHiddenFromAll;
     for (int key = keys.begin; key < keys.end; ++key) {
       const rules::HiddenQueries column = mask.hidden(problem.sequences.origin, batch, head, key);
       columns_[slice * mask.keys + key] = column;
       bounds_[task].include(rules::ColumnBounds::of(column));
+      hidden = hidden_by_both(hidden, column);
     }
+    hidden_tiles_[slice].set(tile, hidden);
   });
+  parallel_for(slices, 1.0 * tiles * kScalarCost, threads, [&](i64 slice) { hidden_tiles_[slice].sum_up(); });
 }
 
 void MaskSummary::sum_up_dense(const core::InputGrid& mask, int threads) {
@@ -97,15 +103,17 @@ HeadMask::HeadMask(const core::Problem& problem, const MaskSummary& summary, con
     const i64 slice = batch * mask.heads + head / (problem.query_heads / mask.heads);
     columns_ = &summary.columns_[slice * mask.keys];
     bounds_ = &summary.bounds_[slice * ceil_div(mask.keys, kTileKeys)];
+    hidden_tiles_ = &summary.hidden_tiles_[slice];
   }
   if (!summary.cells_.empty()) cells_ = &summary.cells_[cell_strides_.offset(sequence, head)];
 }
 
 int HeadMask::next_tile(Interval queries, const rules::TileRange& band_tiles, int tile) const {
-  for (; tile < band_tiles.tiles.end; ++tile) {
-    if (classify(queries, band_tiles, tile).together() != rules::TileClass::hidden) break;
+  while (tile < band_tiles.tiles.end) {
+    if (classify(queries, band_tiles, tile).together() != rules::TileClass::hidden) return tile;
+    tile = hidden_tiles_ == nullptr ? tile + 1 : hidden_tiles_->next_candidate(queries, tile);
   }
-  return tile;
+  return band_tiles.tiles.end;
 }
 
 rules::TileClass HeadMask::classify_dense(Interval queries, int tile) const {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "cpu/hidden_tiles.h"
 #include "cpu/tiling.h"
 #include "rules/column_mask.h"
 #include "rules/grid.h"
@@ -33,6 +34,8 @@ class MaskSummary {
   /// [batch, mask head, key] and [batch, mask head, key tile].
   std::vector<rules::HiddenQueries> columns_;
   std::vector<rules::ColumnBounds> bounds_;
+  /// [batch, mask head].
+  std::vector<HiddenTiles> hidden_tiles_;
   /// Which values occur in each cell of the dense mask. Its query axis counts strips of rows and its key axis
   /// tiles, and it is broadcast wherever the mask is.
   std::vector<std::uint8_t> cells_;
@@ -67,7 +70,7 @@ class HeadMask {
     const bool inside_band = tile >= band_tiles.whole.begin &&
                              keys_of_tile(tile, key_count_).end <= band_.keys_of(queries.begin).end;
     return {.band = inside_band ? whole : partial,
-            .columns = bounds_ == nullptr ? whole : bounds_[tile].classify(queries),
+            .columns = bounds_ == nullptr ? whole : classify_columns(queries, tile),
             .dense = cells_ == nullptr ? whole : classify_dense(queries, tile)};
   }
 
@@ -75,12 +78,16 @@ class HeadMask {
   [[nodiscard]] int next_tile(Interval queries, const rules::TileRange& band_tiles, int tile) const;
 
  private:
+  [[nodiscard]] rules::TileClass classify_columns(Interval queries, int tile) const {
+    return hidden_tiles_->hides(queries, tile) ? rules::TileClass::hidden : bounds_[tile].classify(queries);
+  }
   [[nodiscard]] rules::TileClass classify_dense(Interval queries, int tile) const;
 
   rules::BandMask band_;
   int key_count_;
   const rules::HiddenQueries* columns_ = nullptr;
   const rules::ColumnBounds* bounds_ = nullptr;
+  const HiddenTiles* hidden_tiles_ = nullptr;
   const std::uint8_t* cells_ = nullptr;
   const rules::GridStrides& cell_strides_;
 };
