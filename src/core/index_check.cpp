@@ -7,6 +7,7 @@
 #include "core/grids.h"
 #include "core/host_copies.h"
 #include "core/text.h"
+#include "rules/mask.h"
 
 namespace foveal::core {
 namespace {
@@ -71,9 +72,11 @@ class LayoutCheck {
 };
 
 /// Looks only at the entries that hold a key in use.
-void check_pages(const rules::PageTable& table, const rules::Layout& keys, int batch_size) {
-  for (int batch = 0; batch < batch_size; ++batch) {
-    const rules::Span span = keys.span(batch);
+void check_pages(const rules::PageTable& table, const rules::Sequences& sequences, const rules::Band& band) {
+  for (int batch = 0; batch < sequences.batch_size; ++batch) {
+    const rules::Sequence sequence = sequences[batch];
+    const Interval keys = rules::BandMask(band, sequence).keys_in_use();
+    const rules::Span span{sequence.keys.start + keys.begin, keys.size()};
     if (span.length == 0) continue;
     for (int entry = span.start / table.page_size; entry < ceil_div(span.end(), table.page_size); ++entry) {
       const i64 page = table.entries[batch * table.batch_stride + entry * table.entry_stride];
@@ -114,7 +117,8 @@ void check_indices(const Problem& problem, Pass pass, void* stream) {
                                                   : copies.of(indices, sequences.batch_size, extent...);
   };
 
-  const LayoutCheck queries("q", on_host(sequences.queries), sequences.batch_size);
+  const rules::Layout query_layout = on_host(sequences.queries);
+  const LayoutCheck queries("q", query_layout, sequences.batch_size);
   queries.check_ranges(query_coverage(problem));
   queries.check_order("query sequences");
 
@@ -122,8 +126,13 @@ void check_indices(const Problem& problem, Pass pass, void* stream) {
   const LayoutCheck keys("k", key_layout, sequences.batch_size);
   keys.check_ranges(key_coverage(problem));
   if (pass == Pass::backward) keys.check_order("for a backward, key sequences");
-  if (problem.pages.given())
-    check_pages(on_host(problem.pages, key_layout.rows), key_layout, sequences.batch_size);
+  if (!problem.pages.given()) return;
+
+  rules::Sequences readable = sequences;
+  readable.queries = query_layout;
+  readable.keys = key_layout;
+  readable.diagonals = on_host(sequences.diagonals);
+  check_pages(on_host(problem.pages, key_layout.rows), readable, problem.band);
 }
 
 }  // namespace foveal::core

@@ -35,7 +35,8 @@ struct Kernels {
   /// Writes the block's rows of dQ, and adds to `sums`.
   void (*backward)(const core::BackwardProblem& problem, const MaskSummary& masks, const QueryBlock& block,
                    int head, const SharedSums& sums);
-  /// Adds up `parts` in order and writes those keys' rows of dK and dV. A key in no part gets zeros.
+  /// Adds up `parts` in order and writes those keys' rows of dK and dV. A key in no part, or out of use, gets
+  /// zeros.
   void (*store_key_gradients)(const core::BackwardProblem& problem, Group group, Interval keys,
                               std::span<const KeySums> parts);
 };

@@ -5,6 +5,7 @@
 
 #include "core/problem.h"
 #include "cpu/tiling.h"
+#include "rules/mask.h"
 #include "rules/pages.h"
 #include "rules/portable.h"
 #include "rules/sequences.h"
@@ -23,18 +24,22 @@ struct TileRows {
   const core::InputRows& tensor;
   const i64* offsets;
   i64 head_offset;
+  /// The other rows are padding, and have no address.
+  Interval in_use;
 };
 
 class KeyTile {
  public:
   KeyTile() = default;
 
-  /// The pages of `keys` exist, because a call on the CPU has had its indices checked.
+  /// The pages of the keys in use exist, because a call on the CPU has had its indices checked.
   KeyTile(const core::Problem& problem, const rules::Sequence& sequence, Interval keys)
       : problem_(&problem), size_(keys.size()) {
+    const Interval used = rules::BandMask(problem.band, sequence).keys_in_use();
+    in_use_ = {clamped(used.begin - keys.begin, 0, size_), clamped(used.end - keys.begin, 0, size_)};
     const rules::PageTable& pages = problem.pages;
     const int first = sequence.keys.start + keys.begin;
-    for (int row = 0; row < size_; ++row) {
+    for (int row = in_use_.begin; row < in_use_.end; ++row) {
       if (pages.given()) {
         const rules::PagedRow place = pages.locate(sequence.batch, first + row);
         k_[row] = place.offset(problem.k.strides, 0);
@@ -47,16 +52,18 @@ class KeyTile {
   }
 
   [[nodiscard]] Interval rows() const { return {0, size_}; }
+  [[nodiscard]] Interval rows_in_use() const { return in_use_; }
   [[nodiscard]] TileRows k(int head) const {
-    return {problem_->k, k_.data(), head * problem_->k.strides.head};
+    return {problem_->k, k_.data(), head * problem_->k.strides.head, in_use_};
   }
   [[nodiscard]] TileRows v(int head) const {
-    return {problem_->v, v_.data(), head * problem_->v.strides.head};
+    return {problem_->v, v_.data(), head * problem_->v.strides.head, in_use_};
   }
 
  private:
   const core::Problem* problem_ = nullptr;
   int size_ = 0;
+  Interval in_use_{};
   std::array<i64, kTileKeys> k_;
   std::array<i64, kTileKeys> v_;
 };

@@ -18,9 +18,9 @@ class Lookahead {
       : k_(problem.k, problem.head_size), v_(problem.v, problem.value_size) {}
 
   void aim_at(const KeyTile& tile, int key_head) {
-    rows_ = tile.rows();
-    k_.aim_at(tile.k(key_head), rows_.end);
-    v_.aim_at(tile.v(key_head), rows_.end);
+    rows_ = tile.rows_in_use();
+    k_.aim_at(tile.k(key_head));
+    v_.aim_at(tile.v(key_head));
   }
 
   [[gnu::always_inline]] void step() {
@@ -37,9 +37,10 @@ class Lookahead {
         : element_(static_cast<i64>(core::size_of(tensor.dtype))),
           length_(tensor.strides.channel == 1 ? channels * element_ : 0) {}
 
-    void aim_at(const TileRows& rows, int count) {
+    void aim_at(const TileRows& rows) {
       const auto* const data = static_cast<const std::byte*>(rows.tensor.data);
-      for (int row = 0; row < count; ++row) starts_[row] = data + rows.offset(row) * element_;
+      for (int row = rows.in_use.begin; row < rows.in_use.end; ++row)
+        starts_[row] = data + rows.offset(row) * element_;
     }
 
     // A call to a function that only prefetches counts as doing nothing, and would be removed.

@@ -10,6 +10,7 @@
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
 #include "cpu/tiling.h"
+#include "rules/mask.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
@@ -17,6 +18,8 @@ namespace foveal::cpu::FOVEAL_SIMD_NAME {
 inline void store_key_gradients(const core::BackwardProblem& problem, Group group, Interval keys,
                                 std::span<const KeySums> parts) {
   const rules::Sequence sequence = problem.sequences[group.batch];
+  // A query's NaN must not reach a key that is padding.
+  const Interval in_use = rules::BandMask(problem.band, sequence).keys_in_use();
 
   const auto store_sum = [&](const core::OutputRows& to, auto row_of, int channels, float scale) {
     const OutputHead head = key_rows(to, sequence, group.key_head);
@@ -25,7 +28,7 @@ inline void store_key_gradients(const core::BackwardProblem& problem, Group grou
       for (int channel = 0; channel < channels; channel += kLanes) {
         Vector sum{};
         for (const KeySums& part : parts) {
-          if (part.keys().contains(key)) sum += load((part.*row_of)(key) + channel);
+          if (in_use.contains(key) && part.keys().contains(key)) sum += load((part.*row_of)(key) + channel);
         }
         store(&row[channel], sum * scale);
       }

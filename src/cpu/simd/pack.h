@@ -70,10 +70,17 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
                [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
 }
 
+/// Rows out of use become zero: their weights are 0, but 0 times NaN is NaN.
 [[gnu::noinline]] inline void load_rows(const TileRows& from, Interval rows, int channels, Matrix to) {
-  if (from.tensor.dtype == DType::float8_e4m3) return load_rows_of<Float8E4M3>(from, rows, channels, to);
+  const Interval used{clamped(from.in_use.begin, rows.begin, rows.end),
+                      clamped(from.in_use.end, rows.begin, rows.end)};
+  for (const Interval unused : {Interval{rows.begin, used.begin}, Interval{used.end, rows.end}}) {
+    for (int row = unused.begin; row < unused.end; ++row) std::fill_n(to.at(row - rows.begin), channels, 0.F);
+  }
+  to = to.from(used.begin - rows.begin);
+  if (from.tensor.dtype == DType::float8_e4m3) return load_rows_of<Float8E4M3>(from, used, channels, to);
   with_element(from.tensor.dtype,
-               [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
+               [&]<class Element>(Element) { load_rows_of<Element>(from, used, channels, to); });
 }
 
 [[gnu::noinline]] inline void store_rows(Matrix from, int channels, const OutputHead& to, Interval rows) {
