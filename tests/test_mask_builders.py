@@ -308,6 +308,8 @@ def test_rows_may_be_tensors_and_counts_numpy_integers():
     for rows in [[3], [2]], [[3, 1], [2]]:
         ids = masks.ids_from_lengths(list(map(torch.tensor, rows)), np.int64(6))
         assert torch.equal(ids, masks.ids_from_lengths(rows, 6))
+        for as_row in torch.tensor, np.array:
+            assert torch.equal(masks.ids_from_lengths(list(map(as_row, rows))), masks.ids_from_lengths(rows))
 
 
 def test_a_tree_must_fit_its_keys():

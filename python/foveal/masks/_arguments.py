@@ -44,14 +44,13 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(f"{name} must be a tensor or a list, not {type(value).__name__}")
     rows: Sequence[Any] = value
-    if len(rows) > 0 and all(map(_is_row, rows)):
+    if len(rows) > 0 and all(map(is_row, rows)):
         sizes = [len(row) for row in rows]
-        if not ragged and min(sizes) != max(sizes):
-            raise ValueError(
-                f"the rows of {name} must be equally long, not {min(sizes)} to {max(sizes)} long"
-            )
+        shortest, longest = min(sizes), max(sizes)
+        if not ragged and shortest != longest:
+            raise ValueError(f"the rows of {name} must be equally long, not {shortest} to {longest} long")
         rows = [
-            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (max(sizes) - len(row))]
+            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (longest - len(row))]
             for row in rows
         ]
     try:
@@ -61,7 +60,7 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
     return tensor if tensor.numel() > 0 else tensor.long()
 
 
-def _is_row(value: object) -> bool:
+def is_row(value: object) -> bool:
     return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) == 1
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveal.masks._arguments import Integers, as_counts, as_rows, check_count, move, require
+from foveal.masks._arguments import Integers, as_counts, as_rows, check_count, is_row, move, require
 
 PADDING_ID = -1
 
@@ -34,7 +34,7 @@ def _largest_total(lengths: Integers, ends: Tensor) -> int:
     if isinstance(lengths, Tensor):
         return int(ends.max())
     # Summed in Python, a list gives a size that torch.compile knows.
-    rows = lengths if isinstance(lengths[0], (list, tuple, range)) else [lengths]
+    rows = lengths if is_row(lengths[0]) else [lengths]
     return int(max([sum(row) for row in rows]))  # type: ignore[arg-type]
 
 
