@@ -363,6 +363,26 @@ EXAMPLES = examples()
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("queries", [0, 1, 13, 64])
+def test_query_length_keeps_the_last_rows(name, queries):
+    build, arguments = EXAMPLES[name]
+    mask, whole = build(**arguments, query_length=queries), build(**arguments).to_dense()
+    assert torch.equal(mask.to_dense(queries), whole[:, :, 64 - queries :])
+    with pytest.raises(ValueError, match=r"query_length must be at most the number of .*, 64, not 65"):
+        build(**arguments, query_length=65)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_attention_gives_the_last_tokens_their_own_rows(backend, name):
+    build, arguments = EXAMPLES[name]
+    zeros = torch.zeros(2, 64, 1, 64, dtype=backend.dtype, device=backend.device)
+    identity = torch.eye(64).to(zeros)[:, None].expand_as(zeros)
+    mask = build(**arguments, query_length=5).to(backend.device)
+    weights = foveal.attention(zeros[:, -5:], zeros, identity, column_mask=mask).transpose(1, 2).cpu()
+    assert torch.equal(weights > 0, build(**arguments).to_dense()[:, :, -5:].expand_as(weights))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_hidden_tiles_are_hidden_through_one_slot(name):
     build, arguments = EXAMPLES[name]
     mask = build(**arguments)
@@ -415,7 +435,7 @@ def test_builders_trace_into_one_graph(name):
         build(**arguments),
     )
     assert torch.equal(mask.hidden, expected.hidden)
-    assert (type(mask), mask.causal, mask.align) == (ColumnMask, expected.causal, expected.align)
+    assert _pytree.tree_structure(mask) == _pytree.tree_structure(expected)
 
 
 def test_lists_trace_too():
@@ -462,6 +482,8 @@ REFUSALS = [
     (lambda: ColumnMask(INDICES[0]), ValueError, "hidden must be [batch, heads, keys, 4], not [1, 3, 4]"),
     (lambda: ColumnMask(INDICES, 1), TypeError, "causal must be True or False, not 1"),
     (lambda: ColumnMask(INDICES, align="top"), ValueError, "or 'bottom_right', not 'top'"),
+    (lambda: ColumnMask(INDICES, query_length="all"), ValueError, "an int, 'square' or None, not 'all'"),
+    (lambda: ColumnMask(INDICES, query_length=1.0), TypeError, "query_length must be an int, not float"),
     (lambda: ColumnMask(INDICES).density(-1), ValueError, "query_length must be at least 0, not -1"),
     (lambda: ColumnMask(INDICES).picture(head=1), ValueError, "head must be less than 1"),
     (lambda: masks.from_flashmask(INDICES, causal=True), ValueError, "1 or 2], not [1, 1, 3, 4]"),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from foveal import _autocast, _calls, _eager, _features, _ops
+from foveal import _autocast, _calls, _eager, _features, _mask_fit, _ops
 from foveal._backend import chosen_backend
 from foveal.masks import ColumnMask
 
@@ -65,7 +65,8 @@ def attention(
         window: (left, right). Query i sees key j only if i + d - left <= j <= i + d + right. None: no limit.
         align: The diagonal d. "bottom_right" is Sk - Sq, from each sequence's lengths in use, and "top_left"
             is 0. An int or a [B] tensor is d itself.
-        column_mask: Hides each key from up to two intervals of queries. See `foveal.masks`.
+        column_mask: Hides each key from up to two intervals of queries. See `foveal.masks`. With fewer
+            queries than keys, build it with `query_length`.
         mask: bool, broadcastable to [B, Hq, Sq, Sk]. True is visible. For packed or paged sequences Sq and Sk
             are any sizes that cover the longest one, here and in `bias` and `column_mask`.
         softcap: Positive. Turns x = scale * q.k into softcap * tanh(x / softcap).
@@ -162,6 +163,8 @@ def attention(
             rng_state=rng_state,
         )
         options = _features.normalised(options, q)
+        if column_mask is not None:
+            _mask_fit.enforce(column_mask, q, k, options)
         if autocast:
             _autocast.widen_biases(options, q)
         if _features.lacks_rng_state(options):
@@ -188,6 +191,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         _calls.check_input(value, name)
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
     q, k, v = _autocast.inputs(q, k, v, paged=options.get("page_table") is not None)
+    column_mask = options.get("column_mask")
     options = _features.for_planning({**options, "backend": chosen_backend(q)}, q)
+    if column_mask is not None:
+        _mask_fit.enforce(column_mask, q, k, options)
     _autocast.widen_biases(options, q)
     return _calls.explain(q, k, v, out_dtype, return_lse, options)

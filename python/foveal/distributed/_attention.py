@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _attention, _autocast, _calls, _features, _ops
+from foveal import _attention, _autocast, _calls, _features, _mask_fit, _ops
 from foveal._backend import chosen_backend
 from foveal._calls import Options
 from foveal._untraced import untraced
@@ -55,7 +55,9 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         q, k, v = _autocast.inputs(q, k, v)
         out_dtype, return_lse = options.pop("out_dtype", None), bool(options.pop("return_lse", False))
         _calls.check_result_dtype(out_dtype, "out_dtype", q)
-        options = _normalised(options, q)
+        column_mask, options = options.get("column_mask"), _normalised(options, q)
+        if column_mask is not None:
+            _mask_fit.enforce(column_mask, q, k, options, sharding.length)
         inputs = q, k, v, *map(options.get, _calls.LEARNABLE)
         _ops.refuse_transforms(_NAME, *inputs)
         with_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)

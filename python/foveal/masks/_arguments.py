@@ -22,6 +22,12 @@ def check_count(name: str, value: object, *, least: int = 0) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
+def check_query_length(query_length: int, most: int, what: str) -> None:
+    check_count("query_length", query_length)
+    if query_length > most:
+        raise ValueError(f"query_length must be at most the number of {what}, {most}, not {query_length}")
+
+
 def check_causal(causal: object) -> None:
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, not {causal!r}")
@@ -50,8 +56,7 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
         if not ragged and shortest != longest:
             raise ValueError(f"the rows of {name} must be equally long, not {shortest} to {longest} long")
         rows = [
-            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (longest - len(row))]
-            for row in rows
+            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (longest - len(row))] for row in rows
         ]
     try:
         tensor = torch.tensor(rows, device="cpu")

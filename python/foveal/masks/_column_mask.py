@@ -1,7 +1,7 @@
 """The mask object that `foveal.attention` takes as `column_mask`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils import _pytree
 from foveal.masks._arguments import Device, check_causal, check_count
 
 Align = Literal["top_left", "bottom_right"]
+QueryLength = int | Literal["square"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +23,14 @@ class ColumnMask:
             from query i if a <= i < b or c <= i < d. Any values are legal.
         causal: whether key j is also hidden from query i when j > i + offset.
         align: that offset: 0 for "top_left", keys - queries for "bottom_right".
+        query_length: the queries that the intervals were written for, to which a call is then held. "square"
+            is one for each key, and None lets any call use the mask.
     """
 
     hidden: Tensor
     causal: bool = False
     align: Align = "top_left"
+    query_length: QueryLength = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.hidden, Tensor):
@@ -38,13 +42,18 @@ class ColumnMask:
         check_causal(self.causal)
         if self.align not in ("top_left", "bottom_right"):
             raise ValueError(f"align must be 'top_left' or 'bottom_right', not {self.align!r}")
+        if isinstance(self.query_length, str):
+            if self.query_length != "square":
+                raise ValueError(f"query_length must be an int, 'square' or None, not {self.query_length!r}")
+        elif self.query_length is not None:
+            check_count("query_length", self.query_length)
 
     def to(self, device: Device, *, non_blocking: bool = False) -> "ColumnMask":
         """The same mask on `device`."""
-        return ColumnMask(self.hidden.to(device=device, non_blocking=non_blocking), self.causal, self.align)
+        return replace(self, hidden=self.hidden.to(device=device, non_blocking=non_blocking))
 
     def to_dense(self, query_length: int | None = None) -> Tensor:
-        """bool [batch, heads, queries, keys], True where visible. Square unless `query_length` is given."""
+        """bool [batch, heads, queries, keys], True where visible. By default for the mask's own queries."""
         queries = self._query_count(query_length)
         query = torch.arange(queries, device=self.hidden.device)[:, None]
         a, b, c, d = self.hidden[:, :, None].unbind(-1)
@@ -85,7 +94,8 @@ class ColumnMask:
 
     def _query_count(self, query_length: int | None) -> int:
         if query_length is None:
-            return self.hidden.shape[2]
+            own = self.query_length
+            return self.hidden.shape[2] if own is None or isinstance(own, str) else own
         check_count("query_length", query_length)
         return query_length
 
@@ -109,24 +119,24 @@ def _symbol(viewers: Tensor, queries: int) -> str:
     return "#" if (viewers == queries).all() else "+" if viewers.any() else "."
 
 
-def _unflatten(leaves: Iterable[Any], context: tuple[bool, Align]) -> ColumnMask:
+def _unflatten(leaves: Iterable[Any], context: tuple[bool, Align, QueryLength]) -> ColumnMask:
     # Not through the constructor: tree_map may put anything in the tensor's place.
     mask = object.__new__(ColumnMask)
     (hidden,) = leaves
-    for name, value in (("hidden", hidden), ("causal", context[0]), ("align", context[1])):
+    for name, value in zip(("hidden", "causal", "align", "query_length"), (hidden, *context), strict=True):
         object.__setattr__(mask, name, value)
     return mask
 
 
 _pytree.register_pytree_node(
     ColumnMask,
-    lambda mask: ([mask.hidden], (mask.causal, mask.align)),
+    lambda mask: ([mask.hidden], (mask.causal, mask.align, mask.query_length)),
     _unflatten,
     serialized_type_name="foveal.masks.ColumnMask",
     to_dumpable_context=list,
     from_dumpable_context=tuple,
     flatten_with_keys_fn=lambda mask: (
         [(_pytree.GetAttrKey("hidden"), mask.hidden)],
-        (mask.causal, mask.align),
+        (mask.causal, mask.align, mask.query_length),
     ),
 )

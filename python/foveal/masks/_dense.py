@@ -5,18 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal.masks._arguments import NO_END, as_tensor, check_causal
-from foveal.masks._column_mask import Align, ColumnMask
+from foveal.masks._arguments import NO_END, as_tensor, check_causal, check_count, check_query_length
+from foveal.masks._column_mask import Align, ColumnMask, QueryLength
 
 
 def from_dense(
-    mask: Tensor | Sequence[Sequence[bool]], *, causal: bool = False, align: Align = "top_left"
+    mask: Tensor | Sequence[Sequence[bool]],
+    *,
+    causal: bool = False,
+    align: Align = "top_left",
+    query_length: int | None = None,
 ) -> ColumnMask:
     """Converts a bool mask [[batch,] [heads,] queries, keys] in which True is visible.
 
     Each key may be hidden from at most two runs of queries. With `causal`, the mask must hide all that a
     causal one with this `align` does, and those entries count towards neither run. A single row serves every
-    query.
+    query. With `query_length`, only that many of the last rows are kept, and `align` is "bottom_right".
 
     A refusal names the first column at fault, so this waits for the mask's device. Under torch.compile or
     CUDA graph capture it does not wait, and a refusal is a failed assertion.
@@ -28,6 +32,8 @@ def from_dense(
     if not 2 <= visible.ndim <= 4:
         raise ValueError(f"mask must be [[batch,] [heads,] queries, keys], not {list(visible.shape)}")
     columns = visible[(None,) * (4 - visible.ndim)].mT
+    if query_length is not None:
+        columns, align = _last_rows(columns, query_length), "bottom_right"
     keys, queries = columns.shape[2:]
     diagonal = torch.arange(keys, device=columns.device) - (keys - queries if align == "bottom_right" else 0)
     if causal:
@@ -49,7 +55,20 @@ def from_dense(
     slots = (run.where(in_first[..., None], NO_END), run.where(in_second[..., None], later_run))
     bounds = torch.cat(slots, dim=3)
     # A run that reaches the last row has no end, so that one row can stand for all.
-    return ColumnMask(bounds.masked_fill(bounds >= queries, NO_END).int(), causal, align)
+    hidden = bounds.masked_fill(bounds >= queries, NO_END).int()
+    built_for: QueryLength = query_length
+    if query_length is None and queries != 1:
+        built_for = "square" if queries == keys else queries
+    return ColumnMask(hidden, causal, align, built_for)
+
+
+def _last_rows(columns: Tensor, count: int) -> Tensor:
+    rows = columns.shape[3]
+    if rows == 1:
+        check_count("query_length", count)
+        return columns.expand(-1, -1, -1, count)
+    check_query_length(count, rows, "rows of mask")
+    return columns[..., rows - count :]
 
 
 def _first_changes(columns: Tensor, count: int) -> Tensor:

@@ -36,6 +36,7 @@ def documents(
     position_ids: Integers | None = None,
     length: int | None = None,
     causal: bool,
+    query_length: int | None = None,
 ) -> ColumnMask:
     """A token sees its own document. Give exactly one of the first three arguments.
 
@@ -45,6 +46,7 @@ def documents(
         position_ids: [tokens] or [batch, tokens], as for `ids_from_positions`.
         length: the tokens in a row. Those that `lengths` leaves over form one more document.
         causal: whether a token sees no later one.
+        query_length: if given, only this many of the last tokens are queries.
     """
     check_causal(causal)
     if lengths is not None and ids is None and position_ids is None:
@@ -57,7 +59,7 @@ def documents(
         raise TypeError("give exactly one of lengths, ids and position_ids")
     if length is not None and length != runs.ids.shape[1]:
         raise ValueError(f"length must be None or the tokens in a row, {runs.ids.shape[1]}, not {length!r}")
-    return seen_by(None if causal else runs.start, runs.end)
+    return seen_by(None if causal else runs.start, runs.end, query_length=query_length)
 
 
 def prefix_lm(
@@ -65,6 +67,7 @@ def prefix_lm(
     *,
     prefix_lengths: int | Integers,
     document_ids: Integers | None = None,
+    query_length: int | None = None,
     device: Device | None = None,
 ) -> ColumnMask:
     """A token sees the whole prefix of its document, and whatever else precedes it there.
@@ -74,6 +77,7 @@ def prefix_lm(
         prefix_lengths: an int or [batch]. With `document_ids`, an int, [documents] or [batch, documents],
             indexed by id; a document with a negative id has no prefix.
         document_ids: [tokens] or [batch, tokens]; by default a row is one document.
+        query_length: if given, only this many of the last tokens are queries.
         device: by default that of the arguments.
     """
     document = read_documents(document_ids, length, choose_device(device, document_ids, prefix_lengths))
@@ -82,7 +86,8 @@ def prefix_lm(
     else:
         prefix = _prefix_of_each_token(prefix_lengths, document.ids)
     key = document.tokens()
-    return seen_by(torch.where(key - document.start < prefix, document.start, key), document.end)
+    first = torch.where(key - document.start < prefix, document.start, key)
+    return seen_by(first, document.end, query_length=query_length)
 
 
 def _prefix_of_each_token(prefix_lengths: int | Integers, ids: Tensor) -> Tensor:
@@ -97,19 +102,24 @@ def _prefix_of_each_token(prefix_lengths: int | Integers, ids: Tensor) -> Tensor
     return none_first.expand(batch, -1).gather(1, (ids.clamp(-1, count - 1) + 1).expand(batch, -1))
 
 
-def shared_prompt(answer_ids: Integers, *, document_ids: Integers | None = None) -> ColumnMask:
+def shared_prompt(
+    answer_ids: Integers, *, document_ids: Integers | None = None, query_length: int | None = None
+) -> ColumnMask:
     """Causal; within its document, a token sees the prompt and its own answer.
 
     Args:
         answer_ids: [tokens] or [batch, tokens]. 0 marks the prompt, and each other id one answer, whose
             tokens must be next to each other. Ids may be used again in another document.
         document_ids: [tokens] or [batch, tokens]; by default a row is one document.
+        query_length: if given, only this many of the last tokens are queries.
     """
     answer, document = _read_parts("answer_ids", as_rows("answer_ids", answer_ids), document_ids)
-    return seen_by(None, torch.where(answer.ids == 0, document.end, answer.end))
+    return seen_by(None, torch.where(answer.ids == 0, document.end, answer.end), query_length=query_length)
 
 
-def two_way_spans(span_ids: Integers, *, document_ids: Integers | None = None) -> ColumnMask:
+def two_way_spans(
+    span_ids: Integers, *, document_ids: Integers | None = None, query_length: int | None = None
+) -> ColumnMask:
     """Within its document, a token sees all that precede it, and the whole of its own span.
 
     Args:
@@ -117,6 +127,7 @@ def two_way_spans(span_ids: Integers, *, document_ids: Integers | None = None) -
             tokens must be next to each other. Ids may be used again in another document. If these are
             bools, each run of True is a span.
         document_ids: [tokens] or [batch, tokens]; by default a row is one document.
+        query_length: if given, only this many of the last tokens are queries.
     """
     given = as_tensor("span_ids", span_ids)
     if given.dtype == torch.bool:
@@ -126,7 +137,8 @@ def two_way_spans(span_ids: Integers, *, document_ids: Integers | None = None) -
         ids = as_rows("span_ids", given)
         require(ids >= 0, "span_ids must be 0 outside spans and positive inside", ids)
     span, document = _read_parts("span_ids", ids, document_ids)
-    return seen_by(torch.where(span.ids == 0, span.tokens(), span.start), document.end)
+    first = torch.where(span.ids == 0, span.tokens(), span.start)
+    return seen_by(first, document.end, query_length=query_length)
 
 
 def _read_parts(name: str, ids: Tensor, document_ids: Integers | None) -> tuple[Runs, Runs]:

@@ -7,8 +7,8 @@ queries before a key, and the second those after it.
 import torch
 from torch import Tensor
 
-from foveal.masks._arguments import NO_END, check_count
-from foveal.masks._column_mask import Align, ColumnMask
+from foveal.masks._arguments import NO_END, check_query_length
+from foveal.masks._column_mask import ColumnMask
 
 
 def seen_by(
@@ -23,15 +23,17 @@ def seen_by(
     Tensors broadcast to [batch, keys]. With no `first`, the mask is causal. With `query_length`, only that
     many of the last tokens are queries.
     """
-    keys = end.shape[-1]
-    if query_length is not None:
-        check_count("query_length", query_length)
-        if query_length > keys:
-            raise ValueError(f"query_length must be at most the number of keys, {keys}, not {query_length}")
     zeros = torch.zeros_like(end)
     bounds = (zeros + and_by_leading, zeros if first is None else first, end, zeros + NO_END)
     hidden = torch.stack(torch.broadcast_tensors(*bounds), dim=-1)[:, None]
-    if query_length is not None:
-        hidden = hidden - (keys - query_length)
-    align: Align = "top_left" if query_length is None else "bottom_right"
-    return ColumnMask(hidden.clamp(0, NO_END).int(), first is None, align)
+    if query_length is None:
+        return ColumnMask(hidden.clamp(0, NO_END).int(), first is None, "top_left", "square")
+    return for_last_tokens(hidden, first is None, query_length)
+
+
+def for_last_tokens(hidden: Tensor, causal: bool, query_length: int) -> ColumnMask:
+    """`hidden` is int64, and was written for a query at every key."""
+    keys = hidden.shape[2]
+    check_query_length(query_length, keys, "keys")
+    moved = (hidden - (keys - query_length)).clamp(0, NO_END).int()
+    return ColumnMask(moved, causal, "bottom_right", query_length)

@@ -46,7 +46,12 @@ def sink_window(
 
 
 def global_window(
-    length: int, *, global_tokens: int | Integers, window: Window, device: Device | None = None
+    length: int,
+    *,
+    global_tokens: int | Integers,
+    window: Window,
+    query_length: int | None = None,
+    device: Device | None = None,
 ) -> ColumnMask:
     """The first `global_tokens` tokens see all and are seen by all. Others also see their window.
 
@@ -54,6 +59,7 @@ def global_window(
         length: the tokens in a row.
         global_tokens: an int or [batch].
         window: (left, right), as in `foveal.attention`.
+        query_length: if given, only this many of the last tokens are queries.
         device: by default that of the arguments.
     """
     check_count("length", length)
@@ -62,7 +68,7 @@ def global_window(
     count = per_sequence("global_tokens", global_tokens, key)
     is_global = key < count
     first, end = torch.where(is_global, 0, key - right), torch.where(is_global, NO_END, key + left + 1)
-    return seen_by(first, end, and_by_leading=count)
+    return seen_by(first, end, and_by_leading=count, query_length=query_length)
 
 
 def chunks(

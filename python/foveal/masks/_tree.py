@@ -11,6 +11,7 @@ from foveal.masks._arguments import (
     Integers,
     as_rows,
     check_count,
+    check_query_length,
     choose_device,
     move,
     per_sequence,
@@ -21,7 +22,11 @@ from foveal.masks._intervals import seen_by
 
 
 def token_tree(
-    parents: Integers, *, cached_tokens: int | Tensor | Sequence[int] = 0, key_length: int | None = None
+    parents: Integers,
+    *,
+    cached_tokens: int | Tensor | Sequence[int] = 0,
+    key_length: int | None = None,
+    query_length: int | None = None,
 ) -> ColumnMask:
     """A token sees itself, its ancestors and all cached tokens.
 
@@ -31,15 +36,18 @@ def token_tree(
         cached_tokens: keys that come before the tree and are not queries: an int, or [batch].
         key_length: the keys that the mask covers, such as a cache's capacity. No query sees those after its
             tree. It is needed unless `cached_tokens` is an int.
+        query_length: if given, only this many of the tree's last tokens are queries.
     """
     end = move(_subtree_ends(as_rows("parents", parents)), choose_device(None, parents, cached_tokens))
     cached, count = per_sequence("cached_tokens", cached_tokens, end, "parents"), end.shape[1]
+    queries = count if query_length is None else query_length
+    check_query_length(queries, count, "tokens in the tree")
     if key_length is None:
         if isinstance(cached, Tensor):
             raise ValueError(
                 "key_length is needed unless cached_tokens is an int; give the keys that the cache can hold"
             )
-        return seen_by(None, pad(end + cached, (cached, 0), value=NO_END), query_length=count)
+        return seen_by(None, pad(end + cached, (cached, 0), value=NO_END), query_length=queries)
     check_count("key_length", key_length)
     if not isinstance(cached, Tensor) and key_length < cached + count:
         raise ValueError(
@@ -47,7 +55,10 @@ def token_tree(
         )
     # Each key's place in its tree. The mask has no causal edge, whose place would depend on the lengths.
     token = torch.arange(key_length, device=end.device)[None] - cached
-    return seen_by(token, pad(end, (1, 1), value=NO_END).take_along_dim(token.clamp(-1, count) + 1, 1))
+    end = pad(end, (1, 1), value=NO_END).take_along_dim(token.clamp(-1, count) + 1, 1)
+    skipped = count - queries
+    # Its rows are the tree's and not the keys', so a call may leave the last ones out.
+    return ColumnMask(seen_by(token - skipped, end - skipped).hidden)
 
 
 def _subtree_ends(parent: Tensor) -> Tensor:
