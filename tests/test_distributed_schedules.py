@@ -236,6 +236,16 @@ REFUSALS = [
     (TypeError, "k has dtype bfloat16", {"k_dtype": BF16}),
     (TypeError, "out_dtype is torch.float16", {"out_dtype": torch.float16}),
     (TypeError, "causal is 1", {"causal": 1}),
+    (TypeError, "return_lse is 'no'", {"return_lse": "no"}),
+    (
+        ValueError,
+        "column_mask was built for 9 queries and 9 keys, but sequence 0 has 2 and 4",
+        packed_by(0, 4, 9)
+        | {
+            "cu_seqlens_q": torch.tensor([0, 2, 9]),
+            "column_mask": foveal.masks.chunks(9, size=2, causal=True),
+        },
+    ),
     (ValueError, "window has a left side of -1", {"window": (-1, 0)}),
     (ValueError, r"mask has shape \[3, 3\], .* \[1, 2, 9, 9\]", {"mask": torch.ones(3, 3, dtype=torch.bool)}),
     (ValueError, r"cu_seqlens_q\[2\] is 4 and cu_seqlens_q\[1\] is 5", packed_by(0, 5, 4, 9)),

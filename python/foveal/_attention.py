@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from foveal import _autocast, _calls, _eager, _features, _mask_fit, _ops
+from foveal import _autocast, _calls, _eager, _features, _mask_fit, _ops, _scalars
 from foveal._backend import chosen_backend
 from foveal.masks import ColumnMask
 
@@ -97,6 +97,8 @@ def attention(
         TypeError: An argument has the wrong type or dtype.
         ValueError: A shape, device or value is wrong, or the back end cannot serve the call.
     """
+    if return_lse is not False:
+        return_lse = _scalars.optional_flag(return_lse, "return_lse")
     autocast = torch._C._is_any_autocast_enabled()
     if autocast:
         q, k, v = _autocast.inputs(q, k, v, paged=page_table is not None)
@@ -189,7 +191,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
         )
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
-    out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
+    out_dtype = options.pop("out_dtype", None)
+    return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
     q, k, v = _autocast.inputs(q, k, v, paged=options.get("page_table") is not None)
     column_mask = options.get("column_mask")
     options = _features.for_planning({**options, "backend": chosen_backend(q)}, q)

@@ -35,6 +35,11 @@ def flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def optional_flag(value: Any, name: str) -> bool:
+    """None is the default, as for every option of the core."""
+    return value is True or (value is not None and flag(value, name))
+
+
 def text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         refuse(value, name, "a str")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from foveal import _autocast, _calls, _explicit
 from foveal._evoformer import evoformer_attention
+from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 
 __all__ = ["CUEQ_TRIATTN_FALLBACK_THRESHOLD", "triangle_attention"]
@@ -66,7 +67,7 @@ def triangle_attention(
         if mask is not None and v.shape[2]:
             out = out + v.mean(2, keepdim=True).where(~kept.any(-1, keepdim=True), 0)
     out = out.transpose(2, 3)
-    if not return_aux:
+    if not flag(return_aux, "return_aux"):
         return out
     fill = -math.inf if mask is None else _MASKED_LOGIT
     biases = [bias] if kept is None else [bias, _key_bias(kept, fill)]

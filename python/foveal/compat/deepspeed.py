@@ -11,6 +11,7 @@ from torch import Tensor
 from foveal import _calls, _explicit
 from foveal._evoformer import evoformer_attention
 from foveal.compat import _install
+from foveal.compat._flags import flag
 
 __all__ = ["DS4Sci_EvoformerAttention", "EvoformerFusedAttention", "attention_bwd"]
 
@@ -70,7 +71,9 @@ def attention_bwd(
     biases = _if_given(bias1), _if_given(bias2)
     first, second = (
         _calls.new_gradient(bias, dO.dtype) if wanted and bias is not None else None
-        for bias, wanted in zip(biases, (bias1_grad, bias2_grad), strict=True)
+        for bias, wanted in zip(
+            biases, (flag(bias1_grad, "bias1_grad"), flag(bias2_grad, "bias2_grad")), strict=True
+        )
     )
     buffers = (second, None) if biases[0] is None else (first, second)
     grads = _explicit.backward(dO, Q, K, V, O, stats=stats, grad_bias=buffers, **options)

@@ -10,6 +10,7 @@ from torch import Tensor
 import foveal
 from foveal._calls import Options, check_tensor
 from foveal._features import unexpanded
+from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 
 __all__ = ["scaled_dot_product_attention"]
@@ -31,7 +32,8 @@ def scaled_dot_product_attention(
     boolean (True is visible), additive, or one of `torch.nn.attention.bias`. `is_causal` is aligned to the
     top left, and applies together with a mask. The result is [..., Hq, L, Ev], and may be a transposed view.
     """
-    leading, key_heads = _broadcast(query, key, value, enable_gqa)
+    is_causal = flag(is_causal, "is_causal")
+    leading, key_heads = _broadcast(query, key, value, flag(enable_gqa, "enable_gqa"))
     rows, columns = query.shape[-2], key.shape[-2]
     # A lone leading axis serves as the batch where it can, which leaves the result contiguous.
     headless = len(leading) < 2 and key_heads == math.prod(leading) and not _is_grouped(key, value, key_heads)
@@ -40,7 +42,7 @@ def scaled_dot_product_attention(
     def folded(tensor: Tensor) -> Tensor:
         return _four_axes(tensor.unsqueeze(-3) if headless else tensor, batch)
 
-    options: Options = {"causal": bool(is_causal), "align": "top_left"}
+    options: Options = {"causal": is_causal, "align": "top_left"}
     if _is_causal_bias(attn_mask):
         options = _causal_options(attn_mask, is_causal, rows, columns)
     elif attn_mask is not None:

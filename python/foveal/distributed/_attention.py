@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _attention, _autocast, _calls, _features, _mask_fit, _ops
+from foveal import _attention, _autocast, _calls, _features, _mask_fit, _ops, _scalars
 from foveal._backend import chosen_backend
 from foveal._calls import Options
 from foveal._untraced import untraced
@@ -53,7 +53,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
     with sharing_refusals(sharding._link, q.device):
         _check_inputs(q, k, v, sharding, options)
         q, k, v = _autocast.inputs(q, k, v)
-        out_dtype, return_lse = options.pop("out_dtype", None), bool(options.pop("return_lse", False))
+        out_dtype = options.pop("out_dtype", None)
+        return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
         _calls.check_result_dtype(out_dtype, "out_dtype", q)
         column_mask, options = options.get("column_mask"), _normalised(options, q)
         if column_mask is not None:

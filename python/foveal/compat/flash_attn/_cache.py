@@ -51,7 +51,7 @@ def rotary(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary 
         return None
     if cos is None or sin is None:
         raise ValueError("only one of rotary_cos and rotary_sin is given; give both or neither")
-    return Rotary(cos, sin, bool(interleaved))
+    return Rotary(cos, sin, interleaved)
 
 
 def append(

@@ -16,6 +16,7 @@ from foveal import _autocast, _features, _materialise
 from foveal._calls import Options, check_tensor
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
+from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 from foveal.compat.flash_attn import _cache
 
@@ -181,16 +182,18 @@ def flash_attn_with_kvcache(
     """
     check_axes(q, "q", "B", "Sq", "Hq", "D")
     scores = _scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    interleaved = flag(rotary_interleaved, "rotary_interleaved")
+    with_lse = flag(return_softmax_lse, "return_softmax_lse")
     with torch.no_grad():
         cache = _cache.locate(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table)
         if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
             queries_advance = scores["causal"] or scores["window"] is not None
-            rotary = _cache.rotary(rotary_cos, rotary_sin, rotary_interleaved)
+            rotary = _cache.rotary(rotary_cos, rotary_sin, interleaved)
             q, cache = _cache.append(cache, q, k, v, rotary, queries_advance)
         results = foveal.attention(
-            q, cache.k, cache.v, **cache.options(cache_leftpad), **scores, return_lse=bool(return_softmax_lse)
+            q, cache.k, cache.v, **cache.options(cache_leftpad), **scores, return_lse=with_lse
         )
-    return (results[0], _lse.with_empty_rows_high(results[1])) if return_softmax_lse else results
+    return (results[0], _lse.with_empty_rows_high(results[1])) if with_lse else results
 
 
 def _unpacked(packed: Tensor, name: str, *axes: str | int) -> tuple[Tensor, ...]:
@@ -221,7 +224,7 @@ def _scores(
     left, right = (None if side is None or side < 0 else side for side in window_size)
     return {
         "scale": number(scale),
-        "causal": bool(causal),
+        "causal": flag(causal, "causal"),
         "window": None if left is None and right is None else (left, right),
         "softcap": None if softcap is None or softcap <= 0 else softcap,
         "alibi_slopes": slopes.detach() if isinstance(slopes, Tensor) else slopes,
@@ -231,8 +234,8 @@ def _scores(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float, deterministic: bool, details: bool
 ) -> Any:
-    options.update(dropout_p=dropout_p, deterministic=True if deterministic else None)
-    if not details:
+    options.update(dropout_p=dropout_p, deterministic=flag(deterministic, "deterministic") or None)
+    if not flag(details, "return_attn_probs"):
         return _stacked.attention(q, k, v, **options)
     check_tensor(q, "q")
     if _features.lacks_rng_state(options):

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from foveal.compat._flags import flag
 from foveal.compat.paddle._framework import Framework, Tensor, framework_of
 from foveal.compat.paddle._passes import Passes
 
@@ -69,7 +70,7 @@ class Call:
         self._inputs = [framework.autocast(x) for x in inputs]
         first = self._inputs[0]
         options.update(
-            causal=bool(causal),
+            causal=flag(causal, "causal"),
             align="bottom_right" if version == 3 else "top_left",
             deterministic=_is_deterministic(framework) or None,
             **_dropout_options(framework, dropout, first),
@@ -95,7 +96,7 @@ class Call:
         return *self.pair(return_softmax), self.lse(), self.seed_offset()
 
     def pair(self, return_softmax: bool) -> tuple[Tensor, Tensor]:
-        return self.out, self.softmax() if return_softmax else None
+        return self.out, self.softmax() if flag(return_softmax, "return_softmax") else None
 
     def softmax(self) -> Tensor:
         if self._sequences is None:
@@ -138,7 +139,7 @@ def _is_deterministic(framework: Framework) -> bool:
 def _dropout_options(framework: Framework, dropout: Dropout, like: Tensor) -> dict[str, Any]:
     if not 0 <= dropout.probability <= 1:
         raise ValueError(f"dropout is {dropout.probability!r}; it must be from 0 to 1")
-    if dropout.is_test or dropout.probability == 0:
+    if flag(dropout.is_test, "is_test") or dropout.probability == 0:
         return {}
     if (state := dropout.fixed_seed_offset) is None:
         return {

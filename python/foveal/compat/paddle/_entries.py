@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from foveal.compat._flags import flag
 from foveal.compat.paddle._call import Call, Dropout, Sequences, checked, version
 from foveal.compat.paddle._framework import Framework, Tensor
 
@@ -37,6 +38,7 @@ def flashmask(
     """With row indices or a window."""
     framework = checked(inputs, DENSE)
     q, k, _ = inputs.values()
+    causal = flag(causal, "causal")
     chosen = version(framework, deterministic_means_2=q.shape[3] > 128)
     if window is not None and min(window) < 0:
         # A negative side moves the window off the diagonal, which only indices can say.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from foveal.compat._flags import flag
 from foveal.compat.paddle import _entries
 from foveal.compat.paddle._call import Call, Dropout, Sequences, checked
 from foveal.compat.paddle._framework import Tensor
@@ -27,7 +28,7 @@ def flash_attention(
     A causal mask starts at the top left corner, or with FLAGS_flash_attn_version=3 ends at the bottom right.
     """
     inputs = {"query": query, "key": key, "value": value}
-    drop = Dropout(dropout, not training, fixed_seed_offset, rng_name)
+    drop = Dropout(dropout, not flag(training, "training"), fixed_seed_offset, rng_name)
     return _entries.dense(inputs, drop, causal=causal, scale=softmax_scale).pair(return_softmax)
 
 
@@ -46,7 +47,7 @@ def flash_attn_qkvpacked(
 
     The query in slot s and column c is head h = s * Hk + c, and reads head h // g of k and v.
     """
-    drop = Dropout(dropout, not training, fixed_seed_offset, rng_name)
+    drop = Dropout(dropout, not flag(training, "training"), fixed_seed_offset, rng_name)
     return _entries.dense({"qkv": qkv}, drop, causal=causal).pair(return_softmax)
 
 
@@ -70,7 +71,7 @@ def flash_attn_unpadded(
     """For sequences packed as [total, H, D]. A causal mask starts at the top left corner."""
     inputs = {"query": query, "key": key, "value": value}
     sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    drop = Dropout(dropout, not training, fixed_seed_offset, rng_name)
+    drop = Dropout(dropout, not flag(training, "training"), fixed_seed_offset, rng_name)
     return _entries.varlen(inputs, sequences, drop, causal=causal, scale=scale).pair(return_softmax)
 
 
@@ -94,8 +95,10 @@ def flash_attn_varlen_qkvpacked(
 
     With `varlen_padded`, sequence b starts at row b * max_seqlen_q, and the boundaries give only its length.
     """
-    sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, varlen_padded)
-    drop = Dropout(dropout, not training, fixed_seed_offset, rng_name)
+    sequences = Sequences(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, flag(varlen_padded, "varlen_padded")
+    )
+    drop = Dropout(dropout, not flag(training, "training"), fixed_seed_offset, rng_name)
     return _entries.varlen({"qkv": qkv}, sequences, drop, causal=causal, scale=scale).pair(return_softmax)
 
 
@@ -121,15 +124,17 @@ def scaled_dot_product_attention(
     inputs = {"query": query, "key": key, "value": value}
     unbatched = getattr(query, "ndim", None) == 3
     framework = checked(inputs, "[S, H, D]" if unbatched else _entries.DENSE)
-    if not enable_gqa and query.shape[-2] != key.shape[-2]:
+    if not flag(enable_gqa, "enable_gqa") and query.shape[-2] != key.shape[-2]:
         raise ValueError(
             f"query has {query.shape[-2]} heads and key {key.shape[-2]}; enable_gqa=False needs as many"
         )
     if getattr(attn_mask, "ndim", None) == 3:
         attn_mask = attn_mask.unsqueeze(0 if unbatched else 1)
     tensors = [x.unsqueeze(0) if unbatched else x for x in inputs.values()]
-    drop = Dropout(dropout_p, not training)
-    out = Call(framework, tensors, drop, attn_mask=attn_mask, causal=is_causal, scale=scale).out
+    drop = Dropout(dropout_p, not flag(training, "training"))
+    out = Call(
+        framework, tensors, drop, attn_mask=attn_mask, causal=flag(is_causal, "is_causal"), scale=scale
+    ).out
     return out.squeeze(0) if unbatched else out
 
 
@@ -159,7 +164,7 @@ def flashmask_attention(
         block_mask: [B, heads, Sq / 128, Sk / 128], rounded up, beside indices or a window. 0 hides a block.
     """
     inputs = {"query": query, "key": key, "value": value}
-    drop = Dropout(dropout, not training, fixed_seed_offset, rng_name)
+    drop = Dropout(dropout, not flag(training, "training"), fixed_seed_offset, rng_name)
     if startend_row_indices is None and window_size is None:
         if block_mask is not None:
             raise ValueError("block_mask is given alone; it needs startend_row_indices or window_size")
@@ -178,9 +183,9 @@ def flashmask_attention(
             scale=softmax_scale,
         )
     outputs = [call.out]
-    if return_softmax_lse:
+    if flag(return_softmax_lse, "return_softmax_lse"):
         outputs.append(call.lse())
-    if return_seed_offset:
+    if flag(return_seed_offset, "return_seed_offset"):
         outputs.append(call.seed_offset())
     return outputs if len(outputs) > 1 else call.out
 

@@ -5,6 +5,7 @@ Each returns (out, softmax or None, softmax_lse, seed_offset).
 
 from typing import TypeAlias
 
+from foveal.compat._flags import flag
 from foveal.compat.paddle import _entries
 from foveal.compat.paddle._call import Dropout, Sequences
 from foveal.compat.paddle._framework import Tensor
@@ -91,7 +92,9 @@ def flash_attn_varlen_qkvpacked(
     rng_name: str = "",
     varlen_padded: bool = True,
 ) -> _Outputs:
-    sequences = Sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, varlen_padded)
+    sequences = Sequences(
+        cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, flag(varlen_padded, "varlen_padded")
+    )
     drop = Dropout(dropout, is_test, fixed_seed_offset, rng_name)
     call = _entries.varlen({"qkv": qkv}, sequences, drop, attn_mask=attn_mask, causal=causal, scale=scale)
     return call.outputs(return_softmax)

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from foveal._calls import Options
+from foveal.compat._flags import flag
 
 
 def options(q: Tensor, use_alibi: bool, alibi_mode: int) -> Options:
-    if not use_alibi:
+    if not flag(use_alibi, "use_alibi"):
         return {}
     if alibi_mode not in (0, 1):
         raise ValueError(f"alibi_mode is {alibi_mode!r}; it must be 0 (linear) or 1 (square root)")

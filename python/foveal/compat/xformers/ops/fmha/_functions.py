@@ -9,6 +9,7 @@ from torch import Tensor
 import foveal
 from foveal._calls import check_tensor
 from foveal.compat._axes import check_axes
+from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha._call import Call, tensor_bias, with_one_head_axis
 from foveal.compat.xformers.ops.fmha.attn_bias import AttentionBias
 from foveal.compat.xformers.ops.fmha.common import (
@@ -179,7 +180,7 @@ def merge_attentions(
     # The result has the dtype of the parts, and must be rounded only once.
     outs = [with_one_head_axis(out if out.dtype == dtype else out.float()) for out in outs]
     out, lse = foveal.merge(outs, [lse.flatten(1, -2).float() for lse in lses])
-    return out.view(shape).to(dtype), lse.view(lse_shape) if write_lse else None
+    return out.view(shape).to(dtype), lse.view(lse_shape) if flag(write_lse, "write_lse") else None
 
 
 def _checked(op: Any, base: type[_Op], inputs: Inputs) -> type[_Op]:

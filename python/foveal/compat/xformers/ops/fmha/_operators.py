@@ -11,6 +11,7 @@ from foveal._calls import Options
 from foveal._untraced import untraced
 from foveal.compat import _lse
 from foveal.compat._axes import check_axes
+from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha import _alibi, _call, _padded_lse
 from foveal.compat.xformers.ops.fmha._records import Inputs
 
@@ -115,7 +116,7 @@ def _options(
         "max_seqlen_k": max_seqlen_k,
         "dropout_p": p,
         "scale": scale,
-        "causal": bool(is_causal),
+        "causal": flag(is_causal, "is_causal"),
         "window": (window_size - 1, None) if window_size > 0 else None,
         **_alibi.options(query, use_alibi, alibi_mode),
     }

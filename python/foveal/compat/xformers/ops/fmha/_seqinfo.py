@@ -10,6 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
+from foveal.compat._flags import flag
+
 Device: TypeAlias = torch.device | str | None
 _Record = TypeVar("_Record")
 
@@ -110,6 +112,7 @@ class _GappySeqInfo(_SeqLenInfo):
         cls, seqstarts: Sequence[int], seqlens: Sequence[int], paged: bool, *, device: Device = None
     ) -> "_GappySeqInfo":
         """`seqstarts` ends with the total number of keys, unless `paged`."""
+        paged = flag(paged, "paged")
         lengths = counts(seqlens, "kv_seqlen")
         starts = counts(seqstarts, "kv_seqstarts", len(lengths) + (not paged))
         stored = list(map(operator.add, starts, lengths)) if paged else lengths

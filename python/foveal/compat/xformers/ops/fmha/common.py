@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import _calls, _features, _native
+from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha import _call, attn_bias
 from foveal.compat.xformers.ops.fmha._records import Context, Gradients, Inputs
 
@@ -125,11 +126,15 @@ class AttentionFwOpBase(AttentionOpBase):
     def apply(cls, inp: Inputs, needs_gradient: bool) -> tuple[Tensor, Context | None]:
         """The forward outside autograd. There is a context if `needs_gradient` or `inp.is_partial`."""
         cls._require(inp)
+        needs_gradient, is_partial = (
+            flag(needs_gradient, "needs_gradient"),
+            flag(inp.is_partial, "is_partial"),
+        )
         if needs_gradient:
             cls._require_backward()
         with torch.no_grad():
             call = _call.Call(inp)
-            if needs_gradient or inp.is_partial:
+            if needs_gradient or is_partial:
                 return call.forward(cls.VARLEN_LSE_PACKED)
             return call.attend(False)[0], None
 

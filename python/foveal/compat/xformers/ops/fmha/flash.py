@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha import _operators
 from foveal.compat.xformers.ops.fmha.common import AttentionBwOpBase, AttentionFwOpBase
 
@@ -73,4 +74,4 @@ def _flop(
         for x, boundaries in ((q, cu_seqlens_q), (v, cu_seqlens_k))
     )
     total = sum(rows * columns for rows, columns in zip(queries, keys, strict=True)) * v.shape[-2] * per_score
-    return total // 2 if causal else total
+    return total // 2 if flag(causal, "is_causal") else total
