@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -21,6 +22,17 @@ OPTIONS = {
     "window": ({"window_size": (5, 0)}, {"window": (5, 0)}),
     "left-only": ({"window_size": [3, -1]}, {"window": (3, None)}),
     "causal-window": ({"window_size": (-2, 4), "causal": True}, {"causal": True}),
+    "tensor-window": ({"window_size": torch.tensor([5, -1])}, {"window": (5, None)}),
+    "array-window": ({"window_size": np.array([5, 2])}, {"window": (5, 2)}),
+    "tensor-numbers": (
+        {
+            "window_size": (torch.tensor(-1), torch.tensor(3)),
+            "softmax_scale": torch.tensor(0.25),
+            "softcap": torch.tensor(1.5),
+            "dropout_p": torch.tensor(0.0),
+        },
+        {"window": (None, 3), "scale": 0.25, "softcap": 1.5},
+    ),
     "softcap": ({"softcap": 1.5}, {"softcap": 1.5}),
     "alibi": ({"alibi_slopes": SLOPES.clone().requires_grad_()}, {"alibi_slopes": SLOPES}),
 }
@@ -148,9 +160,34 @@ def test_s_dmask_is_the_dropout_that_both_passes_used(backend, varlen):
 
     out, _, signed = attend(*case.inputs, details=True)
     assert (signed.shape, signed.dtype) == ((2, 4, 128, 128), out.dtype)
-    torch.testing.assert_close(signed[1, :, :40].abs().sum(-1), torch.ones(4, 40))
     assert not signed[:, :, 40:].any()
     assert torch.equal(check_drop_in(case, attend, ~signed[:, :, :40, :50].signbit())["out"], out)
+
+
+@pytest.mark.parametrize("lengths", [(70, 300), (300, 140)])
+@pytest.mark.parametrize("window", [(300, 300), (300, 0), (100, 20)])
+def test_s_dmask_counts_from_the_maximum_of_each_tile_and_the_later_ones(backend, lengths, window):
+    q, k, v = backend.case((2, lengths[0]), (2, lengths[1]), (2, 2)).inputs
+    *_, signed = fa.flash_attn_func(q, k, v, 0.25, window_size=window, return_attn_probs=True)
+    scores = torch.einsum("bihd,bjhd->bhij", q.double(), k.double()) / backend.head_size**0.5
+    diagonal = lengths[1] - lengths[0]
+    visible = torch.ones_like(scores).tril(diagonal + window[1]).triu(diagonal - window[0]) > 0
+    scores = scores.where(visible, -torch.inf)
+    width = fa.flash_attn_interface._get_block_size_n(q.device, backend.head_size, True, False)
+    expected = torch.zeros_like(signed, dtype=torch.float64)
+    for first in range(0, lengths[1], width):
+        tile = (scores[..., first : first + width] - scores[..., first:].amax(-1, keepdim=True)).exp()
+        expected[:, :, : lengths[0], first : first + tile.shape[3]] = tile.nan_to_num(0)
+    tolerance = max(torch.finfo(signed.dtype).eps, 1e-5)
+    torch.testing.assert_close(signed.abs().double(), expected, atol=tolerance, rtol=0)
+
+
+def test_a_dropout_rate_may_be_a_tensor(backend):
+    def attend(dropout_p):
+        torch.manual_seed(0)
+        return fa.flash_attn_func(*backend.case((1, 20), (1, 30)).inputs, dropout_p, return_attn_probs=True)
+
+    assert all(map(torch.equal, attend(torch.tensor(0.25, device=backend.device)), attend(0.25)))
 
 
 @cpu_only
@@ -294,6 +331,8 @@ X = torch.zeros(2, 4, 2, 8)
         ),
         (lambda: fa.flash_attn_kvpacked_func(X, torch.stack([X] * 3, 2)), "kv has shape"),
         (lambda: fa.flash_attn_func(X, X, X, window_size=3), "window_size is 3"),
+        (lambda: fa.flash_attn_func(X, X, X, window_size=torch.tensor([1, 2, 3])), "window_size is tensor"),
+        (lambda: fa.flash_attn_func(X, X, X, window_size=torch.tensor([-1.5, 2])), "window_size is -1.5"),
         (lambda: fa.flash_attn_varlen_func(X, X, X, None, None, 4, 4), "cu_seqlens_q has type NoneType"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, X, X), "cache_seqlens is None"),
         (lambda: fa.flash_attn_with_kvcache(X, X, X, X, cache_seqlens=0), "v is None"),

@@ -53,7 +53,9 @@ def scaled_dot_product_attention(
     size = math.prod(batch)
     q = _rows_first(folded(query), size, heads)
     k, v = _rows_first(folded(key), size, key_heads), _rows_first(folded(value), size, key_heads)
-    out = foveal.attention(q, k, v, scale=number(scale), dropout_p=dropout_p, **options).transpose(1, 2)
+    out = foveal.attention(q, k, v, scale=number(scale), dropout_p=number(dropout_p), **options).transpose(
+        1, 2
+    )
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 

@@ -9,16 +9,15 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 import foveal
-from foveal import _autocast, _features, _materialise
+from foveal import _autocast, _features, _scalars
 from foveal._calls import Options, check_tensor
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat._flags import flag
 from foveal.compat._numbers import number
-from foveal.compat.flash_attn import _cache
+from foveal.compat.flash_attn import _cache, _s_dmask
 
 
 class _Extension:
@@ -40,7 +39,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -57,7 +56,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -74,7 +73,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -97,7 +96,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -122,7 +121,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -142,7 +141,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -169,7 +168,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] | Tensor = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -196,6 +195,11 @@ def flash_attn_with_kvcache(
     return (results[0], _lse.with_empty_rows_high(results[1])) if with_lse else results
 
 
+def _get_block_size_n(device: object, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
+    """The keys in a tile of S_dmask, which FlashAttention's tests need to rescale it. No kernel has a say."""
+    return _s_dmask.TILE
+
+
 def _unpacked(packed: Tensor, name: str, *axes: str | int) -> tuple[Tensor, ...]:
     check_axes(packed, name, *axes)
     # Cast one by one, the parts would no longer lie in one buffer.
@@ -217,39 +221,49 @@ def _packed_sequences(
 
 
 def _scores(
-    scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, slopes: Tensor | None
+    scale: float | None,
+    causal: bool,
+    window_size: Sequence[int] | Tensor,
+    softcap: float,
+    slopes: Tensor | None,
 ) -> Options:
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), -1 for no limit")
-    left, right = (None if side is None or side < 0 else side for side in window_size)
+    softcap = number(softcap)
     return {
         "scale": number(scale),
         "causal": flag(causal, "causal"),
-        "window": None if left is None and right is None else (left, right),
+        "window": _window(window_size),
         "softcap": None if softcap is None or softcap <= 0 else softcap,
         "alibi_slopes": slopes.detach() if isinstance(slopes, Tensor) else slopes,
     }
 
 
+def _window(window_size: Any) -> tuple[int | None, int | None] | None:
+    """FlashAttention indexes the pair and reads each side as an int, so tensors and arrays serve too."""
+    sides = window_size.tolist() if hasattr(window_size, "tolist") else window_size
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right), -1 for no limit")
+    left, right = map(_side, sides)
+    return None if left is None and right is None else (left, right)
+
+
+def _side(side: Any) -> int | None:
+    if side is None:
+        return None
+    if isinstance(side, Tensor) and side.numel() == 1 and not torch.jit.is_tracing():
+        side = side.item()
+    side = _scalars.integer(side, "a side of window_size")
+    return None if side < 0 else side
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float, deterministic: bool, details: bool
 ) -> Any:
-    options.update(dropout_p=dropout_p, deterministic=flag(deterministic, "deterministic") or None)
+    options.update(dropout_p=number(dropout_p), deterministic=flag(deterministic, "deterministic") or None)
     if not flag(details, "return_attn_probs"):
         return _stacked.attention(q, k, v, **options)
     check_tensor(q, "q")
     if _features.lacks_rng_state(options):
         options["rng_state"] = _features.draw_rng_state(q)
     out, lse = _stacked.attention(q, k, v, **options, return_lse=True)
-    signed = _signed_probabilities(q, k, options) if dropout_p else out.new_empty(0)
+    signed = _s_dmask.signed_exponentials(q, k, options) if options["dropout_p"] else out.new_empty(0)
     return out, _lse.with_empty_rows_high(lse), signed
-
-
-@torch.no_grad()
-def _signed_probabilities(q: Tensor, k: Tensor, options: Options) -> Tensor:
-    """S_dmask: negative where dropped, with both lengths padded to a multiple of 128."""
-    q, k = _autocast.cast(q), _autocast.cast(k)
-    weights = _materialise.probabilities(q, k, **options).to(q.dtype)
-    kept = _materialise.keep_mask(weights.shape, options["dropout_p"], options["rng_state"], q.device)
-    rows, columns = weights.shape[2:]
-    return pad(weights.where(kept, -weights), (0, -columns % 128, 0, -rows % 128))

@@ -80,7 +80,7 @@ class Call:
         )
         self.q = with_one_head_axis(inputs.query)
         self.k, self.v = keys_and_values(key, value, every_head)
-        self.options: Options = {"scale": number(inputs.scale), "dropout_p": inputs.p}
+        self.options: Options = {"scale": number(inputs.scale), "dropout_p": number(inputs.p)}
         self.options.update(_alibi.options(self.q, inputs.use_alibi, inputs.alibi_mode))
         if isinstance(bias, AttentionBias):
             self.options.update(bias._band())
