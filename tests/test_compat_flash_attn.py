@@ -359,6 +359,16 @@ def test_queries_beyond_the_rotary_tables_leave_the_cache_alone():
     assert not cache.any()
 
 
+@gpu_only
+def test_queries_beyond_the_rotary_tables_are_nan(backend):
+    q, k, v = backend.case((2, 4), (2, 8)).inputs
+    new, table = torch.ones_like(k[:, :1]), q.new_ones(4, 4)
+    lengths = backend.indices([0, 1])
+    out = fa.flash_attn_with_kvcache(q, k, v, new, new, table, table, cache_seqlens=lengths, causal=True)
+    assert out[0].isfinite().all()
+    assert out[1, 3].isnan().all()
+
+
 def test_unpad_and_pad():
     x = torch.arange(24.0).view(3, 4, 2).requires_grad_()
     mask = torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]])

@@ -50,12 +50,11 @@ def scaled_dot_product_attention(
         stored = attn_mask if attn_mask.requires_grad else unexpanded(attn_mask)
         options["mask" if stored.dtype is torch.bool else "bias"] = folded(torch.atleast_2d(stored))
 
+    options.update(scale=number(scale), dropout_p=number(dropout_p))
     size = math.prod(batch)
     q = _rows_first(folded(query), size, heads)
     k, v = _rows_first(folded(key), size, key_heads), _rows_first(folded(value), size, key_heads)
-    out = foveal.attention(q, k, v, scale=number(scale), dropout_p=number(dropout_p), **options).transpose(
-        1, 2
-    )
+    out = foveal.attention(q, k, v, **options).transpose(1, 2)
     return out if len(leading) == 2 else out.view(*leading, *out.shape[2:])
 
 

@@ -81,8 +81,9 @@ def _rotated(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
         check_axes(table, name, "positions", "pairs")
     last = len(rotary.cos) - 1
     if q.is_cuda:
-        # An index out of range would end the CUDA context.
-        positions = positions.clamp(0, last)
+        # An index out of range would end the CUDA context, so such a query gets NaN instead.
+        inside = positions.clamp(0, last)
+        q, positions = q.where((inside == positions)[..., None, None], torch.nan), inside
     elif _eager.applies(q, q, positions) and ((positions < 0) | (positions > last)).any():
         raise ValueError(
             f"rotary_cos has {len(rotary.cos)} positions, but cache_seqlens puts queries at "
