@@ -56,6 +56,36 @@ def test_the_mask_replaces_logits(backend):
     torch.testing.assert_close(triangle_attention(*arguments)[1, 2], v[1, 2].mean(1, True).expand(-1, Q, -1))
 
 
+@on(CPU, GPU.but(dtype=BF16, head_size=32))
+@pytest.mark.parametrize("low", [-torch.inf, -1e30, -1e9])
+def test_masked_keys_keep_their_logit_beside_a_bias_as_low_or_lower(backend, low):
+    q, k, v, bias, mask = inputs(backend)
+    bias = bias.float()
+    bias[..., 3::4] = low
+    bias[..., 5, :] = low
+    arguments = q, k, v, bias, mask
+    # In float32, as -1e9 there absorbs the dot product.
+    expected = both_passes(formula, *arguments, dtype=torch.float32)
+    results = both_passes(triangle_attention, *arguments)
+    tolerance = 1e-5 if backend.dtype is torch.float32 else 0.1
+    # In a tie, the masked keys' share is a constant, so only out and dv follow the formula.
+    for index in (0, 3) if low == -1e9 else range(5):
+        torch.testing.assert_close(results[index].float(), expected[index], atol=tolerance, rtol=tolerance)
+
+    out, lse, largest = triangle_attention(*arguments, return_aux=True)
+    torch.testing.assert_close(out[1, 2], v[1, 2].mean(1, True).expand(-1, Q, -1))
+    assert out.transpose(2, 3).is_contiguous()
+    scores = logits(q.float(), k.float(), bias, mask)
+    torch.testing.assert_close((lse, largest), (scores.logsumexp(-1), scores.amax(-1)), atol=1e-3, rtol=1e-6)
+
+
+@cpu_only
+def test_a_mask_may_broadcast_along_any_axis(backend):
+    q, k, v, bias, mask = inputs(backend)
+    for part in mask[1:], mask[:, 2:], mask[..., :1]:
+        torch.testing.assert_close(triangle_attention(q, k, v, bias, part), formula(q, k, v, bias, part))
+
+
 @cpu_only
 def test_a_gradient_for_v_alone(backend):
     q, k, v, bias, mask = inputs(backend)

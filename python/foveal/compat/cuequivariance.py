@@ -17,8 +17,8 @@ __all__ = ["CUEQ_TRIATTN_FALLBACK_THRESHOLD", "triangle_attention"]
 CUEQ_TRIATTN_FALLBACK_THRESHOLD = 0
 
 _MASKED_LOGIT = -1e9
-# Added to a logit, this replaces it: no logit survives rounding beside it. One of 32 would survive -1e9.
-_ABSORBING = -1e30
+# The weight of a logit above that one, in units of a masked key's: more than any count of keys.
+_OUTWEIGHING = 2.0**40
 # An LSE of logits that are this much larger is their maximum, to 1e-8 a unit of log(keys).
 _SHARPENING = 2.0**27
 
@@ -57,21 +57,16 @@ def triangle_attention(
         bias = bias.float()
     kept, scale = _kept_keys(mask, kv_lengths, k), number(scale)
 
-    if kept is None:
-        out = evoformer_attention(q, k, v, bias, scale=scale)
-    elif mask is not None and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, bias))):
-        out = evoformer_attention(q, k, v, (bias, _key_bias(kept, _ABSORBING)), scale=scale)
-    else:
-        # A finite bias would pass the gradients of a wholly masked row on to its logits.
-        out = evoformer_attention(q, k, v, (bias, _key_bias(kept, -math.inf)), scale=scale)
-        if mask is not None and v.shape[2]:
-            out = out + v.mean(2, keepdim=True).where(~kept.any(-1, keepdim=True), 0)
-    out = out.transpose(2, 3)
+    biases = [bias] if kept is None else [bias, _key_bias(kept)]
+    out = evoformer_attention(q, k, v, biases, scale=scale).transpose(2, 3)
+    # No added bias can replace a logit: -inf and gradients would pass through it. So masked keys are left
+    # out above, and join here.
+    masked = ~kept if kept is not None and mask is not None and k.shape[2] else None
+    if masked is not None:
+        out = _with_masked_keys(out, v, bias, masked)
     if not flag(return_aux, "return_aux"):
         return out
-    fill = -math.inf if mask is None else _MASKED_LOGIT
-    biases = [bias] if kept is None else [bias, _key_bias(kept, fill)]
-    return out, _lse(q, k, v, biases, scale, 1.0), _lse(q, k, v, biases, scale, _SHARPENING)
+    return out, *(_lse(q, k, v, biases, masked, scale, factor) for factor in (1.0, _SHARPENING))
 
 
 def _five_axes(tensor: Tensor, name: str) -> Tensor:
@@ -86,7 +81,7 @@ def _kept_keys(mask: Tensor | None, kv_lengths: Tensor | None, k: Tensor) -> Ten
     if mask is not None and kv_lengths is not None:
         raise ValueError("mask and kv_lengths are both given; give at most one")
     if mask is not None:
-        return _per_row(mask, "mask", k, k.shape[2]).bool()
+        return _per_row(mask, "mask", k, k.shape[2]).bool().expand(-1, -1, -1, -1, k.shape[2])
     if kv_lengths is not None:
         return torch.arange(k.shape[2], device=k.device) < _per_row(kv_lengths, "kv_lengths", k, 1)
     return None
@@ -101,15 +96,41 @@ def _per_row(tensor: Tensor, name: str, k: Tensor, size: int) -> Tensor:
     return rows
 
 
-def _key_bias(kept: Tensor, fill: float) -> Tensor:
-    return torch.full_like(kept, fill, dtype=torch.float32).masked_fill(kept, 0)
+def _key_bias(kept: Tensor) -> Tensor:
+    return torch.full_like(kept, -math.inf, dtype=torch.float32).masked_fill(kept, 0)
+
+
+def _with_masked_keys(out: Tensor, v: Tensor, bias: Tensor, masked: Tensor) -> Tensor:
+    """Masked keys weigh alike, and count only in rows where no kept key has a logit above theirs.
+
+    Near -1e9, float32 has steps of 64. So the bias alone says whether a kept logit is above, level or below.
+    """
+    count = masked.sum(-1, dtype=torch.float32)
+    with _autocast.disabled(v):
+        bias = bias.detach().float()
+        weights = torch.where(bias > _MASKED_LOGIT, _OUTWEIGHING, (bias == _MASKED_LOGIT).float())
+        rivals = torch.einsum("bnhqk,bnk->bnhq", weights, (~masked)[:, :, 0, 0].float())
+    share = (count / (count + rivals).clamp(min=1)).where(rivals < _OUTWEIGHING, 0)
+    total = v.transpose(2, 3).where(masked.mT, 0).sum(3, keepdim=True, dtype=torch.float32)
+    mean = total / count.clamp(min=1)[..., None]
+    return out.lerp(mean.to(out.dtype), share[..., None].to(out.dtype))
 
 
 @torch.compiler.disable
 @torch.no_grad()
-def _lse(q: Tensor, k: Tensor, v: Tensor, biases: list[Tensor], scale: float | None, factor: float) -> Tensor:
+def _lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    biases: list[Tensor],
+    masked: Tensor | None,
+    scale: float | None,
+    factor: float,
+) -> Tensor:
     """LSE(factor * logits) / factor, or 0 for an empty row. The kernels keep no exact maximum."""
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     biases = [factor * bias.float() for bias in biases]
     _, lse, _ = _explicit.forward(q, k, v, bias=biases, scale=factor * scale, two_batch_axes=True)
+    if masked is not None:
+        lse = lse.logaddexp(masked.sum(-1, dtype=torch.float32).log() + factor * _MASKED_LOGIT)
     return lse.masked_fill(lse.isneginf(), 0) / factor
