@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -184,9 +185,34 @@ def test_a_cache_that_cannot_be_written_is_an_error(program, cache, capsys):
         ("9.0", ["absent.py"], "PROGRAM was 'absent.py', but there is no such file"),
         ("9.0", [str(Path(__file__).parent)], "but there is no such file"),
         ("9.0", ["-m", "absent.module"], "but there is no such module"),
+        ("9.0", ["-m", "json.nope"], "PROGRAM was 'json.nope', but there is no such module"),
+        ("9.0", ["-m", "json.nope.deeper"], "no such module"),
+        ("9.0", ["-m", "json.decoder.nope"], "no such module"),
+        ("9.0", ["-m", "json."], "no such module"),
+        ("9.0", ["-m", ".json"], "no such module"),
+        ("9.0", ["-m", "__main__"], "no such module"),
+        ("9.0", ["-m", __file__], "leave out -m"),
+        ("9.0", ["-m", "email"], "that package has no __main__ module"),
+        ("9.0", ["-m", "sys"], "no Python code to run"),
+        pytest.param("9.0", ["x" * 5000], "it cannot be read", id="long-name"),
     ],
 )
 def test_bad_arguments_get_a_message_and_status_2(capability, arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         warm(*arguments, capability=capability)
     assert message in capsys.readouterr().err
+
+
+def test_an_archive_needs_a_main_module(tmp_path, capsys):
+    zipfile.ZipFile(tmp_path / "empty.zip", "w").close()
+    with pytest.raises(SystemExit, match="2"):
+        warm(str(tmp_path / "empty.zip"))
+    assert "that archive has no __main__.py" in capsys.readouterr().err
+
+
+def test_an_import_that_fails_inside_the_programs_package_is_the_programs_failure(monkeypatch, tmp_path):
+    (tmp_path / "broken_package").mkdir()
+    (tmp_path / "broken_package/__init__.py").write_text("import absent_dependency")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="absent_dependency"):
+        warm("-m", "broken_package.main")

@@ -117,11 +117,13 @@ def _warm(arguments: argparse.Namespace) -> int:
 
     try:
         needs = _warm.Needs(_warm.parse_capabilities(arguments.capability))
-        _warm.check_program(arguments.program, is_module=arguments.is_module)
     except ValueError as error:
         arguments.parser.error(str(error))
-    with needs.listening():
-        _warm.run_program(arguments.program, arguments.arguments, is_module=arguments.is_module)
+    try:
+        with needs.listening():
+            _warm.run_program(arguments.program, arguments.arguments, is_module=arguments.is_module)
+    except _warm.ProgramError as error:
+        arguments.parser.error(str(error))
     try:
         _warm.fill_cache(needs)
     except RuntimeError as error:

@@ -2,10 +2,13 @@
 
 import contextlib
 import importlib.util
+import os
 import re
 import runpy
 import sys
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -71,21 +74,18 @@ class Needs:
                 self.refusals.add(f"compute capability {capability / 10} would refuse a call: {refusal}")
 
 
-def check_program(program: str, *, is_module: bool) -> None:
-    if is_module:
-        package = program.partition(".")[0]
-        with mock.patch.object(sys, "path", [str(Path.cwd()), *sys.path]):
-            if not (package and importlib.util.find_spec(package)):
-                raise ValueError(f"PROGRAM was {program!r}, but there is no such module")
-    elif not (Path(program).is_file() or Path(program, "__main__.py").is_file()):
-        raise ValueError(f"PROGRAM was {program!r}, but there is no such file")
+class ProgramError(ValueError):
+    """There is nothing to run. The program's own failures keep their types and tracebacks."""
 
 
 def run_program(program: str, arguments: Sequence[str], *, is_module: bool) -> None:
     """As `python program` or `python -m program` would. A failure, by exception or exit status, passes on."""
-    folder = Path.cwd() if is_module else Path(program).resolve().parent
+    folder = Path.cwd() if is_module else Path(os.path.realpath(program)).parent
     with mock.patch.multiple(sys, argv=[program, *arguments], path=[str(folder), *sys.path]):
         try:
+            # Looking for a module imports its packages, which are part of the program.
+            if fault := _module_fault(program) if is_module else _file_fault(program):
+                raise ProgramError(f"PROGRAM was {program!r}, but {fault}")
             if is_module:
                 runpy.run_module(program, run_name="__main__", alter_sys=True)
             else:
@@ -93,6 +93,47 @@ def run_program(program: str, arguments: Sequence[str], *, is_module: bool) -> N
         except SystemExit as end:
             if end.code not in (None, 0):
                 raise
+
+
+def _module_fault(name: str) -> str | None:
+    spec = _find_module(name)
+    if spec is None:
+        return "there is no such module" + ("; leave out -m to run a file" if name.endswith(".py") else "")
+    if spec.submodule_search_locations is not None:
+        spec = _find_module(f"{name}.__main__")
+        if spec is None or spec.submodule_search_locations is not None:
+            return "that package has no __main__ module; name one of its modules"
+    get_code = getattr(spec.loader, "get_code", None)
+    if get_code is None or get_code(spec.name) is None:
+        return "that module has no Python code to run"
+    return None
+
+
+def _find_module(name: str) -> ModuleSpec | None:
+    # The top-level __main__ is this command.
+    if name == "__main__" or not all(name.split(".")):
+        return None
+    try:
+        return importlib.util.find_spec(name)
+    except ModuleNotFoundError as missing:
+        if f"{name}.".startswith(f"{missing.name}."):
+            return None
+        raise
+
+
+def _file_fault(path: str) -> str | None:
+    try:
+        script = Path(path, "__main__.py") if Path(path).is_dir() else Path(path)
+        if not script.is_file():
+            return "there is no such file"
+        script.open("rb").close()
+    except OSError as error:
+        return f"it cannot be read: {error.strerror}"
+    if zipfile.is_zipfile(script):
+        with zipfile.ZipFile(script) as archive:
+            if {"__main__.py", "__main__.pyc"}.isdisjoint(archive.namelist()):
+                return "that archive has no __main__.py"
+    return None
 
 
 def fill_cache(needs: Needs) -> None:
