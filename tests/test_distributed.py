@@ -209,6 +209,20 @@ def test_one_ranks_refusal_reaches_the_others(processes, changes, message):
     assert others == [f"rank 2 refused its arguments: {own}"] * 2
 
 
+def with_own_lengths(group, strategy):
+    def attend(length):
+        return call(group, strategy=strategy, seqlens_k=torch.tensor([length]))
+
+    attend(9)
+    return complaint_of(lambda: attend(8 if dist.get_rank(group) == 2 else 9))
+
+
+@each_strategy
+def test_index_values_that_differ_raise_on_every_rank(processes, strategy):
+    for complaint in processes.run(3, with_own_lengths, strategy):
+        assert "seqlens_k holds other values on rank 2 than on rank 0" in complaint
+
+
 def out_of_step(group):
     out, is_first = call(group, grad=True), dist.get_rank(group) == 0
     return (
@@ -225,7 +239,7 @@ def test_a_missed_backward_and_unlike_shards_raise(processes):
 
 def checked_as_on_a_gpu(group):
     is_first = dist.get_rank(group) == 0
-    with mock.patch("foveal.distributed._agreement._reading_synchronises", lambda device: True):
+    with mock.patch("foveal._indices.host_checks", lambda device: False):
         for scale in 0.51, 0.52:
             call(group, scale=scale)
         with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host has read")):

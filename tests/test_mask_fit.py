@@ -9,6 +9,7 @@ from torch.utils import _pytree
 import foveal
 from foveal import _mask_fit, masks
 from support.accuracy import Expected
+from support.backends import CPU
 
 TOKENS = 12
 SQUARE = masks.documents(lengths=[5, 7], causal=True)
@@ -127,6 +128,15 @@ def test_a_compiled_call_is_held_to_its_mask_at_any_length(inside):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             got = compiled(k[:, -queries:].clone(memory_format=torch.contiguous_format), k, build(k, queries))
         torch.testing.assert_close(got, foveal.attention(k, k, k, column_mask=build(k, None))[:, -queries:])
+
+
+@pytest.mark.parametrize("align", ["bottom_right", "top_left"])
+def test_a_compiled_call_compares_lengths_in_use(align):
+    case = paged(CPU, 7, [7, 5])
+    options = case.options | {"column_mask": SQUARE, "align": align}
+    torch.compiler.reset()
+    compiled = torch.compile(foveal.attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(*case.inputs, **options), foveal.attention(*case.inputs, **options))
 
 
 def test_a_compiled_misfit_is_refused():

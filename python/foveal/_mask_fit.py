@@ -46,7 +46,8 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
         wrong = queries > built
     else:
         wrong = (queries > built) | (queries < keys)
-    wrong = wrong & (queries > 0) & (keys > 0)
+    # An empty sequence has no row to get wrong, and the core refuses one that is longer than the mask.
+    wrong = wrong & (queries > 0) & (keys > 0) & (keys <= covered)
     if not indices:
         if wrong:
             _refuse(mask, "the call", queries, keys)

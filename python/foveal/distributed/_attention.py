@@ -11,6 +11,8 @@ from foveal._backend import chosen_backend
 from foveal._calls import Options
 from foveal._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
+from foveal.distributed._digests import digests
+from foveal.distributed._index_ranges import in_range
 from foveal.distributed._parts import HEADS, ROWS, resized
 from foveal.distributed._sharding import Sharding
 from foveal.distributed._whole_call import check_whole_call
@@ -43,7 +45,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
     Raises:
         TypeError: An argument has the wrong type or dtype.
         ValueError: A shape or value is wrong, the strategy cannot apply an option, another rank refused its
-            arguments, or the ranks disagree.
+            arguments, or the ranks disagree. On a GPU, index tensors or masks that differ in value among the
+            ranks give NaN on every rank instead.
     """
     if not isinstance(sharding, Sharding):
         raise TypeError(
@@ -75,8 +78,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         "return_lse": return_lse,
         "requires_grad": with_backward,
     }
-    agree(sharding._link, q.device, facts)
-    call = _Call(sharding, out_dtype, return_lse, k.shape[HEADS], facts)
+    sound = agree(sharding._link, q.device, facts, digests(options, q.device))
+    if sound is not None and sharding.strategy == "ring":
+        valid = in_range(options, sharding.length, with_backward)
+        sound = sound if valid is None else sound & valid
+    call = _Call(sharding, out_dtype, return_lse, k.shape[HEADS], facts, sound)
     return _ShardedAttention.apply(call, options, *inputs)
 
 
@@ -121,6 +127,16 @@ class _Call:
     return_lse: bool
     key_heads: int
     facts: dict[str, object]
+    # Whether the index values are usable, where only the device knows.
+    sound: Tensor | None
+
+    def spoil_if_unsound(self, *results: Tensor | None) -> None:
+        if self.sound is None:
+            return
+        unsound = ~self.sound
+        for result in results:
+            if result is not None:
+                result.masked_fill_(unsound, torch.nan)
 
 
 class _ShardedAttention(torch.autograd.Function):
@@ -130,6 +146,7 @@ class _ShardedAttention(torch.autograd.Function):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """`learnable` repeats those options for autograd to see."""
         out, lse, saved = call.sharding._schedule.forward(q, k, v, call.out_dtype, call.return_lse, options)
+        call.spoil_if_unsound(out, lse)
         ctx.call = call
         _ops.save_for_backward(ctx, saved, options)
         return out if lse is None else (out, lse)
@@ -147,4 +164,5 @@ class _ShardedAttention(torch.autograd.Function):
         agree(link, grad_out.device, call.facts | {"the call": "attention's backward"})
         wanted = ctx.needs_input_grad[5:]
         grads = call.sharding._schedule.backward(saved, grad_out, grad_lse, call.key_heads, wanted, options)
+        call.spoil_if_unsound(*grads)
         return None, None, *grads

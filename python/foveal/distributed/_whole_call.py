@@ -3,16 +3,12 @@
 A shard's own call would miss some faults, report others in local sizes, and could fail on some ranks only.
 """
 
-import os
-
 from torch import Tensor
 
-from foveal import _calls, _explicit, _native
+from foveal import _calls, _explicit, _indices, _native
 from foveal._calls import Options
 from foveal.distributed._heads import options_of_heads
 from foveal.distributed._parts import HEADS, ROWS, resized
-
-_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "starts_k", "seqlens_q", "seqlens_k")
 
 
 def check_whole_call(
@@ -23,7 +19,7 @@ def check_whole_call(
     out = _stand_in(q, resized(q, -1, v.shape[-1]))
     _native.explain_forward((q, k, v, out, None, None), options, _calls.to_capsule)
 
-    if not options.keys().isdisjoint(_INDICES) and (q.is_cpu or os.environ.get("FOVEAL_CHECK") == "1"):
+    if not options.keys().isdisjoint(_indices.SEQUENCE_INDICES) and _indices.host_checks(q.device):
         # With no heads, checking the indices is all that a call does.
         options = options_of_heads(options, range(0), q.shape[HEADS])
         q, k, v = (x.narrow(HEADS, 0, 0) for x in (q, k, v))
