@@ -9,7 +9,7 @@ from torch.utils import _pytree
 import foveal
 from foveal import _mask_fit, masks
 from support.accuracy import Expected
-from support.backends import CPU
+from support.backends import CPU, gpu_only
 
 TOKENS = 12
 SQUARE = masks.documents(lengths=[5, 7], causal=True)
@@ -74,6 +74,18 @@ def test_other_lengths_in_use_are_refused(backend, name, monkeypatch):
         monkeypatch.setenv("FOVEAL_CHECK", "1")
     with pytest.raises(ValueError, match=r"column_mask was built for .* but sequence 1 has"):
         foveal.attention(*case.inputs, **case.options, column_mask=mask)
+
+
+@gpu_only
+def test_comparing_lengths_does_not_synchronise(backend):
+    case, mask = backend.packed([9, 12], [9, 12]), SQUARE.to(backend.device)
+    expected = foveal.attention(*case.inputs, **case.options, column_mask=mask)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = foveal.attention(*case.inputs, **case.options, column_mask=mask)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(out, expected)
 
 
 def test_lengths_that_the_host_may_not_read_are_spoilt_for_the_core():

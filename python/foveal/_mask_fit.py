@@ -25,7 +25,7 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
     if mask.query_length is None:
         return
     indices = {name: options[name] for name in _indices.SEQUENCE_INDICES if name in options}
-    if not _core_accepts_shapes(mask, q, k, options, indices, rows):
+    if _plainly_fits(mask, q, indices, rows) or not _core_accepts_shapes(mask, q, k, options, indices, rows):
         return
     query_rows, key_rows = (q.shape[-3], k.shape[-3]) if rows is None else (rows, rows)
     if "page_table" in options:
@@ -35,8 +35,6 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
         # Its queries are not among its keys, so as for a dense mask only the shape can be wrong.
         if "cu_seqlens_q" not in indices and query_rows != built:
             _refuse(mask, "the call", query_rows, key_rows)
-        return
-    if _plainly_fits(mask, query_rows, indices):
         return
 
     queries, keys = _in_use("q", query_rows, indices), _in_use("k", key_rows, indices)
@@ -62,17 +60,19 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
         options["seqlens_k"] = torch.where(wrong, -1, keys)
 
 
-def _plainly_fits(mask: ColumnMask, query_rows: int, indices: dict[str, Tensor]) -> bool:
+def _plainly_fits(mask: ColumnMask, q: Tensor, indices: dict[str, Tensor], rows: int | None) -> bool:
     """Whether a square mask fits whatever values the indices hold, so that they need no kernel."""
-    if mask._query_count(None) != mask.hidden.shape[2]:
+    covered = mask.hidden.shape[2]
+    if not isinstance(mask.query_length, str) and (mask.align == "top_left" or mask.query_length != covered):
         return False
-    if _shared("seqlens", indices) or (_shared("cu_seqlens", indices) and len(indices) == 2):
+    if indices and (_shared("seqlens", indices) or (_shared("cu_seqlens", indices) and len(indices) == 2)):
         return True
     # With a row of q for every token, lengths on one side only mark padding.
     return (
         mask.align == "top_left"
         and "cu_seqlens_q" not in indices
-        and query_rows == mask.hidden.shape[2]
+        and q.dim() == 4
+        and (q.shape[1] if rows is None else rows) == covered
         and ("seqlens_q" not in indices or len(indices) == 1)
     )
 
