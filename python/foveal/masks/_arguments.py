@@ -22,6 +22,12 @@ def check_count(name: str, value: object, *, least: int = 0) -> None:
         raise ValueError(f"{name} must be at least {least}, not {value}")
 
 
+def check_query_length(query_length: int, most: int, what: str) -> None:
+    check_count("query_length", query_length)
+    if query_length > most:
+        raise ValueError(f"query_length must be at most the number of {what}, {most}, not {query_length}")
+
+
 def check_causal(causal: object) -> None:
     if not isinstance(causal, bool):
         raise TypeError(f"causal must be True or False, not {causal!r}")
@@ -44,15 +50,13 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(f"{name} must be a tensor or a list, not {type(value).__name__}")
     rows: Sequence[Any] = value
-    if len(rows) > 0 and all(map(_is_row, rows)):
+    if len(rows) > 0 and all(map(is_row, rows)):
         sizes = [len(row) for row in rows]
-        if not ragged and min(sizes) != max(sizes):
-            raise ValueError(
-                f"the rows of {name} must be equally long, not {min(sizes)} to {max(sizes)} long"
-            )
+        shortest, longest = min(sizes), max(sizes)
+        if not ragged and shortest != longest:
+            raise ValueError(f"the rows of {name} must be equally long, not {shortest} to {longest} long")
         rows = [
-            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (max(sizes) - len(row))]
-            for row in rows
+            [*(row.tolist() if isinstance(row, Tensor) else row), *[0] * (longest - len(row))] for row in rows
         ]
     try:
         tensor = torch.tensor(rows, device="cpu")
@@ -61,7 +65,7 @@ def as_tensor(name: str, value: object, *, ragged: bool = False) -> Tensor:
     return tensor if tensor.numel() > 0 else tensor.long()
 
 
-def _is_row(value: object) -> bool:
+def is_row(value: object) -> bool:
     return isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) == 1
 
 

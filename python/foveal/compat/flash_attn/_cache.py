@@ -51,7 +51,7 @@ def rotary(cos: Tensor | None, sin: Tensor | None, interleaved: bool) -> Rotary 
         return None
     if cos is None or sin is None:
         raise ValueError("only one of rotary_cos and rotary_sin is given; give both or neither")
-    return Rotary(cos, sin, bool(interleaved))
+    return Rotary(cos, sin, interleaved)
 
 
 def append(
@@ -81,8 +81,9 @@ def _rotated(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
         check_axes(table, name, "positions", "pairs")
     last = len(rotary.cos) - 1
     if q.is_cuda:
-        # An index out of range would end the CUDA context.
-        positions = positions.clamp(0, last)
+        # An index out of range would end the CUDA context, so such a query gets NaN instead.
+        inside = positions.clamp(0, last)
+        q, positions = q.where((inside == positions)[..., None, None], torch.nan), inside
     elif _eager.applies(q, q, positions) and ((positions < 0) | (positions > last)).any():
         raise ValueError(
             f"rotary_cos has {len(rotary.cos)} positions, but cache_seqlens puts queries at "
