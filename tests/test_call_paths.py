@@ -171,6 +171,7 @@ def test_a_compiled_call_writes_out_no_expanded_axis(compiled, call, tensor, axi
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 def test_a_traced_call_takes_options_from_shapes():
     def attend(x):
         rows = x.shape[1]

@@ -62,8 +62,8 @@ def draw_rng_state(q: Tensor) -> Tensor:
 def strides_may_change() -> bool:
     """An exported or traced program takes any strides later, so nothing may be decided by its example's."""
     if torch.compiler.is_compiling():
-        # is_exporting() is true under torch.compile too, which does recompile for other strides.
-        return torch.compiler._is_exporting_flag
+        # torch.compile does recompile for other strides. torch 2.11 traces is_exporting() as true there.
+        return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
     return torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
