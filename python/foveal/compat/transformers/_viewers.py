@@ -1,23 +1,13 @@
-"""Masks in which each key is seen by one interval of queries, and transformers' predicates as such masks."""
+"""Masks in which each key is seen by one interval of queries, and the tensor that takes one to the layers."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
 
+from foveal.masks import ColumnMask
 from foveal.masks._arguments import NO_END
 from foveal.masks._runs import runs_of
-
-Predicate = Callable[..., Any]
-
-# transformers makes its predicates as closures. Those of one kind share their code.
-_AND = masking_utils.and_masks().__code__
-_WINDOW = masking_utils.sliding_window_overlay(1).__code__
-_TWO_WAY_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
-_CHUNKS = masking_utils.chunked_overlay(1, torch.empty(0)).__code__
-_PACKED = masking_utils.packed_sequence_mask_function(torch.empty(0)).__code__
 
 
 class Viewers(NamedTuple):
@@ -29,29 +19,25 @@ class Viewers(NamedTuple):
     def within(self, other: "Viewers") -> "Viewers":
         return Viewers(self.first.maximum(other.first), self.end.minimum(other.end))
 
-    def packed(self) -> Tensor:
-        """The `hidden` of a `ColumnMask`.
+    def joined(self, other: "Viewers") -> "Viewers":
+        """The union, given that each interval holds its key's own query or was emptied by `only`."""
+        return Viewers(self.first.minimum(other.first), self.end.maximum(other.end))
 
-        A plain tensor of four axes is what transformers hands on untouched, checkpoints and moves.
-        """
-        first, end = torch.broadcast_tensors(self.first.clamp(0, NO_END), self.end.clamp(0, NO_END))
-        return torch.stack((torch.zeros_like(first), first, end, torch.full_like(end, NO_END)), -1).int()[
-            :, None
-        ]
+    def only(self, seen: Tensor) -> "Viewers":
+        """Hidden through both of a column mask's slots, other keys never spoil the skipping of a tile."""
+        return Viewers(self.first.where(seen, NO_END), self.end.where(seen, 0))
 
+    def of_keys(self, indices: Tensor) -> "Viewers":
+        batch = max(len(indices), len(self.first))
+        indices = indices.clamp(0, self.first.shape[1] - 1).long().expand(batch, -1)
+        return Viewers(
+            self.first.expand(batch, -1).gather(1, indices), self.end.expand(batch, -1).gather(1, indices)
+        )
 
-def only_causal(batch: int, device: torch.device | str) -> Tensor:
-    """A packed mask of no keys. None would rely on each layer's `is_causal`, which some models get wrong."""
-    return torch.empty(batch, 1, 0, 4, dtype=torch.int32, device=device)
-
-
-def is_packed(mask: Tensor) -> bool:
-    """transformers' own masks are bool or floating-point."""
-    return mask.dtype == torch.int32 and mask.dim() == 4 and mask.shape[3] == 4
-
-
-def unpacked(mask: Tensor) -> Viewers:
-    return Viewers(mask[:, 0, :, 1], mask[:, 0, :, 2])
+    def column_mask(self) -> ColumnMask:
+        first, end = torch.broadcast_tensors(self.first.int(), self.end.int())
+        hidden = torch.stack((torch.zeros_like(first), first, end, torch.full_like(end, NO_END)), -1)
+        return ColumnMask(hidden[:, None])
 
 
 def band(keys: Tensor, left: int | None, right: int | None) -> Viewers:
@@ -62,41 +48,47 @@ def band(keys: Tensor, left: int | None, right: int | None) -> Viewers:
     )
 
 
-def same_sequence(sequence_ids: Tensor) -> Viewers:
-    runs = runs_of(sequence_ids)
+def same_run(ids: Tensor) -> Viewers:
+    runs = runs_of(ids)
     return Viewers(runs.start, runs.end)
 
 
-def of_predicate(predicate: Predicate, keys: Tensor) -> Viewers | None:
-    """For the keys at these positions, [1, keys]. None if the predicate is of no known kind."""
-    if predicate is masking_utils.causal_mask_function:
-        return band(keys, None, 0)
-    if predicate is masking_utils.bidirectional_mask_function:
-        return band(keys, None, None)
-    if torch.compiler.is_compiling():
-        return None  # It cannot look into a closure.
-    code = getattr(predicate, "__code__", None)
-    if code is _WINDOW:
-        return band(keys, _captured(predicate, "sliding_window") - 1, None)
-    if code is _TWO_WAY_WINDOW:
-        reach = _captured(predicate, "sliding_window")
-        return band(keys, reach, reach)
-    if code is _CHUNKS:
-        size = _captured(predicate, "chunk_size")
-        first = keys - (keys - _captured(predicate, "left_padding")[:, None]) % size
-        return Viewers(first, first + size)
-    if code is _PACKED:
-        first, end = same_sequence(_captured(predicate, "packed_sequence_mask"))
-        return Viewers(first[:, keys[0]], end[:, keys[0]])
-    if code is not _AND:
-        return None
-    viewers = band(keys, None, None)
-    for part in _captured(predicate, "mask_functions"):
-        if (narrower := of_predicate(part, keys)) is None:
-            return None
-        viewers = viewers.within(narrower)
-    return viewers
+class Table(NamedTuple):
+    """A mask before packed documents are told apart. Each field is [batch, keys], and counts in queries.
+
+    A table with no keys stands for a plain mask, causal or two-way.
+
+    Attributes:
+        first, end: the `Viewers`, chunks aside.
+        token: the query that each key came from, negative for a cached key. Only a causal mask has it.
+        chunk_start, chunk_size: each key's chunk, if the row is one document. Only a chunked mask has them.
+    """
+
+    first: Tensor
+    end: Tensor
+    token: Tensor | None = None
+    chunk_start: Tensor | None = None
+    chunk_size: Tensor | None = None
+
+    def to_tensor(self, batch: int) -> Tensor:
+        """A plain tensor of four axes is what transformers hands on untouched, checkpoints and moves."""
+        columns = [column.int().expand(batch, -1) for column in self if column is not None]
+        return torch.stack(columns, -1)[:, None]
 
 
-def _captured(closure: Any, name: str) -> Any:
-    return closure.__closure__[closure.__code__.co_freevars.index(name)].cell_contents
+def plain_table(batch: int, causal: bool, device: torch.device | str) -> Tensor:
+    """None would rely on each layer's `is_causal`, which some models get wrong."""
+    return torch.empty(batch, 1, 0, 3 if causal else 2, dtype=torch.int32, device=device)
+
+
+def is_table(mask: Tensor) -> bool:
+    """transformers' own masks are bool or floating-point."""
+    return mask.dtype == torch.int32 and mask.dim() == 4 and mask.shape[3] in (2, 3, 5)
+
+
+def is_causal_table(mask: Tensor) -> bool:
+    return is_table(mask) and mask.shape[3] > 2
+
+
+def to_table(mask: Tensor) -> Table:
+    return Table(*mask[:, 0].unbind(-1))

@@ -1,0 +1,139 @@
+"""Every architecture of the installed transformers against eager attention, plain and packed.
+
+The exceptions are read from the migration guide, so that it has to name each one.
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+from foveal.compat.transformers import _attention, _models, register  # noqa: E402
+from support import architectures  # noqa: E402
+from support.architectures import takes  # noqa: E402
+
+register()
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+GUIDE = Path(__file__).parents[1] / "docs" / "migration.md"
+REFUSAL = "which foveal does not apply|does not use transformers' attention interface|^'foveal'$"
+
+IDS = torch.randint(4, 50, (2, 13), generator=torch.Generator().manual_seed(0))
+REAL = torch.arange(13) < torch.tensor([[9], [13]])
+DOCUMENTS = slice(6), slice(6, 13)
+# RoBERTa counts from 2.
+POSITIONS = torch.tensor([[*range(2, 8), *range(2, 9)]] * 2)
+BOUNDARIES = torch.tensor([0, 6, 13, 19, 26], dtype=torch.int32)
+
+
+def named_in_the_guide(row):
+    (line,) = (line for line in GUIDE.read_text().splitlines() if line.startswith(f"| {row}"))
+    return re.findall(r"`([\w.-]+)`", line.split("|")[-2])
+
+
+def is_named(model_type, row):
+    """A name also stands for the model's text part."""
+    return re.sub("_text(_model)?$", "", model_type) in named_in_the_guide(row)
+
+
+def run(model, ids, **inputs):
+    """The states of the text, or of the image if the model takes no text."""
+    torch.manual_seed(0)
+    is_dual = hasattr(model, "get_text_features") and takes(model, "pixel_values")
+    if is_dual or not takes(model, "input_ids"):
+        size = getattr(getattr(model.config, "vision_config", model.config), "image_size", 64)
+        inputs["pixel_values"] = torch.randn(1, 3, *((size, size) if isinstance(size, int) else size))
+    if not takes(model, "input_ids"):
+        return model(**inputs)[0]
+    if takes(model, "decoder_input_ids"):
+        inputs["decoder_input_ids"] = ids
+    out = model(input_ids=ids, **inputs)
+    return out.text_model_output[0] if is_dual else out[0]
+
+
+def check_finite(model):
+    assert run(model, IDS).isfinite().all()
+
+
+def tiny_model(model_type):
+    """The class, its configuration and its eager model, or why there is none."""
+    try:
+        kind = architectures.model_class(model_type)
+        if not architectures.uses_the_interface(kind):
+            return "it does not use the attention interface"
+        if not takes(kind, "input_ids") and kind.main_input_name != "pixel_values":
+            return "it takes neither text nor an image"
+    except (AttributeError, ImportError, KeyError) as error:
+        return f"it cannot be imported: {error}"
+    for part in filter(None, (kind, architectures.text_part(kind))):
+        try:
+            return part, *architectures.tiny(part, check_finite)
+        except LookupError as error:
+            reason = f"no tiny one runs with eager attention: {error}"
+    return reason
+
+
+def assert_near(result, expected):
+    assert result.shape == expected.shape
+    assert (result - expected).norm() <= 1e-4 * expected.norm()
+
+
+def check_packed(ours, eager, **marks):
+    packed = run(ours, IDS, **marks)
+    for changed, kept in DOCUMENTS, DOCUMENTS[::-1]:
+        others = IDS.clone()
+        others[:, changed] += 1
+        assert_near(run(ours, others, **marks)[:, kept], packed[:, kept])
+    # A model that takes no positions counts on through the row.
+    if takes(ours, "position_ids"):
+        alone = [run(eager, IDS[:, part], position_ids=POSITIONS[:, part]) for part in DOCUMENTS]
+        assert_near(packed, torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize("model_type", architectures.model_types())
+def test_an_architecture(model_type):
+    if isinstance(found := tiny_model(model_type), str):
+        pytest.skip(found)
+    kind, config, eager = found
+    try:
+        ours = architectures.build(kind, config, "foveal")
+        plain = run(ours, IDS)
+    except (KeyError, ValueError) as error:
+        assert re.search(REFUSAL, str(error))
+        return
+    assert_near(plain, run(eager, IDS))
+    if not takes(kind, "input_ids"):
+        return
+    assert_near(*(run(model, IDS, attention_mask=REAL.long())[REAL] for model in (ours, eager)))
+
+    if is_named(model_type, "Recurrent") or is_named(model_type, "Layers that get no boundaries"):
+        return
+    check_packed(ours, eager, position_ids=POSITIONS, cu_seq_lens_q=BOUNDARIES, cu_seq_lens_k=BOUNDARIES)
+    if is_named(model_type, "Only `create_causal_mask`"):
+        check_packed(ours, eager, position_ids=POSITIONS, use_cache=False)
+    elif is_named(model_type, "Only a fourth row"):
+        check_packed(ours, eager, position_ids=POSITIONS.expand(4, -1, -1))
+    elif not is_named(model_type, "Nothing"):
+        check_packed(ours, eager, position_ids=POSITIONS)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["bart", "bert", "clip", "gemma3", "gpt2", "jamba", "llama", "llama4", "qwen2_vl", "t5", "vit"]
+)
+def test_the_sweep_reaches_each_kind_of_model(model_type):
+    """It skips what it cannot build, and so could come to test nothing."""
+    assert not isinstance(found := tiny_model(model_type), str), found
+
+
+def test_each_keyword_that_a_model_passes_is_applied_or_refused():
+    """This also covers the models that the sweep cannot build."""
+    passed = set()
+    for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
+        for call in re.findall(r"attention_interface\(\n.*?\n +\)\n", path.read_text(), re.DOTALL):
+            passed.update(re.findall(r"^ +(\w+)=", call, re.MULTILINE))
+    known = {*inspect.signature(_attention.attention).parameters, *_models.attention_keywords(object)}
+    assert {"scaling", "s_aux", "indices"} <= passed <= known
