@@ -23,7 +23,8 @@ GUIDE = Path(__file__).parents[1] / "docs" / "migration.md"
 REFUSAL = "which foveal does not apply|does not use transformers' attention interface|^'foveal'$"
 
 IDS = torch.randint(4, 50, (2, 13), generator=torch.Generator().manual_seed(0))
-REAL = torch.arange(13) < torch.tensor([[9], [13]])
+# Each padded query still has a real key in its window of 4.
+REAL = torch.arange(13) < torch.tensor([[10], [13]])
 DOCUMENTS = slice(6), slice(6, 13)
 # RoBERTa counts from 2.
 POSITIONS = torch.tensor([[*range(2, 8), *range(2, 9)]] * 2)
@@ -37,7 +38,7 @@ def named_in_the_guide(row):
 
 def is_named(model_type, row):
     """A name also stands for the model's text part."""
-    return re.sub("_text(_model)?$", "", model_type) in named_in_the_guide(row)
+    return not {model_type, re.sub("_text(_model)?$", "", model_type)}.isdisjoint(named_in_the_guide(row))
 
 
 def run(model, ids, **inputs):
@@ -55,8 +56,10 @@ def run(model, ids, **inputs):
     return out.text_model_output[0] if is_dual else out[0]
 
 
-def check_finite(model):
+def check_runs(model):
     assert run(model, IDS).isfinite().all()
+    if takes(model, "input_ids"):
+        assert run(model, IDS, attention_mask=REAL.long()).shape[:2] == IDS.shape
 
 
 def tiny_model(model_type):
@@ -71,7 +74,7 @@ def tiny_model(model_type):
         return f"it cannot be imported: {error}"
     for part in filter(None, (kind, architectures.text_part(kind))):
         try:
-            return part, *architectures.tiny(part, check_finite)
+            return part, *architectures.tiny(part, check_runs)
         except LookupError as error:
             reason = f"no tiny one runs with eager attention: {error}"
     return reason
@@ -90,7 +93,7 @@ def check_packed(ours, eager, **marks):
         assert_near(run(ours, others, **marks)[:, kept], packed[:, kept])
     # A model that takes no positions counts on through the row.
     if takes(ours, "position_ids"):
-        alone = [run(eager, IDS[:, part], position_ids=POSITIONS[:, part]) for part in DOCUMENTS]
+        alone = [run(eager, IDS[:, part], position_ids=POSITIONS[:, part].clone()) for part in DOCUMENTS]
         assert_near(packed, torch.cat(alone, 1))
 
 
@@ -105,7 +108,8 @@ def test_an_architecture(model_type):
     except (KeyError, ValueError) as error:
         assert re.search(REFUSAL, str(error))
         return
-    assert_near(plain, run(eager, IDS))
+    # In transformers 5.17, eager Moshi forgets to be causal when it has no attention_mask.
+    assert_near(plain, run(eager, IDS, **{"attention_mask": IDS > 0} if model_type == "moshi" else {}))
     if not takes(kind, "input_ids"):
         return
     assert_near(*(run(model, IDS, attention_mask=REAL.long())[REAL] for model in (ours, eager)))
@@ -113,16 +117,15 @@ def test_an_architecture(model_type):
     if is_named(model_type, "Recurrent") or is_named(model_type, "Layers that get no boundaries"):
         return
     check_packed(ours, eager, position_ids=POSITIONS, cu_seq_lens_q=BOUNDARIES, cu_seq_lens_k=BOUNDARIES)
-    if is_named(model_type, "Only `create_causal_mask`"):
-        check_packed(ours, eager, position_ids=POSITIONS, use_cache=False)
-    elif is_named(model_type, "Only a fourth row"):
+    if is_named(model_type, "Only a fourth row"):
         check_packed(ours, eager, position_ids=POSITIONS.expand(4, -1, -1))
     elif not is_named(model_type, "Nothing"):
         check_packed(ours, eager, position_ids=POSITIONS)
 
 
 @pytest.mark.parametrize(
-    "model_type", ["bart", "bert", "clip", "gemma3", "gpt2", "jamba", "llama", "llama4", "qwen2_vl", "t5", "vit"]
+    "model_type",
+    ["bart", "bert", "clip", "gemma3", "gpt2", "jamba", "llama", "llama4", "qwen2_vl", "t5", "vit"],
 )
 def test_the_sweep_reaches_each_kind_of_model(model_type):
     """It skips what it cannot build, and so could come to test nothing."""
@@ -133,7 +136,9 @@ def test_each_keyword_that_a_model_passes_is_applied_or_refused():
     """This also covers the models that the sweep cannot build."""
     passed = set()
     for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
-        for call in re.findall(r"attention_interface\(\n.*?\n +\)\n", path.read_text(), re.DOTALL):
-            passed.update(re.findall(r"^ +(\w+)=", call, re.MULTILINE))
+        for indent, call in re.findall(
+            r"\n( +)[\w, =]*attention_interface\(((?:\n\1 .*)+)", path.read_text()
+        ):
+            passed.update(re.findall(rf"\n{indent}    (\w+)=", call))
     known = {*inspect.signature(_attention.attention).parameters, *_models.attention_keywords(object)}
     assert {"scaling", "s_aux", "indices"} <= passed <= known

@@ -99,8 +99,7 @@ def _marks(
         # A source text was cut at the same boundaries. Other states, such as an image's, are for all to see.
         return Marks(boundaries=boundaries if _models.has_source(config) or not crosses else None)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
-    # Positions on three axes place an image's patches, and may fall within a document.
-    if crosses or not 1 < queries <= keys or positions.shape not in ((batch, queries), (1, queries)):
+    if crosses or queries > keys or positions is None or not _documents.can_pack(positions, batch, queries):
         return Marks()
     if mask is None or _viewers.is_table(mask):
         return Marks(positions if causal or queries == keys else None)

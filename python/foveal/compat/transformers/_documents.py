@@ -11,6 +11,13 @@ from foveal.compat.transformers._viewers import Viewers, same_run
 from foveal.masks._arguments import require
 
 
+def can_pack(positions: Tensor, batch: int, tokens: int) -> bool:
+    """Positions on three axes place an image's patches, and may fall within a document."""
+    return (
+        tokens > 1 and positions.dim() == 2 and positions.shape[1] == tokens and len(positions) in (1, batch)
+    )
+
+
 def previous_real(real: Tensor) -> Tensor:
     """The index of the last real token before each token, or -1."""
     tokens = torch.arange(real.shape[1], device=real.device)

@@ -20,17 +20,24 @@ class Marks(NamedTuple):
     boundaries: Tensor | None = None
 
 
-def with_memory(mask: Tensor) -> Tensor:
-    """Lets the layers of a forward pass share their options. A copy of the mask only costs the work again."""
+def with_memory(mask: Tensor, applied: Tensor | None) -> Tensor:
+    """Lets the layers of a forward pass share their options. A copy of the mask only costs the work again.
+
+    `applied` is the positions whose documents the mask already tells apart.
+    """
     if not torch.compiler.is_compiling():
-        mask._foveal_memory = {}  # type: ignore[attr-defined]
+        mask._foveal_memory = {"applied": applied}  # type: ignore[attr-defined]
     return mask
 
 
-def mask_options(mask: Tensor | None, marks: Marks, batch: int, queries: int, keys: int, device: torch.device) -> dict[str, Any]:
+def mask_options(
+    mask: Tensor | None, marks: Marks, batch: int, queries: int, keys: int, device: torch.device
+) -> dict[str, Any]:
     """A dense `mask` itself is left to the caller."""
     # A captured graph is replayed with other values in the same tensors.
     memory = None if mask is None or is_tracing(mask) else getattr(mask, "_foveal_memory", None)
+    if memory is not None and marks.positions is memory["applied"]:
+        marks = Marks(None, marks.boundaries)
     key = None if memory is None else (*map(_identity, marks), batch, queries, keys)
     if memory is not None and memory.get("key") == key:
         return memory["options"]

@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils import is_tracing
 
-from foveal.compat.transformers import _mask_options, _models, _predicates, _viewers
+from foveal.compat.transformers import _documents, _mask_options, _models, _predicates, _viewers
+from foveal.compat.transformers._positions import Queries
 from foveal.masks._arguments import NO_END
 
 
@@ -15,7 +16,7 @@ def make_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: int | Tensor | Queries = 0,
     kv_offset: int = 0,
     mask_function: _predicates.Predicate = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
@@ -28,8 +29,23 @@ def make_mask(
 ) -> Tensor | None:
     """A `Table` where the predicate and the model allow it, and otherwise a dense mask.
 
-    transformers gives positions and boundaries only to the layers, so the first of them adds the documents.
+    Boundaries, and the positions of some models, reach only the layers. The first layer adds their documents.
     """
+    q_offset, positions = q_offset if isinstance(q_offset, Queries) else (q_offset, None)
+    real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if (
+        positions is not None
+        and _documents.can_pack(positions, batch_size, q_length)
+        and _models.reads_text(config)
+    ):
+        ids = _document_ids(
+            positions.to(device).expand(batch_size, -1), real, q_offset, kv_offset + kv_length
+        )
+        if ids is not None:
+            packed = masking_utils.packed_sequence_mask_function(ids)
+            mask_function, allow_is_bidirectional_skip = masking_utils.and_masks(mask_function, packed), False
+    else:
+        positions = None
     form = "dense" if config is None else _models.mask_form(type(config))
     keys = torch.arange(kv_length, device=device)[None] + kv_offset
     pattern = None
@@ -49,9 +65,10 @@ def make_mask(
         )
         if mask is None:
             return None
-        return _mask_options.with_memory(mask.to(_mask_options.OWN_DENSE) if form == "any" else mask)
+        return _mask_options.with_memory(
+            mask.to(_mask_options.OWN_DENSE) if form == "any" else mask, positions
+        )
 
-    real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if real is not None:
         real = real[:, kv_offset : kv_offset + kv_length].bool()
     # A static cache's offset is a tensor.
@@ -61,8 +78,21 @@ def make_mask(
     if (only_causal or unmasked) and (real is None or (not is_tracing(real) and real.all())):
         if unmasked and not _models.reads_text(config):
             return None
-        return _mask_options.with_memory(_viewers.plain_table(batch_size, only_causal, device))
-    return _mask_options.with_memory(_table(pattern, keys, q_offset, real).to_tensor(batch_size))
+        return _mask_options.with_memory(_viewers.plain_table(batch_size, only_causal, device), positions)
+    return _mask_options.with_memory(_table(pattern, keys, q_offset, real).to_tensor(batch_size), positions)
+
+
+def _document_ids(
+    positions: Tensor, real: Tensor | None, q_offset: int | Tensor, length: int
+) -> Tensor | None:
+    """One for each of `length` tokens, cached ones included. None if each row is one document."""
+    own = torch.arange(positions.shape[1], device=positions.device)
+    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real[:, own + q_offset].bool()
+    starts = _documents.starts_from_positions(positions, real)
+    if not is_tracing(starts) and not starts.any():
+        return None
+    token = torch.arange(length, device=positions.device) - q_offset
+    return starts.cumsum(1)[:, token.clamp(0, len(own) - 1)]
 
 
 def _table(
@@ -75,6 +105,8 @@ def _table(
     if pattern.chunks is None:
         return _viewers.Table(first, end, token if pattern.causal else None)
     size, left_padding = pattern.chunks
-    origin = left_padding[:, None] if pattern.document_start is None else pattern.document_start
+    origin = left_padding[:, None]
+    if pattern.document_start is not None:
+        origin = origin.maximum(pattern.document_start)
     chunk_start = token - (keys - origin) % size
     return _viewers.Table(first, end, token, chunk_start, torch.full_like(keys, size))

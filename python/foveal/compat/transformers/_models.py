@@ -81,11 +81,15 @@ def reads_text(config: Any) -> bool:
 
 def has_source(config: Any) -> bool:
     """Whether this is an encoder-decoder, or the decoder of one."""
-    return any(getattr(config, flag, False) for flag in ("is_encoder_decoder", "is_decoder", "add_cross_attention"))
+    return any(
+        getattr(config, flag, False) for flag in ("is_encoder_decoder", "is_decoder", "add_cross_attention")
+    )
 
 
 def may_cross(layer: Any, config: Any) -> bool:
     """Whether the keys may be other tokens than the queries. Equal lengths prove nothing."""
     if "Cross" in type(layer).__name__ or getattr(layer, "is_cross_attention", False):
         return True
-    return not getattr(layer, "is_causal", False) and (getattr(layer, "is_decoder", False) or has_source(config))
+    return not getattr(layer, "is_causal", False) and (
+        getattr(layer, "is_decoder", False) or has_source(config)
+    )

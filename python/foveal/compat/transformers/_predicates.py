@@ -30,7 +30,7 @@ _REMAPPED = _remap(None, None).__code__ if _remap else None
 class Pattern(NamedTuple):
     """Chunks, as (size, left padding), are kept apart because each packed document starts them again.
 
-    `document_start` is that of each key, where transformers has found the documents itself.
+    `document_start` is where each key's document starts, if the predicate tells documents apart.
     """
 
     viewers: Viewers
