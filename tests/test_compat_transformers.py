@@ -1,6 +1,5 @@
 """attn_implementation="foveal" against transformers' eager attention."""
 
-import copy
 import functools
 from unittest import mock
 
@@ -14,9 +13,19 @@ transformers = pytest.importorskip("transformers")
 
 from transformers import masking_utils  # noqa: E402
 
-from foveal.compat.transformers import _attention, _masks, register  # noqa: E402
-
-register()
+from foveal.compat.transformers import _attention, _mask_options, _masks  # noqa: E402
+from support.language_models import (  # noqa: E402
+    LENGTH,
+    RANDOM_MODELS,
+    SMALL,
+    assert_near,
+    both_passes,
+    check_against_eager,
+    patient,
+    random_model,
+    tokens,
+    with_implementation,
+)
 
 GPT2, BERT, LLAMA = (
     "openai-community/gpt2",
@@ -25,79 +34,7 @@ GPT2, BERT, LLAMA = (
 )
 TEXTS = ["The capital of France is", "Once upon a time, in a land far away, there lived a"]
 
-SMALL = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-RANDOM_MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 6},
-    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.5},
-    "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
-}
-LENGTH = 20
 GPU_MODELS = ["mistral", "gemma2", "gpt_oss"]
-# The first test in a process also imports much of transformers.
-patient = pytest.mark.timeout(150)
-
-
-@functools.cache
-def _random_model(kind):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **RANDOM_MODELS[kind])
-    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
-
-
-def random_model(kind):
-    return copy.deepcopy(_random_model(kind))
-
-
-def tokens(padding=None):
-    ids = torch.randint(1, 64, (2, LENGTH), generator=torch.Generator().manual_seed(0))
-    mask = torch.ones_like(ids)
-    mask[0, {"left": slice(7), "right": slice(13, None), "middle": slice(4, 9), None: slice(0)}[padding]] = 0
-    return {"input_ids": ids, "attention_mask": mask}
-
-
-def with_implementation(name, model, run):
-    """Also checks that foveal runs exactly when it is named."""
-    model.set_attn_implementation(name)
-    with mock.patch.object(foveal, "attention", wraps=foveal.attention) as spy:
-        result = run(model)
-    assert spy.called == (name == "foveal")
-    return result
-
-
-def both_passes(model, **inputs):
-    """The outputs at real tokens, and the gradients of the parameters as one vector."""
-    out = model(**{name: x.to(model.device) if torch.is_tensor(x) else x for name, x in inputs.items()})[0]
-    if (mask := inputs.get("attention_mask")) is not None and mask.dim() == 2:
-        out = out[mask.bool()]
-    model.zero_grad()
-    out.float().sin().sum().backward()
-    return out.detach().float(), torch.cat(
-        [x.grad.flatten() for x in model.parameters() if x.grad is not None]
-    )
-
-
-def assert_near(results, expected):
-    for result, wanted in zip(results, expected, strict=True):
-        assert result.shape == wanted.shape
-        assert (result - wanted).norm() <= 1e-4 * wanted.norm()
-
-
-def check_against_eager(model, **inputs):
-    run = functools.partial(both_passes, **inputs)
-    assert_near(with_implementation("foveal", model, run), with_implementation("eager", model, run))
 
 
 def check_generation(model, inputs, new_tokens, **options):
@@ -161,7 +98,7 @@ def test_bfloat16_is_as_accurate_as_eager(backend, kind):
 
 @pytest.mark.parametrize("padding", [None, "left"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("kind", RANDOM_MODELS)
+@pytest.mark.parametrize("kind", ["llama", *GPU_MODELS])
 def test_generation(kind, cache, padding):
     """The window fills up on the way."""
     start = 0 if padding else LENGTH - 3
@@ -185,35 +122,6 @@ def test_a_prompt_in_chunks(cache):
     check_generation(
         random_model("gemma2"), tokens("left"), 2, cache_implementation=cache, prefill_chunk_size=8
     )
-
-
-@pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("boundaries", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_packed_sequences(kind, boundaries, use_cache):
-    model, lengths = random_model(kind), [9, 1, 10]
-    inputs = {
-        "input_ids": tokens()["input_ids"][:1],
-        "position_ids": torch.cat([torch.arange(length) for length in lengths])[None],
-    }
-    # Eager attention separates them only when there is no cache.
-    expected = with_implementation("eager", model, functools.partial(both_passes, use_cache=False, **inputs))
-    if boundaries:
-        starts = torch.tensor([0, 9, 10, 20], dtype=torch.int32)
-        inputs.update(cu_seq_lens_q=starts, cu_seq_lens_k=starts, max_length_q=10, max_length_k=10)
-    run = functools.partial(both_passes, use_cache=use_cache, **inputs)
-    assert_near(with_implementation("foveal", model, run), expected)
-
-
-def test_the_positions_of_padding_start_no_sequence():
-    inputs = {name: x[:1] for name, x in tokens("middle").items()}
-    mask = inputs["attention_mask"]
-    check_against_eager(random_model("llama"), position_ids=(mask.cumsum(1) - 1) * mask, **inputs)
-
-
-def test_a_row_with_padding_is_one_sequence_whatever_its_positions():
-    inputs = {name: x[:1] for name, x in tokens("right").items()}
-    check_against_eager(random_model("llama"), position_ids=torch.arange(LENGTH)[None] % 6, **inputs)
 
 
 def test_a_layer_with_no_mask_that_does_not_say_it_is_causal_is_two_way():
@@ -265,20 +173,18 @@ def test_position_biases_and_cross_attention(kind, padding):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("packed", [False, True])
-def test_torch_compile_needs_no_graph_break(packed):
+def test_torch_compile_needs_no_graph_break():
     model, inputs = random_model("gemma2"), tokens("left")
-    if packed:
-        inputs = {"input_ids": inputs["input_ids"][:1], "position_ids": torch.arange(LENGTH)[None] % 12}
     with torch.no_grad():
         expected = with_implementation("eager", model, lambda model: model(use_cache=False, **inputs).logits)
         model.set_attn_implementation("foveal")
         compiled = torch.compile(model, fullgraph=True, backend="eager")
-        real = inputs.get("attention_mask", torch.ones(1, LENGTH)).bool()
+        real = inputs["attention_mask"].bool()
         assert_near([compiled(use_cache=False, **inputs).logits[real]], [expected[real]])
 
 
 DOCUMENTS = torch.tensor([[0] * 7 + [1] * 17, [0] * 20 + [1] * 4])
+SPANS = torch.tensor([[-1] * 2 + [0] * 6 + [-1] * 7 + [1] * 5 + [2] * 4, [0] * 16 + [-1] * 8])
 PREDICATES = {
     "causal": masking_utils.causal_mask_function,
     "two-way": masking_utils.bidirectional_mask_function,
@@ -289,20 +195,32 @@ PREDICATES = {
         masking_utils.sliding_window_causal_mask_function(9),
         masking_utils.packed_sequence_mask_function(DOCUMENTS),
     ),
-    "unknown": masking_utils.or_masks(
-        masking_utils.causal_mask_function, masking_utils.blockwise_overlay(DOCUMENTS - 1)
+    "spans in a window": masking_utils.and_masks(
+        masking_utils.or_masks(masking_utils.causal_mask_function, masking_utils.blockwise_overlay(SPANS)),
+        masking_utils.sliding_window_overlay(3),
     ),
+    "spans beyond a window": masking_utils.or_masks(
+        masking_utils.sliding_window_causal_mask_function(2), masking_utils.blockwise_overlay(SPANS)
+    ),
+}
+DENSE_PREDICATES = {
+    "a model's own": lambda batch, head, query, key: (query - key) % 3 == 0,
+    "spans that share an id": masking_utils.or_masks(
+        masking_utils.causal_mask_function, masking_utils.blockwise_overlay(SPANS.clamp(max=0))
+    ),
+    "sequences that share an id": masking_utils.packed_sequence_mask_function(SPANS),
 }
 
 
-@pytest.mark.parametrize("name", PREDICATES)
+@pytest.mark.parametrize("name", PREDICATES | DENSE_PREDICATES)
 @pytest.mark.parametrize(("q_offset", "kv_offset"), [(0, 0), (torch.tensor(6), 0), (14, 4)], ids=str)
 def test_masks_are_linear_and_equal_the_dense_ones(name, q_offset, kv_offset):
     real = torch.rand(2, int(q_offset) + 10, generator=torch.Generator().manual_seed(0)) < 0.8
-    arguments = (2, 10, 20, q_offset, kv_offset, PREDICATES[name], real)
-    mask = _masks.make_mask(*arguments, config=_random_model("llama").config)
-    if name != "unknown":
-        mask = foveal.masks.ColumnMask(mask).to_dense(10)
+    arguments = (2, 10, 20, q_offset, kv_offset, (PREDICATES | DENSE_PREDICATES)[name], real)
+    mask = _masks.make_mask(*arguments, config=transformers.LlamaConfig(), use_vmap=name in DENSE_PREDICATES)
+    if name in PREDICATES:
+        q, k = torch.empty(2, 10), torch.empty(2, 20)
+        mask = _mask_options.mask_options(mask, _mask_options.Marks(), q, k)["column_mask"].to_dense(10)
     assert torch.equal(mask, masking_utils.sdpa_mask(*arguments, allow_is_causal_skip=False))
 
 
@@ -315,6 +233,36 @@ def test_the_keywords_of_a_layer_with_no_mask(backend, causal):
     assert torch.equal(out, foveal.attention(*case.inputs, causal=causal, window=(2, 2)))
 
 
+def test_a_window_with_a_size_for_each_side():
+    inputs = CPU.case((2, 9), (2, 9)).inputs
+    out, _ = _attention.attention(None, *(x.transpose(1, 2) for x in inputs), None, sliding_window=(3, -1))
+    assert torch.equal(out, foveal.attention(*inputs, window=(3, None)))
+
+
+def test_a_keyword_that_the_layers_eager_attention_reads_is_refused(monkeypatch):
+    class Layer(torch.nn.Module):
+        pass
+
+    def eager(module, query, key, value, attention_mask, scaling, temperature=None, **others):
+        raise AssertionError("only its signature is read")
+
+    monkeypatch.setitem(globals(), "eager_attention_forward", eager)
+    inputs = CPU.case((2, 9), (2, 9)).inputs
+    attend = functools.partial(_attention.attention, Layer(), *(x.transpose(1, 2) for x in inputs), None)
+    assert torch.equal(attend(temperature=None, num_items_in_batch=18)[0], foveal.attention(*inputs))
+    with pytest.raises(ValueError, match="Layer changes its attention by temperature"):
+        attend(temperature=2.0)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_modernberts_deterministic_switch(asked):
+    config = transformers.ModernBertConfig(**SMALL | {"eos_token_id": 2, "head_dim": 16}, deterministic_flash_attn=asked)
+    model = transformers.AutoModel.from_config(config, attn_implementation="foveal")
+    with mock.patch.object(foveal, "attention", wraps=foveal.attention) as spy:
+        model(**tokens())
+    assert spy.call_args.kwargs["deterministic"] is (True if asked else None)
+
+
 def test_what_cannot_be_done_is_said():
     model, ids = random_model("llama"), tokens()["input_ids"]
     model.set_attn_implementation("foveal")
@@ -324,8 +272,8 @@ def test_what_cannot_be_done_is_said():
         model(ids, indices=ids)
     with pytest.raises(TypeError, match=r"attention_mask has dtype torch\.int64"):
         model(ids, attention_mask=torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.int64))
-    with pytest.raises(ValueError, match="cu_seq_lens_q needs a batch of 1"):
-        model(**tokens("left"), cu_seq_lens_q=torch.tensor([0, LENGTH, 2 * LENGTH]))
+    with pytest.raises(ValueError, match="LlamaAttention changes its attention by sinks"):
+        model(ids, sinks=torch.zeros(2, 4, LENGTH, 1))
     config = transformers.BloomConfig(vocab_size=64, n_layer=1)
     with pytest.raises(ValueError, match="does not use transformers' attention interface"):
         transformers.AutoModel.from_config(config, attn_implementation="foveal")(ids)

@@ -35,10 +35,6 @@ def starts_from_positions(positions: Tensor, real: Tensor) -> Tensor:
     return real & (previous >= 0) & (falls | (positions == lowest))
 
 
-def from_starts(starts: Tensor) -> Viewers:
-    return same_run(starts.cumsum(1))
-
-
 def from_boundaries(boundaries: Tensor, real: Tensor) -> Viewers:
     """`boundaries` counts through the rows of the batch, with their padding or without it."""
     boundaries = boundaries.long().contiguous()
@@ -47,6 +43,23 @@ def from_boundaries(boundaries: Tensor, real: Tensor) -> Viewers:
     check_total("cu_seq_lens_q", total, skips_padding | (total == real.numel()))
     tokens = torch.arange(real.numel(), device=real.device).where(~skips_padding, counted - 1)
     return same_run(torch.searchsorted(boundaries, tokens, right=True).view(real.shape))
+
+
+def with_key_boundaries(documents: Viewers, starts_q: Tensor, starts_k: Tensor, queries: int) -> Viewers:
+    """Keeps the keys' `documents` if the boundaries are equal. Otherwise `starts_k` counts cached keys."""
+    if starts_k.shape != starts_q.shape:
+        raise ValueError(
+            f"cu_seq_lens_k has {len(starts_k)} entries; it must have {len(starts_q)}, like cu_seq_lens_q"
+        )
+    (batch, keys), device = documents.first.shape, starts_q.device
+    equal = (starts_q == starts_k).all()
+    counts_all = (starts_k[-1:] == batch * keys) & (starts_q[-1:] == batch * queries)
+    check_total("cu_seq_lens_k", starts_k[-1:], equal | counts_all)
+    places = torch.arange(batch * keys, device=device).view(batch, keys)
+    after = torch.searchsorted(starts_k.long().contiguous(), places, right=True).clamp(1, len(starts_k) - 1)
+    row_start = torch.arange(batch, device=device)[:, None] * queries
+    first, end = starts_q[after - 1] - row_start, starts_q[after] - row_start
+    return Viewers(documents.first.where(equal, first), documents.end.where(equal, end))
 
 
 def check_total(name: str, total: Tensor, holds: Tensor) -> None:

@@ -63,11 +63,7 @@ def make_mask(
             device=device,
             **others,
         )
-        if mask is None:
-            return None
-        return _mask_options.with_memory(
-            mask.to(_mask_options.OWN_DENSE) if form == "any" else mask, positions
-        )
+        return None if mask is None else _mask_options.with_memory(mask, positions)
 
     if real is not None:
         real = real[:, kv_offset : kv_offset + kv_length].bool()

@@ -25,7 +25,7 @@ def hand_on_positions() -> None:
 
 def _preprocess_with_positions(*arguments: Any, **keywords: Any) -> Any:
     results: Any = _preprocess(*arguments, **keywords)
-    # The builders pass (config, embeddings, padding, cache, positions, ...). Models that call it use keywords.
+    # The builders pass (config, embeddings, padding, cache, positions, ...). Models use keywords.
     if len(arguments) < 5 or arguments[4] is None or arguments[0]._attn_implementation != "foveal":
         return results
     *others, q_offset, kv_offset = results

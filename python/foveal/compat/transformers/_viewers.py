@@ -86,6 +86,10 @@ def is_table(mask: Tensor) -> bool:
     return mask.dtype == torch.int32 and mask.dim() == 4 and mask.shape[3] in (2, 3, 5)
 
 
+def is_plain(mask: Tensor) -> bool:
+    return is_table(mask) and mask.shape[2] == 0
+
+
 def is_causal_table(mask: Tensor) -> bool:
     return is_table(mask) and mask.shape[3] > 2
 
