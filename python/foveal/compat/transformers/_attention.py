@@ -5,15 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import is_tracing
 
 import foveal
 from foveal._features import unexpanded
-from foveal.compat.transformers import _viewers
-from foveal.masks import ColumnMask
-
-# Models with sparse attention leave the selection of keys to the kernel through these.
-_KEY_SELECTIONS = ("indices", "block_indices")
+from foveal.compat.transformers import _documents, _models, _viewers
+from foveal.compat.transformers._mask_options import Marks, mask_options
 
 
 def attention(
@@ -25,7 +21,7 @@ def attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
@@ -34,76 +30,94 @@ def attention(
     cu_seq_lens_k: Tensor | None = None,
     max_length_q: int | Tensor | None = None,
     max_length_k: int | Tensor | None = None,
+    deterministic: bool | None = None,
     output_attentions: bool | None = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] and returns [B, S, H, D]. `others` is whatever else the model's caller passed."""
-    for name in _KEY_SELECTIONS:
+    for name in _models.attention_keywords(type(module)):
         if others.get(name) is not None:
-            raise ValueError(f"{type(module).__name__} selects keys by {name}, which foveal does not take")
+            use = "selects keys" if name in _models.KEY_SELECTIONS else "changes its attention"
+            raise ValueError(
+                f"{type(module).__name__} {use} by {name}, which foveal does not apply; "
+                'use attn_implementation="eager"'
+            )
     if output_attentions:
         warnings.warn('foveal keeps no attention weights; use attn_implementation="eager"', stacklevel=2)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    mask = attention_mask
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+    # A model's False is only its default, and must not overrule torch.use_deterministic_algorithms.
+    options["deterministic"] = deterministic or None
     biases = [] if position_bias is None else [position_bias]
-    if attention_mask is None:
-        reach = None if sliding_window is None else sliding_window - 1
-        options["window"] = None if reach is None else (reach, reach)
+    is_plain = mask is None or _viewers.is_plain(mask)
+    if mask is None:
+        options["window"] = _window(sliding_window) if _models.keeps_to_window(module) else None
         # make_mask never leaves a causal mask out, so a layer that does not say is two-way.
         options["causal"] = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-    elif attention_mask.is_floating_point():
-        biases.append(attention_mask)
-    else:
-        options.update(_mask_option(attention_mask))
+    elif is_plain:
+        options["causal"] = _viewers.is_causal_table(mask) or bool(is_causal)
+    elif mask.is_floating_point():
+        biases.append(mask)
+    elif mask.dtype == torch.bool:
+        options["mask"] = mask
+    elif not _viewers.is_table(mask):
+        raise TypeError(f"attention_mask has dtype {mask.dtype}; it must be bool or floating-point")
     if biases:
         options["bias"] = [_as_bias(bias, q) for bias in biases]
 
-    if cu_seq_lens_q is not None and "causal" in options and not biases:
-        out = foveal.attention(
-            *(x.flatten(0, 1) for x in (q, k, v)),
-            cu_seqlens_q=cu_seq_lens_q,
-            cu_seqlens_k=cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k,
-            max_seqlen_q=_hint(max_length_q),
-            max_seqlen_k=_hint(max_length_k),
-            **options,
+    causal = options.get("causal", False) or (mask is not None and _viewers.is_causal_table(mask))
+    marks = _marks_for(module, Marks(position_ids, cu_seq_lens_q, cu_seq_lens_k), mask, causal, q, k)
+    if marks.cu_seq_lens_q is not None and is_plain and not biases:
+        options.update(max_seqlen_q=_hint(max_length_q), max_seqlen_k=_hint(max_length_k))
+        return _as_sequences(q, k, v, marks.cu_seq_lens_q, marks.cu_seq_lens_k, options), None
+    if marks.cu_seq_lens_q is not None and not causal and q.shape[1] != k.shape[1]:
+        raise ValueError(
+            f"cu_seq_lens_q came with {q.shape[1]} queries and {k.shape[1]} keys a row; beside a two-way or "
+            "dense mask it needs as many of each"
         )
-        return out.unflatten(0, q.shape[:2]), None
-    one_row = len(q) == 1 and q.shape[1] == k.shape[1]
-    if cu_seq_lens_q is not None and not one_row:
-        raise ValueError("beside a mask or a bias, cu_seq_lens_q needs a batch of 1 and no cached keys")
-    # A dense mask may be the user's own, whose positions then mean something else.
-    has_dense_mask = "causal" not in options and "column_mask" not in options
-    if cu_seq_lens_q is not None or (one_row and not has_dense_mask):
-        _separate_sequences(options, q, position_ids, cu_seq_lens_q)
-    return foveal.attention(q, k, v, **options), None
+    return foveal.attention(q, k, v, **options, **mask_options(mask, marks, q, k)), None
 
 
-def _mask_option(mask: Tensor) -> dict[str, Any]:
-    if mask.dtype == torch.bool:
-        return {"mask": mask}
-    if not _viewers.is_packed(mask):
-        raise TypeError(f"attention_mask has dtype {mask.dtype}; it must be bool or floating-point")
-    return {"column_mask": ColumnMask(mask)} if mask.shape[2] else {"causal": True}
+def _marks_for(
+    module: torch.nn.Module, given: Marks, mask: Tensor | None, causal: bool, q: Tensor, k: Tensor
+) -> Marks:
+    """Every layer of a model may get the text's positions and boundaries. They are not meant for all."""
+    config = getattr(module, "config", None)
+    if not given.are_given() or (config is not None and not _models.reads_text(config)):
+        return Marks()
+    crosses = not causal and _models.may_cross(module, config)
+    if given.positions is None or given.cu_seq_lens_q is not None:
+        # A source text was cut at the same boundaries. Other states, such as an image's, are for all to see.
+        applies = not crosses or _models.has_source(config)
+        return Marks(None, given.cu_seq_lens_q, given.cu_seq_lens_k) if applies else Marks()
+    queries_are_keys = q.shape[1] <= k.shape[1] if causal else q.shape[1] == k.shape[1] and not crosses
+    if not queries_are_keys or not _documents.can_pack(given.positions, q.shape[0], q.shape[1]):
+        return Marks()
+    # Where the model takes tables, a dense mask is complete: a user's, or one that has the documents already.
+    is_dense = mask is not None and not _viewers.is_table(mask)
+    if is_dense and (config is None or _models.mask_form(type(config)) == "any"):
+        return Marks()
+    return Marks(given.positions)
 
 
-def _separate_sequences(
-    options: dict[str, Any], q: Tensor, position_ids: Tensor | None, boundaries: Tensor | None
-) -> None:
-    """For sequences packed into one row, which transformers leaves out of the mask when it has a cache."""
-    if boundaries is None and (position_ids is None or position_ids.shape != q.shape[:2]):
-        return
-    tokens = torch.arange(q.shape[1], device=q.device)[None]
-    mask = options.get("column_mask")
-    viewers = _viewers.band(tokens, None, None) if mask is None else _viewers.unpacked(mask.hidden)
-    if boundaries is not None:
-        sequence_ids = torch.searchsorted(boundaries.long(), tokens, right=True)
-    else:
-        # As in transformers' own implementations, a row with padding is one sequence whatever its positions.
-        starts = (position_ids == 0) & (tokens > 0) & (viewers.first < viewers.end).all()
-        if not is_tracing(starts) and not starts.any():
-            return
-        sequence_ids = starts.cumsum(1)
-    options["column_mask"] = ColumnMask(viewers.within(_viewers.same_sequence(sequence_ids)).packed())
+def _as_sequences(
+    q: Tensor, k: Tensor, v: Tensor, starts_q: Tensor, starts_k: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    starts_q = starts_q.to(q.device)
+    starts_k = starts_q if starts_k is None else starts_k.to(q.device)
+    for name, starts, x in (("cu_seq_lens_q", starts_q, q), ("cu_seq_lens_k", starts_k, k)):
+        _documents.check_total(name, starts[-1:], starts[-1:] == x.shape[0] * x.shape[1])
+    packed = (x.flatten(0, 1) for x in (q, k, v))
+    out = foveal.attention(*packed, cu_seqlens_q=starts_q, cu_seqlens_k=starts_k, **options)
+    return out.unflatten(0, q.shape[:2])
+
+
+def _window(size: int | tuple[int, int] | None) -> tuple[int | None, ...] | None:
+    """An int counts the query's own key. A pair is flash attention's (left, right), with -1 for no limit."""
+    if isinstance(size, tuple):
+        return tuple(None if side < 0 else side for side in size)
+    return None if size is None else (size - 1, size - 1)
 
 
 def _as_bias(bias: Tensor, q: Tensor) -> Tensor:
