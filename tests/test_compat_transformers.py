@@ -256,7 +256,9 @@ def test_a_keyword_that_the_layers_eager_attention_reads_is_refused(monkeypatch)
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_modernberts_deterministic_switch(asked):
-    config = transformers.ModernBertConfig(**SMALL | {"eos_token_id": 2, "head_dim": 16}, deterministic_flash_attn=asked)
+    config = transformers.ModernBertConfig(
+        **SMALL | {"eos_token_id": 2, "head_dim": 16}, deterministic_flash_attn=asked
+    )
     model = transformers.AutoModel.from_config(config, attn_implementation="foveal")
     with mock.patch.object(foveal, "attention", wraps=foveal.attention) as spy:
         model(**tokens())

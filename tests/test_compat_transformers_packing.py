@@ -295,6 +295,17 @@ class Watch(TorchDispatchMode):
         )
         return result
 
+    def around(self, function):
+        def run(*arguments, **keywords):
+            with self:
+                return function(*arguments, **keywords)
+
+        return run
+
+    def compiled(self, model):
+        torch.compiler.reset()
+        return torch.compile(model, fullgraph=True, backend=lambda graph, _: self.around(graph))
+
 
 @pytest.mark.parametrize("layout", ["unpacked", "rows", "padding"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "roberta"])
@@ -325,19 +336,20 @@ def test_memory_is_linear(kind, use_cache, compiles):
     batch = Batch([[200, 300]], first_position=2)
     model = with_images(kind) if kind == "gemma3" else built(kind, **SMALL | RANDOM_MODELS.get(kind, {}))
     spans, watch = image_spans(batch, kind) if kind == "gemma3" else {}, Watch()
+    batch.check(model, spans, wrap=watch.compiled if compiles else watch.around, use_cache=use_cache)
+    assert 500 < watch.largest < 500 * 500
 
-    def watched(function):
-        def run(*arguments, **keywords):
-            with watch:
-                return function(*arguments, **keywords)
 
-        return run
-
-    def traced(model):
-        torch.compiler.reset()
-        return torch.compile(model, fullgraph=True, backend=lambda graph, _: watched(graph))
-
-    batch.check(model, spans, wrap=traced if compiles else watched, use_cache=use_cache)
+@pytest.mark.slow
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_compiled_training_on_unpacked_rows_has_no_dense_mask(with_mask):
+    """Under torch.compile, transformers cannot see that its own positions are one document."""
+    batch, model, watch = Batch([[500]]), random_model("llama").train(), Watch()
+    expected = with_gradients(model, batch.alone(model))
+    model.set_attn_implementation("foveal")
+    mask = batch.real.long() if with_mask else None
+    out = watch.compiled(model)(batch.ids, attention_mask=mask, use_cache=False).logits[0]
+    assert_near(with_gradients(model, out), expected)
     assert 500 < watch.largest < 500 * 500
 
 
@@ -357,7 +369,9 @@ def test_torch_compile(case):
 def test_compiled_layers_and_checkpoints():
     batch, model = Batch(LAYOUTS["rows"]), random_model("mistral").train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    batch.check(model, wrap=compiled, use_cache=False, **batch.boundaries())
+    # The layers of transformers 5.27 set and restore a global, whichever attention they use.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        batch.check(model, wrap=compiled, use_cache=False, **batch.boundaries())
 
     def by_layer(model):
         for layer in model.model.layers:
