@@ -12,6 +12,8 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+from transformers.models.auto import modeling_auto  # noqa: E402
+
 from foveal.compat.transformers import _attention, _models, register  # noqa: E402
 from support import architectures  # noqa: E402
 from support.architectures import takes  # noqa: E402
@@ -29,6 +31,9 @@ DOCUMENTS = slice(6), slice(6, 13)
 # RoBERTa counts from 2.
 POSITIONS = torch.tensor([[*range(2, 8), *range(2, 9)]] * 2)
 BOUNDARIES = torch.tensor([0, 6, 13, 19, 26], dtype=torch.int32)
+SOUNDS = "input_values", "input_features"
+# Any other language model must be built. These have many tied sizes, or take more than a row of tokens.
+NOT_SHRUNK = "blt", "dots3_note", "gemma4_assistant", "gemma4_unified_assistant", "musicgen", "qwen4_exp"
 
 
 def named_in_the_guide(row):
@@ -41,8 +46,32 @@ def is_named(model_type, row):
     return not {model_type, re.sub("_text(_model)?$", "", model_type)}.isdisjoint(named_in_the_guide(row))
 
 
+def is_language_model(model_type):
+    return model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def run_on_sound(model, padded=False):
+    """Two rows of random samples or frames. Whisper and its like take one length, and so no padding."""
+    torch.manual_seed(0)
+    config = getattr(model.config, "encoder_config", model.config)
+    bins = getattr(config, "num_mel_bins", None) or getattr(config, "feature_projection_input_dim", 80)
+    if hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
+        sound, padded = torch.randn(2, bins, 2 * config.max_source_positions), False
+    else:
+        sound = torch.randn((2, 8000) if model.main_input_name == "input_values" else (2, 64, bins))
+    inputs = {model.main_input_name: sound}
+    if padded and takes(model, "attention_mask"):
+        inputs["attention_mask"] = torch.ones(sound.shape[:2], dtype=torch.int64)
+        inputs["attention_mask"][0, sound.shape[1] * 3 // 4 :] = 0
+    if takes(model, "decoder_input_ids"):
+        inputs["decoder_input_ids"] = IDS
+    return model(**inputs)[0].float()
+
+
 def run(model, ids, **inputs):
-    """The states of the text, or of the image if the model takes no text."""
+    """The states of the text, or of the image or sound if the model takes no text."""
+    if model.main_input_name in SOUNDS:
+        return run_on_sound(model)
     torch.manual_seed(0)
     is_dual = hasattr(model, "get_text_features") and takes(model, "pixel_values")
     if is_dual or not takes(model, "input_ids"):
@@ -58,7 +87,9 @@ def run(model, ids, **inputs):
 
 def check_runs(model):
     assert run(model, IDS).isfinite().all()
-    if takes(model, "input_ids"):
+    if model.main_input_name in SOUNDS:
+        assert run_on_sound(model, padded=True).isfinite().all()
+    elif takes(model, "input_ids"):
         assert run(model, IDS, attention_mask=REAL.long()).shape[:2] == IDS.shape
 
 
@@ -68,8 +99,8 @@ def tiny_model(model_type):
         kind = architectures.model_class(model_type)
         if not architectures.uses_the_interface(kind):
             return "it does not use the attention interface"
-        if not takes(kind, "input_ids") and kind.main_input_name != "pixel_values":
-            return "it takes neither text nor an image"
+        if not takes(kind, "input_ids") and kind.main_input_name not in ("pixel_values", *SOUNDS):
+            return "it takes no text, image or sound"
     except (AttributeError, ImportError, KeyError) as error:
         return f"it cannot be imported: {error}"
     for part in filter(None, (kind, architectures.text_part(kind))):
@@ -85,12 +116,18 @@ def assert_near(result, expected):
     assert (result - expected).norm() <= 1e-4 * expected.norm()
 
 
-def check_packed(ours, eager, **marks):
+def check_apart(ours, **marks):
+    """Neither document changes with the other's tokens."""
     packed = run(ours, IDS, **marks)
     for changed, kept in DOCUMENTS, DOCUMENTS[::-1]:
         others = IDS.clone()
         others[:, changed] += 1
         assert_near(run(ours, others, **marks)[:, kept], packed[:, kept])
+    return packed
+
+
+def check_packed(ours, eager, **marks):
+    packed = check_apart(ours, **marks)
     # A model that takes no positions counts on through the row.
     if takes(ours, "position_ids"):
         alone = [run(eager, IDS[:, part], position_ids=POSITIONS[:, part].clone()) for part in DOCUMENTS]
@@ -100,6 +137,8 @@ def check_packed(ours, eager, **marks):
 @pytest.mark.parametrize("model_type", architectures.model_types())
 def test_an_architecture(model_type):
     if isinstance(found := tiny_model(model_type), str):
+        if found.startswith("no tiny") and is_language_model(model_type):
+            assert model_type.startswith(NOT_SHRUNK), found
         pytest.skip(found)
     kind, config, eager = found
     try:
@@ -110,17 +149,26 @@ def test_an_architecture(model_type):
         return
     # In transformers 5.17, eager Moshi forgets to be causal when it has no attention_mask.
     assert_near(plain, run(eager, IDS, **{"attention_mask": IDS > 0} if model_type == "moshi" else {}))
+    if kind.main_input_name in SOUNDS:
+        assert_near(*(run_on_sound(model, padded=True) for model in (ours, eager)))
+        return
     if not takes(kind, "input_ids"):
         return
     assert_near(*(run(model, IDS, attention_mask=REAL.long())[REAL] for model in (ours, eager)))
 
     if is_named(model_type, "Recurrent") or is_named(model_type, "Layers that get no boundaries"):
         return
-    check_packed(ours, eager, position_ids=POSITIONS, cu_seq_lens_q=BOUNDARIES, cu_seq_lens_k=BOUNDARIES)
+    boundaries = {"cu_seq_lens_q": BOUNDARIES, "cu_seq_lens_k": BOUNDARIES}
+    check_packed(ours, eager, position_ids=POSITIONS, **boundaries)
+    if not is_named(model_type, "`cu_seq_lens_q` goes nowhere"):
+        check_apart(ours, **boundaries)
     if is_named(model_type, "Only a fourth row"):
         check_packed(ours, eager, position_ids=POSITIONS.expand(4, -1, -1))
-    elif not is_named(model_type, "Nothing"):
+    elif not is_named(model_type, "`position_ids` goes nowhere"):
         check_packed(ours, eager, position_ids=POSITIONS)
+        if is_language_model(model_type):
+            more = boundaries if is_named(model_type, "With `is_causal=False`") else {}
+            check_apart(ours, position_ids=POSITIONS, is_causal=False, **more)
 
 
 @pytest.mark.parametrize(

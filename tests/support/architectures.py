@@ -26,7 +26,8 @@ _OTHER_SIZES = {
         dense_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size dff mlp_dim
         prefix_dense_intermediate_size""",
     16: """kv_lora_rank q_lora_rank o_lora_rank hidden_size_per_layer_input linear_key_head_dim
-        linear_value_head_dim linear_head_dim mamba_d_state mamba_chunk_size rotary_dim ssm_state_size""",
+        linear_value_head_dim linear_head_dim mamba_d_state mamba_chunk_size rotary_dim ssm_state_size
+        max_source_positions""",
     4: """num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num sliding_window
         sliding_window_size local_attention attention_chunk_size""",
     2: """num_attention_heads num_key_value_heads num_heads n_head n_heads encoder_attention_heads o_groups
@@ -37,17 +38,30 @@ _OTHER_SIZES = {
     1: "n_group topk_group first_k_dense_replace attn_layer_offset",
     0: "num_kv_shared_layers",
 }
+_ROTARY = {"rope_type": "default", "rope_theta": 100.0}
 # What no rule finds: a layer of attention in a hybrid, and defaults that do not run.
 _SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {
+        "vocabulary_map": {"<image>": 100},
+        "vq_config": {"base_channels": 32, "channel_multiplier": [1]},
+    },
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY | {"mrope_section": [6, 5, 5]}}},
+    "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "dense"]},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "dots1": {"n_shared_experts": 1},
     "esm": {"vocab_size": 128, "pad_token_id": 1, "position_embedding_type": "rotary"},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "hunyuan_vl_text": {"head_dim": 32, "rope_parameters": _ROTARY | {"mrope_section": [6, 5, 5]}},
+    "janus_vqgan": {"base_channels": 32, "channel_multiplier": [1]},
+    "layoutlmv3": {"coordinate_size": 8, "shape_size": 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "kolibri1_1": {"index_num_heads": 1},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 2, "layers_block_type": ["hybrid", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -107,7 +121,7 @@ def _shrunk(config, head_size, fill):
         settings["image_size"] = min(values["image_size"], 16 * values["patch_size"])
     if "qk_rope_head_dim" in values:
         settings.pop("head_dim", None)
-    return type(config)(**settings | _SETTINGS.get(config.model_type, {}))
+    return type(config)(**settings | copy.deepcopy(_SETTINGS.get(config.model_type, {})))
 
 
 def build(kind, config, implementation):
