@@ -71,19 +71,19 @@ def _work_out(mask: Tensor | None, marks: Marks, q: Tensor, k: Tensor) -> dict[s
 
 
 def _of_table(table: _viewers.Table, marks: Marks, queries: int) -> Viewers:
-    viewers, chunk_start = Viewers(table.first, table.end), table.chunk_start
+    viewers, chunk_start, chunk_size = Viewers(table.first, table.end), table.chunk_start, table.chunk_size
     if marks.are_given():
         own = torch.arange(queries, device=table.first.device)[None]
         token = own if table.token is None else table.token
         own_keys = viewers.of_keys(own - token[:, :1])
         documents = _of_keys(marks, own_keys.first < own_keys.end, token)
         viewers = viewers.within(documents)
-        if chunk_start is not None:
-            restarted = token - (token - documents.first) % table.chunk_size
+        if chunk_start is not None and chunk_size is not None:
+            restarted = token - (token - documents.first) % chunk_size
             chunk_start = restarted.where(documents.first > 0, chunk_start)
-    if chunk_start is None:
+    if chunk_start is None or chunk_size is None:
         return viewers
-    return viewers.within(Viewers(chunk_start, chunk_start + table.chunk_size))
+    return viewers.within(Viewers(chunk_start, chunk_start + chunk_size))
 
 
 def _of_dense(pairs: Tensor, marks: Marks, token: Tensor) -> Viewers:

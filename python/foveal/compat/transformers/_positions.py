@@ -20,7 +20,7 @@ class Queries(NamedTuple):
 
 
 def hand_on_positions() -> None:
-    masking_utils._preprocess_mask_arguments = _preprocess_with_positions  # type: ignore[assignment]
+    masking_utils._preprocess_mask_arguments = _preprocess_with_positions
 
 
 def _preprocess_with_positions(*arguments: Any, **keywords: Any) -> Any:
