@@ -1,8 +1,9 @@
 # Needs g++ 12 or newer and Python 3.11 or newer with its headers; the tests also need GoogleTest.
-# Everything else is installed into $(VENV) on first use.
+# Everything else is installed into $(VENV) and $(CURRENT_VENV) on first use.
 
 PYTHON ?= python3
 VENV ?= .venv
+CURRENT_VENV ?= .venv-current
 BUILD ?= build
 JOBS ?= $(shell nproc)
 
@@ -10,6 +11,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 INSTALL = $(BIN)/python -m pip install --no-compile
+# Sorted by their count of tests, the files would end with a long one and an idle worker.
+IN_PARALLEL = -n 2 --dist loadfile --no-loadscope-reorder
 CONFIGURE = $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DFOVEAL_BUILD_PYTHON=ON \
   -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE=$(BIN)/python \
   -DCMAKE_PREFIX_PATH="$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')"
@@ -24,7 +27,13 @@ DEVICE_FLAGS = -x cuda --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -noc
 HOST_FLAGS = -idirafter$(shell $(CXX) -print-file-name=include) -Wno-deprecated-declarations
 TIDY = xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {}
 
-.PHONY: build demo test test-quick test-python test-cpp test-package lint lint-python lint-host lint-device format
+# The tests of code that depends on the version of PyTorch or transformers. The longest file starts first.
+CURRENT_TESTS = $(patsubst %,tests/test_%.py,compat_transformers_sweep compat_transformers_packing compat_transformers \
+  distributed distributed_indices compile autograd call_paths explicit append evoformer_calls softmax merge \
+  mask_builders mask_fit refusals backend_choice compat_sdpa compat_flash_attn compat_xformers warm cli)
+
+.PHONY: build demo test test-quick test-python test-current test-cpp test-package lint lint-python lint-host \
+  lint-device format
 .NOTPARALLEL:
 
 # The package is editable, and its extension module is built by the rule below, so that rebuilds are incremental.
@@ -38,6 +47,12 @@ $(VENV)/clients: $(VENV)/installed
 	$(INSTALL) --no-deps openfold3==0.5.0
 	touch $@
 
+# The extension module does not link to PyTorch, so the same build serves both environments.
+$(CURRENT_VENV)/installed: pyproject.toml | $(VENV)/installed
+	test -x $(CURRENT_VENV)/bin/python || $(BIN)/python -m venv $(CURRENT_VENV)
+	$(CURRENT_VENV)/bin/python -m pip install --no-compile --config-settings=wheel.cmake=false --editable '.[current]'
+	touch $@
+
 build: $(VENV)/installed
 	$(CONFIGURE) -B $(BUILD)
 	$(COMPILE) _native
@@ -46,14 +61,16 @@ build: $(VENV)/installed
 demo: build
 	$(BIN)/foveal demo
 
-test: test-cpp test-package test-python
+test: test-cpp test-package test-python test-current
 
 test-quick: build
 	$(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
 
-# Sorted by their count of tests, the files would end with a long one and an idle worker.
 test-python: build $(VENV)/clients
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+	$(BIN)/pytest $(IN_PARALLEL) $(PYTEST_ARGS)
+
+test-current: build $(CURRENT_VENV)/installed
+	$(CURRENT_VENV)/bin/pytest $(IN_PARALLEL) $(CURRENT_TESTS) $(PYTEST_ARGS)
 
 test-cpp: $(VENV)/installed
 	$(CONFIGURE) -B $(BUILD) -DFOVEAL_BUILD_TESTS=ON
