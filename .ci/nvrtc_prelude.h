@@ -22,6 +22,7 @@ extern const __device__ uint3 threadIdx, blockIdx, blockDim, gridDim;
 __device__ unsigned __ballot_sync(unsigned lanes, int condition);
 __device__ int __any_sync(unsigned lanes, int condition);
 __device__ unsigned long __cvta_generic_to_shared(const void* pointer);
+__device__ unsigned long __cvta_generic_to_local(const void* pointer);
 __device__ int __float_as_int(float value);
 __device__ float __int_as_float(int bits);
 __device__ int __syncthreads_or(int condition);

@@ -43,7 +43,7 @@ struct AppendOptions {
 };
 
 /// Needs no workspace. A length, position or page that is out of range throws on the CPU, before anything is
-/// written; a GPU drops those writes.
+/// written; a GPU drops those writes, and makes their rotated queries NaN.
 void append_kv(const AppendTensors& tensors, const AppendOptions& options = {},
                const Resources& resources = {});
 

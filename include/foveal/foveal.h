@@ -122,6 +122,10 @@ struct ForwardTensors {
   /// fp32, lse's shape plus an axis of 2: two terms whose sum is the LSE. Save it for the backward, which
   /// it keeps exact where the scores are too large for one float to hold both.
   std::optional<MutableTensorView> stats{};
+  /// uint8, out's shape with Dv rounded up to a multiple of 8: what rounding took off a 16-bit out. Save it
+  /// for the backward, which it keeps accurate in peaked rows and where K and V have a mean. Each row is
+  /// contiguous and starts on 8 bytes. Padding is not written.
+  std::optional<MutableTensorView> residual{};
 };
 
 struct BackwardTensors {
@@ -143,6 +147,8 @@ struct BackwardTensors {
   std::array<std::optional<MutableTensorView>, 2> grad_bias{};
   /// fp32 [Hq].
   std::optional<MutableTensorView> grad_sinks{};
+  /// From the forward that wrote `out`.
+  std::optional<TensorView> residual{};
 };
 
 /// Bytes of workspace that the call with the same arguments needs.

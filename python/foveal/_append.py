@@ -87,7 +87,7 @@ def append_kv(
     """Writes new keys and values into a cache, in place: token t of sequence b goes to seqlens[b] + t.
 
     A length, position or page that is out of range raises on the CPU, before anything is written. A GPU drops
-    those writes, or raises too under FOVEAL_CHECK=1.
+    those writes and returns NaN for their queries, or raises too under FOVEAL_CHECK=1.
 
     Args:
         k_cache: [B, capacity, Hk, D], or [n_pages, page_size, Hk, D] with `page_table`. float16, bfloat16,

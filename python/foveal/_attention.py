@@ -75,8 +75,7 @@ def attention(
         bias: A tensor or two, each broadcastable to [B, Hq, Sq, Sk], in q's dtype or float32. Differentiable.
         sinks: [Hq] logits that join the softmax's denominator, and so the lse. Differentiable.
         k_scale, v_scale: What fp8 k and v are multiplied by: a float, or a tensor broadcastable to [B, Hk].
-        dropout_p: The share of probabilities to drop, from 0 to 1. It is rounded slightly, and the kept ones
-            are scaled by the rounded value.
+        dropout_p: The share of probabilities to drop, from 0 to 1, in steps of 2 ** -16.
         rng_state: (seed, offset), as an int64 tensor on q's device or as ints. The same state drops the same
             positions. By default it is drawn from PyTorch's generator.
         deterministic: Makes the backward bit-repeatable, as the forward always is. None follows
@@ -171,9 +170,17 @@ def attention(
             _autocast.widen_biases(options, q)
         if _features.lacks_rng_state(options):
             options["rng_state"] = _features.draw_rng_state(q)
+        if _calls.needs_wide_out(q, out_dtype, options):
+            return _calls.narrowed(_run(q, k, v, torch.float32, return_lse, options), q.dtype)
+    return _run(q, k, v, out_dtype, return_lse, options)
+
+
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: _calls.Options
+) -> Any:
     if _eager.applies(q, k, v, options.values()):
         return _eager.attention(q, k, v, out_dtype, return_lse, options)
-    out, lse, _ = _ops.attention(q, k, v, out_dtype, options)
+    out, lse = _ops.attention(q, k, v, out_dtype, options)
     return (out, lse) if return_lse else out
 
 

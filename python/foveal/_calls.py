@@ -93,6 +93,37 @@ def new_results(
     return out, lse, stats
 
 
+def has_residual(out: Tensor) -> bool:
+    return out.dtype is not torch.float32
+
+
+def new_residual(out: Tensor) -> Tensor | None:
+    """Room for what rounding takes off `out`, without which a backward loses accuracy."""
+    if not has_residual(out):
+        return None
+    *rows, channels = out.shape
+    return out.new_empty(*rows, channels + -channels % _native.residual_alignment, dtype=torch.uint8)
+
+
+def needs_wide_out(q: Tensor, out_dtype: torch.dtype | None, options: Options) -> bool:
+    """Whether the forward must keep a float32 `out` for the backward, and round only the caller's copy.
+
+    A sink's gradient is made from `out`, which a heavy sink takes below float16's range.
+    """
+    return (
+        q.dtype is torch.float16
+        and out_dtype in (None, torch.float16)
+        and "sinks" in options
+        and options["sinks"].requires_grad
+        and torch.is_grad_enabled()
+    )
+
+
+def narrowed(results: Any, dtype: torch.dtype) -> Any:
+    """`results` is out, or out and lse."""
+    return (results[0].to(dtype), results[1]) if isinstance(results, tuple) else results.to(dtype)
+
+
 def new_gradient(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
@@ -132,11 +163,14 @@ def tensors_for_planning(
     """What the forward, and then any backward, would be given. Nothing is initialised."""
     for name, value in (("q", q), ("k", k), ("v", v)):
         check_input(value, name)
+    if needs_wide_out(q, out_dtype, options):
+        out_dtype = torch.float32
     out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
     if not with_backward:
-        return [(q, k, v, out, lse, stats)]
+        return [(q, k, v, out, lse, stats, None)]
     grads = *new_gradients(q, k, v, options, grad_dtype), *new_option_gradients(options, learned(options))
-    return [(q, k, v, out, lse, stats), (q, k, v, out, None, stats, out, lse, *grads)]
+    residual = new_residual(out)
+    return [(q, k, v, out, lse, stats, residual), (q, k, v, out, None, stats, out, lse, *grads, residual)]
 
 
 def _new_workspace(q: Tensor, size: int) -> Tensor:

@@ -69,7 +69,7 @@ def attention(
         if q.requires_grad or k.requires_grad or v.requires_grad:
             return _apply((out_dtype, return_lse, options), q, k, v)
     out, lse, _ = _calls.new_results(q, v, out_dtype, return_lse, False)
-    _calls.run(_native.forward, (q, k, v, out, lse, None), options)
+    _calls.run(_native.forward, (q, k, v, out, lse, None, None), options)
     return out if lse is None else (out, lse)
 
 
@@ -92,8 +92,9 @@ class FovealAttention(torch.autograd.Function):
         """`learnable` repeats those options for autograd to see, or is empty if none requires grad."""
         out_dtype, return_lse, options = call
         out, lse, stats = _calls.new_results(q, v, out_dtype, return_lse, True)
-        _calls.run(_native.forward, (q, k, v, out, lse, stats), options)
-        _ops.save_for_backward(ctx, (q, k, v, out, stats), options)
+        residual = _calls.new_residual(out)
+        _calls.run(_native.forward, (q, k, v, out, lse, stats, residual), options)
+        _ops.save_for_backward(ctx, (q, k, v, out, stats, residual), options)
         if lse is None:
             return out
         ctx.set_materialize_grads(False)
@@ -109,10 +110,10 @@ class FovealAttention(torch.autograd.Function):
         # Under create_graph the operator leaves a node behind that refuses a second derivative.
         if not applies_backward(grad_out, (grad_lse,)):
             return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
-        q, k, v, out, stats = saved
+        q, k, v, out, stats, residual = saved
         option_grads = _calls.new_option_gradients(options, wanted) if wanted else (None, None, None)
         grads = *getattr(ctx, "new_gradients", _calls.new_gradients)(q, k, v, options), *option_grads
-        tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads)
+        tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual)
         _calls.run(_native.backward, tensors, _calls.with_determinism(options))
         return None, *grads
 

@@ -2,7 +2,8 @@
 
 `options` are those of `foveal.attention`, and also `origin=(batch, head, query, key)`, the place of this call
 within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D]. `out`, `grads` and
-`workspace` (a uint8 vector) are optional buffers that the caller owns. Dropout needs an `rng_state`.
+`workspace` (a uint8 vector) are optional buffers that the caller owns. So is `residual`, from
+`_calls.new_residual`, which the forward fills and the backward reads. Dropout needs an `rng_state`.
 """
 
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ def forward(
     *,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    residual: Tensor | None = None,
     workspace: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,8 +32,23 @@ def forward(
     if out is not None:
         _check_buffer(out, "out", out_dtype, "out_dtype")
     results = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True, out=out)
-    _calls.run(_native.forward, (q, k, v, *results), _completed(options, q), workspace)
+    _calls.run(_native.forward, (q, k, v, *results, residual), _completed(options, q), workspace)
     return results
+
+
+def forward_and_residual(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    trains: bool = True,
+    *,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns out, lse, stats and, if the call `trains`, any residual."""
+    out, _, _ = _calls.new_results(q, v, out_dtype, with_lse=False, with_stats=False)
+    residual = _calls.new_residual(out) if trains else None
+    return *forward(q, k, v, out=out, residual=residual, **options), residual
 
 
 def backward(
@@ -43,6 +60,7 @@ def backward(
     *,
     stats: Tensor | None = None,
     lse: Tensor | None = None,
+    residual: Tensor | None = None,
     grad_lse: Tensor | None = None,
     grad_dtype: torch.dtype | None = None,
     grads: Sequence[Tensor] | None = None,
@@ -76,7 +94,7 @@ def backward(
     for name, other in others.items():
         if other is not None:
             _check_buffer(other, name)
-    tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads, *others.values())
+    tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads, *others.values(), residual)
     _calls.run(_native.backward, tensors, _completed(options, q), workspace)
     return grads[0], grads[1], grads[2]
 

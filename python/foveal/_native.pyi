@@ -14,6 +14,7 @@ _Source: TypeAlias = tuple[str, str]
 
 version: str
 max_head_size: int
+residual_alignment: int
 
 def read_directly(tensor_type: type, is_special: str, /) -> None: ...
 def forward(

@@ -105,19 +105,23 @@ def _unflatten(values: Sequence[Any]) -> Options:
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns out, lse and stats."""
+) -> tuple[Tensor, Tensor]:
+    """Returns out and lse."""
     for name, value in (("q", q), ("k", k), ("v", v)):
         _calls.check_input(value, name)
     _calls.check_result_dtype(out_dtype, "out_dtype", q)
     refuse_transforms(
         "foveal.attention", q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, *_CONSTANTS)]
     )
-    return torch.ops.foveal.attention.default(q, k, v, out_dtype, *_flatten(options))
+    flat = _flatten(options)
+    learnable = q, k, v, *flat[: len(_calls.LEARNABLE)]
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in learnable)
+    out, lse, _, _ = torch.ops.foveal.attention.default(q, k, v, out_dtype, trains, *flat)
+    return out, lse
 
 
 def attention_backward(
-    saved: Sequence[Tensor],
+    saved: Sequence[Tensor | None],
     grad_out: Tensor,
     grad_lse: Tensor | None,
     wanted: Sequence[bool],
@@ -125,7 +129,7 @@ def attention_backward(
 ) -> tuple[Tensor | None, ...]:
     """The gradients of q, k, v and the learnable options, with None for an option that is not `wanted`.
 
-    `saved` is q, k, v, out and stats.
+    `saved` is q, k, v, out, stats and any residual.
     """
     _refuse_tangents("foveal.attention", grad_out, grad_lse)
     return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *_flatten(options))
@@ -148,8 +152,8 @@ def _refuse_tangents(function: str, *tensors: Tensor | None) -> None:
             raise NotImplementedError(f"{function} has no forward-mode derivative; use reverse mode")
 
 
-def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> None:
-    """`saved` is q, k, v, out and stats. Option tensors join them, so autograd notices a later write."""
+def save_for_backward(ctx: Any, saved: tuple[Tensor | None, ...], options: Options) -> None:
+    """`saved` is as for `attention_backward`. Option tensors join it, so autograd notices a later write."""
     options = _calls.with_determinism(options)
     names: tuple[str, ...] = ()
     if not IMMUTABLE.issuperset(map(type, options.values())):
@@ -165,34 +169,45 @@ def save_for_backward(ctx: Any, saved: tuple[Tensor, ...], options: Options) -> 
     ctx.save_for_backward(*saved)
 
 
-def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Tensor], Tensor, Options]:
+def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Any], Tensor, Options]:
     """What `save_for_backward` was given, and zeros in place of a missing grad_out."""
-    q, k, v, out, stats, *tensors = ctx.saved_tensors
+    q, k, v, out, stats, residual, *tensors = ctx.saved_tensors
     if grad_out is None:
         grad_out = out.new_zeros(out.shape[-1]).expand(out.shape)
     options, names = ctx.state
     if names:
         options = options | dict(zip(names, tensors, strict=True))
-    return (q, k, v, out, stats), grad_out, options
+    return (q, k, v, out, stats, residual), grad_out, options
+
+
+def _new_results(q: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool) -> tuple[Tensor, ...]:
+    """out, lse, stats and the residual. A schema has no optional result, so an empty vector is none."""
+    out, lse, stats = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
+    residual = _calls.new_residual(out) if trains else None
+    return out, lse, stats, out.new_empty(0, dtype=torch.uint8) if residual is None else residual
+
+
+def _if_kept(residual: Tensor) -> Tensor | None:
+    return residual if residual.dim() > 1 else None
 
 
 @untraced
 def _forward(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *flat: Any
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool, *flat: Any
 ) -> tuple[Tensor, ...]:
-    results = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
-    _calls.run(_native.forward, (q, k, v, *results), _unflatten(flat))
-    return results
+    *results, residual = _new_results(q, v, out_dtype, trains)
+    _calls.run(_native.forward, (q, k, v, *results, _if_kept(residual)), _unflatten(flat))
+    return *results, residual
 
 
 def _fake_forward(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *flat: Any
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool, *flat: Any
 ) -> tuple[Tensor, ...]:
     # One meta tensor among real ones also leads here, and must not yield an unwritten result.
     for name, value in {"k": k, "v": v, **_unflatten(flat)}.items():
         if isinstance(value, Tensor) and value.device != q.device:
             raise ValueError(f"{name} is on {value.device}; it must be on q's device ({q.device})")
-    return _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
+    return _new_results(q, v, out_dtype, trains)
 
 
 @untraced
@@ -202,6 +217,7 @@ def _backward(
     v: Tensor,
     out: Tensor,
     stats: Tensor,
+    residual: Tensor | None,
     grad_out: Tensor,
     grad_lse: Tensor | None,
     wanted: Sequence[bool],
@@ -209,30 +225,34 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     options = _calls.with_determinism(_unflatten(flat))
     grads = *_calls.new_gradients(q, k, v, options), *_calls.new_option_gradients(options, wanted)
-    _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads), options)
+    _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual), options)
     return grads
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
-    _out, _stats, _grad_out, _grad_lse, wanted, *flat = others
+    _out, _stats, _residual, _grad_out, _grad_lse, wanted, *flat = others
     return *map(_calls.new_gradient, (q, k, v)), *_calls.new_option_gradients(_unflatten(flat), wanted)
 
 
 @untraced
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, _, *flat = inputs
-    out, _, stats = output
+    q, k, v, _out_dtype, _trains, *flat = inputs
+    out, _, stats, residual = output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(stats)
-    save_for_backward(ctx, (q, k, v, out, stats), _unflatten(flat))
+    ctx.mark_non_differentiable(stats, residual)
+    save_for_backward(ctx, (q, k, v, out, stats, _if_kept(residual)), _unflatten(flat))
 
 
 @untraced
-def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
-    saved, grad_out, options = restore(ctx, grad_out)
-    wanted = ctx.needs_input_grad[4:7]
-    grads = attention_backward(saved, grad_out, grad_lse, wanted, options)
-    return *grads[:3], None, *grads[3:], *[None] * (len(_OPTION_TYPES) - len(wanted))
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
+    (q, k, v, out, stats, residual), grad_out, options = restore(ctx, grad_out)
+    if residual is None and _calls.has_residual(out):
+        # The call was traced where nothing required grad.
+        with torch.no_grad():
+            residual = torch.ops.foveal.attention.default(q, k, v, None, True, *_flatten(options))[3]
+    wanted = ctx.needs_input_grad[5:8]
+    grads = attention_backward((q, k, v, out, stats, residual), grad_out, grad_lse, wanted, options)
+    return *grads[:3], None, None, *grads[3:], *[None] * (len(_OPTION_TYPES) - len(wanted))
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
@@ -254,8 +274,8 @@ def _define(
 
 _define(
     "foveal::attention",
-    "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype",
-    "(Tensor, Tensor, Tensor)",
+    "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype, bool trains",
+    "(Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
     _differentiate,
@@ -263,8 +283,8 @@ _define(
 )
 _define(
     "foveal::attention_backward",
-    "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor grad_out, Tensor? grad_lse, "
-    "bool[3] wanted",
+    "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor? residual, Tensor grad_out, "
+    "Tensor? grad_lse, bool[3] wanted",
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,

@@ -98,8 +98,8 @@ class Reader {
     const TensorView cache = tensors_.k_cache.read_only();
     if (!options_.page_table) {
       check_rank("k_cache", cache, 4, "[B, capacity, Hk, D]");
-      problem_.capacity = read_size("k_cache", cache, 1, "capacity");
-      return Form{} + batch() + Axis{"capacity", problem_.capacity, &Strides::row};
+      problem_.tokens.capacity = read_size("k_cache", cache, 1, "capacity");
+      return Form{} + batch() + Axis{"capacity", problem_.tokens.capacity, &Strides::row};
     }
     const TensorView& table = *options_.page_table;
     check_rank("k_cache", cache, 4, "[n_pages, page_size, Hk, D] with page_table");
@@ -108,7 +108,7 @@ class Reader {
     const Side pool{.batch = Form{} + Axis{"n_pages", pages, &Strides::outer},
                     .rows = {"page_size", read_size("k_cache", cache, 1, "page size", 1), &Strides::row}};
     const i64 positions = read_size("page_table", table, 1, "row length") * pool.rows.size;
-    problem_.capacity = static_cast<int>(lesser<i64>(positions, kMaxRows));
+    problem_.tokens.capacity = static_cast<int>(lesser<i64>(positions, kMaxRows));
     problem_.tokens.pages = make_page_table(table, pool, sizes(), arguments_);
     return pool.batch + pool.rows;
   }
@@ -136,7 +136,7 @@ class Reader {
   }
 
   void read_rotary() {
-    problem_.tokens.positions = problem_.capacity;
+    problem_.tokens.positions = problem_.tokens.capacity;
     if (!options_.rotary) {
       if (tensors_.q) refuse({"q is given without rotary, but is only there to be rotated; leave it out"});
       return;
@@ -152,7 +152,7 @@ class Reader {
     problem_.cos = arguments_.input("rotary.cos", cos, table);
     problem_.sin = arguments_.input("rotary.sin", sin, table);
     problem_.rotation = {.pairs = pairs, .interleaved = interleaved};
-    problem_.tokens.positions = lesser(problem_.capacity, positions);
+    problem_.tokens.positions = lesser(problem_.tokens.capacity, positions);
   }
 
   [[nodiscard]] Axis batch() const { return {"B", problem_.tokens.batch_size, &Strides::outer}; }

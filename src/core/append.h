@@ -23,8 +23,6 @@ struct AppendTransfer {
 struct AppendProblem {
   Device device{};
   rules::NewTokens tokens{};
-  /// The positions that one sequence has in the cache.
-  int capacity = 0;
   AppendTransfer k{};
   AppendTransfer v{};
   AppendTransfer q{};

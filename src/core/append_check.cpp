@@ -6,7 +6,7 @@
 namespace foveal::core {
 namespace {
 
-void check_sequence(const rules::NewTokens& tokens, int capacity, int batch) {
+void check_sequence(const rules::NewTokens& tokens, int batch) {
   const i64 length = tokens.lengths[batch];
   const i64 added =
       tokens.boundaries.given() ? tokens.boundaries[batch + 1] - tokens.boundaries[batch] : tokens.rows;
@@ -15,9 +15,9 @@ void check_sequence(const rules::NewTokens& tokens, int capacity, int batch) {
   if (added == 0) return;
   if (length > tokens.positions - added) {
     const char* cache = table.given() ? "page_table" : "k_cache";
-    const bool overflows_cache = length > capacity - added;
+    const bool overflows_cache = length > tokens.capacity - added;
     refuse({"seqlens[", batch, "] is ", length, " and that sequence gains ", added,
-            ", but their sum must not exceed ", overflows_cache ? capacity : tokens.positions,
+            ", but their sum must not exceed ", overflows_cache ? tokens.capacity : tokens.positions,
             ", the positions that ", overflows_cache ? cache : "rotary.cos", " has room for"});
   }
   if (!table.given()) return;
@@ -38,13 +38,13 @@ void check_indices(const AppendProblem& problem, void* stream) {
   if (problem.device.kind != DeviceKind::cpu) {
     tokens.boundaries = copies.of(tokens.boundaries, tokens.batch_size + 1);
     tokens.lengths = copies.of(tokens.lengths, tokens.batch_size);
-    if (tokens.pages.given()) tokens.pages = copies.of(tokens.pages, tokens.batch_size, problem.capacity);
+    if (tokens.pages.given()) tokens.pages = copies.of(tokens.pages, tokens.batch_size, tokens.capacity);
   }
   if (tokens.boundaries.given()) {
     check_boundaries("cu_seqlens", "k", {.boundaries = tokens.boundaries, .rows = tokens.rows},
                      tokens.batch_size);
   }
-  for (int batch = 0; batch < tokens.batch_size; ++batch) check_sequence(tokens, problem.capacity, batch);
+  for (int batch = 0; batch < tokens.batch_size; ++batch) check_sequence(tokens, batch);
 }
 
 }  // namespace foveal::core

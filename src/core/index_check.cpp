@@ -19,7 +19,7 @@ class LayoutCheck {
   LayoutCheck(const char* side, const rules::Layout& layout, int batch_size)
       : side_(side), layout_(layout), batch_size_(batch_size) {}
 
-  /// Passes exactly when `Layout::span` has nothing to clamp.
+  /// Passes exactly when `Layout::is_out_of_range` holds for no sequence.
   void check_ranges(const Coverage& coverage) const {
     if (layout_.packed()) check_boundaries(join({"cu_seqlens_", side_}).c_str(), side_, layout_, batch_size_);
     for (int batch = 0; batch < batch_size_; ++batch) {
@@ -75,12 +75,10 @@ class LayoutCheck {
 void check_pages(const rules::PageTable& table, const rules::Sequences& sequences, const rules::Band& band) {
   for (int batch = 0; batch < sequences.batch_size; ++batch) {
     const rules::Sequence sequence = sequences[batch];
-    const Interval keys = rules::BandMask(band, sequence).keys_in_use();
-    const rules::Span span{sequence.keys.start + keys.begin, keys.size()};
-    if (span.length == 0) continue;
-    for (int entry = span.start / table.page_size; entry < ceil_div(span.end(), table.page_size); ++entry) {
+    const Interval entries = table.entries_of(sequence.keys, rules::BandMask(band, sequence).keys_in_use());
+    for (int entry = entries.begin; entry < entries.end; ++entry) {
+      if (table.page(batch, entry) >= 0) continue;
       const i64 page = table.entries[batch * table.batch_stride + entry * table.entry_stride];
-      if (page >= 0 && page < table.pool_pages) continue;
       refuse({"page_table[", batch, ", ", entry, "] is ", page,
               ", but holds keys in use, so it must be at least 0 and less than ", table.pool_pages,
               ", the page count of k"});

@@ -1,5 +1,7 @@
 #include "core/problem.h"
 
+#include <cstdint>
+
 #include "core/arguments.h"
 #include "core/backends.h"
 #include "core/dtypes.h"
@@ -108,6 +110,20 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
   return problem;
 }
 
+/// Kernels move a residual in place, since no caller has a reason to lay it out oddly.
+template <class Memory>
+void check_residual(const BasicRows<Memory>& residual, DType out) {
+  check_is("residual", residual.dtype, DType::uint8);
+  if (out == DType::float32) refuse({"residual is given, but out has dtype float32 and so has none"});
+  const rules::Strides& strides = residual.strides;
+  const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(residual.data));
+  const i64 offsets = address | strides.outer | strides.inner | strides.row | strides.head;
+  if (strides.channel != 1 || offsets % rules::kResidualAlignment != 0) {
+    refuse({"residual has rows that are not contiguous or do not start on ", rules::kResidualAlignment,
+            " bytes; give a contiguous tensor"});
+  }
+}
+
 void add_score_gradients(BackwardProblem& problem, const BackwardTensors& tensors, const ScoreOptions& score,
                          const Sizes& sizes, Arguments& arguments) {
   for (std::size_t index = 0; index < problem.grad_bias.size(); ++index) {
@@ -149,6 +165,10 @@ ForwardProblem make_problem(const ForwardTensors& tensors, const Options& option
     check_is("stats", tensors.stats->dtype, DType::float32);
     problem.stats = arguments.output("stats", *tensors.stats, sizes.stats());
   }
+  if (tensors.residual) {
+    problem.residual = arguments.output("residual", *tensors.residual, sizes.residual());
+    check_residual(problem.residual, problem.out.dtype);
+  }
   return problem;
 }
 
@@ -162,6 +182,10 @@ BackwardProblem make_problem(const BackwardTensors& tensors, const Options& opti
 
   check_is_like_q_or_float32("out", tensors.out.dtype, tensors.q.dtype);
   problem.out = arguments.input("out", tensors.out, sizes.out());
+  if (tensors.residual) {
+    problem.residual = arguments.input("residual", *tensors.residual, sizes.residual());
+    check_residual(problem.residual, problem.out.dtype);
+  }
   check_is_like_q_or_float32("grad_out", tensors.grad_out.dtype, tensors.q.dtype);
   problem.grad_out = arguments.input("grad_out", tensors.grad_out, sizes.out());
 

@@ -98,12 +98,15 @@ struct Problem {
 /// or padding row has (sink, 0), or (-inf, 0).
 struct ForwardProblem : Problem {
   OutputRows out{};
+  /// Only beside a 16-bit `out`; see rules/residual.h.
+  OutputRows residual{};
   OutputRows lse{};
   OutputRows stats{};
 };
 
 struct BackwardProblem : Problem {
   InputRows out{};
+  InputRows residual{};
   /// One of these two. An LSE stands for the stats (lse, 0).
   InputRows lse{};
   InputRows stats{};

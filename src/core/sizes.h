@@ -5,6 +5,7 @@
 
 #include "core/form.h"
 #include "foveal/foveal.h"
+#include "rules/residual.h"
 
 namespace foveal::core {
 
@@ -44,6 +45,10 @@ struct Sizes {
   [[nodiscard]] Form k() const { return (pool ? *pool : keys).vectors("D", head_size); }
   [[nodiscard]] Form v() const { return (pool ? *pool : keys).vectors("Dv", value_size); }
   [[nodiscard]] Form out() const { return queries.vectors("Dv", value_size); }
+  [[nodiscard]] Form residual() const {
+    return queries.vectors("Dv rounded up to a multiple of 8",
+                           round_up(value_size, rules::kResidualAlignment));
+  }
   [[nodiscard]] Form lse() const { return queries.batch + queries.heads + queries.rows; }
   [[nodiscard]] Form stats() const { return lse() + Axis{"2", 2, &rules::Strides::channel}; }
 

@@ -58,11 +58,11 @@ void BackwardPass::finish(Address state) const {
   }
   if (problem_.grad_sinks.given) sum_row_gradient(problem_.grad_sinks, true, state);
 
-  const rules::Sequences& sequences = problem_.sequences;
-  if (sequences.queries.ragged() || sequences.keys.packed())
+  // Either side's index values can spoil both sides' gradients.
+  if (problem_.sequences.ragged()) {
     fill_query_padding(plan_, problem_, state, tensors_.grad_q.target());
-  if (sequences.keys.ragged() || sequences.queries.packed())
     fill_key_padding(plan_, problem_, state, tensors_.grad_k.target(), tensors_.grad_v.target());
+  }
   tensors_.deliver(plan_);
 }
 

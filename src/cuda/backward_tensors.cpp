@@ -11,6 +11,7 @@ DeviceTensor like_out(const core::Problem& problem, const core::InputRows& rows)
 
 StagedBackward::StagedBackward(LaunchPlan& plan, const core::BackwardProblem& problem)
     : out(stage_input(plan, "out", like_out(problem, problem.out), problem.out.dtype, Reader::threads)),
+      residual(residual_rows(problem)),
       grad_out(stage_input(plan, "grad_out", like_out(problem, problem.grad_out), problem.q.dtype,
                            Reader::threads)),
       lse(scalar_rows(problem.lse)),

@@ -8,6 +8,7 @@ namespace foveal::cuda {
 
 struct StagedBackward {
   DeviceTensor out;
+  Rows residual;
   DeviceTensor grad_out;
   Rows lse;
   Rows stats;
@@ -19,7 +20,7 @@ struct StagedBackward {
   StagedBackward(LaunchPlan& plan, const core::BackwardProblem& problem);
 
   [[nodiscard]] TermSources term_sources(void* workspace) const {
-    return {out.in(workspace), grad_out.in(workspace), lse, stats, grad_lse};
+    return {out.in(workspace), residual, grad_out.in(workspace), lse, stats, grad_lse};
   }
 
   /// Call once every kernel that writes a gradient is in the plan.

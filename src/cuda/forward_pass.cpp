@@ -73,6 +73,14 @@ Routing route(const core::ForwardProblem& problem, const DeviceInfo& device, con
   return has_cache(problem) && queries.ragged() ? both : none_few;
 }
 
+/// Whether some rows may be padding, or may need NaN that no attention kernel writes. The decode kernel finds
+/// the faults of its keys' lengths itself, and those of the pages that it reads, which for one query are all.
+bool needs_filling(const core::Problem& problem, bool uses_forward_kernel) {
+  const rules::Sequences& sequences = problem.sequences;
+  if (uses_forward_kernel) return sequences.ragged() || problem.pages.given();
+  return sequences.queries.ragged() || (problem.pages.given() && sequences.queries.rows > 1);
+}
+
 }  // namespace
 
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
@@ -97,7 +105,7 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
   }
   if (routing.few.size() > 0) launch_decode(routing.few, routing.expected_queries);
 
-  if (problem.sequences.queries.ragged()) {
+  if (needs_filling(problem, routing.obstacle == nullptr && routing.many.size() > 0)) {
     fill_query_padding(plan, problem, state, out.target(), scalar_rows(problem.lse),
                        scalar_rows(problem.stats));
   }

@@ -11,9 +11,10 @@ constexpr KernelTemplate kFillPadding{"foveal_fill_padding", "kernels/support/fi
                                       "support::FillPadding"};
 
 template <class MakeParams>
-void launch(LaunchPlan& plan, const DeviceTensor& tensor, MakeParams make_params) {
+void launch(LaunchPlan& plan, const DeviceTensor& tensor, int page_checks, MakeParams make_params) {
   const i64 blocks = i64{tensor.extent.batch_size} * ceil_div(tensor.extent.rows, FillPaddingParams::kRows);
-  launch_support(plan, kFillPadding, KernelConfig().type("Result", tensor.dtype), blocks, make_params);
+  launch_support(plan, kFillPadding, KernelConfig().type("Result", tensor.dtype),
+                 blocks == 0 ? 0 : page_checks + blocks, make_params);
 }
 
 }  // namespace
@@ -21,21 +22,25 @@ void launch(LaunchPlan& plan, const DeviceTensor& tensor, MakeParams make_params
 void fill_query_padding(LaunchPlan& plan, const core::Problem& problem, Address state,
                         const DeviceTensor& values, const Rows& lse, const Rows& stats) {
   const rules::Sequences& sequences = problem.sequences;
-  launch(plan, values, [=, sinks = problem.sinks](void* workspace) {
-    return FillPaddingParams{.sequences = sequences,
-                             .heads = values.extent.heads,
-                             .state = state.in<ScheduleState>(workspace),
-                             .values = {values.in(workspace), {}},
-                             .lse = lse,
-                             .stats = stats,
-                             .sinks = sinks};
-  });
+  const int page_checks = FillPaddingParams{.sequences = sequences, .pages = problem.pages}.page_checks();
+  launch(plan, values, page_checks,
+         [=, sinks = problem.sinks, pages = problem.pages, band = problem.band](void* workspace) {
+           return FillPaddingParams{.sequences = sequences,
+                                    .heads = values.extent.heads,
+                                    .state = state.in<ScheduleState>(workspace),
+                                    .values = {values.in(workspace), {}},
+                                    .lse = lse,
+                                    .stats = stats,
+                                    .sinks = sinks,
+                                    .pages = pages,
+                                    .band = band};
+         });
 }
 
 void fill_key_padding(LaunchPlan& plan, const core::Problem& problem, Address state,
                       const DeviceTensor& grad_k, const DeviceTensor& grad_v) {
   const rules::Sequences& sequences = problem.sequences;
-  launch(plan, grad_k, [=](void* workspace) {
+  launch(plan, grad_k, 0, [=](void* workspace) {
     return FillPaddingParams{.sequences = sequences,
                              .keys = true,
                              .heads = grad_k.extent.heads,

@@ -1,4 +1,4 @@
-// Adds the kernel that writes the results for padding rows.
+// Adds the kernel that writes the results for padding rows, and NaN where index values are at fault.
 #pragma once
 
 #include "cuda/staging.h"

@@ -8,6 +8,7 @@
 #include "core/problem.h"
 #include "cuda/launch_plan.h"
 #include "kernels/support/params.h"
+#include "rules/residual.h"
 
 namespace foveal::cuda {
 
@@ -36,6 +37,14 @@ DeviceTensor device_tensor(const core::BasicRows<Memory>& rows, const support::E
 template <class Memory>
 Rows scalar_rows(const core::BasicRows<Memory>& rows) {
   return {const_cast<void*>(rows.data), rows.strides};
+}
+
+/// The output's residual, which is never staged.
+template <class Problem>
+Rows residual_rows(const Problem& problem) {
+  Rows rows = scalar_rows(problem.residual);
+  if (rows.data != nullptr) rows.width = round_up(problem.value_size, rules::kResidualAlignment);
+  return rows;
 }
 
 /// The copy engine can stop at any width, but threads take 8 channels at a time.

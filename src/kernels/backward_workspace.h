@@ -106,6 +106,7 @@ struct KeyGradients {
 /// What the queries' terms are made from. Either `stats` or `lse` is given.
 struct TermSources {
   Rows out{};
+  Rows residual{};
   Rows grad_out{};
   Rows lse{};
   Rows stats{};

@@ -1,6 +1,8 @@
 // The softmax of rows that arrive one tile at a time.
 #pragma once
 
+#include "kernels/ptx/mma.cuh"
+#include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal {
@@ -8,84 +10,151 @@ namespace foveal {
 /// Tracks a thread's two rows. Weights are exp(score - reference). The reference need not be the maximum,
 /// only near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
 /// rescaling of the output.
+///
+/// A warp takes each branch together, but no branch changes the bits of a row that did not need it.
+///
+/// The product with V rounds the weights to `Weight`. In a peaked row, the rounding of one weight would be an
+/// error of the whole output. So the output is divided by a sum that has each thread's heaviest weight in
+/// each tile as it was rounded. The LSE has the exact sum.
+template <class Weight>
 class OnlineSoftmax {
  public:
+  /// The keys that the output adds up between carries; see tiles/carry.cuh. The backward subtracts dO . O
+  /// from numbers that are nearly equal to it if V has a mean, so the output needs more bits than it keeps.
+  static constexpr int kChunkKeys = kSame<Weight, f16> ? 1024 : 4096;
+
   /// Scores are logits times `unit`, which is positive.
   FOVEAL_DEVICE explicit OnlineSoftmax(float unit = 1) : unit_(unit) {}
 
+  /// This thread's sums of one tile's weights.
+  using Sums = Vector<float, 2>;
+
   /// Turns logits into weights in place.
   template <int kColumns>
-  FOVEAL_DEVICE void weigh(Accumulator<kColumns>& logits) {
-    const float peak[2] = {own_peak(logits, 0), own_peak(logits, 1)};
-    moved_ = ptx::any_lane(is_outgrown_by(peak));
-    if (moved_) move_references(peak);
-    Exponent exponent = usual_exponent();
-    if (huge_) exponent = subtract_references(logits);
-    exponentiate(logits, exponent);
+  FOVEAL_DEVICE Sums weigh(Accumulator<kColumns>& logits) {
+    float peaks[2] = {own_peak(logits, 0), own_peak(logits, 1)};
+    return weigh(logits, peaks);
   }
 
-  /// The same for a tile after the first, whose peak is seldom needed. A bound on it takes half the
-  /// instructions.
+  /// The same for Hopper, which finds a peak in half the instructions unless it is negative. Once one has
+  /// been, the warp stops trying.
   template <int kColumns>
-  FOVEAL_DEVICE void weigh_later(Accumulator<kColumns>& logits) {
-    moved_ = ptx::any_lane(is_outgrown_by({peak_bound(logits, 0), peak_bound(logits, 1)}));
-    if (moved_) move_references({own_peak(logits, 0), own_peak(logits, 1)});
-    Exponent exponent = usual_exponent();
-    if (huge_) exponent = subtract_references(logits);
-    exponentiate(logits, exponent);
+  FOVEAL_DEVICE Sums weigh_by_bits(Accumulator<kColumns>& logits) {
+    float peaks[2] = {};
+    if (negative_lanes_ == 0) {
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) peaks[half] = fold_row(logits, half, ptx::max_if_positive);
+      negative_lanes_ = ptx::lanes_where(ptx::has_sign(peaks[0], peaks[1]));
+    }
+    if (negative_lanes_ != 0) peaks[0] = own_peak(logits, 0), peaks[1] = own_peak(logits, 1);
+    return weigh(logits, peaks);
   }
 
-  /// `weigh` and `rescale` for all of a warp's strips. Its one branch comes first, so that the compiler can
+  /// `weigh` and `rescale` for all of a warp's strips. Its branches come first, so that the compiler can
   /// overlap the exponentials with a product that follows.
   template <int kStrips, int kColumns, class Out>
   FOVEAL_DEVICE static void weigh_and_rescale(OnlineSoftmax (&strips)[kStrips],
                                               Accumulator<kColumns> (&logits)[kStrips], Out (&out)[kStrips]) {
     float peaks[kStrips][2];
-    Exponent exponents[kStrips];
     bool unusual = false;
     FOVEAL_UNROLL
     for (int i = 0; i < kStrips; ++i) {
-      peaks[i][0] = strips[i].own_peak(logits[i], 0), peaks[i][1] = strips[i].own_peak(logits[i], 1);
-      unusual |= strips[i].is_outgrown_by(peaks[i]) || strips[i].huge_;
-      exponents[i] = strips[i].usual_exponent();
+      peaks[i][0] = own_peak(logits[i], 0), peaks[i][1] = own_peak(logits[i], 1);
+      unusual |= strips[i].is_outgrown(peaks[i]) || strips[i].huge_lanes_ != 0;
     }
     if (ptx::any_lane(unusual)) {
       FOVEAL_UNROLL
       for (int i = 0; i < kStrips; ++i) {
         strips[i].move_references(peaks[i]);
         out[i].scale_rows(strips[i].shrink_);
-        exponents[i] = strips[i].usual_exponent();
-        if (strips[i].huge_) exponents[i] = strips[i].subtract_references(logits[i]);
+        strips[i].make_exponents(logits[i], peaks[i]);
       }
+    } else {
+      FOVEAL_UNROLL
+      for (int i = 0; i < kStrips; ++i) strips[i].template make_exponents<false>(logits[i], peaks[i]);
     }
     FOVEAL_UNROLL
-    for (int i = 0; i < kStrips; ++i) strips[i].exponentiate(logits[i], exponents[i]);
+    for (int i = 0; i < kStrips; ++i) strips[i].exponentiate(logits[i], peaks[i]);
   }
 
-  /// A shortcut that finds no maximum. It weighs by the references as they stand and adds the weights to
-  /// `sums`, which betray a score that has outgrown its reference. If it returns true in all lanes, `accept`
-  /// those; otherwise start again from the logits with `weigh`.
+  /// A shortcut that finds no maximum. It weighs by the references as they stand, and the tile's `sums`
+  /// betray a score that comes near to outgrowing one. If it returns true in all lanes, `accept` those;
+  /// otherwise start again from the logits with `weigh`, which gives the other rows the same bits.
   template <int kColumns>
-  [[nodiscard]] FOVEAL_DEVICE bool try_weighing(Accumulator<kColumns>& logits, float (&sums)[2]) const {
-    logits.for_each([&](float& logit, int half, int slot) {
-      logit = ptx::exp2(logit * (unit_ * kLog2E) - reference_[half] * kLog2E);
-      sums[half] = slot == 0 ? logit : sums[half] + logit;
-    });
-    return sums[0] + sums[1] <= kLargestWeight;
+  [[nodiscard]] FOVEAL_DEVICE bool try_weighing(Accumulator<kColumns>& logits, Sums& sums) const {
+    static_assert(kSame<Weight, float>, "with no peaks, the caller must use count_rounding");
+    logits.for_each([&](float& logit, int half, int /*slot*/) { logit = usual_exponent(logit, half); });
+    sums = make_weights(logits);
+    return sums.values[0] + sums.values[1] <= kLargestWeight / 2;
   }
 
-  FOVEAL_DEVICE void accept(const float (&sums)[2]) { sum_[0] += sums[0], sum_[1] += sums[1]; }
+  FOVEAL_DEVICE void accept(const Sums& sums) {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) sum_[half] = ptx::rounded_sum(sum_[half], sums.values[half]);
+  }
+
+  /// Counts what rounding added to all of a tile's weights. A product with ones sums them as they were
+  /// rounded.
+  template <class Element, int kColumns>
+  FOVEAL_DEVICE void count_rounding(const Operand<Element, kColumns>& weights, const Sums& sums) {
+    static_assert(kSame<Weight, float>, "otherwise the heaviest weights would count twice");
+    // Each lane of a quad gets the whole row's sum, and answers for a quarter of it.
+    const u32 quarters = kSame<Element, bf16> ? 0x3e803e80 : 0x34003400;
+    Accumulator<8> rounded{};
+    FOVEAL_UNROLL
+    for (const auto& block : weights.blocks) ptx::mma<Element>(rounded.values, block, quarters, quarters);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      rounding_[half] = ptx::rounded_sum(rounding_[half], rounded(half, 0) - sums.values[half]);
+  }
 
   /// Whether this lane may try the shortcut: its rows have seen a key, and no huge score.
   [[nodiscard]] FOVEAL_DEVICE bool is_settled() const {
     return ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1])) <= kHugeScore;
   }
 
+  /// Whether the latest tile moved a reference in this warp.
+  [[nodiscard]] FOVEAL_DEVICE bool has_moved() const { return moved_; }
+
   /// Brings a sum of earlier tiles' weighted values into line with the latest weights.
   template <int kColumns>
   FOVEAL_DEVICE void rescale(Accumulator<kColumns>& out) const {
     if (moved_) out.scale_rows(shrink_);
   }
+
+  /// foveal::carry_over for the output, once it is rescaled, and for the row sums, which go to `own_room`.
+  template <class Room, int kColumns, class Progress>
+  FOVEAL_DEVICE void carry_over(Room& room, LocalPieces<1>& own_room, Accumulator<kColumns>& out,
+                                Progress progress) {
+    if (!progress.ends_chunk()) return;
+    float factors[2] = {};
+    if (progress.has_carry()) {
+      const FourWords earlier = own_room.read(0);
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        factors[half] = shrink_from(ptx::as_float(earlier.values[half]), half);
+        sum_[half] += ptx::as_float(earlier.values[2 + half]) * factors[half];
+      }
+    }
+    foveal::carry_over(room, out, progress, factors);
+    if (progress.goes_on()) {
+      own_room.write(0, {{ptx::as_bits(reference_[0]), ptx::as_bits(reference_[1]), ptx::as_bits(sum_[0]),
+                          ptx::as_bits(sum_[1])}});
+      sum_[0] = sum_[1] = 0;
+    }
+  }
+
+  /// The sum of a row's weights so far. All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
+
+  /// What turns a row's output into one whose weights add up to `sum`, although they were rounded. All lanes
+  /// take part.
+  [[nodiscard]] FOVEAL_DEVICE float rounding_gain(int half, float sum) const {
+    const float rounding = quad_sum(rounding_[half]);
+    return rounding == 0 ? 1 : 1 - rounding * ptx::reciprocal(sum + rounding);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE float reference(int half) const { return reference_[half]; }
 
   /// Completes the row sums, adds the sink (-inf for none) and divides by them. An empty row stays zero.
   template <int kColumns>
@@ -95,18 +164,14 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float previous = reference_[half];
       reference_[half] = ptx::max(previous, sink);
-      const float shrink = ptx::exp2((previous - finite_reference(half)) * kLog2E);
-      const float total = sum(half) * shrink + ptx::exp2((sink - finite_reference(half)) * kLog2E);
+      const float shrink = shrink_from(previous, half);
+      const float of_keys = sum(half);
+      const float total = of_keys * shrink + shrink_from(sink, half);
       sum_[half] = total == 0 ? 1 : total;
-      factors[half] = gain * shrink * ptx::reciprocal(sum_[half]);
+      factors[half] = gain * rounding_gain(half, of_keys) * shrink * ptx::reciprocal(sum_[half]);
     }
     out.scale_rows(factors);
   }
-
-  /// The sum of a row's weights so far. All lanes take part.
-  [[nodiscard]] FOVEAL_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
-
-  [[nodiscard]] FOVEAL_DEVICE float reference(int half) const { return reference_[half]; }
 
   /// After `normalise`, stores the LSE and stats of this thread's rows `row` and `row + 8` of a sequence.
   FOVEAL_DEVICE void store(const Rows& lse, const Rows& stats, const rules::Sequence& sequence, int head,
@@ -123,87 +188,136 @@ class OnlineSoftmax {
   static constexpr float kLargestWeight = 256;
   static constexpr float kSlack = 8 * kLn2;
 
-  /// A weight is exp2(logit * factor - shift).
-  struct Exponent {
-    float factor;
-    float shift[2];
-  };
-
-  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown_by(const float (&peak)[2]) const {
-    return peak[0] - reference_[0] > kSlack || peak[1] - reference_[1] > kSlack;
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE Exponent usual_exponent() const {
-    return {unit_ * kLog2E, {finite_reference(0) * kLog2E, finite_reference(1) * kLog2E}};
-  }
-
-  /// For huge scores. Returns the exponent for what it leaves.
   template <int kColumns>
-  FOVEAL_DEVICE Exponent subtract_references(Accumulator<kColumns>& logits) const {
-    logits.for_each([&](float& logit, int half, int /*slot*/) {
-      logit = ptx::rounded_product(logit, unit_) - finite_reference(half);
-    });
-    return {kLog2E, {}};
+  FOVEAL_DEVICE Sums weigh(Accumulator<kColumns>& logits, float (&peaks)[2]) {
+    moved_ = ptx::any_lane(is_outgrown(peaks));
+    if (moved_) move_references(peaks);
+    make_exponents(logits, peaks);
+    return exponentiate(logits, peaks);
   }
 
   template <int kColumns>
-  FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, const Exponent& exponent) {
-    logits.for_each([&](float& logit, int half, int /*slot*/) {
-      logit = ptx::exp2(logit * exponent.factor - exponent.shift[half]);
-      sum_[half] += logit;
-    });
+  [[nodiscard]] FOVEAL_DEVICE static float own_peak(const Accumulator<kColumns>& logits, int half) {
+    return fold_row(logits, half, [](float a, float b, float c) { return ptx::max(a, ptx::max(b, c)); });
   }
 
-  template <int kColumns>
-  [[nodiscard]] FOVEAL_DEVICE float own_peak(const Accumulator<kColumns>& logits, int half) const {
+  /// Reduces this thread's part of a row, three numbers at a time.
+  template <int kColumns, class Choose>
+  [[nodiscard]] FOVEAL_DEVICE static float fold_row(const Accumulator<kColumns>& logits, int half,
+                                                    Choose choose) {
     // Two chains, so that each comparison need not wait for the last.
-    float peaks[2] = {logits(half, 0), logits(half, 1)};
+    float chains[2] = {logits(half, 0), logits(half, 1)};
     FOVEAL_UNROLL
-    for (int slot = 2; slot < Accumulator<kColumns>::kSlots; ++slot) {
-      peaks[slot % 2] = ptx::max(peaks[slot % 2], logits(half, slot));
-    }
-    return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
+    for (int slot = 2; slot + 2 < Accumulator<kColumns>::kSlots; slot += 2)
+      chains[slot / 2 % 2] = choose(chains[slot / 2 % 2], logits(half, slot), logits(half, slot + 1));
+    constexpr int kLast = Accumulator<kColumns>::kSlots - 1;
+    return choose(choose(chains[0], logits(half, kLast - 1), logits(half, kLast)), chains[1], chains[1]);
   }
 
-  /// The peak, or 0 if that is greater.
-  template <int kColumns>
-  [[nodiscard]] FOVEAL_DEVICE float peak_bound(const Accumulator<kColumns>& logits, int half) const {
-    float peaks[2] = {};
-    FOVEAL_UNROLL
-    for (int slot = 0; slot < Accumulator<kColumns>::kSlots; slot += 2) {
-      peaks[slot / 2 % 2] =
-          ptx::max_if_positive(peaks[slot / 2 % 2], logits(half, slot), logits(half, slot + 1));
-    }
-    return ptx::rounded_product(ptx::max(peaks[0], peaks[1]), unit_);
+  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown(int half, float peak) const {
+    return ptx::rounded_product(peak, unit_) - reference_[half] > kSlack;
   }
 
-  FOVEAL_DEVICE void move_references(const float (&peak)[2]) {
-    bool huge = false;
+  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown(const float (&peaks)[2]) const {
+    return is_outgrown(0, peaks[0]) || is_outgrown(1, peaks[1]);
+  }
+
+  FOVEAL_DEVICE void move_references(const float (&peaks)[2]) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float previous = reference_[half];
-      reference_[half] = ptx::max(previous, quad_max(peak[half]));
-      const float current = finite_reference(half);
-      shrink_[half] = ptx::exp2((previous - current) * kLog2E);
+      const float peak = quad_max(peaks[half]);
+      if (is_outgrown(half, peak)) reference_[half] = ptx::rounded_product(peak, unit_);
+      shrink_[half] = shrink_from(previous, half);
       sum_[half] *= shrink_[half];
-      huge |= ptx::abs(current) > kHugeScore;
+      rounding_[half] *= shrink_[half];
     }
-    huge_ = ptx::any_lane(huge);
+    huge_lanes_ = ptx::lanes_where(is_huge(0) || is_huge(1));
   }
 
-  /// A row that has seen no key yet must not compute -inf - -inf.
-  [[nodiscard]] FOVEAL_DEVICE float finite_reference(int half) const {
-    return reference_[half] == -ptx::infinity() ? 0 : reference_[half];
+  /// A row that has seen no key must not compute inf - inf.
+  [[nodiscard]] FOVEAL_DEVICE float usual_shift(int half) const {
+    return ptx::rounded_product(ptx::max(reference_[half], -kHugeScore), -kLog2E);
+  }
+
+  /// (score - reference) * log2(e), in one instruction.
+  [[nodiscard]] FOVEAL_DEVICE float usual_exponent(float logit, int half) const {
+    return ptx::fused(logit, unit_ * kLog2E, usual_shift(half));
+  }
+
+  /// Turns logits and their peaks into exponents. The branch also keeps ptxas from putting these
+  /// multiplications after the wait for a product that should hide them, which costs 3 to 5%.
+  template <bool kMayBeHuge = true, int kColumns>
+  FOVEAL_DEVICE void make_exponents(Accumulator<kColumns>& logits, float (&peaks)[2]) const {
+    const auto apply = [&](auto exponent) {
+      logits.for_each([&](float& logit, int half, int /*slot*/) { logit = exponent(logit, half); });
+      peaks[0] = exponent(peaks[0], 0), peaks[1] = exponent(peaks[1], 1);
+    };
+    if (kMayBeHuge && huge_lanes_ != 0) {
+      // A huge reference is subtracted first, or its product would leave a residue. Other rows subtract 0.
+      float units[2], references[2], factors[2], shifts[2];
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const bool huge = is_huge(half);
+        units[half] = huge ? unit_ : 1, references[half] = huge ? reference_[half] : 0;
+        factors[half] = huge ? kLog2E : unit_ * kLog2E, shifts[half] = huge ? 0 : usual_shift(half);
+      }
+      apply([&](float logit, int half) {
+        const float excess = ptx::rounded_product(logit, units[half]) - references[half];
+        return ptx::fused(excess, factors[half], shifts[half]);
+      });
+    } else {
+      apply([&](float logit, int half) { return usual_exponent(logit, half); });
+    }
+  }
+
+  /// P = exp2(exponent), and this thread's sums of it.
+  template <int kColumns>
+  FOVEAL_DEVICE static Sums make_weights(Accumulator<kColumns>& exponents) {
+    Sums sums;
+    exponents.for_each([&](float& value, int half, int slot) {
+      value = ptx::exp2(value);
+      sums.values[half] = slot == 0 ? value : sums.values[half] + value;
+    });
+    return sums;
+  }
+
+  template <int kColumns>
+  FOVEAL_DEVICE Sums exponentiate(Accumulator<kColumns>& exponents, const float (&peaks)[2]) {
+    if constexpr (!kSame<Weight, float>) {
+      const float heaviest[] = {ptx::exp2(peaks[0]), ptx::exp2(peaks[1])};
+      const u32 rounded = ptx::pack<Weight>(heaviest[0], heaviest[1]);
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float added = ptx::unpack<Weight>(rounded, half) - heaviest[half];
+        rounding_[half] = ptx::rounded_sum(rounding_[half], added);
+      }
+    }
+    const Sums sums = make_weights(exponents);
+    accept(sums);
+    return sums;
+  }
+
+  /// exp(earlier - reference). A row that has seen no key yet must not compute -inf - -inf.
+  [[nodiscard]] FOVEAL_DEVICE float shrink_from(float earlier, int half) const {
+    return ptx::exp2((earlier - (reference_[half] == -ptx::infinity() ? 0 : reference_[half])) * kLog2E);
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool is_huge(int half) const {
+    return ptx::abs(reference_[half]) > kHugeScore && reference_[half] != -ptx::infinity();
   }
 
   float unit_;
   float reference_[2] = {-ptx::infinity(), -ptx::infinity()};
   /// This thread's columns only, until `normalise`.
   float sum_[2] = {};
+  /// What rounding has added to this thread's heaviest weights.
+  float rounding_[2] = {};
   float shrink_[2] = {};
   /// The same in every lane of a warp.
   bool moved_ = false;
-  bool huge_ = false;
+  u32 huge_lanes_ = 0;
+  u32 negative_lanes_ = 0;
 };
 
 }  // namespace foveal

@@ -3,7 +3,7 @@
 
 #include "kernels/backward_workspace.h"
 #include "kernels/ptx/streaming.cuh"
-#include "kernels/tiles/fragment.cuh"
+#include "kernels/residuals.cuh"
 
 namespace foveal {
 
@@ -22,11 +22,21 @@ struct EightChannels {
   FOVEAL_DEVICE float operator[](int i) const {
     return ptx::element_of<Element>(vectors[i * kVectors / 8], i % (8 / kVectors));
   }
+};
 
-  template <class Other>
-  FOVEAL_DEVICE void add_products(const EightChannels<Other>& other, float& sum) const {
+/// Eight channels of the output, and their residuals, which are 0 unless loaded.
+template <class Out>
+struct EightOutputs {
+  static constexpr int kRegisters = sizeof(Out) == 2 ? 6 : 8;
+
+  EightChannels<Out> rounded;
+  Vector<u32, 2> residuals;
+
+  template <class Element>
+  FOVEAL_DEVICE void add_products(const EightChannels<Element>& grad_out, float& sum) const {
     FOVEAL_UNROLL
-    for (int i = 0; i < 8; ++i) sum += (*this)[i] * other[i];
+    for (int i = 0; i < 8; ++i)
+      sum += restored<Out>(rounded[i], residuals.values[i / 4], i % 4) * grad_out[i];
   }
 };
 
@@ -38,30 +48,36 @@ FOVEAL_DEVICE void multiply_outputs(float (&products)[kRows], const TermSources&
   using Out = typename Config::Out;
   using Element = typename Config::Element;
   constexpr int kQuadChannels = 4 * 8;
-  constexpr int kRoundRegisters = kRows * (sizeof(EightChannels<Out>) + sizeof(EightChannels<Element>)) / 4;
+  constexpr int kRoundRegisters =
+      kRows * (EightOutputs<Out>::kRegisters + sizeof(EightChannels<Element>) / 4);
   constexpr int kRounds =
       clamped(kRegisters / kRoundRegisters, 1, ceil_div(Config::kValueSize, kQuadChannels));
 
+  const int own_channel = 8 * lane_in_quad();
   const Out* out_rows[kRows];
+  const unsigned char* residual_rows[kRows];
   const Element* grad_rows[kRows];
   FOVEAL_UNROLL
   for (int i = 0; i < kRows; ++i) {
     products[i] = 0;
     // The terms of padding ignore the product.
     const int row = sequence.queries.start + lesser(query + 8 * i, sequence.queries.length - 1);
-    out_rows[i] = sources.out.row<Out>(sequence, head, row) + 8 * lane_in_quad();
-    grad_rows[i] = sources.grad_out.row<Element>(sequence, head, row) + 8 * lane_in_quad();
+    out_rows[i] = sources.out.row<Out>(sequence, head, row) + own_channel;
+    residual_rows[i] = sources.residual.row<unsigned char>(sequence, head, row) + own_channel;
+    grad_rows[i] = sources.grad_out.row<Element>(sequence, head, row) + own_channel;
   }
 
   FOVEAL_NO_UNROLL
   for (int first = 0; first < Config::kValueSize; first += kRounds * kQuadChannels) {
-    EightChannels<Out> out[kRows * kRounds] = {};
+    EightOutputs<Out> out[kRows * kRounds] = {};
     EightChannels<Element> grad_out[kRows * kRounds] = {};
     FOVEAL_UNROLL
     for (int i = 0; i < kRows * kRounds; ++i) {
       const int channel = first + i % kRounds * kQuadChannels;
-      if (channel + 8 * lane_in_quad() >= sources.out.width) continue;
-      out[i].load(out_rows[i / kRounds] + channel);
+      if (channel + own_channel >= sources.out.width) continue;
+      out[i].rounded.load(out_rows[i / kRounds] + channel);
+      if (sizeof(Out) == 2 && sources.residual.data != nullptr)
+        out[i].residuals = *reinterpret_cast<const Vector<u32, 2>*>(residual_rows[i / kRounds] + channel);
       grad_out[i].load(grad_rows[i / kRounds] + channel);
     }
     FOVEAL_UNROLL
@@ -83,6 +99,15 @@ FOVEAL_DEVICE void prefetch_rows(const Rows& tensor, const rules::Sequence& sequ
     for (int channel = 0; channel < tensor.width; channel += ptx::kPrefetchedBytes / sizeof(Element))
       ptx::prefetch(row + channel);
   }
+}
+
+/// The same for all that `multiply_outputs` reads.
+template <class Config>
+FOVEAL_DEVICE void prefetch_outputs(const TermSources& sources, const rules::Sequence& sequence, int head,
+                                    int first_query, int count) {
+  prefetch_rows<typename Config::Out>(sources.out, sequence, head, first_query, count);
+  prefetch_rows<unsigned char>(sources.residual, sequence, head, first_query, count);
+  prefetch_rows<typename Config::Element>(sources.grad_out, sequence, head, first_query, count);
 }
 
 }  // namespace foveal

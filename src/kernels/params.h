@@ -15,7 +15,7 @@ namespace foveal {
 /// The rows of a tile that one warp holds; see tiles/fragment.cuh.
 inline constexpr int kWarpRows = 16;
 
-/// A tensor in global memory. Null `data` is an optional tensor that was not given.
+/// A tensor in global memory. An optional one that was not given has null `data` and width 0.
 struct Rows {
   void* data = nullptr;
   rules::Strides strides{};
@@ -85,13 +85,19 @@ struct TileNumbers {
 
   /// The number of a sequence's tile 0.
   [[nodiscard]] FOVEAL_PORTABLE i64 first(const rules::Layout& layout, int batch, int start) const {
-    return layout.packed() ? start / tile_rows + batch : i64{batch} * ceil_div(layout.rows, tile_rows);
+    // No sequence has more tiles than rows, which bounds the gaps that empty ones leave.
+    return layout.packed() ? lesser<i64>(i64{start / tile_rows} + batch, start)
+                           : i64{batch} * ceil_div(layout.rows, tile_rows);
   }
 
   [[nodiscard]] FOVEAL_PORTABLE i64 count(const rules::Layout& layout, int batch_size) const {
     return first(layout, batch_size, layout.rows);
   }
 };
+
+/// The most rows that the tensor cores may add to a gradient in one run; see tiles/carry.cuh. It then drifts
+/// by an eighth of fp16's spacing at most.
+inline constexpr int kChunkRows = 16384;
 
 /// A natural-log score above which exp2(score * log2(e) - shift) is no longer safe as one fused multiply-add:
 /// the rounding error of the shift grows with it. Such rows subtract first.

@@ -94,34 +94,41 @@ class RowTerms {
   float reference_[2] = {};
 };
 
-/// Leaves scores less their references, which only huge rows have. Scores are logits times `unit`.
+/// score - reference. One unit in the last place of a huge score is enough to overflow, so the probability is
+/// capped just above 1, where it leaves the other rows' bits alone.
+template <class Terms>
+FOVEAL_DEVICE float excess(float score, const Terms& terms, int half, int slot) {
+  return lesser(score - terms.reference(half, slot), terms.shift(half, slot) * kLn2 + 0x1p-11F);
+}
+
+/// Subtracts the references, which only huge rows have. Scores are logits times `unit`.
 template <int kColumns, class Terms>
 FOVEAL_DEVICE void subtract_references(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
+  const float per_unit = ptx::reciprocal(unit);
   logits.for_each([&](float& logit, int half, int slot) {
-    const float excess = ptx::rounded_product(logit, unit) - terms.reference(half, slot);
-    // One unit in the last place of a huge score is enough to overflow, so cap the probability at 1.
-    logit = lesser(excess, terms.shift(half, slot) * kLn2);
+    if (terms.reference(half, slot) == 0) return;
+    logit = excess(ptx::rounded_product(logit, unit), terms, half, slot) * per_unit;
   });
 }
 
+/// P = exp2(score * log2(e) - shift)
 template <int kColumns, class Terms>
-FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, float factor, const Terms& terms) {
-  logits.for_each(
-      [&](float& logit, int half, int slot) { logit = ptx::exp2(logit * factor - terms.shift(half, slot)); });
+FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
+  logits.for_each([&](float& logit, int half, int slot) {
+    logit = ptx::exp2(logit * (unit * kLog2E) - terms.shift(half, slot));
+  });
 }
 
 /// Turns logits into probabilities in place, in kStrips tiles that have the same terms. One branch serves
 /// all, so that the next product can overlap every exponential.
 template <int kStrips = 1, int kColumns, class Terms>
 FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>* logits, float unit, const Terms& terms) {
-  float factor = unit * kLog2E;
   if (terms.any_huge()) {
     FOVEAL_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) subtract_references(logits[strip], unit, terms);
-    factor = kLog2E;
   }
   FOVEAL_UNROLL
-  for (int strip = 0; strip < kStrips; ++strip) exponentiate(logits[strip], factor, terms);
+  for (int strip = 0; strip < kStrips; ++strip) exponentiate(logits[strip], unit, terms);
 }
 
 }  // namespace foveal

@@ -14,6 +14,8 @@ struct ScheduleState {
   int entries;
   /// Whether two sequences share rows for which the pass writes results.
   int overlapping;
+  /// In a backward: whether some sequence's index values are out of range.
+  int out_of_range;
   /// After a survey: the heavy items, and the steps above which a tile is among them.
   int heavy_items;
   int heavy_above;
@@ -23,6 +25,11 @@ struct ScheduleState {
 /// refusal takes the form of NaN in every result.
 FOVEAL_PORTABLE bool is_refused(const ScheduleState* state) {
   return state != nullptr && state->overlapping != 0;
+}
+
+/// For a gradient that is summed over sequences, which one faulty sequence is enough to spoil.
+FOVEAL_PORTABLE bool has_any_fault(const ScheduleState* state) {
+  return is_refused(state) || (state != nullptr && state->out_of_range != 0);
 }
 
 /// A ragged batch is listed longest sequence first, with one entry for each tile.

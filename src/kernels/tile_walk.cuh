@@ -13,7 +13,7 @@ struct alignas(16) Step {
   /// The query head. A block that owns keys takes every head of their group.
   int head;
   int partial;
-  /// For a kernel's own use.
+  /// The tile's number in the backward workspace, where a kernel's loader finds that.
   int record = 0;
 };
 
@@ -111,18 +111,19 @@ FOVEAL_DEVICE int links_of(const Schedule& schedule) {
 /// A kernel has the code for one kind of schedule: a longer one starts later, even if the rest never runs.
 template <class Config>
 FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int link) {
+  Work work;
   if constexpr (Config::kRegular) {
     const RegularSchedule& regular = schedule.regular;
-    Work work = regular.work<Config::kOwnsKeys>(item, TileWalk<Config>::kOwnedRows);
+    work = regular.work<Config::kOwnsKeys>(item, TileWalk<Config>::kOwnedRows);
     const int steps = TileWalk<Config>(attention, work).candidates();
     work.steps = Config::kOwnsKeys ? regular.steps_of(work.part, steps) : steps;
-    return work;
   } else {
     const bool surveyed = Mask<Config>::kSparse || (Config::kOwnsKeys && schedule.survey.tiles != nullptr);
-    Work work = schedule.work(attention.sequences, item, link, surveyed);
+    work = schedule.work(attention.sequences, item, link, surveyed);
     if (!surveyed) work.steps = TileWalk<Config>(attention, work).candidates();
-    return work;
   }
+  work.keys_in_use = rules::BandMask(attention.band, work.sequence).keys_in_use();
+  return work;
 }
 
 }  // namespace foveal

@@ -27,6 +27,8 @@ struct Work {
   /// How many of TileWalk's candidates are known to be hidden before the first step.
   int hidden_candidates = 0;
   Part part{};
+  /// See rules::BandMask. The sequence's other keys may hold NaN.
+  Interval keys_in_use{};
 
   [[nodiscard]] FOVEAL_PORTABLE bool exists() const { return first_row >= 0; }
 };

@@ -24,6 +24,7 @@
 #include "python/options.h"
 #include "python/softmax.h"
 #include "python/tensors.h"
+#include "rules/residual.h"
 
 namespace foveal::python {
 namespace {
@@ -39,7 +40,8 @@ ForwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
           .v = tensors.input(values[2], "v"),
           .out = tensors.output(values[3], "out"),
           .lse = tensors.optional_output(values[4], "lse"),
-          .stats = tensors.optional_output(values[5], "stats")};
+          .stats = tensors.optional_output(values[5], "stats"),
+          .residual = tensors.optional_output(values[6], "residual")};
 }
 
 template <>
@@ -57,7 +59,8 @@ BackwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
           .grad_v = tensors.output(values[10], "grad_v"),
           .grad_bias = {tensors.optional_output(values[11], "grad_bias[0]"),
                         tensors.optional_output(values[12], "grad_bias[1]")},
-          .grad_sinks = tensors.optional_output(values[13], "grad_sinks")};
+          .grad_sinks = tensors.optional_output(values[13], "grad_sinks"),
+          .residual = tensors.optional_input(values[14], "residual")};
 }
 
 template <class Pass>
@@ -155,6 +158,7 @@ void bind(nb::module_& module) {
 
   module.attr("version") = FOVEAL_VERSION;
   module.attr("max_head_size") = core::kMaxHeadSize;
+  module.attr("residual_alignment") = rules::kResidualAlignment;
   module.def("read_directly", read_directly);
   bind_append_and_merge(module);
   bind_pass<ForwardTensors>(module, "forward");

@@ -16,6 +16,8 @@ struct NewToken {
   int position = -1;
   /// A padded cache counts as one page for each sequence.
   PagedRow slot{};
+  /// Whether the CPU would refuse its sequence's index values, or its own page.
+  bool faulty = false;
 
   [[nodiscard]] FOVEAL_PORTABLE bool has_position() const { return position >= 0; }
 
@@ -34,6 +36,8 @@ struct NewTokens {
   /// Before the append.
   IndexArray lengths{};
   PageTable pages{};
+  /// How many positions the cache has.
+  int capacity = 0;
   /// How many positions both the cache and the rotary tables have.
   int positions = 0;
 
@@ -46,14 +50,17 @@ struct NewTokens {
                    .row = packed ? index : index % rows};
     const i64 first = packed ? boundaries[token.batch] : 0;
     const i64 end = packed ? boundaries[token.batch + 1] : rows;
-    if (first < 0 || token.row < first || token.row >= end || end > rows) return token;
+    token.faulty = first < 0 || end < first || end > rows;
+    if (token.faulty || token.row < first || token.row >= end) return token;
 
     const i64 length = lengths[token.batch];
     const i64 earlier = token.row - first;
-    if (length < 0 || length >= positions - earlier) return token;
-    token.position = static_cast<int>(length + earlier);
-    token.slot =
-        pages.given() ? pages.locate(token.batch, token.position) : PagedRow{token.batch, token.position};
+    token.faulty = length < 0 || length > positions - (end - first);
+    if (length < 0 || length >= capacity - earlier) return token;
+    const auto position = static_cast<int>(length + earlier);
+    if (position < positions) token.position = position;
+    token.slot = pages.given() ? pages.locate(token.batch, position) : PagedRow{token.batch, position};
+    token.faulty |= !token.slot.exists();
     return token;
   }
 };

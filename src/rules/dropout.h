@@ -11,7 +11,7 @@ namespace foveal::rules {
 struct DropoutTerms {
   static constexpr int kLevels = 1 << 16;
 
-  /// A probability is dropped when its 16 random bits are below this; 0 for no dropout.
+  /// A probability is dropped with a chance of this many in kLevels; 0 for no dropout.
   int threshold = 0;
   /// (seed, offset).
   IndexArray state{};
@@ -23,15 +23,10 @@ struct DropoutTerms {
     return threshold == kLevels ? 0 : kLevels / static_cast<float>(kLevels - threshold);
   }
 
-  /// A multiple of 256 needs only half as many random bits, so it is taken if it changes neither the
-  /// probability nor its complement by more than 2%. Only 0 and 1 themselves round to 0 and 1.
+  /// Only 0 and 1 themselves round to 0 and 1.
   FOVEAL_PORTABLE static constexpr int threshold_for(double probability) {
     if (probability <= 0 || probability >= 1) return probability <= 0 ? 0 : kLevels;
-    const double exact = probability * kLevels;
-    const int coarse = static_cast<int>(2 * exact + 256) / 512 * 256;
-    const double tolerance = 0.02 * lesser(exact, kLevels - exact);
-    if (coarse - exact <= tolerance && exact - coarse <= tolerance) return coarse;
-    return clamped(static_cast<int>(2 * exact + 1) / 2, 1, kLevels - 1);
+    return clamped(static_cast<int>(2 * probability * kLevels + 1) / 2, 1, kLevels - 1);
   }
 };
 
@@ -59,20 +54,25 @@ class Dropout {
   [[nodiscard]] FOVEAL_PORTABLE u32 word(int query, int key) const {
     const u32 row = static_cast<u32>(first_query_) + static_cast<u32>(query);
     const u32 column = static_cast<u32>(first_key_) + static_cast<u32>(key);
-    // Each random word is one binary digit of 32 numbers, which are compared with the threshold all at once,
-    // from the lowest digit up.
-    u32 kept = ~0U;
-    const auto compare_digits = [&](u32 nibble) {
-      const Philox random({row / 16 * 8 + row % 8, column / 16 * 4 + nibble, static_cast<u32>(stream_),
-                           static_cast<u32>(stream_ >> 32)},
-                          seed_);
+    const auto draw = [&](u32 nibble) {
+      return Philox({row / 16 * 8 + row % 8, column / 16 * 2 + nibble, static_cast<u32>(stream_),
+                     static_cast<u32>(stream_ >> 32)},
+                    seed_);
+    };
+    // Each random word is one binary digit of 32 numbers of 8 bits. They are compared with the threshold's
+    // upper byte all at once, from the lowest digit up.
+    const auto compare = [&](const Philox& random, u32 nibble, u32 kept) {
       for (u32 digit = 0; digit < 4; ++digit) {
-        const u32 limit = 0 - (threshold_ >> (4 * nibble + digit) & 1);
+        const u32 limit = 0 - (threshold_ >> (8 + 4 * nibble + digit) & 1);
         kept = (random.words[digit] & kept) | (~limit & (random.words[digit] | kept));
       }
+      return kept;
     };
-    if (threshold_ % 256 != 0) compare_digits(0), compare_digits(1);
-    compare_digits(2), compare_digits(3);
+    // The lower byte settles ties. One number in 256 has one, so a word's numbers can share that draw. It is
+    // a hash of their lowest digits, to which no single one of them matters.
+    const Philox low = draw(0);
+    const u32 ties_kept = low.words[0] * 0x9e3779b9U >= threshold_ << 24 ? ~0U : 0;
+    const u32 kept = compare(draw(1), 1, compare(low, 0, ties_kept));
     return threshold_ == DropoutTerms::kLevels ? 0 : kept;
   }
 

@@ -8,7 +8,8 @@ namespace foveal::rules {
 
 /// A row of a pool [pages, page_size, H, D], whose page stride is Strides::outer.
 struct PagedRow {
-  /// Negative if the table names no page of the pool. Such a key is hidden, and a write to it is dropped.
+  /// Negative if the table names no page of the pool. Such a key reads as zeros, and a write to it is
+  /// dropped.
   int page = -1;
   int row = 0;
 
@@ -32,10 +33,21 @@ struct PageTable {
 
   [[nodiscard]] FOVEAL_PORTABLE bool given() const { return page_size != 0; }
 
-  /// `tensor_row` includes the sequence's start. Ask only about rows in use.
+  /// -1 if the entry names no page of the pool.
+  [[nodiscard]] FOVEAL_PORTABLE int page(int batch, int entry) const {
+    const i64 named = entries[batch * batch_stride + entry * entry_stride];
+    return named >= 0 && named < pool_pages ? static_cast<int>(named) : -1;
+  }
+
+  /// `tensor_row` includes the sequence's start. Ask only about the sequence's rows.
   [[nodiscard]] FOVEAL_PORTABLE PagedRow locate(int batch, int tensor_row) const {
-    const i64 page = entries[batch * batch_stride + tensor_row / page_size * entry_stride];
-    return {page >= 0 && page < pool_pages ? static_cast<int>(page) : -1, tensor_row % page_size};
+    return {page(batch, tensor_row / page_size), tensor_row % page_size};
+  }
+
+  /// The entries that hold these keys of a sequence.
+  [[nodiscard]] FOVEAL_PORTABLE Interval entries_of(Span sequence, Interval keys) const {
+    if (keys.size() == 0) return {};
+    return {(sequence.start + keys.begin) / page_size, ceil_div(sequence.start + keys.end, page_size)};
   }
 };
 

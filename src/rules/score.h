@@ -20,6 +20,14 @@ struct HeadValues {
   }
 };
 
+/// A row's gradient of a bias that is the same for all its keys, where delta = dO . O - dLSE. It equals both
+/// `row_sum`, the sum of dS, and dLSE + P_sink * delta. An error in delta enters the first times P_sink - 1
+/// and the second times P_sink, so this mix of the two has none of it.
+FOVEAL_PORTABLE constexpr float key_constant_gradient(float sink_weight, float delta, float grad_lse,
+                                                      float row_sum) {
+  return sink_weight * row_sum + (1 - sink_weight) * (grad_lse + sink_weight * delta);
+}
+
 enum class Alibi : unsigned char { none, linear, sqrt };
 
 struct ScoreTerms {

@@ -55,6 +55,18 @@ struct Layout {
     return {start, clamped(end - start, 0, longest)};
   }
 
+  /// Whether `span` had to clamp a value.
+  [[nodiscard]] FOVEAL_PORTABLE bool is_out_of_range(int batch, int batch_size) const {
+    const i64 first = packed() ? boundaries[batch] : 0;
+    const i64 skipped = starts.given() ? starts[batch] : 0;
+    if (first < 0 || first > rows || skipped < 0 || skipped > rows - first) return true;
+    if (!lengths.given()) return span(batch).end() != (packed() ? boundaries[batch + 1] : rows);
+    // The last boundary then starts no sequence, but it is held to the same range.
+    if (packed() && batch + 1 == batch_size && boundaries[batch_size] != in_range(boundaries[batch_size]))
+      return true;
+    return span(batch).length != lengths[batch];
+  }
+
   /// The padding rows that come before a sequence. Together with padding_after, these cover every row that
   /// no sequence uses, provided that the sequences are in order.
   [[nodiscard]] FOVEAL_PORTABLE Interval padding_before(int batch) const {
@@ -110,6 +122,10 @@ struct Sequences {
   Origin origin{};
 
   [[nodiscard]] FOVEAL_PORTABLE bool ragged() const { return queries.ragged() || keys.ragged(); }
+
+  [[nodiscard]] FOVEAL_PORTABLE bool is_out_of_range(int batch) const {
+    return queries.is_out_of_range(batch, batch_size) || keys.is_out_of_range(batch, batch_size);
+  }
 
   FOVEAL_PORTABLE Sequence operator[](int batch) const {
     const Span query_span = queries.span(batch);

@@ -56,7 +56,7 @@ class Split:
         """Like `bind`, for one rank."""
         ring, options = Ring(link, self.whole.lengths[0]), {"causal": self.whole.causal}
         q, k, v, grad_out = (take(x.detach(), ROWS, ring.rows[link.rank]).contiguous() for x in inputs)
-        forward = functools.partial(ring.forward, q, k, v, None, False, options)
+        forward = functools.partial(ring.forward, q, k, v, None, False, phase == "bwd", options)
         if phase == "fwd":
             return lambda: forward()[:1]
         saved = forward()[2]

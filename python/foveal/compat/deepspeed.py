@@ -64,8 +64,10 @@ def attention_bwd(
     That of a bias that is absent or not wanted is an empty tensor.
     """
     options = _options(Q, bias1, bias2)
-    # Beside a padded row's -1e9, a float32 LSE has lost log(L). Repeating the forward recovers it.
-    _, own_lse, stats = _explicit.forward(Q, K, V, **options)
+    # Beside a padded row's -1e9, a float32 LSE has lost log(L). Repeating the forward recovers it, and
+    # what rounding took off O.
+    _calls.check_tensor(O, "O")
+    _, own_lse, stats, residual = _explicit.forward_and_residual(Q, K, V, out_dtype=O.dtype, **options)
     stats[..., 1] += (_without_padding(lse, own_lse.shape) - own_lse).nan_to_num(0, 0, 0)
 
     biases = _if_given(bias1), _if_given(bias2)
@@ -76,7 +78,7 @@ def attention_bwd(
         )
     )
     buffers = (second, None) if biases[0] is None else (first, second)
-    grads = _explicit.backward(dO, Q, K, V, O, stats=stats, grad_bias=buffers, **options)
+    grads = _explicit.backward(dO, Q, K, V, O, stats=stats, residual=residual, grad_bias=buffers, **options)
     absent = dO.new_empty(0)
     return *grads, absent if first is None else first, absent if second is None else second
 

@@ -23,8 +23,15 @@ class AllToAll:
         """Every option applies as it is."""
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, with_lse: bool, options: Options
-    ) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out_dtype: torch.dtype | None,
+        with_lse: bool,
+        trains: bool,
+        options: Options,
+    ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...]]:
         """Returns out, lse and what the backward needs."""
         query_heads = q.shape[HEADS]
         heads = share_heads(query_heads, k.shape[HEADS], self._link.size)
@@ -32,12 +39,14 @@ class AllToAll:
             self._to_heads(q, heads.queries), self._to_heads(k, heads.keys), self._to_heads(v, heads.keys)
         )
         options = options_of_heads(options, heads.queries[self._link.rank], query_heads)
-        out, lse, stats = _explicit.forward(q, k, v, out_dtype=out_dtype, **options)
+        out, lse, stats, residual = _explicit.forward_and_residual(
+            q, k, v, trains, out_dtype=out_dtype, **options
+        )
         own_out = self._to_rows(out, heads.queries)
         own_lse = (
             self._to_rows(lse.mT[..., None], heads.queries)()[..., 0].mT.contiguous() if with_lse else None
         )
-        return own_out(), own_lse, (q, k, v, out, stats)
+        return own_out(), own_lse, (q, k, v, out, stats, residual)
 
     def backward(
         self,
@@ -49,7 +58,7 @@ class AllToAll:
         options: Options,
     ) -> tuple[Tensor | None, ...]:
         """The gradients of q, k and v, and this rank's terms of those of the `wanted` learnable options."""
-        q, k, v, out, stats = saved
+        q, k, v, out, stats, residual = saved
         query_heads = grad_out.shape[HEADS]
         heads = share_heads(query_heads, key_heads, self._link.size)
         own_heads = heads.queries[self._link.rank]
@@ -71,6 +80,7 @@ class AllToAll:
             v,
             out,
             stats=stats,
+            residual=residual,
             grad_lse=grad_lse,
             grad_dtype=torch.float32 if ranks_share_keys else None,
             grad_bias=grad_bias,

@@ -67,6 +67,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         with_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
         check_whole_call(q, k, v, sharding.length, with_backward, options)
         sharding._schedule.check(options)
+    wide = _calls.needs_wide_out(q, out_dtype, options)
     facts = {
         **sharding._facts("attention"),
         **{
@@ -77,13 +78,23 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         "out_dtype": out_dtype or q.dtype,
         "return_lse": return_lse,
         "requires_grad": with_backward,
+        "sinks.requires_grad, under float16": wide,
     }
     sound = agree(sharding._link, q.device, facts, digests(options, q.device))
     if sound is not None and sharding.strategy == "ring":
         valid = in_range(options, sharding.length, with_backward)
         sound = sound if valid is None else sound & valid
-    call = _Call(sharding, out_dtype, return_lse, k.shape[HEADS], facts, sound)
-    return _ShardedAttention.apply(call, options, *inputs)
+    call = _Call(
+        sharding,
+        torch.float32 if wide else out_dtype,
+        return_lse,
+        with_backward,
+        k.shape[HEADS],
+        facts,
+        sound,
+    )
+    results = _ShardedAttention.apply(call, options, *inputs)
+    return _calls.narrowed(results, q.dtype) if wide else results
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, options: Options) -> None:
@@ -125,6 +136,7 @@ class _Call:
     sharding: Sharding
     out_dtype: torch.dtype | None
     return_lse: bool
+    trains: bool
     key_heads: int
     facts: dict[str, object]
     # Whether the index values are usable, where only the device knows.
@@ -145,7 +157,9 @@ class _ShardedAttention(torch.autograd.Function):
         ctx: Any, call: _Call, options: Options, q: Tensor, k: Tensor, v: Tensor, *learnable: Tensor | None
     ) -> Tensor | tuple[Tensor, Tensor]:
         """`learnable` repeats those options for autograd to see."""
-        out, lse, saved = call.sharding._schedule.forward(q, k, v, call.out_dtype, call.return_lse, options)
+        out, lse, saved = call.sharding._schedule.forward(
+            q, k, v, call.out_dtype, call.return_lse, call.trains, options
+        )
         call.spoil_if_unsound(out, lse)
         ctx.call = call
         _ops.save_for_backward(ctx, saved, options)

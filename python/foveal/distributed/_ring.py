@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveal import _explicit
-from foveal._calls import BIASES, LEARNABLE, Options
+from foveal._calls import BIASES, LEARNABLE, Options, new_residual
 from foveal._merge import merge
 from foveal.distributed._link import Link, pass_on
 from foveal.distributed._parts import HEADS, ROWS, resized, with_four_axes
@@ -45,8 +45,15 @@ class Ring:
             raise ValueError(f"the ring strategy cannot apply {obstacle}; strategy='all_to_all' can")
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, with_lse: bool, options: Options
-    ) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...]]:
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out_dtype: torch.dtype | None,
+        with_lse: bool,
+        trains: bool,
+        options: Options,
+    ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...]]:
         """Returns out, lse and what the backward needs."""
         stripes = self._stripes(options)
         total: _Partial | None = None
@@ -57,12 +64,13 @@ class Ring:
                 total = part if total is None else total.merged(part)
         assert total is not None
         out = total.out.to(out_dtype or q.dtype)
+        residual = _residual(total.out, out) if trains else None
         stats = torch.stack([total.reference, total.log_sum.nan_to_num(math.nan, neginf=0)], -1)
-        return out, stats.sum(-1) if with_lse else None, (q, k, v, out, stats)
+        return out, stats.sum(-1) if with_lse else None, (q, k, v, out, stats, residual)
 
     def backward(
         self,
-        saved: Sequence[Tensor],
+        saved: Sequence[Any],
         grad_out: Tensor,
         grad_lse: Tensor | None,
         key_heads: int,
@@ -74,7 +82,7 @@ class Ring:
         A block's float32 gradients follow it round the ring one step behind. Each rank takes its own block
         last, while the sums for that block are on their way home.
         """
-        q, k, v, out, stats = saved
+        q, k, v, out, stats, residual = saved
         stripes = self._stripes(options)
         grad_q = _zeros(q)
         option_grads = {
@@ -92,6 +100,7 @@ class Ring:
                 block[1],
                 out,
                 stats=stats,
+                residual=residual,
                 grad_lse=grad_lse,
                 grad_dtype=torch.float32,
                 grad_bias=grad_bias,
@@ -154,6 +163,17 @@ class Ring:
         for bias in (options[name] for name in BIASES if name in options):
             if bias.requires_grad and with_four_axes(bias).shape[3] < least_keys:
                 yield f"a bias that requires grad and has fewer than {least_keys} keys, two for each rank"
+
+
+def _residual(exact: Tensor, out: Tensor) -> Tensor | None:
+    """What the core would have saved beside `out`, by the formula in src/rules/residual.h."""
+    residual = new_residual(out)
+    if residual is not None:
+        shift = 23 + round(math.log2(torch.finfo(out.dtype).eps)) - 8
+        steps = exact.view(torch.int32) - out.float().view(torch.int32)
+        steps.add_(1 << shift - 1).bitwise_right_shift_(shift).clamp_(-128, 127)
+        residual.view(torch.int8)[..., : out.shape[-1]] = steps
+    return residual
 
 
 def _zeros(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ def check_whole_call(
     """`options` are normalised. Index values are checked wherever `foveal.attention` would check them."""
     q, k, v = (_stand_in(x, resized(x, ROWS, length)) for x in (q, k, v))
     out = _stand_in(q, resized(q, -1, v.shape[-1]))
-    _native.explain_forward((q, k, v, out, None, None), options, _calls.to_capsule)
+    _native.explain_forward((q, k, v, out, None, None, None), options, _calls.to_capsule)
 
     if not options.keys().isdisjoint(_indices.SEQUENCE_INDICES) and _indices.host_checks(q.device):
         # With no heads, checking the indices is all that a call does.

@@ -25,6 +25,7 @@
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/vector.h"
 #include "cpu/tiling.h"
+#include "rules/score.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
@@ -39,6 +40,9 @@ struct BackwardScratch {
   PerQuery reference;
   PerQuery normaliser;
   PerQuery delta;
+  PerQuery grad_lse;
+  /// Of dS, if a bias is the same for all keys.
+  PerQuery row_sum;
   KeyRows k;
   KeyRows v;
   /// [key, query]: first dot products, then P.
@@ -85,7 +89,10 @@ class Backward {
       }
     }
 
-    for (int index = 0; index < panels; ++index) store_grad_q(Panel(block_, index));
+    for (int index = 0; index < panels; ++index) {
+      store_grad_q(Panel(block_, index));
+      add_key_constant_gradients(Panel(block_, index), sums);
+    }
   }
 
  private:
@@ -117,7 +124,8 @@ class Backward {
     const int channels = problem_.value_size;
     const Matrix out{scratch_.out.data(), kPanelQueries};
     const Matrix grad = grad_out(panel);
-    load_panel(query_rows(problem_.out, sequence_, head_), panel, channels, staging(), out);
+    load_out_rows(problem_, sequence_, head_, panel.queries, staging());
+    rows_to_columns(staging(), panel, channels, out);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
       Vector delta{};
       for (int first = 0; first < channels; first += kLongestChain) {
@@ -135,6 +143,7 @@ class Backward {
   void load_stats(const Panel& panel, int lane) {
     const int query = panel.queries.begin + lane;
     const int slot = panel.offset + lane;
+    scratch_.grad_lse[slot] = scratch_.row_sum[slot] = 0;
     if (query >= panel.queries.end) return silence(panel, lane);
 
     const InputHead stats = query_rows(problem_.stats, sequence_, head_);
@@ -146,7 +155,8 @@ class Backward {
     scratch_.reference[slot] = reference;
     scratch_.normaliser[slot] = log_sum;
     const InputHead grad_lse = query_rows(problem_.grad_lse, sequence_, head_);
-    if (grad_lse.given()) scratch_.delta[slot] -= *grad_lse.at<const float>(query);
+    if (grad_lse.given()) scratch_.grad_lse[slot] = *grad_lse.at<const float>(query);
+    scratch_.delta[slot] -= scratch_.grad_lse[slot];
   }
 
   /// Makes a lane that sees no key add exactly nothing, even if its inputs are NaN.
@@ -161,14 +171,17 @@ class Backward {
     for (int channel = 0; channel < problem_.value_size; ++channel) *grad_out(panel).at(channel, lane) = 0;
   }
 
-  [[nodiscard]] float grad_sink() const {
+  /// For one vector of queries.
+  [[nodiscard]] Vector sink_weights(int slot) const {
+    if (!problem_.sinks.given()) return Vector{};
     const float sink = problem_.sinks.at(sequence_.batch, head_);
+    return exp(sink - load(&scratch_.reference[slot])) * load(&scratch_.normaliser[slot]);
+  }
+
+  [[nodiscard]] float grad_sink() const {
     Vector sums{};
-    for (int slot = 0; slot < block_.size(); slot += kLanes) {
-      const Vector probability =
-          exp(sink - load(&scratch_.reference[slot])) * load(&scratch_.normaliser[slot]);
-      sums -= probability * load(&scratch_.delta[slot]);
-    }
+    for (int slot = 0; slot < block_.size(); slot += kLanes)
+      sums -= sink_weights(slot) * load(&scratch_.delta[slot]);
     return sum_of_lanes(sums);
   }
 
@@ -194,11 +207,40 @@ class Backward {
     dropout_.apply(probabilities(panel.offset), panel, keys);
   }
 
+  /// Whether that bias has a gradient, and is broadcast over the keys.
+  [[nodiscard]] bool is_key_constant(int bias) const {
+    const core::OutputGrid& gradient = problem_.grad_bias[bias];
+    return gradient.given && gradient.shape.keys == 1 && problem_.sequences.keys.rows > 1;
+  }
+
   void add_to_grad_bias(const Panel& panel, Interval keys, const SharedSums& sums) {
-    for (const core::OutputRows& bias : sums.bias) {
-      if (bias.data == nullptr) continue;
-      scratch_.scores.grids.add(grad_scores(panel.offset), panel, keys,
-                                OutputHead(bias, sequence_, {}, head_));
+    const Matrix tile = grad_scores(panel.offset);
+    for (int bias = 0; bias < 2; ++bias) {
+      if (sums.bias[bias].data != nullptr && !is_key_constant(bias))
+        scratch_.scores.grids.add(tile, panel, keys, OutputHead(sums.bias[bias], sequence_, {}, head_));
+    }
+    if (!is_key_constant(0) && !is_key_constant(1)) return;
+    for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
+      Vector sum{};
+      for (int row = 0; row < keys.size(); ++row) sum += load(tile.at(row, lane));
+      float* row_sum = &scratch_.row_sum[panel.offset + lane];
+      store(row_sum, load(row_sum) + sum);
+    }
+  }
+
+  void add_key_constant_gradients(const Panel& panel, const SharedSums& sums) {
+    for (int bias = 0; bias < 2; ++bias) {
+      if (sums.bias[bias].data == nullptr || !is_key_constant(bias)) continue;
+      const Matrix row = grad_scores(panel.offset);
+      for (int lane = 0; lane < panel.lanes(); lane += kLanes)
+        store(row.at(0, lane), sink_weights(panel.offset + lane));
+      for (int lane = 0; lane < panel.lanes(); ++lane) {
+        const int slot = panel.offset + lane;
+        float& value = *row.at(0, lane);
+        value = rules::key_constant_gradient(value, scratch_.delta[slot], scratch_.grad_lse[slot],
+                                             scratch_.row_sum[slot]);
+      }
+      scratch_.scores.grids.add(row, panel, {0, 1}, OutputHead(sums.bias[bias], sequence_, {}, head_));
     }
   }
 
@@ -241,7 +283,8 @@ class Backward {
     const int channels = problem_.head_size;
     const float scale = problem_.score.scale;
     for (float* at = sums.at(0); at < sums.at(channels); at += kLanes) store(at, load(at) * scale);
-    store_panel(sums, staging(), channels, query_rows(problem_.grad_q, sequence_, head_), panel);
+    transpose(sums, channels, panel.queries.size(), staging());
+    store_rows(staging(), channels, query_rows(problem_.grad_q, sequence_, head_), panel.queries);
   }
 
   const core::BackwardProblem& problem_;

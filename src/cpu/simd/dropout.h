@@ -69,8 +69,6 @@ class TileDropout {
   [[gnu::flatten]] void draw_words(const rules::Dropout rule) {
     for (int square = 0; square < kKeySquares; ++square) {
       for (int top = 0; top < kQueries; top += kSide) {
-        // Unrolled so that it stays scalar. Vectorised, it would draw the digits that most thresholds skip.
-#pragma GCC unroll 8
         for (int query = top; query < top + kHalf; ++query) {
           const u32 word = rule.word(first_query_ + query, first_key_ + square * kSide);
           bits_[square][query] = word;

@@ -148,7 +148,8 @@ class Forward {
         store(sums.at(channel, lane), total == 0 ? Vector{} : load(sums.at(channel, lane)) / total);
       }
     }
-    store_panel(sums, staging(), channels, query_rows(problem_.out, sequence_, head_), panel);
+    transpose(sums, channels, panel.queries.size(), staging());
+    store_out_rows(staging(), problem_, sequence_, head_, panel.queries);
   }
 
   void store_stats(const Panel& panel) {

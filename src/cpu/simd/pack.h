@@ -7,6 +7,7 @@
 #include "cpu/elements.h"
 #include "cpu/head_rows.h"
 #include "cpu/key_tile.h"
+#include "cpu/residuals.h"
 #include "cpu/simd/tiles.h"
 #include "cpu/simd/transpose.h"
 #include "cpu/simd/vector.h"
@@ -93,17 +94,38 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
                [&]<class Element>(Element) { add_rows_of<Element>(from, channels, to, rows); });
 }
 
-/// Loads a panel's queries as `rows`, and transposed as `columns`. Lanes without a query become zero.
-inline void load_panel(const InputHead& from, const Panel& panel, int channels, Matrix rows, Matrix columns) {
-  load_rows(from, panel.queries, channels, rows);
+/// Stores rows of the output, and their residuals if those are wanted.
+[[gnu::noinline]] inline void store_out_rows(Matrix from, const core::ForwardProblem& problem,
+                                             const rules::Sequence& sequence, int head, Interval rows) {
+  const auto channels = static_cast<std::size_t>(problem.value_size);
+  store_rows(from, problem.value_size, query_rows(problem.out, sequence, head), rows);
+  const OutputHead residual = query_rows(problem.residual, sequence, head);
+  for (int row = 0; residual.given() && row < rows.size(); ++row)
+    store_residuals(problem.out.dtype, {from.at(row), channels}, residual.at<std::int8_t>(rows.begin + row));
+}
+
+/// Loads rows of the output, with their residuals if those are given.
+[[gnu::noinline]] inline void load_out_rows(const core::BackwardProblem& problem,
+                                            const rules::Sequence& sequence, int head, Interval rows,
+                                            Matrix to) {
+  const auto channels = static_cast<std::size_t>(problem.value_size);
+  load_rows(query_rows(problem.out, sequence, head), rows, problem.value_size, to);
+  const InputHead residual = query_rows(problem.residual, sequence, head);
+  for (int row = 0; residual.given() && row < rows.size(); ++row)
+    add_residuals(problem.out.dtype, {to.at(row), channels},
+                  residual.at<const std::int8_t>(rows.begin + row));
+}
+
+/// Transposes a panel's `rows` into its `columns`. Lanes without a query become zero.
+inline void rows_to_columns(Matrix rows, const Panel& panel, int channels, Matrix columns) {
   for (int row = panel.queries.size(); row < panel.lanes(); ++row) std::fill_n(rows.at(row), channels, 0.F);
   transpose(rows, panel.lanes(), channels, columns);
 }
 
-/// Stores a panel's `columns`, by way of `rows`.
-inline void store_panel(Matrix columns, Matrix rows, int channels, const OutputHead& to, const Panel& panel) {
-  transpose(columns, channels, panel.queries.size(), rows);
-  store_rows(rows, channels, to, panel.queries);
+/// Loads a panel's queries as `rows`, and transposed as `columns`.
+inline void load_panel(const InputHead& from, const Panel& panel, int channels, Matrix rows, Matrix columns) {
+  load_rows(from, panel.queries, channels, rows);
+  rows_to_columns(rows, panel, channels, columns);
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

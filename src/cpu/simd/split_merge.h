@@ -48,8 +48,7 @@ class SplitMerge {
         const float total = sums_.normalise(first + query);
         store_row_stats(problem_, rows_.sequence, head, query, sums_.largest(first + query), total);
       }
-      store_rows(sums_.values(first), problem_.value_size, query_rows(problem_.out, rows_.sequence, head),
-                 queries);
+      store_out_rows(sums_.values(first), problem_, rows_.sequence, head, queries);
     }
   }
 

@@ -54,7 +54,7 @@ PlannedPartials reserve_partials(LaunchPlan& plan, const core::Problem& problem,
   if (lesser(most_parts, most_steps(problem, tiling)) < 2) return {};
   const int most_queries = lesser(problem.sequences.queries.most_rows(), deal.query_counts.end - 1);
   const int rows = lesser(most_queries * deal.group_size, tiling.rows);
-  const i64 count = deal.slots(problem.sequences.batch_size) * deal.heads * rows;
+  const i64 count = deal.slots(problem.sequences) * deal.heads * rows;
   check_count(count);
   return {.values = plan.reserve(count * tiling.value_size * sizeof(float)),
           .stats = plan.reserve(count * sizeof(kernels::PartStats)),
@@ -136,8 +136,8 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
     plan.note([=] { return std::string("slow loader: k or v is read by elements, because ") + obstacle; });
   }
 
-  const auto params = [=, attention = attention_of(problem), lse = scalar_rows(problem.lse),
-                       stats = scalar_rows(problem.stats)](void* workspace) {
+  const auto params = [=, attention = attention_of(problem), residual = residual_rows(problem),
+                       lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
     return kernels::Params{.attention = attention,
                            .deal = deal,
                            .partials = partials.in(workspace),
@@ -146,6 +146,7 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
                            .k = k.in(workspace),
                            .v = v.in(workspace),
                            .out = task.out.in(workspace),
+                           .residual = residual,
                            .lse = lse,
                            .stats = stats};
   };

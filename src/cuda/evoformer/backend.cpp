@@ -154,6 +154,8 @@ std::optional<BiasRoles> bias_roles(const core::Problem& problem) {
       greater(problem.head_size, problem.value_size) > 64 || !has_only_biases(problem)) {
     return std::nullopt;
   }
+  // Their backward carries no sums.
+  if (greater(queries, keys) > kChunkRows) return std::nullopt;
   for (const BiasRoles roles : {BiasRoles{0, 1}, BiasRoles{1, 0}}) {
     const core::InputGrid& key = problem.bias[roles.key];
     const core::InputGrid& pair = problem.bias[roles.pair];
@@ -174,10 +176,12 @@ std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, BiasR
                       problem.out.dtype};
   const Planner planner(*plan, problem, roles, {launch.tiling.rows, 0});
   const StagedOutput out(*plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
-  planner.add(
-      launch, launch.groups(problem),
-      [out = out.target(), lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](
-          void* workspace) { return kernels::Params{.out = out.in(workspace), .lse = lse, .stats = stats}; });
+  planner.add(launch, launch.groups(problem),
+              [out = out.target(), residual = residual_rows(problem), lse = scalar_rows(problem.lse),
+               stats = scalar_rows(problem.stats)](void* workspace) {
+                return kernels::Params{
+                    .out = out.in(workspace), .residual = residual, .lse = lse, .stats = stats};
+              });
   out.deliver(*plan);
   return plan;
 }

@@ -94,8 +94,10 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
   const AttentionKernel kernel(plan, problem, device, choose_forward_tiling(problem, device),
                                {.fewest_rows = fewest_queries});
   kernel.launch(plan, kForward, kernel.config(problem, problem.out.dtype), {q, k, v},
-                [out, lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
-                  return kernels::ForwardParams{.out = out.in(workspace), .lse = lse, .stats = stats};
+                [out, residual = residual_rows(problem), lse = scalar_rows(problem.lse),
+                 stats = scalar_rows(problem.stats)](void* workspace) {
+                  return kernels::ForwardParams{
+                      .out = out.in(workspace), .residual = residual, .lse = lse, .stats = stats};
                 });
   return kernel.schedule().state;
 }
@@ -192,6 +194,7 @@ std::unique_ptr<LaunchPlan> make_plan(const core::ForwardProblem& problem, const
     slice.value_size = channels.size();
     skip_channels(slice.v, channels.begin);
     skip_channels(slice.out, channels.begin);
+    skip_channels(slice.residual, channels.begin);
     plan_forward(*plan, slice, device,
                  {.obstacle = obstacle, .reader = Reader::threads, .launch = launch_forward});
   });

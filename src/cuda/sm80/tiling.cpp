@@ -1,6 +1,7 @@
 #include "cuda/sm80/tiling.h"
 
 #include "cuda/bias_gradients.h"
+#include "cuda/load.h"
 #include "kernels/sm80/params.h"
 
 namespace foveal::cuda::sm80 {
@@ -59,6 +60,8 @@ std::optional<Tiling> fused_tiling(const core::BackwardProblem& problem, const D
   const int size = greater(problem.head_size, problem.value_size);
   if (problem.deterministic || needs_row_sums(problem) || size > kMostChannels) return std::nullopt;
   const int queries = size <= GradQSums::kColumns && has_lean_scores(problem) ? 128 : 64;
+  // Every packed sequence may cost a tile of sums, even an empty one.
+  if (problem.sequences.queries.packed() && typical_queries(problem) < queries / 2) return std::nullopt;
   // dK and dV take 128 registers, or half as many beside fp32's split factors.
   const int most_keys = (size <= 128 ? 256 : 128) / element_bytes(problem);
   for (int keys = most_keys; keys >= lesser(most_keys, 64); keys /= 2) {

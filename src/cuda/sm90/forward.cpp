@@ -30,9 +30,10 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
       .flag("kSkipsSteps", tiling.skips_steps)
       .flag("kStagesResult", tiling.stages_result);
   kernel.launch(plan, kForward, config, inputs,
-                [out, staged = tiling.stages_result, lse = scalar_rows(problem.lse),
-                 stats = scalar_rows(problem.stats)](void* workspace) {
-                  foveal::sm90::ForwardParams params{.out = out.in(workspace), .lse = lse, .stats = stats};
+                [out, staged = tiling.stages_result, residual = residual_rows(problem),
+                 lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
+                  foveal::sm90::ForwardParams params{
+                      .out = out.in(workspace), .residual = residual, .lse = lse, .stats = stats};
                   if (staged) params.out_tiles = tile_source(out, kWarpRows, workspace);
                   return params;
                 });

@@ -60,7 +60,10 @@ class AppendKv {
                                   const rules::NewToken& token, int piece) {
     if (!token.slot.exists()) return;
     const Place place(transfer, piece);
-    const Piece values = read<Element, kRotates>(params, transfer.source, token, place);
+    // A key that cannot be turned must not leave its slot's earlier contents to be attended to.
+    const Piece values = !Config::kRotates || token.has_position()
+                             ? read<Element, kRotates>(params, transfer.source, token, place)
+                             : spoilt();
     const i64 row = token.slot.offset(transfer.destination.strides, place.head);
     if constexpr (kSame<Cached, e4m3>) {
       const float scale = transfer.scale.given() ? transfer.scale.at(token.batch, place.head) : 1;
@@ -74,9 +77,18 @@ class AppendKv {
   FOVEAL_DEVICE static void rotate_query(const Params& params, const rules::NewToken& token, int piece) {
     const Transfer& q = params.q;
     const Place place(q, piece);
-    const Piece values = token.has_position() ? read<Query, true>(params, q.source, token, place) : Piece{};
+    const Piece values = token.faulty           ? spoilt()
+                         : token.has_position() ? read<Query, true>(params, q.source, token, place)
+                                                : Piece{};
     values.template store<Query>(q.destination, token.offset(q.destination.strides, place.head),
                                  place.channel);
+  }
+
+  FOVEAL_DEVICE static Piece spoilt() {
+    Piece piece;
+    FOVEAL_UNROLL
+    for (float& value : piece.values) value = ptx::not_a_number();
+    return piece;
   }
 
   /// No piece straddles the end of the channels that turn, or of their first half.

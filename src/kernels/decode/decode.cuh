@@ -7,8 +7,8 @@
 #include "kernels/decode/find_share.cuh"
 #include "kernels/decode/gather.cuh"
 #include "kernels/decode/products.cuh"
+#include "kernels/index_faults.cuh"
 #include "kernels/online_softmax.cuh"
-#include "kernels/overlap.cuh"
 #include "kernels/tiles/copy_ring.cuh"
 
 namespace foveal::decode {
@@ -45,6 +45,7 @@ class Decode {
   static constexpr int kWarpKeys = Config::kTileKeys / kKeyWarps;
 
   using Multiply = Products<Element, Cached, kWarpKeys>;
+  using Softmax = OnlineSoftmax<Either<kSame<Cached, e4m3>, f16, Element>>;
 
   struct Tiles {
     SharedTile<Element, Config::kTileRows, Config::kHeadSize> q;
@@ -62,8 +63,6 @@ class Decode {
       Tiles tiles;
       WarpSums sums;
     };
-    /// The keys for which the page table names no page.
-    bool missing[Config::kStages][Config::kTileKeys];
     typename Config::Position warp_sums[Config::kWarps];
   };
 
@@ -71,10 +70,12 @@ class Decode {
                        const Piece<Config>& piece, int head)
       : params_(params), memory_(memory), sequence_(sequence), piece_(piece), head_(head) {}
 
-  FOVEAL_DEVICE void compute() const {
+  FOVEAL_DEVICE void compute() {
     const bool any_keys = piece_.keys.size() > 0;
     if (any_keys) start_loads();
     const Split split = piece_.cut.split();
+    const rules::Sequences& sequences = params_.attention.sequences;
+    faulty_ |= sequences.keys.is_out_of_range(sequence_.batch, sequences.batch_size);
     if (any_keys) attend();
     const Groups groups(params_.deal, sequence_, piece_.first_row);
     FOVEAL_NO_UNROLL
@@ -88,7 +89,7 @@ class Decode {
   }
 
   /// The queries are likelier to be in L2, so the keys go first.
-  FOVEAL_DEVICE void start_loads() const {
+  FOVEAL_DEVICE void start_loads() {
     start_copy_ring<Config::kStages>(piece_.steps(), [&](int step, int stage) {
       load_step(step, stage);
       if (step == 0) load_queries();
@@ -96,7 +97,7 @@ class Decode {
   }
 
   /// Leaves each warp's sums in shared memory.
-  FOVEAL_DEVICE void attend() const {
+  FOVEAL_DEVICE void attend() {
     const Attention& attention = params_.attention;
     const int warp_row = warp_ / kKeyWarps * kWarpRows;
     const int warp_key = warp_ % kKeyWarps * kWarpKeys;
@@ -104,8 +105,10 @@ class Decode {
     const RowRules<Config> rules[2] = {
         {attention, sequence_, place_of(warp_row + row_in_warp()), piece_.keys},
         {attention, sequence_, place_of(warp_row + row_in_warp() + 8), piece_.keys}};
-    OnlineSoftmax softmax(logit_unit<Config>(attention));
+    Softmax softmax(logit_unit<Config>(attention));
     Out out{};
+    Carry<Config::kValueSize> carry;
+    LocalPieces<1> carried_sums;
     const auto load = [&](int step, int stage) { load_step(step, stage); };
     run_copy_ring<Config::kStages>(piece_.steps(), load, [&](int step, int stage) {
       if (!has_rows) return;
@@ -113,16 +116,17 @@ class Decode {
       auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
       scores.for_each([&](float& score, int half, int slot) {
         score = rules[half].logit(score, first_key + column_of(slot));
-        if (Config::kPaged && memory_.missing[stage][warp_key + column_of(slot)]) score = -ptx::infinity();
       });
       softmax.weigh(scores);
       if (step > 0) softmax.rescale(out);
       if constexpr (Config::kDropout)
         rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
       Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);
+      const Progress<kWarpKeys, Softmax::kChunkKeys> progress{piece_.steps(), piece_.steps() - 1 - step};
+      softmax.carry_over(carry, carried_sums, out, progress);
     });
     leave_sums(softmax, out, warp_row + row_in_warp());
-    __syncthreads();
+    faulty_ = __syncthreads_or(static_cast<int>(faulty_)) != 0;
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool exists(int row) const {
@@ -144,7 +148,7 @@ class Decode {
   }
 
   /// Keys outside the piece may hold NaN, so they arrive as zeros.
-  FOVEAL_DEVICE void load_step(int step, int stage) const {
+  FOVEAL_DEVICE void load_step(int step, int stage) {
     constexpr int kCount = Config::kTileKeys / Config::kWarps;
     const int first_key = piece_.first_key() + step * Config::kTileKeys;
     const int own = warp_ * kCount + ptx::lane() % kCount;
@@ -154,10 +158,10 @@ class Decode {
     if constexpr (Config::kPaged) {
       const rules::PagedRow paged =
           present ? params_.attention.pages.locate(sequence_.batch, row) : rules::PagedRow{};
+      faulty_ |= present && !paged.exists();
       present = paged.exists();
       entry = {.outer = paged.page};
       row = paged.row;
-      if (ptx::lane() < kCount) memory_.missing[stage][own] = !present;
     }
     const auto gather = [&](auto& tile, const Rows& tensor) {
       const Cached* source = present ? tensor.row<Cached>(entry, head_, row) : nullptr;
@@ -167,16 +171,18 @@ class Decode {
     gather(memory_.tiles.v[stage], params_.v);
   }
 
-  FOVEAL_DEVICE void leave_sums(const OnlineSoftmax& softmax, const Out& out, int upper_row) const {
+  FOVEAL_DEVICE void leave_sums(const Softmax& softmax, const Out& out, int upper_row) const {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = upper_row + 8 * half;
       const PartStats stats{softmax.reference(half), softmax.sum(half)};
+      const float gain = softmax.rounding_gain(half, stats.sum);
       if (!exists(row)) continue;
       if (lane_in_quad() == 0) memory_.sums.stats[warp_ % kKeyWarps][row] = stats;
       float* values = memory_.sums.values[warp_ % kKeyWarps][row];
       FOVEAL_UNROLL
-      for (int slot = 0; slot < Out::kSlots; ++slot) values[Multiply::channel_of(slot)] = out(half, slot);
+      for (int slot = 0; slot < Out::kSlots; ++slot)
+        values[Multiply::channel_of(slot)] = out(half, slot) * gain;
     }
   }
 
@@ -192,7 +198,8 @@ class Decode {
     return total;
   }
 
-  FOVEAL_DEVICE void store(const PartSum& sum, const Split& split, int row, int channel) const {
+  FOVEAL_DEVICE void store(PartSum sum, const Split& split, int row, int channel) const {
+    if (faulty_) sum.stats.sum = ptx::not_a_number();
     if (split.parts < 2) {
       Destination<typename Config::Result>(params_, sequence_, place_of(row), channel).store(sum);
       return;
@@ -214,6 +221,8 @@ class Decode {
   const Piece<Config>& piece_;
   int head_;
   int warp_ = ptx::warp_index();
+  /// Whether the keys' index values or pages are at fault, which spoils the results.
+  bool faulty_ = false;
 };
 
 }  // namespace foveal::decode

@@ -3,6 +3,7 @@
 
 #include "kernels/decode/part_sum.cuh"
 #include "kernels/decode/row_rules.cuh"
+#include "kernels/residuals.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal::decode {
@@ -20,6 +21,8 @@ class Destination {
     gain_ = attention.dropout_gain * place.scale(attention.v_scale, attention, sequence.batch);
     out_ = params.out.row<Result>(sequence, place.head, row) + channel;
     ptx::pin(out_);
+    if (params.residual.data != nullptr)
+      residual_ = params.residual.row<unsigned char>(sequence, place.head, row) + channel;
     if (channel == 0) stats_ = {params.lse, params.stats, sequence, place.head, row};
   }
 
@@ -27,11 +30,21 @@ class Destination {
     if (params_.attention.sinks.given()) total.add({PartSum{{sink_, 1}}});
     // An empty row stays zero, and so does one whose sink is -inf.
     const float sum = total.stats.sum == 0 ? 1 : total.stats.sum;
+    float* values = total.channels.values;
     Vector<Result, kChannelsInThread> result;
     FOVEAL_UNROLL
-    for (int i = 0; i < kChannelsInThread; ++i)
-      result.values[i] = ptx::narrow<Result>(total.channels.values[i] * ptx::reciprocal(sum) * gain_);
+    for (int i = 0; i < kChannelsInThread; ++i) {
+      values[i] = values[i] * ptx::reciprocal(sum) * gain_;
+      result.values[i] = ptx::narrow<Result>(values[i]);
+    }
     *reinterpret_cast<decltype(result)*>(out_) = result;
+    if constexpr (!kSame<Result, float>) {
+      if (residual_ != nullptr) {
+        *reinterpret_cast<u32*>(residual_) =
+            ptx::pick_bytes(pack_residuals<Result>(values[0], values[1]),
+                            pack_residuals<Result>(values[2], values[3]), 0x5410);
+      }
+    }
     stats_.store(total.stats.reference, ptx::log2(sum) * kLn2);
   }
 
@@ -40,6 +53,7 @@ class Destination {
   float sink_ = 0;
   float gain_;
   Result* out_;
+  unsigned char* residual_ = nullptr;
   StatsPlace stats_;
 };
 

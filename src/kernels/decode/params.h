@@ -32,8 +32,14 @@ struct Deal {
   /// Not 0: sequences are cut by their own lengths alone, into this many parts at most.
   int invariant_parts = 0;
 
-  [[nodiscard]] FOVEAL_PORTABLE i64 slots(int batch_size) const {
-    return invariant_parts > 0 ? i64{batch_size} * invariant_parts : 2LL * teams;
+  /// Where a sequence's slots begin under `invariant_parts`. Those with no queries need none.
+  [[nodiscard]] FOVEAL_PORTABLE i64 first_slot(const rules::Layout& queries, int batch, int start) const {
+    return i64{queries.packed() ? lesser(batch, start) : batch} * invariant_parts;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 slots(const rules::Sequences& sequences) const {
+    const rules::Layout& queries = sequences.queries;
+    return invariant_parts > 0 ? first_slot(queries, sequences.batch_size, queries.rows) : 2LL * teams;
   }
 };
 
@@ -58,6 +64,7 @@ struct Params {
   Rows k{};
   Rows v{};
   Rows out{};
+  Rows residual{};
   Rows lse{};
   Rows stats{};
 };

@@ -143,7 +143,8 @@ class Demand {
   }
 
   [[nodiscard]] FOVEAL_PORTABLE Cut<Position> invariant_cut(int part) const {
-    const int slots = sequence_.batch * params_.deal.invariant_parts;
+    const auto slots = static_cast<int>(params_.deal.first_slot(params_.attention.sequences.queries,
+                                                                sequence_.batch, sequence_.queries.start));
     return {0, steps_, invariant_part_steps(), part, slots, slots};
   }
 

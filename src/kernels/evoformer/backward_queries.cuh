@@ -7,6 +7,7 @@
 #include "kernels/evoformer/frame.cuh"
 #include "kernels/global_sums.cuh"
 #include "kernels/query_stats.cuh"
+#include "kernels/residuals.cuh"
 
 namespace foveal::evoformer {
 
@@ -58,6 +59,7 @@ class BackwardQueries {
   FOVEAL_DEVICE void read_queries() {
     const TermSources& sources = params_.term_sources;
     OutPair out[kSequences][kStrips][Config::kWidth / 4] = {};
+    unsigned short residuals[kSequences][kStrips][Config::kWidth / 4] = {};
     // A quad has up to four rows, and each lane finds the stats of one.
     static_assert(kStrips == 1 && kSequences <= 2);
     const QueryStats stats = QueryStats::read(sources, block_.sequence(lane_in_quad() / 2 % kSequences),
@@ -67,6 +69,10 @@ class BackwardQueries {
       block_.template for_each_pair<Out>(sources.out, i, strip, [&](int number, const Out* pair) {
         out[i][strip][number] = *reinterpret_cast<const OutPair*>(pair);
       });
+      block_.template for_each_pair<unsigned char>(
+          sources.residual, i, strip, [&](int number, const void* pair) {
+            residuals[i][strip][number] = *static_cast<const unsigned short*>(pair);
+          });
       q_[i][strip] = block_.read_owned(params_.q, i, strip);
     });
     Block::for_each_strip([&](int i, int strip) {
@@ -75,8 +81,10 @@ class BackwardQueries {
         float product = 0;
         FOVEAL_UNROLL
         for (int slot = 0; slot < Config::kWidth / 4; ++slot) {
-          product += grad_out_[i][strip](half, slot) *
-                     ptx::element_of<Out>(out[i][strip][slot / 2 * 2 + half], slot % 2);
+          const int pair = slot / 2 * 2 + half;
+          const float rounded = ptx::element_of<Out>(out[i][strip][pair], slot % 2);
+          product +=
+              grad_out_[i][strip](half, slot) * restored<Out>(rounded, residuals[i][strip][pair], slot % 2);
         }
         terms_[i][strip].set(half, stats.of_lane_in_quad(2 * i + half).terms(quad_sum(product)));
       }

@@ -16,6 +16,10 @@
 
 namespace foveal::evoformer {
 
+struct Nothing {
+  FOVEAL_DEVICE void operator()(int /*step*/) const {}
+};
+
 /// `Columns` is what comes with a step's positions: a KeyBias, or the queries' terms.
 template <class Config, class Columns>
 class Frame {
@@ -109,11 +113,12 @@ class Frame {
     store_rows<typename Config::Result>(tensor, own, owned_span(own), head_, row(strip), tile);
   }
 
-  /// Streams `left` and `right`, and calls use(chunk) for each chunk. prepare() runs while the first copies
-  /// are under way. A sequence's Columns lie `columns_stride` apart from find_columns(sequence) on.
-  template <class FindColumns, class Prepare, class Use>
+  /// Streams `left` and `right`, and calls use(chunk) for each chunk and end(step) after each step. prepare()
+  /// runs while the first copies are under way. A sequence's Columns lie `columns_stride` apart from
+  /// find_columns(sequence) on.
+  template <class FindColumns, class Prepare, class Use, class End = Nothing>
   FOVEAL_DEVICE void stream(const Rows& left, const Rows& right, FindColumns find_columns, int columns_stride,
-                            Prepare prepare, Use use) const {
+                            Prepare prepare, Use use, End end = {}) const {
     static_assert(Config::kStages * sizeof(Stage) <= Config::kSharedBytes);
     extern __shared__ __align__(1024) unsigned char memory[];
     auto* stages = reinterpret_cast<Stage*>(memory);
@@ -136,10 +141,11 @@ class Frame {
     prepare();
     const bool has_work = first_strip() * kWarpRows < owned_length() && first_inner_ + seat(0) < inner_size_;
     run_copy_ring<Config::kStages>(ceil_div(length, kStepColumns), load, [&](int step, int stage) {
-      const int end = has_work ? lesser(length - step * kStepColumns, kStepColumns) : 0;
+      const int columns_in_use = has_work ? lesser(length - step * kStepColumns, kStepColumns) : 0;
       FOVEAL_NO_UNROLL
-      for (int column = 0; column < end; column += Config::kChunkColumns)
+      for (int column = 0; column < columns_in_use; column += Config::kChunkColumns)
         use(Chunk{stages[stage], step, column});
+      end(step);
     });
   }
 
@@ -271,8 +277,9 @@ template <bool kHuge, int kColumns, class Terms>
 FOVEAL_DEVICE Accumulator<kColumns> differentiate_softmax(Accumulator<kColumns>& logits,
                                                           Accumulator<kColumns> gradient,
                                                           const Terms& terms) {
-  if constexpr (kHuge) subtract_references(logits, 1, terms);
-  exponentiate(logits, kLog2E, terms);
+  if constexpr (kHuge)
+    logits.for_each([&](float& logit, int half, int slot) { logit = excess(logit, terms, half, slot); });
+  exponentiate(logits, 1, terms);
   gradient.for_each([&](float& value, int half, int slot) {
     value = logits(half, slot) * (value - terms.mean(half, slot));
   });
@@ -285,12 +292,12 @@ struct QueryFrame : Frame<Config, KeyBias> {
   using Base = Frame<Config, KeyBias>;
   using Base::Base;
 
-  template <class Prepare, class Use>
-  FOVEAL_DEVICE void stream_keys(const Params& params, Prepare prepare, Use use) const {
+  template <class... Callbacks>
+  FOVEAL_DEVICE void stream_keys(const Params& params, Callbacks... callbacks) const {
     const auto find_bias = [&](const rules::Sequence& sequence) {
       return params.key_bias.plane(sequence, this->head());
     };
-    this->stream(params.k, params.v, find_bias, 1, prepare, use);
+    this->stream(params.k, params.v, find_bias, 1, callbacks...);
   }
 
   /// The logits of one of this warp's sequences.

@@ -105,6 +105,7 @@ struct Params {
   PackedPairs pair_bias{};
 
   Rows out{};
+  Rows residual{};
   Rows lse{};
   Rows stats{};
 

@@ -29,6 +29,8 @@ struct alignas(sizeof(T) * kCount) Vector {
   T values[kCount];
 };
 
+using FourWords = Vector<u32, 4>;
+
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kLn2 = 0.6931471805599453F;
 
@@ -74,6 +76,9 @@ FOVEAL_DEVICE float max(float a, float b) {
   return a;
 }
 
+/// Whether either has its sign bit set.
+FOVEAL_DEVICE bool has_sign(float a, float b) { return (__float_as_int(a) | __float_as_int(b)) < 0; }
+
 /// The greatest of three floats, if that is not negative, and otherwise some negative one. Compared as
 /// integers, they take one instruction on Hopper.
 FOVEAL_DEVICE float max_if_positive(float a, float b, float c) {
@@ -117,6 +122,11 @@ FOVEAL_DEVICE void add_four_to_global(float* place, const float* four) {
 FOVEAL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));
   return low;
+}
+
+/// A nibble of 8 or more picks the sign of its byte.
+FOVEAL_DEVICE int signed_byte(u32 word, int index) {
+  return static_cast<int>(pick_bytes(word, 0, 0x8880 + 0x1111 * index));
 }
 
 FOVEAL_DEVICE int count_bits(u32 bits) {

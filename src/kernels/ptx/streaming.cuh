@@ -42,6 +42,23 @@ FOVEAL_DEVICE void write_four_words(void* to, const u32* words) {
                : "memory");
 }
 
+/// 16 bytes of a thread's own variable, which the compiler must then leave in local memory.
+FOVEAL_DEVICE FourWords read_local(const FourWords* array, int index) {
+  FourWords words;
+  asm volatile("ld.local.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.values[0]), "=r"(words.values[1]), "=r"(words.values[2]), "=r"(words.values[3])
+               : "l"(__cvta_generic_to_local(array) + index * sizeof(words))
+               : "memory");
+  return words;
+}
+
+FOVEAL_DEVICE void write_local(FourWords* array, int index, const FourWords& words) {
+  asm volatile(
+      "st.local.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_local(array) + index * sizeof(words)),
+      "r"(words.values[0]), "r"(words.values[1]), "r"(words.values[2]), "r"(words.values[3])
+      : "memory");
+}
+
 /// No instruction. It keeps the compiler from working out the address again before every load.
 template <class T>
 FOVEAL_DEVICE void pin(T*& address) {

@@ -41,11 +41,10 @@ class TileRules {
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
     visible_ = partial_ ? Mask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
                         : VisibleSlots{};
-    if constexpr (Config::kPaged) {
-      // The loader has marked the columns whose page is missing.
-      for (u32& row : visible_.rows) row &= ~static_cast<u32>(step.record);
-    }
   }
+
+  /// Where the latest step's tile begins.
+  [[nodiscard]] FOVEAL_DEVICE int first_column() const { return place_.column; }
 
   /// Turns dot products into logits in place, with -inf for hidden pairs. `staged_bias()` gives this thread's
   /// part of the bias that the kernel stages itself, if there is one.

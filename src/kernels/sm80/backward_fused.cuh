@@ -16,6 +16,7 @@
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm80/products.cuh"
 #include "kernels/sm80/query_stream.cuh"
+#include "kernels/tiles/carry.cuh"
 
 namespace foveal::sm80 {
 
@@ -48,7 +49,7 @@ class BackwardFused {
 
   /// Tiles are filled with zeros to whole panels, so the last slice may reach past the head size.
   template <int kSize>
-  using Slice = Accumulator<round_up(kSize, 16 * kSlices) / kSlices>;
+  static constexpr int kSliceChannels = round_up(kSize, 16 * kSlices) / kSlices;
   template <int kColumns>
   using Weights = typename Multiply::template Weights<kColumns>;
   using KTile = OwnedTile<Config, 0, Config::kHeadSize>;
@@ -70,11 +71,19 @@ class BackwardFused {
     const OwnedRows<Config, 0, Config::kHeadSize> k(memory_, params_.k, work_);
     const OwnedRows<Config, 1, Config::kValueSize> v(memory_, params_.v, work_);
     const auto load = [&](Step step, int stage) { load_queries<Config>(memory_, params_, step, stage); };
-    const auto use = [&](Step step, int stage) {
+    Carry<kSliceChannels<Config::kHeadSize>> carry_k[2];
+    Carry<kSliceChannels<Config::kValueSize>> carry_v[2];
+    const auto use = [&](Step step, int stage, int left) {
       share_scores(k, v, step, stage);
       __syncthreads();
       add_slice(grad_v_, memory_.weights, memory_.grad_out[stage]);
       add_slice(grad_k_, memory_.grad_dots, memory_.q[stage]);
+      const Progress<kQueries> progress{work_.steps, left};
+      FOVEAL_UNROLL
+      for (int strip = 0; strip < 2; ++strip) {
+        carry_over(carry_k[strip], grad_k_[strip], progress);
+        carry_over(carry_v[strip], grad_v_[strip], progress);
+      }
     };
     Frame<Config>::stream(memory_.control, params_.attention, load, use,
                           [&](Step step) { add_grad_q(step); });
@@ -169,8 +178,8 @@ class BackwardFused {
   int score_row_ = Frame<Config>::warp_row();
   int first_key_ = warp_ * kBand % kKeys;
   int slice_ = warp_ * kBand / kKeys;
-  Slice<Config::kHeadSize> grad_k_[2] = {};
-  Slice<Config::kValueSize> grad_v_[2] = {};
+  Accumulator<kSliceChannels<Config::kHeadSize>> grad_k_[2] = {};
+  Accumulator<kSliceChannels<Config::kValueSize>> grad_v_[2] = {};
 };
 
 }  // namespace foveal::sm80

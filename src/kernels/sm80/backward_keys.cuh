@@ -12,6 +12,7 @@
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm80/products.cuh"
 #include "kernels/sm80/query_stream.cuh"
+#include "kernels/tiles/carry.cuh"
 
 namespace foveal::sm80 {
 
@@ -55,7 +56,9 @@ class BackwardKeys {
     const OwnedRows<Config, 0, Config::kHeadSize> k(memory_, params_.k, work_);
     const auto v = own_values();
     const auto load = [&](Step step, int stage) { load_queries<Config>(memory_, params_, step, stage); };
-    Frame<Config>::stream(memory_.control, attention, load, [&](Step step, int stage) {
+    Carry<Config::kKeyChannels> carry_k;
+    Carry<Config::kValueChannels> carry_v;
+    Frame<Config>::stream(memory_.control, attention, load, [&](Step step, int stage, int left) {
       const ColumnTerms terms(memory_.terms[stage]);
       TileRules<Config, true> rules(attention, work_.sequence, step.head, work_.first_row + row_in_tile_);
       rules.prepare(step);
@@ -80,6 +83,9 @@ class BackwardKeys {
       }
       if constexpr (Config::kGradK)
         Multiply::add_weighted(&grad_k_, grad_dots, memory_.q[stage], Config::kFirstChannel);
+      const Progress<kQueries> progress{work_.steps, left};
+      if constexpr (Config::kGradK) carry_over(carry_k, grad_k_, progress);
+      if constexpr (Config::kGradV) carry_over(carry_v, grad_v_, progress);
     });
   }
 

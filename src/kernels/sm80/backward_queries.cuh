@@ -6,6 +6,7 @@
 #include "kernels/row_sums.cuh"
 #include "kernels/sm80/key_stream.cuh"
 #include "kernels/sm80/products.cuh"
+#include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal::sm80 {
@@ -45,7 +46,8 @@ class BackwardQueries {
     const OwnedRows<Config, 0, Config::kHeadSize> q(memory, params.q, work);
     const OwnedRows<Config, 1, Config::kValueSize> grad_out(memory, params.grad_out, work);
     const RowTerms<Config::kTermsQueries> terms(attention, params.workspace, work.sequence, work.head, row);
-    memory.keys.for_each_step(params, memory.control, [&](Step step, const auto& k, const auto& v) {
+    Carry<Config::kChannels> carry;
+    memory.keys.for_each_step(params, memory.control, [&](Step step, const auto& k, const auto& v, int left) {
       TileRules<Config, false> rules(attention, work.sequence, work.head, row);
       rules.prepare(step);
       Accumulator<Config::kTileKeys> scores{};
@@ -61,6 +63,7 @@ class BackwardQueries {
       const typename Multiply::template Weights<Config::kTileKeys> grad_dots[] = {
           Multiply::weights(grad_scores)};
       Multiply::add_weighted(&grad_q, grad_dots, k, Config::kFirstChannel);
+      carry_over(carry, grad_q, Progress<Config::kTileKeys>{work.steps, left});
     });
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/online_softmax.cuh"
+#include "kernels/residuals.cuh"
 #include "kernels/sm80/key_stream.cuh"
 #include "kernels/sm80/products.cuh"
 
@@ -22,6 +23,7 @@ class Forward {
 
  private:
   using Multiply = Products<Config>;
+  using Softmax = OnlineSoftmax<typename Config::Element>;
 
   static constexpr int kStrips = Config::kStrips;
 
@@ -32,31 +34,38 @@ class Forward {
 
   FOVEAL_DEVICE Forward(const Params& params, const Work& work) : params_(params), work_(work) {
     FOVEAL_UNROLL
-    for (OnlineSoftmax& softmax : softmax_) softmax = OnlineSoftmax(logit_unit<Config>(params.attention));
+    for (Softmax& softmax : softmax_) softmax = Softmax(logit_unit<Config>(params.attention));
   }
 
   FOVEAL_DEVICE void attend(Memory& memory) {
     const OwnedRows<Config, 0, Config::kHeadSize> q(memory, params_.q, work_);
-    memory.keys.for_each_step(params_, memory.control, [&](Step step, const auto& k, const auto& v) {
-      Accumulator<Config::kTileKeys> scores[kStrips] = {};
-      Multiply::add_dots(scores, q, k);
+    Carry<Config::kValueSize> carries[kStrips];
+    LocalPieces<1> carried_sums[kStrips];
+    memory.keys.for_each_step(
+        params_, memory.control, [&](Step step, const auto& k, const auto& v, int left) {
+          Accumulator<Config::kTileKeys> scores[kStrips] = {};
+          Multiply::add_dots(scores, q, k);
 
-      const auto rules = Frame<Config>::for_each_strip([&](int strip) {
-        TileRules<Config, false> own(params_.attention, work_.sequence, work_.head, row(strip));
-        own.prepare(step);
-        own.make_logits(scores[strip]);
-        return own;
-      });
-      OnlineSoftmax::weigh_and_rescale(softmax_, scores, out_);
+          const auto rules = Frame<Config>::for_each_strip([&](int strip) {
+            TileRules<Config, false> own(params_.attention, work_.sequence, work_.head, row(strip));
+            own.prepare(step);
+            own.make_logits(scores[strip]);
+            return own;
+          });
+          Softmax::weigh_and_rescale(softmax_, scores, out_);
 
-      typename Multiply::template Weights<Config::kTileKeys> weights[kStrips];
-      FOVEAL_UNROLL
-      for (int strip = 0; strip < kStrips; ++strip) {
-        rules.strips[strip].drop(scores[strip]);
-        weights[strip] = Multiply::weights(scores[strip]);
-      }
-      Multiply::add_weighted(out_, weights, v, 0);
-    });
+          typename Multiply::template Weights<Config::kTileKeys> weights[kStrips];
+          FOVEAL_UNROLL
+          for (int strip = 0; strip < kStrips; ++strip) {
+            rules.strips[strip].drop(scores[strip]);
+            weights[strip] = Multiply::weights(scores[strip]);
+          }
+          Multiply::add_weighted(out_, weights, v, 0);
+          const Progress<Config::kTileKeys, Softmax::kChunkKeys> progress{work_.steps, left};
+          FOVEAL_UNROLL
+          for (int i = 0; i < kStrips; ++i)
+            softmax_[i].carry_over(carries[i], carried_sums[i], out_[i], progress);
+        });
   }
 
   FOVEAL_DEVICE void store() {
@@ -69,6 +78,7 @@ class Forward {
       softmax_[strip].normalise(out_[strip], sink, dropout_gain<Config>(attention));
       store_rows<typename Config::Result>(params_.out, sequence, sequence.queries, head, row(strip),
                                           out_[strip]);
+      store_residuals<typename Config::Result>(params_.residual, sequence, head, row(strip), out_[strip]);
       softmax_[strip].store(params_.lse, params_.stats, sequence, head, row(strip));
     }
   }
@@ -80,7 +90,7 @@ class Forward {
   const Params& params_;
   const Work& work_;
   int first_row_ = work_.first_row + Frame<Config>::warp_row();
-  OnlineSoftmax softmax_[kStrips];
+  Softmax softmax_[kStrips];
   Accumulator<Config::kValueSize> out_[kStrips] = {};
 };
 

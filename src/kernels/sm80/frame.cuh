@@ -16,7 +16,7 @@ class StepList {
   /// The first warp calls this for every `index` in turn. Others may read the step after the next barrier.
   template <class Config>
   FOVEAL_DEVICE void list_through(int index, const Attention& attention, const Work& work) {
-    Progress own = index == 0 ? Progress{work.hidden_candidates, 0} : progress_;
+    Listed own = index == 0 ? Listed{work.hidden_candidates, 0} : listed_;
     const int needed = index * work.part.count + work.part.index;
     if (own.visible > needed) return;
     const TileWalk<Config> walk(attention, work);
@@ -30,7 +30,7 @@ class StepList {
         steps_[number / work.part.count % kSlots] = step;
       own.visible += ptx::count_bits(lanes);
     }
-    if (ptx::lane() == 0) progress_ = own;
+    if (ptx::lane() == 0) listed_ = own;
   }
 
   FOVEAL_DEVICE Step operator[](int index) const { return steps_[static_cast<u32>(index) % kSlots]; }
@@ -39,14 +39,14 @@ class StepList {
   /// One round lists 32 steps at most, while slower warps may still need the two before them.
   static constexpr int kSlots = 64;
 
-  struct Progress {
+  struct Listed {
     int candidate;
     /// Counts the steps of the tile's other parts too.
     int visible;
   };
 
   Step steps_[kSlots];
-  Progress progress_;
+  Listed listed_;
 };
 
 struct Control {
@@ -110,8 +110,9 @@ struct Frame {
     }
   }
 
-  /// load(step, stage) begins a step's copies, and use(step, stage) follows once they have landed, with any
-  /// that were begun earlier. With one stage, only other blocks can hide the wait. There must be a step.
+  /// load(step, stage) begins a step's copies, and use(step, stage, steps left) follows once they have
+  /// landed, with any that were begun earlier. With one stage, only other blocks can hide the wait. There
+  /// must be a step.
   template <class Load, class Use>
   FOVEAL_DEVICE static void stream(Control& control, const Attention& attention, Load load, Use use) {
     stream(control, attention, load, use, [](Step) {});
@@ -135,7 +136,7 @@ struct Frame {
       ptx::wait_copies<0>();
       __syncthreads();
       if constexpr (Config::kStages == 2) load_next();
-      if (index >= 0) use(control.steps[index], index & (Config::kStages - 1));
+      if (index >= 0) use(control.steps[index], index & (Config::kStages - 1), steps - next);
       if constexpr (Config::kStages == 1) {
         __syncthreads();
         load_next();

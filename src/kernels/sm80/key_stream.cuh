@@ -10,17 +10,16 @@ namespace foveal::sm80 {
 template <class Config>
 class KeyStream {
  public:
-  /// Calls use(step, tile of k, tile of v).
+  /// Calls use(step, tile of k, tile of v, steps left).
   template <class Params, class Use>
   FOVEAL_DEVICE void for_each_step(const Params& params, Control& control, Use use) {
-    const rules::Sequence& sequence = control.work.sequence;
     const int head = control.work.head / params.attention.group_size;
     const auto load = [&](Step step, int stage) {
-      HeadRows{params.k, sequence, sequence.keys, head}.load<kThreads>(k_[stage], step.first_row);
-      HeadRows{params.v, sequence, sequence.keys, head}.load<kThreads>(v_[stage], step.first_row);
+      HeadRows::of_keys(params.k, control.work, head).template load<kThreads>(k_[stage], step.first_row);
+      HeadRows::of_keys(params.v, control.work, head).template load<kThreads>(v_[stage], step.first_row);
     };
     Frame<Config>::stream(control, params.attention, load,
-                          [&](Step step, int stage) { use(step, k_[stage], v_[stage]); });
+                          [&](Step step, int stage, int left) { use(step, k_[stage], v_[stage], left); });
   }
 
  private:

@@ -17,6 +17,7 @@ struct ForwardParams {
   Rows k{};
   Rows v{};
   Rows out{};
+  Rows residual{};
   Rows lse{};
   Rows stats{};
 };

@@ -17,9 +17,9 @@ template <class Config, class Memory>
 FOVEAL_DEVICE void load_queries(Memory& memory, const BackwardParams& params, Step step, int stage) {
   using Terms = QueryTerms<Config::kTileQueries>;
   constexpr int kThreads = Frame<Config>::kThreads;
-  const rules::Sequence& sequence = memory.control.work.sequence;
   const auto load = [&](const Rows& tensor, auto& tile) {
-    HeadRows{tensor, sequence, sequence.queries, step.head}.load<kThreads>(tile, step.first_row);
+    HeadRows::of_queries(tensor, memory.control.work, step.head)
+        .template load<kThreads>(tile, step.first_row);
   };
   load(params.q, memory.q[stage]);
   load(params.grad_out, memory.grad_out[stage]);

@@ -6,12 +6,22 @@
 
 namespace foveal::sm80 {
 
-/// Rows past the end may hold NaN, so they read as zeros, and so do channels past the tensor's width.
+/// Rows that are not in use may hold NaN, so they read as zeros, and so do channels past the tensor's width.
 struct HeadRows {
   const Rows& tensor;
   const rules::Sequence& sequence;
-  rules::Span span;
+  int start;
+  Interval in_use;
   int head;
+
+  FOVEAL_DEVICE static HeadRows of_queries(const Rows& tensor, const Work& work, int head) {
+    const rules::Span& span = work.sequence.queries;
+    return {tensor, work.sequence, span.start, {0, span.length}, head};
+  }
+
+  FOVEAL_DEVICE static HeadRows of_keys(const Rows& tensor, const Work& work, int head) {
+    return {tensor, work.sequence, work.sequence.keys.start, work.keys_in_use, head};
+  }
 
   /// The block's threads begin to copy a tile. Eight take one row of a panel.
   template <int kThreads, class Element, int kRows, int kColumns>
@@ -23,7 +33,6 @@ struct HeadRows {
     const int own_piece = static_cast<int>(threadIdx.x % 8);
     if (kRows < kRowsApart && own_row >= kRows) return;
     const int own_column = own_piece * Tile::kPanelColumns / 8;
-    const int rows = span.length - first_row - own_row;
     const u32 address = tile.address() + Tile::piece_offset(own_row, own_piece);
     const Element* source = row<Element>(first_row + own_row) + own_column;
     FOVEAL_UNROLL
@@ -32,7 +41,8 @@ struct HeadRows {
       for (int panel = 0; panel < Tile::kPanels; ++panel) {
         const int across = panel * Tile::kPanelColumns;
         ptx::copy_piece_or_zeros(address + down * Tile::kRowBytes + panel * Tile::kPanelBytes,
-                                 source + across, down < rows && own_column + across < tensor.width);
+                                 source + across,
+                                 is_in_use(first_row + own_row + down) && own_column + across < tensor.width);
       }
     }
   }
@@ -44,15 +54,20 @@ struct HeadRows {
     for (int i = 0; i < 4; ++i) {
       const int own_row = first_row + row_in_warp() + i % 2 * 8;
       const int word = 8 * block + i / 2 * 4 + lane_in_quad();
-      const bool present = own_row < span.length && word * 4 < tensor.width * int{sizeof(Element)};
+      const bool present = is_in_use(own_row) && word * 4 < tensor.width * int{sizeof(Element)};
       words[i] = present ? reinterpret_cast<const u32*>(row<Element>(own_row))[word] : 0;
     }
   }
 
  private:
+  /// In one comparison.
+  [[nodiscard]] FOVEAL_DEVICE bool is_in_use(int index) const {
+    return static_cast<u32>(index - in_use.begin) < static_cast<u32>(in_use.end - in_use.begin);
+  }
+
   template <class Element>
   [[nodiscard]] FOVEAL_DEVICE const Element* row(int index) const {
-    return tensor.row<Element>(sequence, head, span.start + index);
+    return tensor.row<Element>(sequence, head, start + index);
   }
 };
 
@@ -74,8 +89,8 @@ class OwnedRows {
 
   FOVEAL_DEVICE OwnedRows(OwnedTile<Config, kNumber, kColumns>& room, const Rows& tensor, const Work& work)
       : room_(room),
-        rows_{tensor, work.sequence, Config::kOwnsKeys ? work.sequence.keys : work.sequence.queries,
-              work.head},
+        rows_(Config::kOwnsKeys ? HeadRows::of_keys(tensor, work, work.head)
+                                : HeadRows::of_queries(tensor, work, work.head)),
         first_row_(work.first_row) {
     if constexpr (Config::kStagesOwned) rows_.load<Frame<Config>::kThreads>(room.tile, first_row_);
   }

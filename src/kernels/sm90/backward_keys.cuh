@@ -17,6 +17,8 @@
 #include "kernels/sm90/persistent.cuh"
 #include "kernels/sm90/score_exchange.cuh"
 #include "kernels/sm90/staged_bias.cuh"
+#include "kernels/sm90/unused_keys.cuh"
+#include "kernels/tiles/carry.cuh"
 
 namespace foveal::sm90 {
 
@@ -114,8 +116,8 @@ struct BackwardKeys {
    private:
     FOVEAL_DEVICE void load_keys(const Work& work) {
       const rules::Sequence& sequence = work.sequence;
-      const TileOrigin k_origin = params.k.origin(sequence, sequence.keys, work.head);
-      const TileOrigin v_origin = params.v.origin(sequence, sequence.keys, work.head);
+      const TileOrigin k_origin = params.k.origin(sequence, loaded_keys(work), work.head);
+      const TileOrigin v_origin = params.v.origin(sequence, loaded_keys(work), work.head);
       KTile& k_tile = k.claim();
       k.publish_copies(sizeof(KTile) + sizeof(VTile), [&](ptx::Mbarrier& barrier) {
         copy_tile(k_tile, params.k, k_origin, work.first_row, barrier);
@@ -143,11 +145,18 @@ struct BackwardKeys {
     FOVEAL_DEVICE void compute(const Work& work) {
       Gradients gradients{};
       if (work.steps > 0) {
-        k.wait();
+        clear_unused_keys(work, work.first_row, k.wait(), tiles.v[k.index()]);
         grad_out.keep_pace_with(q);
+        Carry<Config::kHeadSize> carry_k;
+        Carry<Config::kValueSize> carry_v;
         int record = kNoRecord;
         FOVEAL_NO_UNROLL
-        for (int steps = work.steps; steps > 0; --steps) record = accumulate(work, gradients, record);
+        for (int left = work.steps - 1; left >= 0; --left) {
+          record = accumulate(work, gradients, record);
+          const Progress<kTileQueries> progress{work.steps, left};
+          if constexpr (kGradK) carry_over(carry_k, gradients.k, progress);
+          if constexpr (kGradV) carry_over(carry_v, gradients.v, progress);
+        }
         finish_keys(record);
       }
       gradients.k.scale(params.attention.score.scale);

@@ -9,6 +9,8 @@
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/persistent.cuh"
 #include "kernels/sm90/staged_bias.cuh"
+#include "kernels/sm90/unused_keys.cuh"
+#include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal::sm90 {
@@ -68,8 +70,8 @@ struct BackwardQueries {
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
       const int key_head = work.head / params.attention.group_size;
-      load_step(k, steps, step, params.k, params.k.origin(sequence, sequence.keys, key_head));
-      load_tile(v, params.v, params.v.origin(sequence, sequence.keys, key_head), step.first_row);
+      load_step(k, steps, step, params.k, params.k.origin(sequence, loaded_keys(work), key_head));
+      load_tile(v, params.v, params.v.origin(sequence, loaded_keys(work), key_head), step.first_row);
       // The previous item frees a stage of keys before it frees its queries.
       if (index == 0) load_queries(work);
       bias.load(params.bias, work, step);
@@ -82,6 +84,8 @@ struct BackwardQueries {
       const TileOrigin grad_out_origin = params.grad_out.origin(sequence, sequence.queries, work.head);
       prefetch_rows<typename Config::Out>(params.term_sources.out, sequence, work.head, work.first_row,
                                           Config::kTileQueries);
+      prefetch_rows<unsigned char>(params.term_sources.residual, sequence, work.head, work.first_row,
+                                   Config::kTileQueries);
       Owned& stage = owned.claim();
       owned.publish_copies(sizeof(Owned), [&](ptx::Mbarrier& barrier) {
         copy_tile(stage.q, params.q, q_origin, work.first_row, barrier);
@@ -122,7 +126,7 @@ struct BackwardQueries {
       const QueryStats stats[] = {QueryStats::read(params.term_sources, sequence, work.head, row),
                                   QueryStats::read(params.term_sources, sequence, work.head, row + 8)};
       float products[2];
-      multiply_outputs<Config, 128>(products, params.term_sources, sequence, work.head, row);
+      multiply_outputs<Config, 160>(products, params.term_sources, sequence, work.head, row);
       Terms terms;
       terms.set(0, stats[0].terms(products[0])), terms.set(1, stats[1].terms(products[1]));
       terms.share(params.attention, params.workspace, sequence, work.head, row);
@@ -138,8 +142,14 @@ struct BackwardQueries {
       const int row = work.first_row + seat.row();
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, row);
       const Owned& mine = owned.wait();
+      Carry<Config::kHeadSize> carry;
       FOVEAL_NO_UNROLL
       for (int steps_left = work.steps; steps_left > 0; --steps_left) {
+        // Tiles come last to first, so only that one can begin with keys that are not in use.
+        if (steps_left == 1 && work.keys_in_use.begin > 0) {
+          k.wait(), v.wait();
+          clear_unused_keys(work, steps[k.index()].first_row, k.stage(), v.stage());
+        }
         Accumulator<Config::kTileKeys> scores;
         Accumulator<Config::kTileKeys> grad_scores;
         start_product(scores, rows_of(mine.q, seat.group_row()), rows_of(k.wait()));
@@ -162,6 +172,7 @@ struct BackwardQueries {
         start_adding_product(grad_q, grad_dots, columns_of(k.stage()));
         finish(grad_q);
         k.release();
+        carry_over(carry, grad_q, Progress<Config::kTileKeys>{work.steps, steps_left - 1});
       }
     }
   };

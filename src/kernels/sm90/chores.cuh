@@ -56,7 +56,8 @@ class Chores {
   static constexpr int kQueries = Config::kTileQueries;
   static_assert(kQueries % ptx::kWarpSize == 0);
   /// What a spare warp has for data in flight.
-  static constexpr int kRegisters = 16;
+  static constexpr int kRegisters = 10;
+  static constexpr int kDeliveredColumns = 32;
   /// Nanoseconds between looks at a counter.
   static constexpr u32 kPause = 1000;
 
@@ -102,6 +103,8 @@ class Chores {
 
   FOVEAL_DEVICE void prepare(const Chore& chore) const {
     const TermSources& sources = params_.term_sources;
+    // So few registers hold too little to cover the latency of memory.
+    prefetch_outputs<Config>(sources, chore.sequence, chore.head, chore.first_row, kQueries);
     auto* sums =
         reinterpret_cast<Vector<float, 4>*>(&params_.workspace.grad_q_sums[chore.record]) + ptx::lane();
 #pragma unroll 8
@@ -147,7 +150,7 @@ class Chores {
     FOVEAL_NO_UNROLL
     for (int strip = 0; strip < GradQSums::kWarps; ++strip) {
       if (is_too_late()) return false;
-      tile.template deliver<2 * kRegisters>(sums, strip, attention_.score.scale);
+      tile.template deliver<kDeliveredColumns>(sums, strip, attention_.score.scale);
     }
     board_.delivered[chore.record] = 1;
     return true;

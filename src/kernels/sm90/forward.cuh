@@ -2,10 +2,12 @@
 #pragma once
 
 #include "kernels/online_softmax.cuh"
+#include "kernels/residuals.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/sm90/key_loader.cuh"
 #include "kernels/sm90/staged_bias.cuh"
 #include "kernels/sm90/staged_result.cuh"
+#include "kernels/sm90/unused_keys.cuh"
 
 namespace foveal::sm90 {
 
@@ -13,6 +15,7 @@ template <class Config>
 struct Forward {
   using Params = ForwardParams;
   using Element = typename Config::Element;
+  using Result = typename Config::Result;
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;
   static constexpr int kStages = Config::kStreamedStages;
@@ -79,6 +82,7 @@ struct Forward {
   struct Consumer : Role {
     using Role::params, Role::steps, Role::q, Role::k, Role::v, Role::bias;
     using Out = Accumulator<Config::kValueSize>;
+    using Softmax = OnlineSoftmax<Element>;
 
     Seat seat;
     StagedResult<Config> result;
@@ -91,7 +95,7 @@ struct Forward {
     FOVEAL_DEVICE void compute(const Work& work) {
       const Attention& attention = params.attention;
       const float sink = attention.sinks.given() ? attention.sinks.at(0, work.head) : -ptx::infinity();
-      OnlineSoftmax softmax(logit_unit<Config>(attention));
+      Softmax softmax(logit_unit<Config>(attention));
       Out out{};
       const int own_steps = work.steps - skip_unseen_steps(work);
       if (own_steps > 0) attend(work, own_steps, softmax, out);
@@ -106,7 +110,7 @@ struct Forward {
 
    private:
     /// The softmax of one key tile runs while the tensor cores multiply the previous tile's weights by V.
-    FOVEAL_DEVICE void attend(const Work& work, int own_steps, OnlineSoftmax& softmax, Out& out) {
+    FOVEAL_DEVICE void attend(const Work& work, int own_steps, Softmax& softmax, Out& out) {
       // Steps whose scores are not yet begun.
       int steps_left = own_steps - 1;
       TileRules<Config, false> rules(params.attention, work.sequence, work.head, work.first_row + seat.row());
@@ -117,10 +121,13 @@ struct Forward {
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(seat));
         bias.release();
-        // Beside dropout, the cheaper form spills.
-        first || Config::kDropout ? softmax.weigh(scores) : softmax.weigh_later(scores);
+        // The first tile is often partly hidden, and beside dropout the second pass over a tile spills.
+        first || Config::kDropout ? softmax.weigh(scores) : softmax.weigh_by_bits(scores);
         rules.drop(scores);
       };
+      Carry<Config::kValueSize> local_carry;
+      LocalPieces<1> carried_sums;
+      auto& carry = result.room_for_carry(local_carry);
 
       start_product(scores, queries, rows_of(k.wait()));
       rules.prepare(steps[k.index()]);
@@ -147,9 +154,16 @@ struct Forward {
         finish(out);
         v.release();
         weights = to_operand<Element>(scores);
-        softmax.rescale(out);
+        // One branch for two rare events, since a second costs 1% at small head sizes.
+        const Progress<Config::kTileKeys, Softmax::kChunkKeys> progress{own_steps - 1, steps_left};
+        if (softmax.has_moved() || progress.ends_chunk()) {
+          softmax.rescale(out);
+          softmax.carry_over(carry, carried_sums, out, progress);
+        }
       }
-      start_adding_product(out, weights, columns_of(v.wait()));
+      // Tiles come last to first, so only this one can begin with keys that are not in use.
+      clear_unused_keys(work, rules.first_column(), v.wait());
+      start_adding_product(out, weights, columns_of(v.stage()));
       finish(out);
       v.release();
     }
@@ -198,11 +212,12 @@ struct Forward {
       if constexpr (Config::kTakesTurns) ptx::arrive_threads(1 + next, 2 * ptx::kWarpgroupSize);
     }
 
-    FOVEAL_DEVICE void store(const Work& work, const OnlineSoftmax& softmax, const Out& out) const {
+    FOVEAL_DEVICE void store(const Work& work, const Softmax& softmax, const Out& out) const {
       const rules::Sequence sequence = work.sequence;
       const int head = work.head;
       const int row = work.first_row + seat.row();
       result.store(params, sequence, head, work.first_row, out);
+      store_residuals<Result>(params.residual, sequence, head, row, out);
       softmax.store(params.lse, params.stats, sequence, head, row);
     }
   };

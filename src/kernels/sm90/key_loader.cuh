@@ -1,7 +1,7 @@
 // Loads the forward's tiles of K and V, from one run of rows or from the pages of a pool.
 #pragma once
 
-#include "kernels/sm90/persistent.cuh"
+#include "kernels/sm90/unused_keys.cuh"
 
 namespace foveal::sm90 {
 
@@ -14,8 +14,8 @@ class KeyLoader {
 
   FOVEAL_DEVICE void begin(const ForwardParams& params, const Work& work) {
     const int key_head = work.head / params.attention.group_size;
-    k_origin_ = params.k.origin(work.sequence, work.sequence.keys, key_head);
-    v_origin_ = params.v.origin(work.sequence, work.sequence.keys, key_head);
+    k_origin_ = params.k.origin(work.sequence, loaded_keys(work), key_head);
+    v_origin_ = params.v.origin(work.sequence, loaded_keys(work), key_head);
   }
 
   FOVEAL_DEVICE static Place find(const ForwardParams& /*params*/, const Work& /*work*/, const Step& step) {
@@ -38,8 +38,8 @@ class KeyLoader {
   TileOrigin v_origin_{};
 };
 
-/// A tile is made up of boxes of Config::kBoxKeys rows, each within one page. Lanes 2i and 2i + 1 look up the
-/// tile's keys from 8i on, so a ballot gives one bit for each of a consumer thread's columns.
+/// A tile is made up of boxes of Config::kBoxKeys rows, each within one page. Lane i looks up the tile's
+/// keys from 8i on.
 template <class Config>
 class KeyLoader<Config, true> {
  public:
@@ -53,16 +53,15 @@ class KeyLoader<Config, true> {
     key_head_ = work.head / params.attention.group_size;
   }
 
-  /// Marks the keys for which the table names no page in the step, so that they are hidden.
-  FOVEAL_DEVICE static Place find(const ForwardParams& params, const Work& work, Step& step) {
+  /// Keys for which the table names no page arrive as zeros. If they are in use, a later kernel spoils the
+  /// sequence's results.
+  FOVEAL_DEVICE static Place find(const ForwardParams& params, const Work& work, const Step& step) {
     const rules::PageTable& pages = params.attention.pages;
-    const int offset = ptx::lane() / 2 * 8;
-    const int remaining = work.sequence.keys.length - (step.first_row + offset);
+    const int offset = ptx::lane() * 8;
+    const int remaining = work.keys_in_use.end - (step.first_row + offset);
     const bool in_use = offset < Config::kTileKeys && remaining > 0;
     const rules::PagedRow row =
         in_use ? pages.locate(work.sequence.batch, step.first_row + offset) : rules::PagedRow{};
-    step.record = static_cast<int>(ptx::lanes_where(in_use && !row.exists()));
-    step.partial |= static_cast<int>(step.record != 0);
     return row.exists() ? Place{row.page, {row.row, lesser(remaining, pages.page_size - row.row)}} : Place{};
   }
 
@@ -89,7 +88,7 @@ class KeyLoader<Config, true> {
     // More copies at once would overflow the uniform registers.
 #pragma unroll 4
     for (int key = 0; key < Config::kTileKeys; key += Config::kBoxKeys) {
-      const int lane = key / 4;
+      const int lane = key / 8;
       const TileOrigin origin{ptx::value_of_lane(own.row, lane), ptx::value_of_lane(own.fine, lane),
                               ptx::value_of_lane(own.coarse, lane)};
       if (ptx::elect_one()) copy_box(tile, key, source, origin, barrier);

@@ -28,6 +28,7 @@ struct ForwardParams {
   Attention attention{};
   Schedule schedule{};
   Rows out{};
+  Rows residual{};
   Rows lse{};
   Rows stats{};
 };

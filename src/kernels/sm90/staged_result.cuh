@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/sm90/persistent.cuh"
+#include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/store.cuh"
 
 namespace foveal::sm90 {
@@ -28,8 +29,7 @@ class StagedResult {
     if constexpr (Config::kStagesResult) {
       Tile& tile = tiles_.result;
       const TileOrigin origin = params.out_tiles.origin(sequence, sequence.queries, head);
-      ptx::wait_store_sources();
-      ptx::sync_warp();
+      await_stage();
       tile.write_rows(seat_.warp_row(), to_operand<Result>(out));
       ptx::fence_async_proxy();
       ptx::sync_warp();
@@ -47,12 +47,38 @@ class StagedResult {
     }
   }
 
+  /// Until the result is ready, this warp's rows of the stage are a faster room for its carry.
+  FOVEAL_DEVICE auto& room_for_carry(Carry<Config::kValueSize>& otherwise) const {
+    if constexpr (Config::kStagesResult) {
+      return *this;
+    } else {
+      return otherwise;
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE FourWords read(int index) const { return carried(index); }
+
+  FOVEAL_DEVICE void write(int index, const FourWords& piece) const {
+    if (index == 0) await_stage();
+    carried(index) = piece;
+  }
+
   /// Shared memory must outlive the last copies.
   FOVEAL_DEVICE void retire() const {
     if constexpr (Config::kStagesResult) ptx::wait_stores();
   }
 
  private:
+  FOVEAL_DEVICE static void await_stage() {
+    ptx::wait_store_sources();
+    ptx::sync_warp();
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE FourWords& carried(int index) const {
+    auto* pieces = reinterpret_cast<FourWords*>(tiles_.result.storage[index / 4][seat_.warp_row()]);
+    return pieces[index % 4 * ptx::kWarpSize + ptx::lane()];
+  }
+
   Tiles& tiles_;
   Seat seat_;
 };

@@ -37,7 +37,7 @@ struct FinishBiasGradient {
     if (unravel.rest >= static_cast<u64>(shape.outer)) return;
     const int outer = static_cast<int>(unravel.rest);
 
-    float sum = is_refused(params.state) ? ptx::not_a_number() : 0;
+    float sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
     for (int o = outer; o < partials.outer; o += shape.outer) {
       for (int i = inner; i < partials.inner; i += shape.inner) {
         for (int h = head; h < partials.heads; h += shape.heads) {

@@ -72,6 +72,11 @@ struct FillPaddingParams {
   Rows lse{};
   Rows stats{};
   rules::HeadValues sinks{};
+  rules::PageTable pages{};
+  rules::Band band{};
+
+  /// The first blocks look at one sequence's pages each.
+  [[nodiscard]] FOVEAL_PORTABLE int page_checks() const { return pages.given() ? sequences.batch_size : 0; }
 };
 
 struct PrepareBackwardParams {

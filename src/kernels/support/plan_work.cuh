@@ -2,7 +2,7 @@
 // a survey. One block. Orders within a size class vary from run to run, which changes no result.
 #pragma once
 
-#include "kernels/overlap.cuh"
+#include "kernels/index_faults.cuh"
 #include "kernels/ptx/numbers.cuh"
 #include "kernels/support/params.h"
 
@@ -18,6 +18,7 @@ struct PlanWork {
     const Schedule& schedule = params.schedule;
     ScheduleState state{.heavy_above = 0x7fffffff};
     if (sequences.ragged()) state.overlapping = any_overlap(sequences, schedule.owns_keys, kThreads);
+    if (sequences.ragged() && schedule.owns_keys) state.out_of_range = any_out_of_range(sequences, kThreads);
     if (schedule.list != nullptr) list_tiles(sequences, schedule, state);
     if (schedule.survey.heavy != nullptr) list_heavy_items(schedule, state);
     if (ptx::thread_index() == 0) *schedule.state = state;

@@ -33,7 +33,7 @@ struct PrepareBackward {
                 : QueryStats{};
     float products[kRows] = {};
     if (first < kQueries)
-      multiply_outputs<Config, 32>(products, params.sources, place.sequence, place.head,
+      multiply_outputs<Config, 40>(products, params.sources, place.sequence, place.head,
                                    place.first_row + first);
     if (params.workspace.grad_q_sums != nullptr)
       clear(params.workspace.grad_q_sums + i64{record} * Config::kGradQSums);

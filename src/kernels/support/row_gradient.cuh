@@ -2,9 +2,8 @@
 // which is the same for all keys. One block sums one element, in a fixed order.
 //
 // A sink's gradient is -P_sink * mean, like that of any key whose value is 0. Adding one number to every
-// logit, the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's.
-// But that difference would inherit all the rounding of O, which `mean` is made from, however little weight
-// the sink leaves to the keys. Beside a sink, the kernel that owns queries therefore sums dS along the rows.
+// logit, the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's; see
+// rules::key_constant_gradient.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -33,7 +32,7 @@ struct RowGradient {
     const int inners = sequences.inner_size / shape.inner;
     const i64 members = i64{heads} * inners * (sequences.batch_size / sequences.inner_size / shape.outer);
     const int team = shape.queries > 1 ? 1 : members >= kTeams ? ptx::kWarpSize : Config::kThreads;
-    float sum = is_refused(params.state) ? ptx::not_a_number() : 0;
+    float sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
     for (i64 member = ptx::thread_index() / team; member < members; member += Config::kThreads / team) {
       Unravel<u64> offset{static_cast<u64>(member)};
       const int member_head = head + offset(heads);
@@ -63,20 +62,23 @@ struct RowGradient {
                                              int row) {
     const Attention& attention = params.attention;
     const BackwardWorkspace& workspace = params.workspace;
-    if (!params.of_sinks && workspace.row_sums != nullptr)
-      return workspace.row_sum<kQueries>(attention, sequence, head, row);
-
     const auto& terms =
         workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
     const int position = QueryTerms<kQueries>::position(row % kQueries);
     const float shift = terms.shift[position];
-    if (params.of_sinks) {
-      // Rounded as the shift was, so that the sink of a row with no keys weighs exactly 1.
-      const float excess = attention.sinks.at(0, head) - terms.reference[position];
-      return -ptx::exp2(ptx::rounded_product(excess, kLog2E) - shift) * terms.mean[position];
-    }
-    if (params.grad_lse.data == nullptr || shift == ptx::infinity()) return 0;
-    return *params.grad_lse.row<float>(sequence, head, sequence.queries.start + row);
+    const float mean = terms.mean[position];
+    // Rounded as the shift was, so that the sink of a row with no keys weighs exactly 1.
+    const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
+    const float sink_weight =
+        ptx::exp2(ptx::rounded_product(sink - terms.reference[position], kLog2E) - shift);
+    if (params.of_sinks) return -sink_weight * mean;
+
+    if (shift == ptx::infinity()) return 0;
+    const Rows& grad_lse = params.grad_lse;
+    return rules::key_constant_gradient(
+        sink_weight, mean,
+        grad_lse.data == nullptr ? 0 : *grad_lse.row<float>(sequence, head, sequence.queries.start + row),
+        workspace.row_sums == nullptr ? 0 : workspace.row_sum<kQueries>(attention, sequence, head, row));
   }
 
   FOVEAL_DEVICE static float warp_sum(float value) {

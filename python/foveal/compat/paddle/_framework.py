@@ -27,7 +27,7 @@ class Framework(Protocol):
         """Supplies the workspace and the stream."""
 
     def differentiate(self, passes: Any, *inputs: Tensor) -> Tensor:
-        """`passes.forward(*inputs)`, with `passes.backward` as its derivative."""
+        """The output of `passes.forward`, with `passes.backward` as its derivative."""
 
 
 def framework_of(value: object, name: str) -> Framework:

@@ -88,19 +88,20 @@ class FovealAttention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, passes: Any, context: weakref.WeakSet[Any], *inputs: Tensor) -> Tensor:
         context.add(ctx)
-        out = passes.forward(*inputs)
         ctx.passes, ctx.wanted = passes, [not x.stop_gradient for x in inputs]
-        ctx.versions = _versions(passes, (out, *inputs))
+        out, *others = passes.forward(inputs, any(ctx.wanted))
+        ctx.versions = _versions(passes, (*inputs, out, *others))
         # Saving `out` itself would make a cycle that only a backward frees.
-        ctx.save_for_backward(out.detach(), *inputs)
+        ctx.save_for_backward(*inputs, out.detach(), *others)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, ...]:
-        out, *inputs = saved = ctx.saved_tensor()
+        saved = ctx.saved_tensor()
         # Unlike Paddle's own operators, a PyLayer does not check this.
         if any(now > then for now, then in zip(_versions(ctx.passes, saved), ctx.versions, strict=True)):
             raise RuntimeError(
                 "an input or the output of attention was modified in place before the backward"
             )
-        return ctx.passes.backward(grad_out, out, inputs, ctx.wanted)
+        count = len(ctx.wanted)
+        return ctx.passes.backward(grad_out, saved[count:], saved[:count], ctx.wanted)

@@ -39,15 +39,17 @@ def differentiate(passes: Any, *inputs: Any) -> Tensor:
 class FovealPaddleAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: Any, *inputs: Any) -> Tensor:
-        out = passes.forward(*inputs)
-        ctx.passes = passes
+        results = passes.forward(inputs, any(ctx.needs_input_grad))
+        ctx.passes, ctx.result_count = passes, len(results)
         # Saving the options' tensors makes autograd notice a later write to one.
-        ctx.save_for_backward(out, *inputs, *(x for x in passes.options.values() if isinstance(x, Tensor)))
-        return out
+        ctx.save_for_backward(
+            *results, *inputs, *(x for x in passes.options.values() if isinstance(x, Tensor))
+        )
+        return results[0]
 
     @staticmethod
     @untraced
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[1:]
-        out, *inputs = ctx.saved_tensors[: 1 + len(wanted)]
-        return None, *ctx.passes.backward(grad_out, out, inputs, wanted)
+        saved, count = ctx.saved_tensors, ctx.result_count
+        return None, *ctx.passes.backward(grad_out, saved[:count], saved[count : count + len(wanted)], wanted)

@@ -18,32 +18,37 @@ class Passes:
         self.framework, self.is_packed, self.options = framework, is_packed, options
         self._float32 = framework.ops.float32
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Sequence[Tensor], trains: bool) -> list[Tensor]:
+        """The results that the backward needs: the output, and then any residual."""
         q, k, v, bias = self._unpacked(inputs)
         *batch, rows, heads, _ = q.shape
         out = q.new_empty([*batch, rows, heads, v.shape[-1]])
         self.lse = q.new_empty([*batch, heads, rows], dtype=self._float32)
         self._stats = q.new_empty([*batch, heads, rows, 2], dtype=self._float32)
         if _lacks_heads(q, k, v):
-            return out.new_zeros(out.shape)
-        self.framework.run(
-            _native.forward, (q, k, v, out, self.lse, self._stats), self.options | {"bias": bias}
-        )
-        return out
+            return [out.new_zeros(out.shape)]
+        residual = None
+        if trains and q.dtype != self._float32:
+            channels = v.shape[-1] + -v.shape[-1] % _native.residual_alignment
+            residual = q.new_empty([*batch, rows, heads, channels], dtype=self.framework.ops.uint8)
+        results = out, self.lse, self._stats, residual
+        self.framework.run(_native.forward, (q, k, v, *results), self.options | {"bias": bias})
+        return [out] if residual is None else [out, residual]
 
     def backward(
-        self, grad_out: Tensor, out: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
+        self, grad_out: Tensor, results: Sequence[Tensor], inputs: Sequence[Tensor], wanted: Sequence[bool]
     ) -> tuple[Tensor, ...]:
         """The gradient of each input, or None where it is not wanted."""
         if self.framework.ops.is_grad_enabled():
             raise NotImplementedError("foveal's attention has no double backward; leave out create_graph")
         q, k, v, bias = self._unpacked(inputs)
+        out, residual = (*results, None)[:2]
         if _lacks_heads(q, k, v):
             grads = [x.new_zeros(x.shape) for x in inputs]
         else:
             grads = [x.new_empty(x.shape) for x in (inputs if bias is None or wanted[-1] else inputs[:-1])]
             tensors = (q, k, v, out, None, self._stats, grad_out, None, *self._unpacked(grads), None, None)
-            self.framework.run(_native.backward, tensors, self.options | {"bias": bias})
+            self.framework.run(_native.backward, (*tensors, residual), self.options | {"bias": bias})
         return tuple(grads[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
 
     def signed_probabilities(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -59,7 +64,7 @@ class Passes:
         def by_scores(grad_out: Tensor, grad_lse: Tensor) -> Tensor:
             grad = zero_bias.new_empty(shape)
             given = (q, k, ones, zeros, None, self._stats, grad_out, grad_lse)
-            self.framework.run(_native.backward, (*given, *unused, grad, None, None), options)
+            self.framework.run(_native.backward, (*given, *unused, grad, None, None, None), options)
             return grad
 
         # The LSE depends on every visible score. With values of 1 and an output of 0, only kept ones count.
@@ -69,7 +74,9 @@ class Passes:
         else:
             # For a lone key a GPU reads only the LSE's gradient. But then the output shows what is kept.
             out = zeros.new_empty(zeros.shape)
-            self.framework.run(_native.forward, (q, k, ones, out, None, None), self.options | {"bias": bias})
+            self.framework.run(
+                _native.forward, (q, k, ones, out, None, None, None), self.options | {"bias": bias}
+            )
             kept = by_scores(zeros, out[..., 0].transpose(-1, -2).float())
         return self.framework.ops.where((kept > 0) | (probabilities == 0), probabilities, -probabilities)
 

@@ -1,0 +1,33 @@
+// What rounding to 16 bits takes off an output, in one byte.
+//
+// The backward subtracts delta = dO . O from each dP = dO . V. In a peaked row, or if V has a mean, the two
+// nearly cancel, and the rounding of O would be all that is left. With its residual, O has 8 more bits.
+#pragma once
+
+#include "rules/portable.h"
+
+namespace foveal::rules {
+
+/// A row of residuals is padded to a multiple of this many, and starts on such a multiple.
+inline constexpr int kResidualAlignment = 8;
+
+/// For a format that keeps kFractionBits of a float's 23. Numbers are given as a float's bits, which count
+/// its magnitude in steps, so a residual is the distance in 256ths of the format's spacing.
+template <int kFractionBits>
+struct Residual {
+  static constexpr int kShift = 23 - kFractionBits - 8;
+
+  /// From -128 to 127.
+  FOVEAL_PORTABLE static constexpr int of(u32 exact, u32 rounded) {
+    return clamped(static_cast<int>(exact - rounded + (1U << kShift) / 2) >> kShift, -128, 127);
+  }
+
+  FOVEAL_PORTABLE static constexpr u32 restore(u32 rounded, int residual) {
+    return rounded + (static_cast<u32>(residual) << kShift);
+  }
+};
+
+using BFloat16Residual = Residual<7>;
+using Float16Residual = Residual<10>;
+
+}  // namespace foveal::rules
