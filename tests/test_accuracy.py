@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
 from support.accuracy import Expected
@@ -164,6 +165,14 @@ def test_scores_that_keep_growing(backend, ramp, causal):
         case.q[..., channel] = 8.0 * (kind == channel)[:, None]
         case.k[..., channel] = along_keys[:, None]
     check(case)
+
+
+@on(CPU.but(dtype=FP16), GPU, GPU_TILINGS[4])
+def test_peaked_fp16_outputs_are_within_the_bound_that_xformers_sets(backend):
+    batch = 12 if backend.is_gpu else 1
+    q, k, v = (3 * x for x in backend.case((batch, 512), (batch, 512), heads=(16, 16)).inputs)
+    exact = scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    torch.testing.assert_close(foveal.attention(q, k, v).double(), exact, atol=4e-3, rtol=4e-4)
 
 
 @each_dtype

@@ -258,7 +258,7 @@ def test_a_checked_call_names_the_fault_and_writes_nothing(backend, fault, added
 @gpu_only
 @each_fault
 @each_packing
-def test_a_gpu_drops_only_the_writes_that_are_out_of_range(backend, fault, added):
+def test_a_gpu_drops_the_writes_that_are_out_of_range_and_spoils_their_queries(backend, fault, added):
     call = faulty(backend, fault, added)
     k_cache, v_cache = Guarded(call.k_cache, 7), Guarded(call.v_cache, 7)
     check_append(call.but(k_cache=k_cache.tensor, v_cache=v_cache.tensor))

@@ -1,4 +1,7 @@
-"""Index tensors are not trusted. The CPU and FOVEAL_CHECK=1 name the fault; else a GPU stays in bounds."""
+"""Index tensors are not trusted. The CPU and FOVEAL_CHECK=1 name the fault.
+
+Otherwise a GPU stays in bounds, and gives NaN for the sequence at fault.
+"""
 
 import random
 
@@ -7,10 +10,9 @@ import torch
 
 import foveal
 from foveal import _explicit
-from support.accuracy import Expected, assert_identical
 from support.backends import each_gpu_backward, gpu_only
 from support.caches import KINDS, cached, on_kinds, paged
-from support.cases import GRADIENTS, check, run
+from support.cases import FORWARD, GRADIENTS, check, run
 from support.explicit import both_passes, workspace_bytes
 from support.features import D64, DENSE, column_mask, dense_mask, normal, on_kernels, with_sinks
 from support.strides import Guarded
@@ -18,6 +20,8 @@ from support.strides import Guarded
 CUTS = [0, 20, 50, 90]
 PACKED = ((90,), (90,), {"cu_seqlens_q": CUTS, "cu_seqlens_k": CUTS})
 PADDED = ((3, 40), (3, 50), {})
+# Lies around the inputs, where a read outside them would bring it into the output.
+FAR = 6e4
 
 
 @pytest.fixture
@@ -105,32 +109,54 @@ def test_a_length_beyond_the_page_table_is_named(backend):
         run(case.but(seqlens_k=backend.indices([70, 81])))
 
 
+def assert_spoilt(results, clean, spoilt, names=FORWARD):
+    """`spoilt` says which entries of a padded batch are NaN throughout. The others are as in `clean`."""
+    __tracebackhide__ = True
+    for name in names:
+        for entry, is_spoilt in enumerate(spoilt):
+            if is_spoilt:
+                assert results[name][entry].isnan().all(), (name, entry)
+            else:
+                torch.testing.assert_close(results[name][entry], clean[name][entry], rtol=0, atol=2**-7)
+
+
+each_query_count = pytest.mark.parametrize("queries", [1, 2, 150], ids=["decode", "drafts", "prefill"])
+
+
 @on_kinds("paged", "paged-fp8", fp32=True, cpu=False)
-@pytest.mark.parametrize("queries", [2, 150], ids=["decode", "prefill"])
-def test_unchecked_pages_outside_the_pool_hold_hidden_keys(backend, kind, queries):
-    case = KINDS[kind](cached(backend, queries, [2100, 300, 200, 150]))
+@each_query_count
+def test_unchecked_pages_outside_the_pool_give_nan(backend, kind, queries):
+    case = KINDS[kind](cached(backend, queries, [2100, 300, 200, 150, 2100, 2100]))
     table, pool = case.options["page_table"].long(), len(case.k)
-    table[0, [0, 7, 131]] = backend.indices([-1, pool, 2**32 + 1], torch.int64)
-    table[0, 40:100], table[1, 2:], table[2] = 2**31 - 1, -(2**40), pool
-    # A read outside the pool would bring NaN into the output.
-    k, v = (Guarded(cache, torch.nan).tensor for cache in (case.k, case.v))
-    results = check(case.but(k=k, v=v, page_table=table))
-    assert torch.equal(results["out"][3], run(case)["out"][3])
+    table[0, 7], table[1, 2:], table[2], table[4, 131], table[5, 0] = -1, -(2**40), pool, 2**32 + 1, 2**31 - 1
+    assert_spoilt(run(case.but(page_table=table)), check(case), [1, 1, 1, 0, 1, 1])
 
 
 @on_kinds("paged", cpu=False)
-@pytest.mark.parametrize("queries", [2, 150], ids=["decode", "prefill"])
+@each_query_count
 def test_unchecked_pages_of_an_empty_pool(backend, kind, queries):
-    case = KINDS[kind](cached(backend, queries, [300, 20]))
-    assert not check(case.but(k=case.k[:0], v=case.v[:0]))["out"].any()
+    case = KINDS[kind](cached(backend, queries, [300, 0]))
+    assert_spoilt(run(case.but(k=case.k[:0], v=case.v[:0])), check(case), [1, 0])
 
 
 @on_kinds("padded", "paged", "paged-fp8", cpu=False)
-@pytest.mark.parametrize("queries", [2, 150], ids=["decode", "prefill"])
-def test_an_unchecked_length_stays_within_its_own_cache(backend, kind, queries):
+@each_query_count
+def test_unchecked_lengths_beyond_a_cache_give_nan(backend, kind, queries):
     case = KINDS[kind](cached(backend, queries, [320, 0, 320, 170, 320], capacity=320))
     wild = backend.indices([321, -1, 2**32 + 5, 170, 2**31 - 1], torch.int64)
-    assert_identical(run(case.but(seqlens_k=wild)), check(case))
+    assert_spoilt(run(case.but(seqlens_k=wild)), check(case), [1, 1, 1, 0, 1])
+
+
+@on_kinds("padded", "paged", cpu=False)
+def test_one_fault_in_a_mixed_batch(backend, kind):
+    """The decode kernel and the forward kernel each serve some of these sequences."""
+    queries = [1, 200, 1, 150]
+    case = KINDS[kind](cached(backend, queries, [320] * 4, capacity=320))
+    clean = check(case)["out"].split(queries)
+    for fault in range(4):
+        lengths = backend.indices([321 if batch == fault else 320 for batch in range(4)])
+        out = run(case.but(seqlens_k=lengths))["out"].split(queries)
+        assert_spoilt({"out": out}, {"out": clean}, [batch == fault for batch in range(4)], ["out"])
 
 
 @on_kinds("padded", "paged", cpu=False)
@@ -145,7 +171,7 @@ def test_garbage_indices_into_a_cache_touch_nothing_outside_the_tensors(backend,
         return backend.indices(values)
 
     clean = KINDS[kind](cached(backend, [3, 100, 1, 16], [1600] * 4, capacity=1600)).with_padding(0)
-    clean = clean.but(**{name: Guarded(getattr(clean, name), torch.nan).tensor for name in ("q", "k", "v")})
+    clean = clean.but(**{name: Guarded(getattr(clean, name), FAR).tensor for name in ("q", "k", "v")})
     for trial in range(12):
         indices = {name: garbage(4, 1600) for name in ("seqlens_k", "starts_k", "align")[: 1 + trial % 3]}
         if trial % 2:
@@ -155,15 +181,18 @@ def test_garbage_indices_into_a_cache_touch_nothing_outside_the_tensors(backend,
         case, out = clean.but(**indices), Guarded(torch.zeros_like(clean.q), 7)
         _explicit.forward(*case.inputs, out=out.tensor, **case.options)
         assert out.intact(), case
-        assert out.tensor.isfinite().all() or (trial % 2 and out.tensor.isnan().all()), case
+        assert not (out.tensor.abs() > 10).any(), case
     check(clean)
 
 
 @on_kernels(DENSE, cpu=[], where=lambda backend: backend == D64)
-def test_unchecked_packed_sequences_stop_at_the_end_of_the_mask(backend):
-    case = backend.packed([300, 70], [90, 400], mask=dense_mask(backend.case((2, 140), (2, 200))))
-    cut = case.but(seqlens_q=backend.indices([140, 70]), seqlens_k=backend.indices([90, 200]))
-    Expected(cut).check(run(case))
+def test_unchecked_packed_sequences_longer_than_the_mask_give_nan(backend):
+    queries, keys = [300, 70, 140], [90, 400, 200]
+    results = run(backend.packed(queries, keys, mask=dense_mask(backend.case((3, 140), (3, 200)))))
+    for name, lengths in {"out": queries, "dq": queries, "dk": keys, "dv": keys}.items():
+        *cut, whole = results[name].split(lengths)
+        assert torch.cat(cut).isnan().all(), name
+        assert whole.isfinite().all(), name
 
 
 @each_gpu_backward
@@ -185,16 +214,34 @@ def test_unchecked_overlapping_queries_give_nan(backend, sinks):
 
 
 @each_gpu_backward
-def test_unchecked_lengths_stop_at_the_end_of_the_tensor(backend):
-    def case(**indices):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"seqlens_q": [301, 70, -1, 2**40]},
+        {"seqlens_k": [2**32 + 5, 9, -(2**40), 201]},
+        {"starts_k": [-1, 50, 201, 2**32]},
+        {"starts_k": [1, 50, 0, 100], "seqlens_k": [200, 150, -1, 101]},
+    ],
+    ids="-".join,
+)
+def test_unchecked_lengths_beyond_the_tensor_give_nan(backend, fault):
+    def results(indices):
         wide = {name: backend.indices(values, torch.int64) for name, values in indices.items()}
-        return backend.case((4, 300), (4, 200), causal=True, **wide)
+        return run(with_sinks(backend.case((4, 300), (4, 200), causal=True, **wide)))
 
-    wild = case(
-        seqlens_q=[301, -1, 2**40, 70], seqlens_k=[2**32 + 5, 9, -(2**40), 201], starts_k=[0, 0, 0, 50]
-    )
-    tame = case(seqlens_q=[300, 0, 300, 70], seqlens_k=[200, 9, 0, 150], starts_k=[0, 0, 0, 50])
-    Expected(tame).check(run(wild))
+    wild, tame = results(fault), results({name: values[1:2] * 4 for name, values in fault.items()})
+    assert_spoilt(wild, tame, [1, 0, 1, 1], FORWARD + GRADIENTS)
+    assert wild["dsinks"].isnan().all()
+    assert tame["dsinks"].isfinite().all()
+
+
+@each_gpu_backward
+@pytest.mark.parametrize("side", "qk")
+def test_an_unchecked_boundary_beyond_the_tensor_gives_nan(backend, side):
+    case = backend.packed([40, 60], [40, 60])
+    results, clean = run(case.but(**{f"cu_seqlens_{side}": backend.indices([0, 40, 130])})), run(case)
+    halves = [{name: each[name].split([40, 60]) for name in ("out", *GRADIENTS)} for each in (results, clean)]
+    assert_spoilt(*halves, [0, 1], ("out", *GRADIENTS))
 
 
 @gpu_only
@@ -225,8 +272,7 @@ def test_garbage_indices_touch_nothing_outside_the_tensors(backend, packed, dtyp
 
     shapes = [(rows,) if side in packed else (batch, rows) for side in "qk"]
     clean = backend.case(*shapes, heads=(4, 2))
-    # A read outside an input would bring NaN into the output.
-    clean = clean.but(**{name: Guarded(getattr(clean, name), torch.nan).tensor for name in ("q", "k", "v")})
+    clean = clean.but(**{name: Guarded(getattr(clean, name), FAR).tensor for name in ("q", "k", "v")})
     for trial in range(12):
         indices = {f"cu_seqlens_{side}": garbage(batch + 1) for side in packed}
         indices |= {
@@ -242,5 +288,5 @@ def test_garbage_indices_touch_nothing_outside_the_tensors(backend, packed, dtyp
         out, *grads, workspace = (buffer.tensor for buffer in buffers.values())
         both_passes(case, out=out, grads=tuple(grads), workspace=workspace)
         assert [name for name, buffer in buffers.items() if not buffer.intact()] == [], case
-        assert out.isfinite().all() or ("q" in packed and out.isnan().all()), case
+        assert not (out.abs() > 10).any(), case
     check(backend.packed([140, 9], [70, 200]))

@@ -23,6 +23,7 @@ from support import dropout
 from support.accuracy import Expected
 from support.backends import BF16, CPU, FP16, GPU, boundaries, cpu_only
 from support.cases import GRADIENTS
+from support.hard_inputs import with_a_heavy_first_key
 
 VERSION, DETERMINISTIC = "FLAGS_flash_attn_version", "FLAGS_cudnn_deterministic"
 
@@ -129,6 +130,12 @@ def test_flash_attention(backend, side):
     case = backend.case((2, 37), (2, 50), (4, 2), causal=True, align="top_left")
     check(side, case, lambda *qkv: ours.flash_attention(*qkv, causal=True)[0])
     assert ours.flash_attention(*map(side.tensor, case.inputs))[1] is None
+
+
+@on_sides(CPU.but(dtype=BF16), GPU)
+def test_gradients_that_nearly_cancel(backend, side):
+    case = with_a_heavy_first_key(backend.case((1, 256), (1, 256), causal=True))
+    check(side, case, lambda *qkv: ours.flash_attention(*qkv, causal=True)[0])
 
 
 @both_sides

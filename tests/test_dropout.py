@@ -30,7 +30,6 @@ from support.strides import restride
 each_tiling = on_kernels(DROPOUT)
 one_tiling = on_kernels(DROPOUT, where=lambda backend: backend == GPU)
 
-# The first two take thresholds of 8 bits, and the others need all 16.
 PROBABILITIES = [0.1, 0.5, 0.013, 0.97, 1e-7, 1 - 1e-7]
 
 
@@ -68,13 +67,16 @@ def test_the_mask_read_from_the_output_is_that_of_the_backward(backend):
 
 
 @one_tiling
-@pytest.mark.parametrize("probability", [0.1, 0.013])
-def test_kept_values_are_scaled_by_the_probability_really_used(backend, probability):
-    case = with_dropout(dropout_revealed(backend), probability)
-    out = run(case.but(q=torch.zeros_like(case.q)), backward=False)["out"]
-    used = {0.1: 26 / 256, 0.013: 852 / 65536}[probability]
-    kept = out[out != 0].double() * case.k.shape[1] * (1 - used)
-    assert (kept - 1).abs().max() <= 2 * torch.finfo(backend.dtype).eps
+@pytest.mark.parametrize("probability", [0.1, 0.17, 0.013, 0.9])
+def test_the_rate_and_the_gain_are_those_asked_for(backend, probability):
+    """With one key, whose value is 1, each output is 0 or the gain."""
+    rows = 1 << (22 if backend.is_gpu else 17)
+    case = with_dropout(backend.case((1, 1), (1, 1), heads=(1, 1), out_dtype=FP32), probability)
+    q, v = case.q.expand(1, rows, 4, -1), torch.ones_like(case.v)
+    out = foveal.attention(q, case.k, v, **case.options)[..., 0].double()
+    assert abs(1 - 1 / out.max().item() - probability) <= 2**-16
+    deviation = (probability * (1 - probability) / out.numel()) ** 0.5
+    assert abs((out == 0).double().mean().item() - probability) <= 4 * deviation + 2**-16
 
 
 @one_tiling

@@ -7,6 +7,7 @@ import foveal
 from support.accuracy import Expected
 from support.backends import BF16, CPU, GPU, GPU_TILINGS, each_backward, on
 from support.cases import Case, check, check_same, run
+from support.explicit import workspace_bytes
 from support.features import D64, D128, DENSE, EVERYTHING, FROZEN_BIAS, on_kernels, on_pairs, with_features
 
 # These need up to 35 GB of GPU memory each, so one worker runs them in turn.
@@ -163,6 +164,16 @@ def test_mask_and_bias_offsets_past_32_bits(backend, features):
     # Each row is the one before it, moved by a key.
     grid = values.as_strided((length, length), (1, 1)).contiguous()
     check_last_rows(case.but(mask=grid) if features.dense else case.but(bias=grid, frozen=("dbias0",)))
+
+
+@each_backward
+def test_empty_sequences_take_little_workspace(backend):
+    def workspace(empty):
+        lengths = [100] * 10 + [0] * empty
+        return workspace_bytes(backend.packed(lengths, lengths, heads=(8, 8), causal=True))
+
+    inputs = 3 * 1000 * 8 * backend.head_size * backend.dtype.itemsize
+    assert workspace(50_000) - workspace(0) < 2 * inputs + 16 * 50_000
 
 
 def test_more_rows_than_the_limit_are_refused_at_once(backend):

@@ -1,9 +1,11 @@
 """The accuracy rule.
 
 Against the fp64 reference, no element of the output may be further off than twice the largest error of plain
-PyTorch in the same dtype (gradients: three times), plus that element's rounding floor. The LSE must be within
-1e-3 plus 1e-6 relative. Rows with huge scores are judged apart, against fp32. Rows that see no key and keys
-that no row sees have exact results, and so have bias entries that no row sees. NaN never passes.
+PyTorch in the same dtype (gradients: three times), plus that element's rounding floor. In 16 bits, the floor
+is at most one rounding of the result's largest value. Only a gradient that all but vanishes is also allowed
+fp32's rounding of its terms. The LSE must be within 1e-3 plus 1e-6 relative. Rows with huge scores are judged
+apart, against fp32. Rows that see no key and keys that no row sees have exact results, and so have bias
+entries that no row sees. NaN never passes.
 """
 
 import math
@@ -16,6 +18,9 @@ from support import reference
 PLAIN_ERROR_FACTORS = {"out": 2, "dq": 3, "dk": 3, "dv": 3}
 SUMMED_GRADIENT_FACTOR = 3
 LSE_ABSOLUTE, LSE_RELATIVE = 1e-3, 1e-6
+
+# A gradient all but vanishes if its largest value is under this share of its largest sum of terms.
+VANISHING = 2**-6
 
 ROW_AXES = ("outer batch", "batch", "row", "head", "channel")
 GRID_AXES = ("outer batch", "batch", "head", "query", "key")
@@ -76,6 +81,40 @@ def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
     return floors
 
 
+def term_sizes(q, k, v, grad_out, grad_lse, batch, exact, summed):
+    """What each element of a gradient would be if none of its terms cancelled.
+
+    dS = P * (dP - delta) is exactly 0 in a row with one key, where plain PyTorch subtracts a number from
+    itself. A fused kernel sums dP and delta apart, each with fp32's rounding.
+    """
+    products = exact.weights_after_dropout * (grad_out.abs() @ v.abs().mT)
+    delta = products.sum(-1, keepdim=True) + grad_lse.abs()
+    grad_scores = products + exact.weights * delta
+    scale = abs(batch.scale)
+    sizes = {
+        "dq": scale * grad_scores @ k.abs(),
+        "dk": scale * grad_scores.mT @ q.abs(),
+        "dv": exact.weights_after_dropout.mT @ grad_out.abs(),
+    }
+    for name, shape in summed.items():
+        sizes[name] = reference.sum_like(
+            exact.sink_weight * delta if name == "dsinks" else grad_scores, shape
+        )
+    return sizes
+
+
+def capped(floor, value, dtype, term_size=None):
+    """In float32, plain PyTorch's whole error is a few roundings, and by luck often less than one."""
+    if dtype.itemsize > 2:
+        return floor
+    number, largest = torch.finfo(dtype), _largest(value.abs())
+    cap = number.eps * largest.clamp(min=number.tiny)
+    if term_size is not None:
+        vanishes = largest < VANISHING * _largest(term_size)
+        cap = cap + vanishes * torch.finfo(torch.float32).eps * term_size
+    return floor.minimum(cap)
+
+
 @dataclass
 class Target:
     """What one result is judged by. All broadcast to [B,S,H,C] or [total,H,C], or else to [B,H,Sq,Sk]."""
@@ -97,7 +136,7 @@ class Expected:
         self.sequence_count = len(queries.lengths)
         self._learned = case.learned()
         batch = reference.Batch.of(case.q, queries, keys, case.options, keep)
-        exact, plain, floors = _evaluate(case, queries, keys, batch)
+        exact, plain, floors, sizes = _evaluate(case, queries, keys, batch)
 
         self.top_score = queries.scatter(exact["top_score"], -math.inf)
         huge = queries.scatter(exact["huge"], False)
@@ -119,6 +158,9 @@ class Expected:
             if by_query:
                 yardstick = torch.where(huge, _largest(plain_error * huge), _largest(plain_error * ~huge))
             floor = rows.scatter(floors[name]) + number.eps * value.abs().clamp(min=number.tiny)
+            apart = huge if by_query else torch.zeros_like(empty)
+            size = rows.scatter(sizes[name]) * ~apart if name in sizes else None
+            floor = torch.where(apart, floor, capped(floor, value * ~apart, case.q.dtype, size))
             allowed = (factor * yardstick + floor).masked_fill(empty, 0)
             self.targets[name] = Target(value, allowed, plain_error, empty)
 
@@ -126,6 +168,7 @@ class Expected:
             value, number = exact[name], torch.finfo(tensor.dtype)
             plain_error = _distance(plain[name].to(tensor.dtype), value)
             floor = floors[name] + number.eps * value.abs().clamp(min=number.tiny)
+            floor = capped(floor, value, case.q.dtype, sizes[name])
             unused = exact[f"{name} terms"] == 0
             allowed = (SUMMED_GRADIENT_FACTOR * _largest(plain_error) + floor).masked_fill(unused, 0)
             self.targets[name] = Target(value, allowed, plain_error, unused, GRID_AXES)
@@ -184,7 +227,7 @@ def _judged_by_plain_error(case):
 
 
 def _evaluate(case, queries, keys, batch):
-    """The reference, plain PyTorch and the floors, each as a mapping from names to dense tensors."""
+    """The reference, plain PyTorch, the floors and the term sizes. Each maps names to dense tensors."""
     query_heads, key_heads = case.q.shape[-2], case.k.shape[-2]
     q, grad_out = queries.gather(case.q), queries.gather(case.grad_out) if case.has_backward else None
     k = reference.real_values(case.k, keys, case.options.get("k_scale"))
@@ -227,8 +270,9 @@ def _evaluate(case, queries, keys, batch):
         plain = results(reference.formula(*inputs, grad_lse[:, heads], part, case.q.dtype))
         terms = reference.formula(*inputs, grad_lse[:, heads], part, torch.float64)
         floors = rounding_floors(*inputs, part, terms, case.q.dtype, by_head)
-        chunks.append((results(terms) | usage(terms), plain, floors))
-    exact, plain, floors = (
+        sizes = term_sizes(*inputs, grad_lse[:, heads], part, terms, by_head) if case.has_backward else {}
+        chunks.append((results(terms) | usage(terms), plain, floors, sizes))
+    exact, plain, floors, sizes = (
         {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]} if parts[1:] else parts[0]
         for parts in zip(*chunks, strict=True)
     )
@@ -242,11 +286,12 @@ def _evaluate(case, queries, keys, batch):
         exact[name] = over_heads(exact[name], heads).sum(2)
         plain[name] = over_heads(plain[name], heads).sum(2)
         floors[name] = over_heads(floors[name], heads).norm(dim=2)
+        sizes[name] = over_heads(sizes[name], heads).sum(2)
         if name in shapes:
             exact[f"{name} terms"] = over_heads(exact[f"{name} terms"], heads).sum(2)
         else:
             plain[name] = plain[name].to(case.q.dtype)
-    return exact, plain, floors
+    return exact, plain, floors, sizes
 
 
 def _distance(a, b):

@@ -89,23 +89,21 @@ def rotated(x, rotary, position):
     return result
 
 
-def new_tokens(call):
-    """The sequence, the index into k and the position of each new token that has a position."""
-    limit = call.k_cache.shape[1] * (1 if call.page_table is None else call.page_table.shape[1])
-    if call.rotary:
-        limit = min(limit, len(call.rotary.cos))
+def sequences(call):
+    """Each sequence's number, its length so far, and its new tokens' indices into k."""
     if call.cu_seqlens is None:
         rows = [[(batch, row) for row in range(call.k.shape[1])] for batch in range(len(call.k))]
     else:
         rows = itertools.starmap(range, itertools.pairwise(call.cu_seqlens.tolist()))
-    for batch, (length, own_rows) in enumerate(zip(call.seqlens.tolist(), rows, strict=True)):
-        for position, row in enumerate(own_rows, length):
-            if length >= 0 and position < limit:
-                yield batch, row, position
+    return zip(itertools.count(), call.seqlens.tolist(), rows)
 
 
 def expected(call):
-    """What the caches will hold, and q rotated. A token with no place in the cache is dropped."""
+    """What the caches will hold, and q rotated, on a GPU if the index values are at fault.
+
+    A token with no place in the cache is dropped, and one beyond the rotary tables is NaN. Queries are NaN if
+    their own token has no page, or if any of their sequence's tokens has no position.
+    """
     k_cache, v_cache = (cache.cpu().clone() for cache in (call.k_cache, call.v_cache))
     q = None if call.q is None else torch.zeros(call.q.shape, dtype=call.q.dtype)
     page_size = k_cache.shape[1]
@@ -117,14 +115,28 @@ def expected(call):
         scales = scales.expand(len(call.seqlens), len(values))[batch, :, None]
         return (values.float() / scales).clamp(-448, 448).to(FP8)
 
-    for batch, row, position in new_tokens(call):
-        if q is not None:
-            q[row] = rotated(call.q[row], call.rotary, position)
-        page = batch if call.page_table is None else call.page_table[batch, position // page_size].item()
-        if 0 <= page < len(k_cache):
-            k = rotated(call.k[row], call.rotary, position) if call.rotary else call.k[row].cpu()
+    capacity = page_size * (1 if call.page_table is None else call.page_table.shape[1])
+    positions = min(capacity, len(call.rotary.cos)) if call.rotary else capacity
+    for batch, length, rows in sequences(call):
+        for position, row in enumerate(rows, length):
+            page = -1
+            if length >= 0 and position < capacity:
+                page = (
+                    batch if call.page_table is None else call.page_table[batch, position // page_size].item()
+                )
+            has_slot = 0 <= page < len(k_cache)
+            if q is not None:
+                fits = has_slot and length + len(rows) <= positions
+                q[row] = rotated(call.q[row], call.rotary, position) if fits else torch.nan
+            if not has_slot:
+                continue
+            k, v = call.k[row].cpu(), call.v[row].cpu()
+            if position >= positions:
+                k, v = k * torch.nan, v * torch.nan
+            elif call.rotary:
+                k = rotated(k, call.rotary, position)
             k_cache[page, position % page_size] = stored(k, call.k_scale, batch)
-            v_cache[page, position % page_size] = stored(call.v[row].cpu(), call.v_scale, batch)
+            v_cache[page, position % page_size] = stored(v, call.v_scale, batch)
     return {"k_cache": k_cache, "v_cache": v_cache, "q": q}
 
 

@@ -1,4 +1,7 @@
-"""Dropout's keep mask from its definition: each position has a 16-bit number, and low numbers are dropped."""
+"""Dropout's keep mask from its definition: each position has a 16-bit number, and low numbers are dropped.
+
+A number's upper byte is its own. The 32 positions of a word share what follows.
+"""
 
 import math
 
@@ -9,15 +12,11 @@ _WORD = (1 << 32) - 1
 
 
 def threshold_for(probability):
-    """The nearest multiple of 256 if that is within 2% of both p and 1 - p, else the nearest level."""
+    """The nearest level. Only 0 and 1 themselves round to the ends."""
     probability = torch.tensor(probability, dtype=torch.float32).item()
     if probability in (0, 1):
         return int(probability) * LEVELS
-    exact = probability * LEVELS
-    coarse = 256 * math.floor(exact / 256 + 0.5)
-    if abs(coarse - exact) <= 0.02 * min(exact, LEVELS - exact):
-        return coarse
-    return min(max(math.floor(exact + 0.5), 1), LEVELS - 1)
+    return min(max(math.floor(probability * LEVELS + 0.5), 1), LEVELS - 1)
 
 
 def gain_for(probability):
@@ -45,19 +44,19 @@ def keep_mask(shape, probability, rng_state, device, origin=(0, 0, 0, 0)):
     stream = offset + (batch[:, None] << 32 | head) * (0x9E3779B97F4A7C15 - (1 << 64))
     stream = stream[..., None, None, None]
 
-    # Sixteen keys share four counters, and the 16 words from those give each key its 16 binary digits.
+    # Sixteen keys share two counters, and the 8 words from those give each key 8 binary digits.
     first_block = origin[3] // 16
     blocks = torch.arange(first_block, (origin[3] + shape[3]) // 16 + 1, device=device)
     counter = (
         (i // 16 * 8 + i % 8)[:, None, None],
-        blocks[:, None] * 4 + torch.arange(4, device=device),
+        blocks[:, None] * 2 + torch.arange(2, device=device),
         stream & _WORD,
         stream >> 32 & _WORD,
     )
-    digits = torch.stack(philox(counter, seed), -1).flatten(-2).int()
+    digits = torch.stack(philox(counter, seed), -1).flatten(-2)
     block_of_key = j // 16 - first_block
     bit = (j % 8 * 4 + j // 8 % 2 + (i // 8 % 2 * 2)[:, None]).int()
-    number = torch.zeros(shape, dtype=torch.int32, device=device)
-    for place in range(16):
-        number |= (digits[..., place].index_select(-1, block_of_key) >> bit & 1) << place
+    number = (digits[..., 0] * 0x9E3779B9 >> 24 & 255).int().index_select(-1, block_of_key)
+    for place in range(8):
+        number |= (digits[..., place].int().index_select(-1, block_of_key) >> bit & 1) << 8 + place
     return number >= threshold_for(probability)

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from foveal import _explicit
+from foveal import _calls, _explicit
 from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations
 
 
@@ -13,13 +13,18 @@ def both_passes(case, *, saved="stats", out=None, grads=None, grad_dtype=None, a
     options = case.options | shared
     learned = {name: arrange(nan_like(tensor, grad_dtype)) for name, tensor in case.learned().items()}
     with poisoned_allocations():
-        out, lse, stats = _explicit.forward(*case.inputs, out=out, **options)
+        if out is None:
+            out, lse, stats, residual = _explicit.forward_and_residual(*case.inputs, **options)
+        else:
+            residual = _calls.new_residual(out)
+            out, lse, stats = _explicit.forward(*case.inputs, out=out, residual=residual, **options)
         options.pop("out_dtype", None)
         options[saved] = {"stats": stats, "lse": lse}[saved]
         grads = _explicit.backward(
             case.grad_out,
             *case.inputs,
             out,
+            residual=residual,
             grad_lse=case.grad_lse,
             grads=grads,
             grad_dtype=grad_dtype,

@@ -40,7 +40,7 @@ class Rows:
         outer, row = batch, first[batch] + position
         if self.paged:
             outer, row = page_table.cpu().long()[batch, row // self.shape[1]], row % self.shape[1]
-            # A key whose page is not in the pool keeps its position, but is not there.
+            # A key that no query sees may lack a page. It keeps its position.
             present[batch, position] = in_pool = (outer >= 0) & (outer < self.shape[0])
             batch, position, outer, row = (index[in_pool] for index in (batch, position, outer, row))
         self.lengths, self.present, batch, position, outer, row = (

@@ -48,7 +48,7 @@ TEST_P(GpuKeptSlots, DropWhatTheRuleDrops) {
                       cuda::KernelConfig().number("kColumns", columns).flag("kTransposed", transposed));
   FOVEAL_SKIP_WITHOUT_GPU(kernel);
 
-  // Thresholds that need 8 random bits, 16, and none.
+  // Thresholds without ties, with them, and that keep nothing.
   for (const int threshold : {0x8000, 0x4d37, rules::DropoutTerms::kLevels}) {
     check_tile(kernel, columns, transposed, {.terms = {threshold}});
     check_tile(kernel, columns, transposed,

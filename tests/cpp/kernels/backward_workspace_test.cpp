@@ -68,6 +68,11 @@ TEST(TileNumbers, WasteAtMostOneForEachSequence) {
   EXPECT_EQ(TileNumbers{64}.count({.rows = 129}, 5), 5 * 3);
 }
 
+TEST(TileNumbers, NeverOutnumberTheRowsOfAPackedBatch) {
+  const std::vector<int> boundaries(100'001);
+  EXPECT_EQ(TileNumbers{64}.count({.boundaries = {boundaries.data()}, .rows = 640}, 100'000), 640);
+}
+
 TEST(TileNumbers, CountBeyond32Bits) {
   EXPECT_EQ(TileNumbers{64}.count({.rows = rules::kMaxRows}, 1 << 20), i64{1} << 43);
 }

@@ -35,9 +35,17 @@ std::vector<Place> places(const NewTokens& tokens) {
 
 TEST(NewTokens, FollowThoseCachedUntilThereIsNoRoom) {
   const Indices lengths{0, 4, -1};
-  const NewTokens tokens{.batch_size = 3, .rows = 2, .lengths = view(lengths), .positions = 5};
+  const NewTokens tokens{.batch_size = 3, .rows = 2, .lengths = view(lengths), .capacity = 5, .positions = 5};
   EXPECT_THAT(places(tokens), testing::ElementsAre(Place{0, 0, 0}, Place{1, 0, 1}, Place{4, 1, 4}, kNowhere,
                                                    kNowhere, kNowhere));
+}
+
+TEST(NewTokens, AllOfASequenceAreFaultyIfOneHasNoPosition) {
+  const Indices lengths{2, 3, -1};
+  const NewTokens tokens{.batch_size = 3, .rows = 2, .lengths = view(lengths), .capacity = 9, .positions = 4};
+  for (int index = 0; index < tokens.count(); ++index) EXPECT_EQ(tokens[index].faulty, index >= 2) << index;
+  // Beyond the rotary tables, a token keeps its slot.
+  EXPECT_EQ(places(tokens)[3], (Place{-1, 1, 4}));
 }
 
 TEST(NewTokens, PackedOnesSkipEmptySequencesAndCrossPages) {
@@ -53,6 +61,7 @@ TEST(NewTokens, PackedOnesSkipEmptySequencesAndCrossPages) {
                                    .entries = view(table),
                                    .batch_stride = 2,
                                    .entry_stride = 1},
+                         .capacity = 4,
                          .positions = 4};
   EXPECT_THAT(places(tokens), testing::ElementsAre(kNowhere, Place{1, 7, 1}, Place{2, 2, 0}, Place{1, 5, 1},
                                                    Place{2, -1, 0}, kNowhere));
@@ -68,8 +77,12 @@ TEST(NewTokens, AnyIndicesLeadOnlyToUnusedSlotsOfTheTokensOwnSequence) {
     Indices lengths(3);
     for (std::int64_t& entry : boundaries) entry = values[generator() % values.size()];
     for (std::int64_t& entry : lengths) entry = values[generator() % values.size()];
-    const NewTokens tokens{
-        .batch_size = 3, .rows = 8, .boundaries = view(boundaries), .lengths = view(lengths), .positions = 6};
+    const NewTokens tokens{.batch_size = 3,
+                           .rows = 8,
+                           .boundaries = view(boundaries),
+                           .lengths = view(lengths),
+                           .capacity = 6,
+                           .positions = 6};
     for (int row = 0; row < tokens.count(); ++row) {
       const NewToken token = tokens[row];
       if (!token.slot.exists()) continue;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <set>
@@ -64,18 +65,20 @@ testing::AssertionResult are_independent(const Bits& first, const Bits& second) 
   return has_rate(agree, 0.5);
 }
 
-/// The 16-bit number of one position, put together digit by digit, for sequence 0 and head 0.
+/// The 16-bit number of one position, for sequence 0 and head 0. Its upper byte is put together digit by
+/// digit, and its lower byte is shared with the rest of its word.
 int number_at(const Stream& stream, u32 query, u32 key) {
   const auto offset = static_cast<u64>(stream.offset);
+  const auto word = [&](u32 digit) {
+    return Philox({query / 16 * 8 + query % 8, key / 16 * 2 + digit / 4, static_cast<u32>(offset),
+                   static_cast<u32>(offset >> 32)},
+                  static_cast<u64>(stream.seed))
+        .words[digit % 4];
+  };
   const int bit = Dropout::bit_of(static_cast<int>(query), static_cast<int>(key));
-  int number = 0;
-  for (u32 digit = 0; digit < 16; ++digit) {
-    const Philox random({query / 16 * 8 + query % 8, key / 16 * 4 + digit / 4, static_cast<u32>(offset),
-                         static_cast<u32>(offset >> 32)},
-                        static_cast<u64>(stream.seed));
-    number |= static_cast<int>(random.words[digit % 4] >> bit & 1) << digit;
-  }
-  return number;
+  u32 number = word(0) * 0x9e3779b9U >> 24;
+  for (u32 digit = 0; digit < 8; ++digit) number |= (word(digit) >> bit & 1) << (8 + digit);
+  return static_cast<int>(number);
 }
 
 TEST(Philox, GivesThePublishedAnswers) {
@@ -134,6 +137,23 @@ TEST(Dropout, KeepsAtTheRateThatItsGainUndoes) {
   EXPECT_EQ(DropoutTerms{.threshold = kLevels}.gain(), 0);
 }
 
+/// Only ties tell these thresholds from 25 * 256, and a tie needs a certain lowest digit in the hashed word.
+TEST(Dropout, TiesAreDroppedInProportionAtEveryBitOfAWord) {
+  constexpr int kWords = 1 << 20;
+  const Dropout without_ties = Stream{.threshold = 25 * 256}.rule();
+  const Dropout all_ties = Stream{.threshold = 26 * 256}.rule();
+  for (const int lower_byte : {10, 154, 250}) {
+    const Dropout dropout = Stream{.threshold = 25 * 256 + lower_byte}.rule();
+    std::array<Bits, 32> dropped;
+    for (int key = 0; key < 16 * kWords; key += 16) {
+      const u32 word = dropout.word(0, key);
+      for (u32 ties = without_ties.word(0, key) & ~all_ties.word(0, key); ties != 0; ties &= ties - 1)
+        dropped.at(std::countr_zero(ties)).push_back((word >> std::countr_zero(ties) & 1) == 0);
+    }
+    for (const Bits& bits : dropped) EXPECT_TRUE(has_rate(bits, lower_byte / 256.0)) << lower_byte;
+  }
+}
+
 TEST(Dropout, HeadsBatchesOffsetsAndSeedsAreIndependent) {
   const std::vector<Stream> streams{{},
                                     {.head = 1},
@@ -176,22 +196,11 @@ TEST(DropoutThreshold, OnlyZeroAndOneRoundToTheEnds) {
   EXPECT_EQ(DropoutTerms::threshold_for(1), kLevels);
 }
 
-TEST(DropoutThreshold, IsCoarseWhereThatChangesLittle) {
-  EXPECT_EQ(DropoutTerms::threshold_for(0.1), 26 * 256);
-  EXPECT_EQ(DropoutTerms::threshold_for(0.5), 128 * 256);
-  EXPECT_EQ(DropoutTerms::threshold_for(0.01), 655);
-  EXPECT_EQ(DropoutTerms::threshold_for(0.99), kLevels - 655);
-}
-
-TEST(DropoutThreshold, IsTheNearestOrWithinTwoPercentOfBothShares) {
+TEST(DropoutThreshold, IsTheNearestLevel) {
   constexpr int kSteps = 100'003;
   for (int step = 1; step < kSteps; ++step) {
     const double probability = static_cast<double>(step) / kSteps;
-    const double exact = probability * kLevels;
-    const int threshold = DropoutTerms::threshold_for(probability);
-    const double allowed =
-        threshold % 256 == 0 ? std::min(0.02 * std::min(exact, kLevels - exact), 128.0) : 0.5;
-    ASSERT_LE(std::abs(threshold - exact), allowed) << probability;
+    ASSERT_LE(std::abs(DropoutTerms::threshold_for(probability) - probability * kLevels), 0.5) << probability;
   }
 }
 

@@ -119,6 +119,26 @@ TEST(Layout, SequencesAndPaddingCoverEveryRowOnce) {
   }
 }
 
+TEST(Layout, IsOutOfRangeWhereASpanIsClamped) {
+  const auto faults = [](const Indices& boundaries, const Indices& starts, const Indices& lengths) {
+    const auto given = [](const Indices& indices) { return indices.empty() ? IndexArray{} : view(indices); };
+    const Layout layout{given(boundaries), given(starts), given(lengths), 10};
+    return std::pair(layout.is_out_of_range(0, 2), layout.is_out_of_range(1, 2));
+  };
+  EXPECT_EQ(faults({}, {}, {}), std::pair(false, false));
+  EXPECT_EQ(faults({}, {}, {10, 11}), std::pair(false, true));
+  EXPECT_EQ(faults({}, {}, {-1, 0}), std::pair(true, false));
+  EXPECT_EQ(faults({}, {}, {(1LL << 32) + 3, Limits::min()}), std::pair(true, true));
+  EXPECT_EQ(faults({}, {10, 11}, {}), std::pair(false, true));
+  EXPECT_EQ(faults({}, {4, 4}, {6, 7}), std::pair(false, true));
+  EXPECT_EQ(faults({0, 4, 10}, {}, {}), std::pair(false, false));
+  EXPECT_EQ(faults({0, 4, 11}, {}, {}), std::pair(false, true));
+  EXPECT_EQ(faults({-1, 4, 10}, {}, {}), std::pair(true, false));
+  EXPECT_EQ(faults({0, 4, 3}, {}, {}), std::pair(false, true));
+  EXPECT_EQ(faults({0, 4, 10}, {5, 6}, {}), std::pair(true, false));
+  EXPECT_EQ(faults({0, 4, 11}, {}, {4, 6}), std::pair(false, true));
+}
+
 TEST(Layout, OnlyPackedSequencesCanOverlap) {
   const Indices boundaries{0, 4, 7, 1, 10};
   const Indices lengths{4, 4, 2, 1};
