@@ -34,14 +34,17 @@ if(NOT EXISTS "${FOVEAL_CUDA_INCLUDE_DIR}/cuda.h")
     "CMAKE_PREFIX_PATH.")
 endif()
 
+# Used as headers alone, so that programs which link foveal need no fmt. The suffix is where its wheel puts it.
+find_path(FOVEAL_FMT_INCLUDE_DIR fmt/format.h PATH_SUFFIXES cmeel.prefix/include include NO_CACHE REQUIRED)
+
 # What the library, the extension module and the tests are all compiled with.
 add_library(foveal_internal INTERFACE)
 target_include_directories(foveal_internal INTERFACE include src)
-target_include_directories(foveal_internal SYSTEM INTERFACE ${FOVEAL_CUDA_INCLUDE_DIR})
+target_include_directories(foveal_internal SYSTEM INTERFACE ${FOVEAL_CUDA_INCLUDE_DIR} ${FOVEAL_FMT_INCLUDE_DIR})
 target_compile_options(foveal_internal INTERFACE -Wall -Wextra)
-target_compile_definitions(foveal_internal INTERFACE FOVEAL_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(foveal_internal INTERFACE FMT_HEADER_ONLY FOVEAL_VERSION="${PROJECT_VERSION}")
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/core/*.cpp src/cuda/*.cpp)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/cuda/*.cpp)
 add_library(foveal STATIC ${library_sources})
 add_library(foveal::foveal ALIAS foveal)
 target_compile_features(foveal PUBLIC cxx_std_20)
@@ -51,7 +54,8 @@ target_link_libraries(foveal PRIVATE
   $<BUILD_INTERFACE:foveal_internal> OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 # Parsing these is half the work of compiling most sources.
 target_precompile_headers(foveal PRIVATE
-  <algorithm> <array> <cmath> <functional> <memory> <optional> <span> <sstream> <string> <variant> <vector>)
+  <algorithm> <array> <cmath> <functional> <memory> <optional> <span> <string> <variant> <vector>
+  <fmt/format.h> <fmt/ranges.h>)
 
 include(cmake/embedded_headers.cmake)
 include(cmake/package.cmake)
@@ -62,6 +66,8 @@ if(FOVEAL_BUILD_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   file(GLOB module_sources CONFIGURE_DEPENDS src/python/*.cpp)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${module_sources})
+  find_path(FOVEAL_DLPACK_INCLUDE_DIR dlpack/dlpack.h PATH_SUFFIXES tvm_ffi/include include NO_CACHE REQUIRED)
+  target_include_directories(_native SYSTEM PRIVATE ${FOVEAL_DLPACK_INCLUDE_DIR})
   target_link_libraries(_native PRIVATE foveal foveal_internal)
   install(TARGETS _native LIBRARY DESTINATION foveal COMPONENT python EXCLUDE_FROM_ALL)
 endif()

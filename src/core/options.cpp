@@ -1,38 +1,95 @@
 #include "core/options.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <concepts>
 #include <variant>
+#include <vector>
 
-#include "core/dtypes.h"
+#include "core/checks/dtypes.h"
 #include "core/text.h"
 
 namespace foveal::core {
 namespace {
 
+using Member = Option::Member;
+
+// clang-format off
+constexpr auto kOptions = [] {
+  using enum Features;
+  return std::to_array<Option>({
+    {"scale",           none,            [](Options& o) -> Member { return &o.scale; }},
+    {"causal",          band,            [](Options& o) -> Member { return &o.mask.causal; }},
+    {"window",          band,            [](Options& o) -> Member { return &o.mask.window; }},
+    {"align",           none,            [](Options& o) -> Member { return &o.mask.align; }},
+    {"cu_seqlens_q",    ragged,          [](Options& o) -> Member { return &o.sequences.cu_seqlens_q; }},
+    {"cu_seqlens_k",    ragged,          [](Options& o) -> Member { return &o.sequences.cu_seqlens_k; }},
+    {"max_seqlen_q",    none,            [](Options& o) -> Member { return &o.sequences.max_seqlen_q; }},
+    {"max_seqlen_k",    none,            [](Options& o) -> Member { return &o.sequences.max_seqlen_k; }},
+    {"page_table",      pages,           [](Options& o) -> Member { return &o.sequences.page_table; }},
+    {"starts_k",        ragged,          [](Options& o) -> Member { return &o.sequences.starts_k; }},
+    {"seqlens_q",       ragged,          [](Options& o) -> Member { return &o.sequences.seqlens_q; }},
+    {"seqlens_k",       ragged,          [](Options& o) -> Member { return &o.sequences.seqlens_k; }},
+    {"column_mask",     column_mask,     [](Options& o) -> Member { return &o.mask.columns; }},
+    {"mask",            dense_mask,      [](Options& o) -> Member { return &o.mask.dense; }},
+    {"softcap",         softcap,         [](Options& o) -> Member { return &o.score.softcap; }},
+    {"alibi_slopes",    alibi,           [](Options& o) -> Member { return &o.score.alibi_slopes; }},
+    {"alibi_distance",  sqrt_distance,   [](Options& o) -> Member { return &o.score.alibi_distance; }},
+    {"bias",            bias,            [](Options& o) -> Member { return &o.score.bias.front(); }},
+    {"bias[1]",         bias,            [](Options& o) -> Member { return &o.score.bias.back(); }},
+    {"sinks",           sinks,           [](Options& o) -> Member { return &o.score.sinks; }},
+    {"k_scale",         fp8_cache,       [](Options& o) -> Member { return &o.cache_scales.k; }},
+    {"v_scale",         fp8_cache,       [](Options& o) -> Member { return &o.cache_scales.v; }},
+    {"dropout_p",       dropout,         [](Options& o) -> Member { return &o.dropout.probability; }},
+    {"rng_state",       none,            [](Options& o) -> Member { return &o.dropout.rng_state; }},
+    {"deterministic",   deterministic,   [](Options& o) -> Member { return &o.deterministic; }},
+    {"batch_invariant", batch_invariant, [](Options& o) -> Member { return &o.batch_invariant; }},
+    {"allow_tf32",      none,            [](Options& o) -> Member { return &o.allow_tf32; }},
+    {"backend",         none,            [](Options& o) -> Member { return &o.backend; }},
+  });
+}();
+// clang-format on
+
+struct IsGiven {
+  template <class T>
+  bool operator()(const std::optional<T>* value) const {
+    return value->has_value();
+  }
+  template <std::equality_comparable T>
+    requires std::is_scalar_v<T>
+  bool operator()(const T* value) const {
+    return *value != T{};
+  }
+  bool operator()(const Window* window) const { return window->left || window->right; }
+  bool operator()(const Alignment* /*align*/) const { return true; }
+};
+
 void check_origin(const rules::Origin& origin, bool bottom_right) {
   for (const int position : {origin.batch, origin.head, origin.query, origin.key}) {
     if (position < 0 || position > rules::kMaxRows) {
-      refuse({"origin holds ", position, ", but its entries must be from 0 to ", rules::kMaxRows});
+      refuse("origin holds {}, but its entries must be from 0 to {}", position, rules::kMaxRows);
     }
   }
   if (bottom_right && (origin.query != 0 || origin.key != 0)) {
-    refuse({"align is bottom_right, which needs the whole lengths, but origin starts at query ", origin.query,
-            " and key ", origin.key, "; pass top_left or the diagonal itself"});
+    refuse(
+        "align is bottom_right, which needs the whole lengths, but origin starts at query {} and key {}; "
+        "pass top_left or the diagonal itself",
+        origin.query, origin.key);
   }
 }
 
 i64 window_limit(const char* side, std::optional<std::int64_t> limit) {
   if (!limit) return rules::Band::kUnlimited;
   if (*limit < 0) {
-    refuse({"window has a ", side, " side of ", *limit,
-            ", but a side must be at least 0, or none for no limit"});
+    refuse("window has a {} side of {}, but a side must be at least 0, or none for no limit", side, *limit);
   }
   return lesser<i64>(*limit, rules::Band::kUnlimited);
 }
 
 float read_scale(std::optional<float> scale, int head_size) {
   if (!scale) return static_cast<float>(1 / std::sqrt(static_cast<double>(head_size)));
-  if (!std::isfinite(*scale)) refuse({"scale is ", *scale, " in float32, but must be finite"});
+  if (!std::isfinite(*scale)) refuse("scale is {} in float32, but must be finite", *scale);
   return *scale;
 }
 
@@ -41,11 +98,11 @@ float read_softcap(std::optional<float> softcap, float scale) {
   // Beyond this, a score over the cap can be subnormal, and would be flushed to 0.
   constexpr float kLargest = 1e30F;
   if (std::isnan(*softcap) || *softcap <= 0 || *softcap > kLargest) {
-    refuse({"softcap is ", *softcap, " in float32, but must be positive and finite, at most ", kLargest,
-            ", or none for no cap"});
+    refuse("softcap is {} in float32, but must be positive and finite, at most {}, or none for no cap",
+           *softcap, kLargest);
   }
   if (scale != 0 && !std::isnormal(scale / *softcap)) {
-    refuse({"softcap is ", *softcap, " and scale is ", scale, ", but scale / softcap must fit in float32"});
+    refuse("softcap is {} and scale is {}, but scale / softcap must fit in float32", *softcap, scale);
   }
   return *softcap;
 }
@@ -62,14 +119,56 @@ rules::HeadValues head_values(const char* name, const TensorView& tensor, const 
 rules::HeadValues read_slopes(const TensorView& slopes, const Sizes& sizes, Arguments& arguments) {
   const Axis& heads = sizes.queries.heads;
   if (slopes.rank != 1 && slopes.rank != 2) {
-    refuse({"alibi_slopes has shape ", shape_of(slopes), ", but must have shape [Hq] = [", heads.size,
-            "] or [B, Hq] = [", sizes.batch_size, ", ", heads.size, "]"});
+    refuse("alibi_slopes has shape {}, but must have shape [Hq] = [{}] or [B, Hq] = [{}, {}]",
+           shape_of(slopes), heads.size, sizes.batch_size, heads.size);
   }
   const Form batch = slopes.rank == 1 ? Form{} : Form{} + Axis{"B", sizes.batch_size, &rules::Strides::outer};
   return head_values("alibi_slopes", slopes, batch + heads, arguments);
 }
 
 }  // namespace
+
+std::span<const Option> option_table() { return kOptions; }
+
+Features features_of(const Options& options) {
+  using enum Features;
+  Features features = none;
+  for (const Option& option : kOptions) {
+    // The member is only read.
+    if (std::visit(IsGiven{}, option.find(const_cast<Options&>(options))))
+      features = features | option.feature;
+  }
+  return has_any(features, alibi) ? features : features - sqrt_distance;
+}
+
+Features features_of(const Sizes& sizes, DType key_dtype) {
+  using enum Features;
+  return (key_dtype == DType::float8_e4m3 ? fp8_cache : none) |
+         (sizes.queries.heads.size > sizes.keys.heads.size ? gqa : none) |
+         (sizes.batch.rank() == 2 ? two_batch_axes : none);
+}
+
+std::string names_of(Features features) {
+  using enum Features;
+  std::vector<std::string_view> names;
+  const auto take = [&](std::string_view name, Features feature) {
+    if (has_any(features, feature)) names.push_back(name);
+    features = features - feature;
+  };
+  take("ragged sequences", ragged), take("causal or window", band), take("an fp8 cache", fp8_cache);
+  take("GQA", gqa), take("two batch axes", two_batch_axes);
+  for (const Option& option : kOptions) take(option.name, option.feature);
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+Backend choose_backend(Backend requested, Device device) {
+  const bool on_cpu = device.kind == DeviceKind::cpu;
+  if (requested != Backend::automatic && (requested == Backend::cpu) != on_cpu) {
+    refuse("the backend asked for is {}, but q is on {}, which needs {}", requested, device,
+           on_cpu ? "cpu" : "sm80 or sm90");
+  }
+  return on_cpu ? Backend::cpu : requested;
+}
 
 rules::Sequences make_sequences(const Options& options, const rules::Origin& origin, const Sizes& sizes,
                                 Arguments& arguments) {
@@ -120,7 +219,7 @@ rules::PageTable make_page_table(const TensorView& table, const Side& pool, cons
 rules::HeadValues make_cache_scale(const char* name, const TensorView& scale, DType cache_dtype,
                                    const Sizes& sizes, Arguments& arguments) {
   if (cache_dtype != DType::float8_e4m3) {
-    refuse({name, " is given, but k and v have dtype ", cache_dtype, "; only float8_e4m3 ones take scales"});
+    refuse("{} is given, but k and v have dtype {}; only float8_e4m3 ones take scales", name, cache_dtype);
   }
   const Form full = Form{} + Axis{"B", sizes.batch_size, &rules::Strides::outer} + sizes.keys.heads;
   bool broadcasts = scale.rank <= full.rank();
@@ -131,8 +230,8 @@ rules::HeadValues make_cache_scale(const char* name, const TensorView& scale, DT
     form = form + Axis{axis.label, scale.shape[at], axis.stride};
   }
   if (!broadcasts) {
-    refuse({name, " has shape ", shape_of(scale), ", but must broadcast to [B, Hk] = [", full[0].size, ", ",
-            full[1].size, "]"});
+    refuse("{} has shape {}, but must broadcast to [B, Hk] = [{}, {}]", name, shape_of(scale), full[0].size,
+           full[1].size);
   }
   return head_values(name, scale, form, arguments);
 }
@@ -148,10 +247,7 @@ rules::ScoreTerms make_score_terms(const Options& options, const Sizes& sizes, A
   const ScoreOptions& score = options.score;
   rules::ScoreTerms terms{.scale = read_scale(options.scale, sizes.head_size)};
   terms.softcap = read_softcap(score.softcap, terms.scale);
-  if (score.alibi_slopes) {
-    terms.alibi = score.alibi_distance == AlibiDistance::sqrt ? rules::Alibi::sqrt : rules::Alibi::linear;
-    terms.slopes = read_slopes(*score.alibi_slopes, sizes, arguments);
-  }
+  if (score.alibi_slopes) terms.slopes = read_slopes(*score.alibi_slopes, sizes, arguments);
   return terms;
 }
 
@@ -163,7 +259,7 @@ rules::DropoutTerms make_dropout(const DropoutOptions& dropout, const rules::Ori
                                  Arguments& arguments) {
   const float probability = dropout.probability;
   if (std::isnan(probability) || probability < 0 || probability > 1) {
-    refuse({"dropout_p is ", probability, ", but must be from 0 to 1"});
+    refuse("dropout_p is {}, but must be from 0 to 1", probability);
   }
   rules::DropoutTerms terms{.threshold = rules::DropoutTerms::threshold_for(probability)};
   if (dropout.rng_state) {
@@ -172,12 +268,12 @@ rules::DropoutTerms make_dropout(const DropoutOptions& dropout, const rules::Ori
   }
   if (!terms.given()) return {};
   if (!dropout.rng_state) {
-    refuse({"dropout_p is ", probability, ", which needs an rng_state: int64 (seed, offset) on q's device"});
+    refuse("dropout_p is {}, which needs an rng_state: int64 (seed, offset) on q's device", probability);
   }
   constexpr int kBlock = 16;
   if (origin.query % kBlock != 0 || origin.key % kBlock != 0) {
-    refuse({"origin starts at query ", origin.query, " and key ", origin.key,
-            ", but with dropout both must be multiples of ", kBlock});
+    refuse("origin starts at query {} and key {}, but with dropout both must be multiples of {}",
+           origin.query, origin.key, kBlock);
   }
   return terms;
 }
@@ -185,7 +281,7 @@ rules::DropoutTerms make_dropout(const DropoutOptions& dropout, const rules::Ori
 int likely_length(const char* name, std::optional<std::int64_t> hint, const rules::Layout& layout) {
   const int rows = lesser(layout.rows, layout.longest);
   if (!hint) return rows;
-  if (*hint < 0) refuse({name, " is ", *hint, ", but must be at least 0"});
+  if (*hint < 0) refuse("{} is {}, but must be at least 0", name, *hint);
   // A hint of 0 may be too small like any other, and must not read as "no work".
   return static_cast<int>(lesser<i64>(greater<i64>(*hint, 1), rows));
 }

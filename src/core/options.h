@@ -1,14 +1,44 @@
-// Checks the options of a call and restates them in the terms of rules/.
+// The table of options, and the checks that restate each in the terms of rules/.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
 
-#include "core/arguments.h"
+#include "core/checks/arguments.h"
+#include "core/checks/sizes.h"
 #include "core/problem.h"
-#include "core/sizes.h"
 
 namespace foveal::core {
+
+/// A row of the table. Bindings fill in `Options` through it, and a call's features follow from it.
+struct Option {
+  using Member = std::variant<bool*, float*, std::optional<float>*, std::optional<std::int64_t>*,
+                              std::optional<TensorView>*, std::optional<ColumnMask>*, Window*, Alignment*,
+                              AlibiDistance*, Backend*>;
+
+  /// As in Python and in errors.
+  std::string_view name;
+  /// What a call has if the option is not at its default. None if no kernel can get it wrong by not knowing
+  /// it.
+  Features feature;
+  Member (*find)(Options& options);
+};
+
+std::span<const Option> option_table();
+
+Features features_of(const Options& options);
+/// The few that follow from the tensors.
+Features features_of(const Sizes& sizes, DType key_dtype);
+
+/// For people, such as "softcap, dropout_p".
+std::string names_of(Features features);
+
+/// Leaves the driver alone, so on a GPU this may still be `automatic`.
+Backend choose_backend(Backend requested, Device device);
 
 rules::Sequences make_sequences(const Options& options, const rules::Origin& origin, const Sizes& sizes,
                                 Arguments& arguments);

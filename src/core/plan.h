@@ -24,18 +24,4 @@ class Plan {
   virtual void run(const Resources& resources) const = 0;
 };
 
-/// Asks the problem's back end. Throws if that back end cannot serve it.
-std::unique_ptr<Plan> make_plan(const ForwardProblem& problem);
-std::unique_ptr<Plan> make_plan(const BackwardProblem& problem);
-
-void check_resources(const Resources& resources, std::size_t needed_bytes);
-
-/// Checks the resources, and the index tensors where that is due, then runs the plan.
-void execute(const ForwardProblem& problem, const Plan& plan, const Resources& resources);
-void execute(const BackwardProblem& problem, const Plan& plan, const Resources& resources);
-
-/// The plan's description, headed by the back end and why, the shapes and the workspace.
-std::string explain(const ForwardProblem& problem, const Plan& plan);
-std::string explain(const BackwardProblem& problem, const Plan& plan);
-
 }  // namespace foveal::core

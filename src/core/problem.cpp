@@ -2,12 +2,11 @@
 
 #include <cstdint>
 
-#include "core/arguments.h"
-#include "core/backends.h"
-#include "core/dtypes.h"
-#include "core/grids.h"
+#include "core/checks/arguments.h"
+#include "core/checks/broadcast.h"
+#include "core/checks/dtypes.h"
+#include "core/checks/sizes.h"
 #include "core/options.h"
-#include "core/sizes.h"
 #include "core/text.h"
 
 namespace foveal::core {
@@ -16,17 +15,19 @@ namespace {
 void add_masks_and_biases(Problem& problem, const Options& options, const Sizes& sizes,
                           Arguments& arguments) {
   if (const auto& columns = options.mask.columns) {
-    problem.column_mask = make_column_mask(*columns, problem.sequences.origin, sizes, arguments);
+    problem.mask.columns = make_column_mask(*columns, problem.sequences.origin, sizes, arguments);
   }
   if (const auto& dense = options.mask.dense) {
     check_is("mask", dense->dtype, DType::boolean);
-    problem.dense_mask = make_grid("mask", *dense, sizes, arguments);
+    const InputBroadcast flags = make_broadcast("mask", *dense, sizes, arguments);
+    problem.mask.dense = {static_cast<const unsigned char*>(flags.data), flags.strides};
+    problem.dense_mask_shape = flags.shape;
   }
   for (std::size_t index = 0; index < problem.bias.size(); ++index) {
     if (const auto& bias = options.score.bias[index]) {
       const char* name = bias_name(index, options.score.bias[1].has_value());
       check_is_like_q_or_float32(name, bias->dtype, problem.q.dtype);
-      problem.bias[index] = make_grid(name, *bias, sizes, arguments);
+      problem.bias[index] = make_broadcast(name, *bias, sizes, arguments);
     }
   }
 }
@@ -38,7 +39,8 @@ void check_key_dtypes(DType q, DType k, DType v) {
     return;
   }
   check_is_like("v", v, "k", k);
-  if (q == DType::float32) refuse_dtype("q", q, {"float16 or bfloat16, because k and v are ", k});
+  if (q == DType::float32)
+    refuse_dtype("q", q, fmt::format("float16 or bfloat16, because k and v are {}", k));
 }
 
 void add_cache(Problem& problem, const Options& options, const Sizes& sizes, Arguments& arguments) {
@@ -53,11 +55,11 @@ void add_cache(Problem& problem, const Options& options, const Sizes& sizes, Arg
 /// Looks at no gradient, so a caller need not allocate one as large as a cache only to be refused.
 void check_has_backward(const BackwardTensors& tensors, const Options& options) {
   if (options.sequences.page_table) {
-    refuse({"page_table is given, but a paged cache has no backward; gather its pages into k and v first"});
+    refuse("page_table is given, but a paged cache has no backward; gather its pages into k and v first");
   }
   if (tensors.k.dtype == DType::float8_e4m3) {
-    refuse({"k has dtype ", tensors.k.dtype,
-            ", but an fp8 cache has no backward; convert k and v to q's dtype first"});
+    refuse("k has dtype {}, but an fp8 cache has no backward; convert k and v to q's dtype first",
+           tensors.k.dtype);
   }
 }
 
@@ -70,8 +72,9 @@ void add_lengths(Problem& problem, const SequenceOptions& hints, const Sizes& si
     const Coverage coverage = key_coverage(problem);
     keys.longest = coverage.rows;
     if (!keys.ragged() && keys.longest < keys.rows) {
-      refuse({coverage.name, " covers ", coverage.rows, " rows of k, but without seqlens_k must cover all ",
-              keys.rows, " that page_table gives a sequence"});
+      refuse(
+          "{} covers {} rows of k, but without seqlens_k must cover all {} that page_table gives a sequence",
+          coverage.name, coverage.rows, keys.rows);
     }
   }
   problem.likely_queries = likely_length("max_seqlen_q", hints.max_seqlen_q, queries);
@@ -88,19 +91,17 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
   Problem problem{
       .device = q.device,
       .backend = choose_backend(options.backend, q.device),
+      .features = features_of(options) | features_of(sizes, tensors.k.dtype),
       .query_heads = static_cast<int>(sizes.queries.heads.size),
       .key_heads = static_cast<int>(sizes.keys.heads.size),
       .head_size = sizes.head_size,
       .value_size = sizes.value_size,
       .sequences = make_sequences(options, origin, sizes, arguments),
-      .band = make_band(options.mask),
+      .mask = {.band = make_band(options.mask)},
       .score = make_score_terms(options, sizes, arguments),
       .sinks = options.score.sinks ? make_sinks(*options.score.sinks, sizes, arguments) : rules::HeadValues{},
       .dropout = make_dropout(options.dropout, origin, arguments),
-      .deterministic = options.deterministic,
-      .batch_invariant = options.batch_invariant,
       .allow_tf32 = options.allow_tf32,
-      .two_batch_axes = sizes.batch.rank() == 2,
       .q = arguments.input("q", q, sizes.q()),
       .k = arguments.input("k", tensors.k, sizes.k()),
       .v = arguments.input("v", tensors.v, sizes.v())};
@@ -114,13 +115,13 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
 template <class Memory>
 void check_residual(const BasicRows<Memory>& residual, DType out) {
   check_is("residual", residual.dtype, DType::uint8);
-  if (out == DType::float32) refuse({"residual is given, but out has dtype float32 and so has none"});
+  if (out == DType::float32) refuse("residual is given, but out has dtype float32 and so has none");
   const rules::Strides& strides = residual.strides;
   const auto address = static_cast<i64>(reinterpret_cast<std::uintptr_t>(residual.data));
   const i64 offsets = address | strides.outer | strides.inner | strides.row | strides.head;
   if (strides.channel != 1 || offsets % rules::kResidualAlignment != 0) {
-    refuse({"residual has rows that are not contiguous or do not start on ", rules::kResidualAlignment,
-            " bytes; give a contiguous tensor"});
+    refuse("residual has rows that are not contiguous or do not start on {} bytes; give a contiguous tensor",
+           rules::kResidualAlignment);
   }
 }
 
@@ -131,12 +132,12 @@ void add_score_gradients(BackwardProblem& problem, const BackwardTensors& tensor
     if (!gradient) continue;
     const char* name = index == 0 ? "grad_bias[0]" : "grad_bias[1]";
     const auto& bias = score.bias[index];
-    if (!bias) refuse({name, " is given, but there is no bias[", index, "] to differentiate"});
+    if (!bias) refuse("{} is given, but there is no bias[{}] to differentiate", name, index);
     check_is_like_q_or_float32(name, gradient->dtype, problem.q.dtype);
-    problem.grad_bias[index] = make_gradient_grid(name, *gradient, *bias, sizes, arguments);
+    problem.grad_bias[index] = make_broadcast_gradient(name, *gradient, *bias, sizes, arguments);
   }
   if (const auto& gradient = tensors.grad_sinks) {
-    if (!score.sinks) refuse({"grad_sinks is given, but there are no sinks to differentiate"});
+    if (!score.sinks) refuse("grad_sinks is given, but there are no sinks to differentiate");
     check_is("grad_sinks", gradient->dtype, DType::float32);
     const OutputRows rows = arguments.output("grad_sinks", *gradient, Form{} + sizes.queries.heads);
     problem.grad_sinks = {.given = true,
@@ -147,6 +148,14 @@ void add_score_gradients(BackwardProblem& problem, const BackwardTensors& tensor
 }
 
 }  // namespace
+
+rules::BroadcastShape stored_shape(const InputBroadcast& tensor) {
+  const auto stored = [](int size, i64 stride) { return stride == 0 ? lesser(size, 1) : size; };
+  const auto& [outer, inner, heads, queries, keys] = tensor.shape;
+  const rules::BroadcastStrides& strides = tensor.strides;
+  return {stored(outer, strides.outer), stored(inner, strides.inner), stored(heads, strides.head),
+          stored(queries, strides.query), stored(keys, strides.key)};
+}
 
 ForwardProblem make_problem(const ForwardTensors& tensors, const Options& options,
                             const PrivateOptions& private_options) {
@@ -190,7 +199,7 @@ BackwardProblem make_problem(const BackwardTensors& tensors, const Options& opti
   problem.grad_out = arguments.input("grad_out", tensors.grad_out, sizes.out());
 
   if (tensors.lse.has_value() == tensors.stats.has_value()) {
-    refuse({"the backward needs exactly one of lse and stats, but got ", tensors.lse ? "both" : "neither"});
+    refuse("the backward needs exactly one of lse and stats, but got {}", tensors.lse ? "both" : "neither");
   }
   const auto per_row = [&](const char* name, const std::optional<TensorView>& tensor, const Form& form) {
     if (!tensor) return InputRows{};

@@ -5,9 +5,9 @@
 #include <cstddef>
 
 #include "foveal/foveal.h"
-#include "rules/column_mask.h"
+#include "rules/broadcast.h"
 #include "rules/dropout.h"
-#include "rules/grid.h"
+#include "rules/features.h"
 #include "rules/mask.h"
 #include "rules/pages.h"
 #include "rules/score.h"
@@ -22,9 +22,6 @@ constexpr std::size_t size_of(DType dtype) {
   if (dtype == DType::float16 || dtype == DType::bfloat16) return 2;
   return dtype == DType::int64 ? 8 : 4;
 }
-
-/// "float16", "int64" and so on.
-const char* name_of(DType dtype);
 
 /// A tensor addressed as [outer batch, inner batch, row, head, channel]. An LSE has one channel and `stats`
 /// has two. Axes of size 1 have stride 0, but for the channel axis, which then has stride 1. `data` is null
@@ -42,24 +39,29 @@ using OutputRows = BasicRows<void>;
 /// A tensor that is broadcast to the scores. `shape` is its own: each size is 1 or the full one. With packed
 /// sequences the full size is any that covers the longest sequence. Axes of size 1 have stride 0.
 template <class Memory>
-struct BasicGrid {
+struct BasicBroadcast {
   /// `data` may be null for an empty tensor too.
   bool given = false;
   Memory* data = nullptr;
   DType dtype = DType::float32;
-  rules::GridShape shape{};
-  rules::GridStrides strides{};
+  rules::BroadcastShape shape{};
+  rules::BroadcastStrides strides{};
 };
 
-using InputGrid = BasicGrid<const void>;
-using OutputGrid = BasicGrid<void>;
+using InputBroadcast = BasicBroadcast<const void>;
+using OutputBroadcast = BasicBroadcast<void>;
+
+/// The shape of what is in memory: 1 along an axis that was expanded with stride 0.
+rules::BroadcastShape stored_shape(const InputBroadcast& tensor);
 
 /// What the two passes share. Batch size, row counts and heads may be 0; head sizes are at least 1. With
 /// packed rows and batch size 0 there are no rows either.
 struct Problem {
   Device device{};
-  /// Never `automatic`.
+  /// On a GPU, this may still be `automatic`.
   Backend backend = Backend::cpu;
+  /// Says which of the members below count.
+  Features features = Features::none;
   int query_heads = 0;
   int key_heads = 0;
   int head_size = 0;
@@ -68,12 +70,11 @@ struct Problem {
   /// If given, k and v are pools, and `sequences.keys.rows` is the most rows that a sequence's pages can
   /// hold.
   rules::PageTable pages{};
-  rules::Band band{};
-  rules::ColumnMask column_mask{};
-  InputGrid dense_mask{};
+  rules::MaskTerms mask{};
+  rules::BroadcastShape dense_mask_shape{};
   rules::ScoreTerms score{};
   /// Added in this order. Either may be given alone.
-  std::array<InputGrid, 2> bias{};
+  std::array<InputBroadcast, 2> bias{};
   rules::HeadValues sinks{};
   rules::DropoutTerms dropout{};
   /// By sequence and key head. Given only if k and v are float8_e4m3; otherwise they have q's dtype.
@@ -82,18 +83,22 @@ struct Problem {
   /// The caller's hints, or else the most rows possible. They may choose tiles but never bound a loop.
   int likely_queries = 0;
   int likely_keys = 0;
-  bool deterministic = false;
-  bool batch_invariant = false;
   bool allow_tf32 = false;
-  bool two_batch_axes = false;
   InputRows q{};
   InputRows k{};
   InputRows v{};
 
+  [[nodiscard]] bool has(Features some) const { return has_any(features, some); }
+  /// Whether tiles inside the band may be hidden too.
+  [[nodiscard]] bool is_sparse() const { return has(kMaskKinds - Features::band); }
+  [[nodiscard]] InputBroadcast dense_mask() const {
+    return {has(Features::dense_mask), mask.dense.flags, DType::boolean, dense_mask_shape,
+            mask.dense.strides};
+  }
   [[nodiscard]] int group_size() const { return key_heads == 0 ? 1 : query_heads / key_heads; }
 };
 
-/// A row's stats are (reference, log of the sum of exp(score - reference)). The reference is one of the row's
+/// A row's stats are (row_max, log of the sum of exp(score - row_max)). The row_max is one of the row's
 /// scores or its sink, at most 6 below the largest. The sum includes the sink and ignores dropout. An empty
 /// or padding row has (sink, 0), or (-inf, 0).
 struct ForwardProblem : Problem {
@@ -115,9 +120,9 @@ struct BackwardProblem : Problem {
   OutputRows grad_q{};
   OutputRows grad_k{};
   OutputRows grad_v{};
-  std::array<OutputGrid, 2> grad_bias{};
+  std::array<OutputBroadcast, 2> grad_bias{};
   /// Only the head axis is longer than 1.
-  OutputGrid grad_sinks{};
+  OutputBroadcast grad_sinks{};
 };
 
 /// Choices below the public API, for adapters and context parallelism.
@@ -130,7 +135,7 @@ struct PrivateOptions {
   rules::Origin origin{};
 };
 
-/// Checks shapes, dtypes, devices and options, and picks the back end. Reads no tensor's contents.
+/// Checks shapes, dtypes, devices and options. Reads no tensor's contents.
 ForwardProblem make_problem(const ForwardTensors& tensors, const Options& options,
                             const PrivateOptions& private_options = {});
 BackwardProblem make_problem(const BackwardTensors& tensors, const Options& options,

@@ -1,14 +1,11 @@
 #include "core/text.h"
 
-#include <array>
-#include <charconv>
-#include <utility>
-
-#include "core/problem.h"
+#include <algorithm>
+#include <span>
 
 namespace foveal::core {
 
-const char* name_of(DType dtype) {
+std::string name_of(DType dtype) {
   switch (dtype) {
     case DType::float16:
       return "float16";
@@ -30,42 +27,21 @@ const char* name_of(DType dtype) {
   return "unknown";
 }
 
-Phrase::Phrase(const char* text) : text_(text) {}
-
-Phrase::Phrase(std::string text) : text_(std::move(text)) {}
-
-Phrase::Phrase(DType dtype) : text_(name_of(dtype)) {}
-
-Phrase::Phrase(Device device)
-    : text_(device == Device{}
-                ? "cpu"
-                : (device.kind == DeviceKind::cpu ? "cpu:" : "cuda:") + decimal(device.index)) {}
-
-Phrase::Phrase(float number) {
-  std::array<char, 32> digits{};
-  text_.assign(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr);
+std::string name_of(Device device) {
+  if (device == Device{}) return "cpu";
+  return fmt::format("{}:{}", device.kind == DeviceKind::cpu ? "cpu" : "cuda", device.index);
 }
 
-std::string Phrase::decimal(long long number) { return std::to_string(number); }
-
-std::string join(std::initializer_list<Phrase> phrases) {
-  std::string text;
-  for (const Phrase& phrase : phrases) text += phrase.text();
-  return text;
+std::string name_of(Backend backend) {
+  return backend == Backend::cpu ? "cpu" : backend == Backend::sm80 ? "sm80" : "sm90";
 }
 
 std::string shape_of(const TensorView& tensor) {
-  std::string sizes;
-  for (std::size_t axis = 0; axis < lesser(tensor.rank, kMaxRank); ++axis) {
-    sizes += join({axis == 0 ? "" : ", ", tensor.shape[axis]});
-  }
-  return join({"[", sizes, "]"});
+  return fmt::format("[{}]", fmt::join(std::span(tensor.shape).first(std::min(tensor.rank, kMaxRank)), ", "));
 }
 
-void refuse(std::initializer_list<Phrase> phrases) { throw std::invalid_argument(join(phrases)); }
-
-void refuse_dtype(const char* name, DType dtype, std::initializer_list<Phrase> wanted) {
-  throw DTypeError(join({name, " has dtype ", dtype, ", but must be ", join(wanted)}));
+void refuse_dtype(const char* name, DType dtype, std::string_view wanted) {
+  throw DTypeError(fmt::format("{} has dtype {}, but must be {}", name, dtype, wanted));
 }
 
 }  // namespace foveal::core

@@ -1,43 +1,47 @@
 // Wording for errors and explanations. Nothing here runs on the way to a successful call.
 #pragma once
 
-#include <concepts>
-#include <initializer_list>
-#include <string>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
-#include "foveal/tensor.h"
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "foveal/foveal.h"
 
 namespace foveal::core {
 
-/// One piece of a sentence. It converts implicitly, so that a sentence reads as a braced list.
-class Phrase {
- public:
-  Phrase(const char* text);
-  Phrase(std::string text);
-  Phrase(DType dtype);
-  Phrase(Device device);
-  Phrase(float number);
-  template <std::integral Number>
-  Phrase(Number number) : Phrase(decimal(static_cast<long long>(number))) {}
-
-  [[nodiscard]] const std::string& text() const { return text_; }
-
- private:
-  static std::string decimal(long long number);
-
-  std::string text_;
-};
-
-std::string join(std::initializer_list<Phrase> phrases);
+/// "float16", "cuda:0", "sm90" and so on.
+std::string name_of(DType dtype);
+std::string name_of(Device device);
+std::string name_of(Backend backend);
 
 /// Such as "[2, 128, 8, 64]".
 std::string shape_of(const TensorView& tensor);
 
 /// Throws std::invalid_argument.
-[[noreturn, gnu::cold]] void refuse(std::initializer_list<Phrase> phrases);
+template <class... Arguments>
+[[noreturn, gnu::cold]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  throw std::invalid_argument(fmt::format(format, std::forward<Arguments>(arguments)...));
+}
 
 /// Throws DTypeError, saying what `name` is and what it must be.
-[[noreturn, gnu::cold]] void refuse_dtype(const char* name, DType dtype,
-                                          std::initializer_list<Phrase> wanted);
+[[noreturn, gnu::cold]] void refuse_dtype(const char* name, DType dtype, std::string_view wanted);
+
+template <class Named>
+struct NameFormatter : fmt::formatter<std::string> {
+  auto format(Named named, fmt::format_context& context) const {
+    return fmt::formatter<std::string>::format(name_of(named), context);
+  }
+};
 
 }  // namespace foveal::core
+
+template <>
+struct fmt::formatter<foveal::DType> : foveal::core::NameFormatter<foveal::DType> {};
+template <>
+struct fmt::formatter<foveal::Device> : foveal::core::NameFormatter<foveal::Device> {};
+template <>
+struct fmt::formatter<foveal::Backend> : foveal::core::NameFormatter<foveal::Backend> {};

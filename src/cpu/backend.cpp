@@ -1,28 +1,29 @@
 // Runs a problem: cuts it into tasks and hands those to threads, the most costly first.
 #include "cpu/backend.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <numeric>
 #include <span>
-#include <sstream>
 #include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
-#include "cpu/aligned_floats.h"
-#include "cpu/grid_sums.h"
 #include "cpu/kernels.h"
-#include "cpu/key_sums.h"
-#include "cpu/masks.h"
-#include "cpu/padding.h"
-#include "cpu/parallel.h"
-#include "cpu/schedule.h"
-#include "cpu/splits.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/schedule/splits.h"
+#include "cpu/schedule/tasks.h"
+#include "cpu/schedule/waves.h"
+#include "cpu/sums/broadcast_sums.h"
+#include "cpu/sums/key_sums.h"
+#include "cpu/tensors/padding.h"
+#include "cpu/threads/aligned_floats.h"
+#include "cpu/threads/parallel.h"
 #include "cpu/tiling.h"
-#include "cpu/waves.h"
 
 namespace foveal::cpu {
 namespace {
@@ -100,9 +101,9 @@ class BackwardPass {
         threads_(threads),
         masks_(problem, threads),
         waves_(problem, threads),
-        grids_{GridSums(problem, problem.grad_bias[0], waves_, threads),
-               GridSums(problem, problem.grad_bias[1], waves_, threads),
-               GridSums(problem, problem.grad_sinks, waves_, threads)} {}
+        tensors_{BroadcastSums(problem, problem.grad_bias[0], waves_, threads),
+                 BroadcastSums(problem, problem.grad_bias[1], waves_, threads),
+                 BroadcastSums(problem, problem.grad_sinks, waves_, threads)} {}
 
   void run() const {
     const i64 wave_count = std::max<i64>(std::ssize(waves_.groups()), 1);
@@ -110,13 +111,13 @@ class BackwardPass {
     for (const std::vector<Group>& groups : waves_.groups()) {
       run_wave(cut_into_parts(problem_, blocks, groups, waves_.heads_together(), threads_));
     }
-    for (const GridSums& grid : grids_) grid.finish(threads_);
+    for (const BroadcastSums& tensor : tensors_) tensor.finish(threads_);
   }
 
  private:
   /// Two biases and the sinks.
-  static constexpr int kGrids = 3;
-  using OwnSums = std::array<GridSums::Own, kGrids>;
+  static constexpr int kTensors = 3;
+  using OwnSums = std::array<BroadcastSums::Own, kTensors>;
 
   void run_wave(const std::vector<GroupPart>& parts) const {
     std::vector<std::size_t> order(parts.size());
@@ -136,17 +137,18 @@ class BackwardPass {
     });
     join_parts(problem_, kernels_, parts, kept_sums, threads_);
     for (std::size_t index = 0; index < parts.size(); ++index) {
-      for (int grid = 0; grid < kGrids; ++grid) grids_[grid].add(parts[index].group, own_sums[index][grid]);
+      for (int tensor = 0; tensor < kTensors; ++tensor)
+        tensors_[tensor].add(parts[index].group, own_sums[index][tensor]);
     }
   }
 
   KeySums run_part(const GroupPart& part, OwnSums& own) const {
     KeySums sums(problem_, part.keys);
-    for (int grid = 0; grid < kGrids; ++grid) own[grid] = grids_[grid].make_own(part.group);
+    for (int tensor = 0; tensor < kTensors; ++tensor) own[tensor] = tensors_[tensor].make_own(part.group);
     const int group_size = problem_.group_size();
     for (i64 step = part.first_step; step < part.end_step; ++step) {
       const int head = part.group.key_head * group_size + static_cast<int>(step % group_size);
-      const auto target = [&](int grid) { return grids_[grid].target(part.group, head, own[grid]); };
+      const auto target = [&](int tensor) { return tensors_[tensor].target(part.group, head, own[tensor]); };
       kernels_.backward(problem_, masks_, part.blocks[step / group_size], head,
                         {.keys = sums, .bias = {target(0), target(1)}, .sinks = target(2)});
     }
@@ -158,7 +160,7 @@ class BackwardPass {
   int threads_;
   MaskSummary masks_;
   Waves waves_;
-  std::array<GridSums, kGrids> grids_;
+  std::array<BroadcastSums, kTensors> tensors_;
 };
 
 void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int threads) {
@@ -175,20 +177,22 @@ class CpuPlan final : public core::Plan {
 
   [[nodiscard]] std::string describe() const override {
     constexpr bool kForward = std::is_same_v<Problem, core::ForwardProblem>;
-    std::ostringstream text;
-    text << "kernel: " << (kForward ? "forward" : "backward") << " for " << kernels_.name
-         << ", computing in fp32\n"
-         << "tiles: up to " << largest_block(problem_) << " queries by " << kTileKeys << " keys\n"
-         << "threads: "
-         << (kForward ? "each takes a block of queries at a time"
-                      : "each sums dK and dV of a key head, or of a fixed part of its queries")
-         << "\n";
-    if (kForward && (problem_.sequences.queries.ragged() || problem_.sequences.queries.rows <= kFewQueries)) {
-      text << "decoding: a sequence of up to " << kFewQueries << " queries reads each key once for "
-           << heads_sharing_keys(problem_) << " of its heads, and threads share its keys\n";
-    }
-    text << "copies: none; tiles are read in place, whatever the strides\n";
-    return text.str();
+    const rules::Layout& queries = problem_.sequences.queries;
+    const std::string decoding = kForward && (queries.ragged() || queries.rows <= kFewQueries)
+                                     ? fmt::format(
+                                           "decoding: a sequence of up to {} queries reads each key once for "
+                                           "{} of its heads, and threads share its keys\n",
+                                           kFewQueries, heads_sharing_keys(problem_))
+                                     : "";
+    return fmt::format(
+        "kernel: {} for {}, computing in fp32\n"
+        "tiles: up to {} queries by {} keys\n"
+        "threads: {}\n"
+        "{}copies: none; tiles are read in place, whatever the strides\n",
+        kForward ? "forward" : "backward", kernels_.name, largest_block(problem_), kTileKeys,
+        kForward ? "each takes a block of queries at a time"
+                 : "each sums dK and dV of a key head, or of a fixed part of its queries",
+        decoding);
   }
 
   void run(const Resources& resources) const override {

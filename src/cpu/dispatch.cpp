@@ -1,4 +1,6 @@
 // Chooses the instruction set.
+#include <fmt/format.h>
+
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -13,8 +15,8 @@ const Kernels& choose_kernels() {
   const char* const setting = std::getenv("FOVEAL_CPU_ISA");
   const std::string cap = setting != nullptr && *setting != '\0' ? setting : "avx512";
   if (cap != "baseline" && cap != "avx2" && cap != "avx512") {
-    throw std::invalid_argument("FOVEAL_CPU_ISA is '" + cap +
-                                "'; set it to baseline, avx2 or avx512, or unset it");
+    throw std::invalid_argument(
+        fmt::format("FOVEAL_CPU_ISA is '{}'; set it to baseline, avx2 or avx512, or unset it", cap));
   }
 #ifdef __x86_64__
   const bool has_avx2 =

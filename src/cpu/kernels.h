@@ -5,9 +5,9 @@
 #include <span>
 
 #include "core/problem.h"
-#include "cpu/key_sums.h"
-#include "cpu/masks.h"
-#include "cpu/splits.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/schedule/splits.h"
+#include "cpu/sums/key_sums.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 

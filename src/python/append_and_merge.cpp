@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "cuda/append.h"
-#include "cuda/merge.h"
+#include "cuda/ops/append.h"
+#include "cuda/ops/merge.h"
 #include "python/small_call.h"
 
 namespace foveal::python {
@@ -43,7 +43,7 @@ struct AppendCall {
     return problem;
   }
 
-  void run(const Resources& resources) const { core::execute(problem(), resources); }
+  void run(const Resources& resources) const { api::execute(problem(), resources); }
 
   void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& gpu) const {
     cuda::plan_append(plan, problem(), gpu);

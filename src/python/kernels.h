@@ -6,8 +6,8 @@
 
 #include <string>
 
-#include "cuda/jit.h"
-#include "cuda/launch_plan.h"
+#include "cuda/plan/launch_plan.h"
+#include "cuda/runtime/jit.h"
 #include "python/tensors.h"
 
 namespace foveal::python {

@@ -12,13 +12,15 @@
 #include <utility>
 #include <vector>
 
-#include "core/backends.h"
-#include "core/plan.h"
+#include "api/backends.h"
+#include "api/execute.h"
+#include "api/explain.h"
+#include "core/options.h"
 #include "core/problem.h"
 #include "cpu/backend.h"
-#include "cuda/device.h"
-#include "cuda/kernel_cache.h"
-#include "cuda/nvrtc.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/kernel_cache.h"
+#include "cuda/runtime/nvrtc.h"
 #include "python/append_and_merge.h"
 #include "python/kernels.h"
 #include "python/options.h"
@@ -75,25 +77,25 @@ void run(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsul
          std::uintptr_t stream, int threads) {
   Tensors tensors(to_capsule);
   const auto problem = read_problem<Pass>(values, keywords, tensors);
-  const auto plan = core::make_plan(problem);
+  const auto plan = api::make_plan(problem);
   std::span<std::byte> workspace;
   if (const std::size_t bytes = plan->workspace_bytes(); bytes > 0) {
     // PyTorch aligns CPU memory to only 64 bytes.
     workspace = tensors.workspace(get_workspace(values[0], bytes + kWorkspaceAlignment), problem.device);
   }
   const nb::gil_scoped_release release;
-  core::execute(problem, *plan,
-                {.workspace = workspace.data(),
-                 .workspace_bytes = workspace.size(),
-                 .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
-                 .threads = threads});
+  api::execute(problem, *plan,
+               {.workspace = workspace.data(),
+                .workspace_bytes = workspace.size(),
+                .stream = reinterpret_cast<void*>(stream),  // NOLINT(performance-no-int-to-ptr)
+                .threads = threads});
 }
 
 template <class Pass>
 std::string explain(const nb::tuple& values, const nb::dict& keywords, nb::handle to_capsule) {
   Tensors tensors(to_capsule);
   const auto problem = read_problem<Pass>(values, keywords, tensors);
-  return core::explain(problem, *core::make_plan(problem));
+  return api::explain(problem, *api::make_plan(problem));
 }
 
 /// Entry and text of each kernel that the call would launch on a GPU of that compute capability.
@@ -108,7 +110,7 @@ nb::list pass_sources(const nb::tuple& values, const nb::dict& keywords, nb::han
   auto problem = core::make_problem(pass, options, options.private_options);
   problem.device = {.kind = DeviceKind::cuda};
   problem.backend = core::choose_backend(requested, problem.device);
-  return list_sources(*core::make_gpu_plan(problem, cuda::typical_device(capability)));
+  return list_sources(*api::make_gpu_plan(problem, cuda::typical_device(capability)));
 }
 
 template <class Pass>
@@ -170,7 +172,7 @@ void bind(nb::module_& module) {
       .def_ro("index", &cuda::DeviceInfo::index)
       .def_ro("name", &cuda::DeviceInfo::name)
       .def_ro("capability", &cuda::DeviceInfo::capability)
-      .def_ro("multiprocessors", &cuda::DeviceInfo::multiprocessors);
+      .def_ro("multiprocessors", &cuda::DeviceInfo::sm_count);
   module.def("devices", devices);
   module.def("nvrtc_for", nvrtc_for);
   module.def("cache_directory", [] { return cuda::cache_directory().string(); });

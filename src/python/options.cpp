@@ -3,13 +3,16 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <variant>
+
+#include "core/options.h"
+#include "core/text.h"
 
 namespace foveal::python {
 namespace {
@@ -117,7 +120,7 @@ class Argument {
 
   std::string complaint(const char* wanted) const {
     const std::string given = is_tensor(value_) ? "a tensor" : nb::repr(value_).c_str();
-    return std::string(name_) + " is " + given + "; it must be " + wanted;
+    return fmt::format("{} is {}; it must be {}", name_, given, wanted);
   }
 
   [[noreturn]] void refuse_type(const char* wanted) const { throw nb::type_error(complaint(wanted).c_str()); }
@@ -128,63 +131,58 @@ class Argument {
   Tensors* tensors_;
 };
 
-/// Its three fields arrive as separate keywords, in any order.
-ColumnMask& columns(AllOptions& options) {
-  return options.mask.columns ? *options.mask.columns : options.mask.columns.emplace();
-}
-
+/// Reads an argument into the member of `Options` that its row of the table names.
 struct Reader {
-  std::string_view name;
-  void (*read)(AllOptions&, const Argument&);
+  const Argument& from;
+
+  void operator()(bool* to) const { *to = from.flag(); }
+  void operator()(float* to) const { *to = from.real(); }
+  void operator()(std::optional<float>* to) const { *to = from.real(); }
+  void operator()(std::optional<std::int64_t>* to) const { *to = from.integer(); }
+  void operator()(std::optional<TensorView>* to) const { *to = from.tensor(); }
+  void operator()(std::optional<ColumnMask>* to) const { columns(*to).hidden = from.tensor(); }
+  void operator()(Window* to) const { *to = from.window(); }
+  void operator()(Alignment* to) const { *to = from.alignment(); }
+  void operator()(AlibiDistance* to) const { *to = from.distance(); }
+  void operator()(Backend* to) const { *to = from.backend(); }
+
+  /// Its three fields arrive as separate keywords, in any order.
+  static ColumnMask& columns(std::optional<ColumnMask>& mask) { return mask ? *mask : mask.emplace(); }
 };
 
-// clang-format off
-constexpr auto kReaders = std::to_array<Reader>({
-    {"scale",           [](auto& to, auto& from) { to.scale = from.real(); }},
-    {"causal",          [](auto& to, auto& from) { to.mask.causal = from.flag(); }},
-    {"window",          [](auto& to, auto& from) { to.mask.window = from.window(); }},
-    {"align",           [](auto& to, auto& from) { to.mask.align = from.alignment(); }},
-    {"cu_seqlens_q",    [](auto& to, auto& from) { to.sequences.cu_seqlens_q = from.tensor(); }},
-    {"cu_seqlens_k",    [](auto& to, auto& from) { to.sequences.cu_seqlens_k = from.tensor(); }},
-    {"max_seqlen_q",    [](auto& to, auto& from) { to.sequences.max_seqlen_q = from.integer(); }},
-    {"max_seqlen_k",    [](auto& to, auto& from) { to.sequences.max_seqlen_k = from.integer(); }},
-    {"page_table",      [](auto& to, auto& from) { to.sequences.page_table = from.tensor(); }},
-    {"starts_k",        [](auto& to, auto& from) { to.sequences.starts_k = from.tensor(); }},
-    {"seqlens_q",       [](auto& to, auto& from) { to.sequences.seqlens_q = from.tensor(); }},
-    {"seqlens_k",       [](auto& to, auto& from) { to.sequences.seqlens_k = from.tensor(); }},
-    {"deterministic",   [](auto& to, auto& from) { to.deterministic = from.flag(); }},
-    {"backend",         [](auto& to, auto& from) { to.backend = from.backend(); }},
-    {"column_mask",     [](auto& to, auto& from) { columns(to).hidden = from.tensor(); }},
-    {"column_causal",   [](auto& to, auto& from) { columns(to).causal = from.flag(); }},
-    {"column_align",    [](auto& to, auto& from) { columns(to).align = from.corner(); }},
-    {"mask",            [](auto& to, auto& from) { to.mask.dense = from.tensor(); }},
-    {"softcap",         [](auto& to, auto& from) { to.score.softcap = from.real(); }},
-    {"alibi_slopes",    [](auto& to, auto& from) { to.score.alibi_slopes = from.tensor(); }},
-    {"alibi_distance",  [](auto& to, auto& from) { to.score.alibi_distance = from.distance(); }},
-    {"bias",            [](auto& to, auto& from) { to.score.bias[0] = from.tensor(); }},
-    {"second_bias",     [](auto& to, auto& from) { to.score.bias[1] = from.tensor_named("bias[1]"); }},
-    {"sinks",           [](auto& to, auto& from) { to.score.sinks = from.tensor(); }},
-    {"k_scale",         [](auto& to, auto& from) { to.cache_scales.k = from.tensor(); }},
-    {"v_scale",         [](auto& to, auto& from) { to.cache_scales.v = from.tensor(); }},
-    {"batch_invariant", [](auto& to, auto& from) { to.batch_invariant = from.flag(); }},
-    {"allow_tf32",      [](auto& to, auto& from) { to.allow_tf32 = from.flag(); }},
-    {"dropout_p",       [](auto& to, auto& from) { to.dropout.probability = from.real(); }},
-    {"rng_state",       [](auto& to, auto& from) { to.dropout.rng_state = from.tensor(); }},
-    {"origin",          [](auto& to, auto& from) { to.private_options.origin = from.origin(); }},
-    {"two_batch_axes",  [](auto& to, auto& from) { to.private_options.two_batch_axes = from.flag(); }},
-});
-// clang-format on
+/// The keywords that are no option of the public API by themselves. Returns whether `name` is one.
+bool read_private_option(AllOptions& to, std::string_view name, const Argument& from) {
+  if (name == "column_causal") {
+    Reader::columns(to.mask.columns).causal = from.flag();
+  } else if (name == "column_align") {
+    Reader::columns(to.mask.columns).align = from.corner();
+  } else if (name == "second_bias") {
+    to.score.bias[1] = from.tensor_named("bias[1]");
+  } else if (name == "origin") {
+    to.private_options.origin = from.origin();
+  } else if (name == "two_batch_axes") {
+    to.private_options.two_batch_axes = from.flag();
+  } else {
+    return false;
+  }
+  return true;
+}
 
 }  // namespace
 
 AllOptions read_options(const nb::dict& keywords, Tensors& tensors) {
   AllOptions options;
+  const std::span<const core::Option> table = core::option_table();
   for (const auto [key, value] : keywords) {
+    if (value.is_none()) continue;
     const auto name = nb::cast<std::string_view>(key);
-    const auto* reader = std::ranges::find(kReaders, name, &Reader::name);
-    if (reader == kReaders.end()) throw nb::type_error(("unknown option " + std::string(name)).c_str());
-    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals.
-    if (!value.is_none()) reader->read(options, Argument(reader->name.data(), value, tensors));
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): Python ends its strings with a null.
+    const Argument argument(name.data(), value, tensors);
+    if (const auto row = std::ranges::find(table, name, &core::Option::name); row != table.end()) {
+      std::visit(Reader{argument}, row->find(options));
+    } else if (!read_private_option(options, name, argument)) {
+      throw nb::type_error(fmt::format("unknown option {}", name).c_str());
+    }
   }
   return options;
 }

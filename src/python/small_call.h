@@ -9,8 +9,9 @@
 #include <cstdint>
 #include <string>
 
-#include "cuda/device.h"
-#include "cuda/launch_plan.h"
+#include "api/execute.h"
+#include "cuda/plan/launch_plan.h"
+#include "cuda/runtime/device.h"
 #include "python/kernels.h"
 #include "python/tensors.h"
 

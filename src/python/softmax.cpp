@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "core/softmax_problem.h"
+#include "core/ops/softmax.h"
 #include "core/text.h"
-#include "cuda/softmax.h"
+#include "cuda/ops/softmax.h"
 #include "python/small_call.h"
 
 namespace foveal::python {
@@ -18,7 +18,7 @@ rules::Hiding read_hiding(nb::handle value) {
   if (name == "exact") return rules::Hiding::exact;
   if (name == "megatron") return rules::Hiding::megatron;
   if (name == "megatron_generic") return rules::Hiding::megatron_generic;
-  core::refuse({"hiding is '", std::string(name), "', but must be exact, megatron or megatron_generic"});
+  core::refuse("hiding is '{}', but must be exact, megatron or megatron_generic", name);
 }
 
 /// `call` is the input, its partner, the result, scale, causal, and the hiding or None for a backward.
@@ -41,7 +41,7 @@ struct SoftmaxCall {
 
   SoftmaxCall(const nb::tuple& values, Tensors& views) : problem(read_problem(values, views)) {}
 
-  void run(const Resources& resources) const { core::execute(problem, resources); }
+  void run(const Resources& resources) const { api::execute(problem, resources); }
 
   void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& gpu) const {
     cuda::plan_softmax(plan, problem, gpu);

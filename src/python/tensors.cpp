@@ -1,38 +1,25 @@
 #include "python/tensors.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
 #include <string>
 
-#include "foveal/foveal.h"
+#include "core/text.h"
 
 namespace foveal::python {
 namespace {
 
-using nb::dlpack::dltensor;
-using Code = nb::dlpack::dtype_code;
-
-/// DLPack's DLPackExchangeAPI of major version 1, as far as the one entry that is used here.
-struct ExchangeTable {
-  std::uint32_t major_version;
-  std::uint32_t minor_version;
-  const ExchangeTable* older;
-  std::array<void*, 3> owning_functions;
-  int (*describe)(void* object, dltensor* description);
-};
-
 struct DirectReader {
   nb::handle type;
   nb::handle is_special;
-  const ExchangeTable* table = nullptr;
+  const DLPackExchangeAPI* table = nullptr;
 
   /// Anything unusual is left to the capsule path, which knows what to say about it.
-  [[nodiscard]] bool read(nb::handle value, dltensor& tensor) const {
+  [[nodiscard]] bool read(nb::handle value, DLTensor& tensor) const {
     if (!value.type().is(type) || is_special(value).is(Py_True)) return false;
-    if (table->describe(value.ptr(), &tensor) == 0) return tensor.data != nullptr;
+    if (table->dltensor_from_py_object_no_sync(value.ptr(), &tensor) == 0) return tensor.data != nullptr;
     PyErr_Clear();
     return false;
   }
@@ -40,79 +27,81 @@ struct DirectReader {
 
 DirectReader direct_reader;
 
-bool holds(const dltensor& tensor, Code code, int bits) {
-  return tensor.dtype.code == static_cast<std::uint8_t>(code) && tensor.dtype.bits == bits &&
-         tensor.dtype.lanes == 1;
+bool holds(const DLTensor& tensor, DLDataTypeCode code, int bits) {
+  return tensor.dtype.code == code && tensor.dtype.bits == bits && tensor.dtype.lanes == 1;
 }
 
 std::string attribute_text(nb::handle value, const char* attribute) {
   return nb::str(nb::getattr(value, attribute)).c_str();
 }
 
-DType dtype_of(const dltensor& tensor, nb::handle value, const char* name) {
-  if (holds(tensor, Code::Bfloat, 16)) return DType::bfloat16;
-  if (holds(tensor, Code::Float, 16)) return DType::float16;
-  if (holds(tensor, Code::Float, 32)) return DType::float32;
-  if (holds(tensor, Code::Int, 32)) return DType::int32;
-  if (holds(tensor, Code::Int, 64)) return DType::int64;
-  if (holds(tensor, Code::Bool, 8)) return DType::boolean;
-  if (holds(tensor, Code::UInt, 8)) return DType::uint8;
-  if (holds(tensor, Code::Float8_E4M3FN, 8)) return DType::float8_e4m3;
-  throw DTypeError(std::string(name) + " has dtype " + attribute_text(value, "dtype") +
-                   "; values must be float16, bfloat16 or float32 (a cache also float8_e4m3fn), indices "
-                   "int32 or int64, and a mask bool (the softmax's also uint8)");
+DType dtype_of(const DLTensor& tensor, nb::handle value, const char* name) {
+  if (holds(tensor, kDLBfloat, 16)) return DType::bfloat16;
+  if (holds(tensor, kDLFloat, 16)) return DType::float16;
+  if (holds(tensor, kDLFloat, 32)) return DType::float32;
+  if (holds(tensor, kDLInt, 32)) return DType::int32;
+  if (holds(tensor, kDLInt, 64)) return DType::int64;
+  if (holds(tensor, kDLBool, 8)) return DType::boolean;
+  if (holds(tensor, kDLUInt, 8)) return DType::uint8;
+  if (holds(tensor, kDLFloat8_e4m3fn, 8)) return DType::float8_e4m3;
+  throw DTypeError(
+      fmt::format("{} has dtype {}; values must be float16, bfloat16 or float32 (a cache also "
+                  "float8_e4m3fn), indices int32 or int64, and a mask bool (the softmax's also uint8)",
+                  name, attribute_text(value, "dtype")));
 }
 
-Device device_of(const dltensor& tensor, nb::handle value, const char* name) {
+Device device_of(const DLTensor& tensor, nb::handle value, const char* name) {
   switch (tensor.device.device_type) {
-    case nb::device::cpu::value:
-    case nb::device::cuda_host::value:
+    case kDLCPU:
+    case kDLCUDAHost:
       return {.kind = DeviceKind::cpu};
-    case nb::device::cuda::value:
+    case kDLCUDA:
       return {.kind = DeviceKind::cuda, .index = tensor.device.device_id};
     default:
-      throw std::invalid_argument(std::string(name) + " is on " + attribute_text(value, "device") +
-                                  "; it must be on the CPU or an NVIDIA GPU");
+      throw std::invalid_argument(fmt::format("{} is on {}; it must be on the CPU or an NVIDIA GPU", name,
+                                              attribute_text(value, "device")));
   }
 }
 
-void* data_of(const dltensor& tensor) { return static_cast<std::byte*>(tensor.data) + tensor.byte_offset; }
+void* data_of(const DLTensor& tensor) { return static_cast<std::byte*>(tensor.data) + tensor.byte_offset; }
 
 }  // namespace
 
 void read_directly(nb::handle type, const char* is_special) {
-  const auto* table = static_cast<const ExchangeTable*>(
+  const auto* table = static_cast<const DLPackExchangeAPI*>(
       nb::cast<nb::capsule>(type.attr("__dlpack_c_exchange_api__")).data("dlpack_exchange_api"));
-  if (table->major_version != 1 || table->describe == nullptr) return;
+  if (table->header.version.major != DLPACK_MAJOR_VERSION ||
+      table->dltensor_from_py_object_no_sync == nullptr)
+    return;
   direct_reader = {.type = type, .is_special = nb::getattr(type, is_special).release(), .table = table};
 }
 
-dltensor Tensors::borrow(nb::handle value, const char* name) {
-  if (dltensor tensor; direct_reader.read(value, tensor)) {
+DLTensor Tensors::borrow(nb::handle value, const char* name) {
+  if (DLTensor tensor; direct_reader.read(value, tensor)) {
     owners_.push_back(nb::borrow(value));
     return tensor;
   }
   // The capsule is left unconsumed, so its own destructor lets go of the tensor.
   const nb::object& capsule = owners_.emplace_back(to_capsule_(value, name));
-  const auto* tensor = static_cast<const dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  const auto* tensor = static_cast<const DLTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
   if (tensor == nullptr) throw nb::python_error();
   const bool empty =
       std::ranges::count(std::span(tensor->shape, static_cast<std::size_t>(tensor->ndim)), 0) > 0;
   if (tensor->data == nullptr && !empty) {
-    throw std::invalid_argument(std::string(name) + " has elements but no memory; it must hold its values");
+    throw std::invalid_argument(fmt::format("{} has elements but no memory; it must hold its values", name));
   }
   return *tensor;
 }
 
 MutableTensorView Tensors::output(nb::handle value, const char* name) {
-  const dltensor tensor = borrow(value, name);
+  const DLTensor tensor = borrow(value, name);
   MutableTensorView view{.data = data_of(tensor),
                          .dtype = dtype_of(tensor, value, name),
                          .device = device_of(tensor, value, name),
                          .rank = static_cast<std::size_t>(tensor.ndim)};
   if (view.rank > kMaxRank) {
-    throw std::invalid_argument(std::string(name) + " has " + std::to_string(view.rank) +
-                                " axes; no tensor may have more than " + std::to_string(kMaxRank));
+    throw std::invalid_argument(
+        fmt::format("{} has {} axes; no tensor may have more than {}", name, view.rank, kMaxRank));
   }
   std::int64_t dense_stride = 1;
   for (std::size_t axis = view.rank; axis-- > 0;) {
@@ -124,13 +113,13 @@ MutableTensorView Tensors::output(nb::handle value, const char* name) {
 }
 
 std::span<std::byte> Tensors::workspace(nb::handle value, Device device) {
-  const dltensor tensor = borrow(value, "workspace");
-  if (!holds(tensor, Code::UInt, 8)) {
-    throw DTypeError("workspace has dtype " + attribute_text(value, "dtype") + "; it must be uint8");
+  const DLTensor tensor = borrow(value, "workspace");
+  if (!holds(tensor, kDLUInt, 8)) {
+    throw DTypeError(fmt::format("workspace has dtype {}; it must be uint8", attribute_text(value, "dtype")));
   }
   if (device_of(tensor, value, "workspace") != device) {
-    throw std::invalid_argument("workspace is on " + attribute_text(value, "device") +
-                                "; it must be on q's device");
+    throw std::invalid_argument(
+        fmt::format("workspace is on {}; it must be on q's device", attribute_text(value, "device")));
   }
   if (tensor.ndim != 1 || (tensor.shape[0] > 1 && tensor.strides != nullptr && tensor.strides[0] != 1)) {
     throw std::invalid_argument("workspace must be contiguous and have one axis");

@@ -1,8 +1,8 @@
 // Views of a framework's tensors, taken through DLPack.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 
 #include <cstddef>
 #include <optional>
@@ -39,7 +39,7 @@ class Tensors {
   std::span<std::byte> workspace(nb::handle value, Device device);
 
  private:
-  nb::dlpack::dltensor borrow(nb::handle value, const char* name);
+  DLTensor borrow(nb::handle value, const char* name);
 
   nb::handle to_capsule_;
   std::vector<nb::object> owners_;

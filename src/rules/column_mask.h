@@ -1,7 +1,7 @@
 // A mask that hides each key from up to two intervals of queries. It applies on top of a band.
 #pragma once
 
-#include "rules/mask.h"
+#include "rules/band.h"
 #include "rules/portable.h"
 #include "rules/sequences.h"
 

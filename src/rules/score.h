@@ -1,7 +1,8 @@
-// Score: what turns a dot product into a score, and its derivative. A score is made for one head of one
-// sequence, and positions count from that sequence's start.
+// The score of (sequence, head, query, key), and its derivative. Every kernel and the CPU get theirs here.
+// Positions count from the sequence's start.
 #pragma once
 
+#include "rules/features.h"
 #include "rules/portable.h"
 #include "rules/sequences.h"
 
@@ -28,59 +29,80 @@ FOVEAL_PORTABLE constexpr float key_constant_gradient(float sink_weight, float d
   return sink_weight * row_sum + (1 - sink_weight) * (grad_lse + sink_weight * delta);
 }
 
-enum class Alibi : unsigned char { none, linear, sqrt };
-
+/// The numbers behind kScoreTerms.
 struct ScoreTerms {
   float scale = 1;
-  /// 0 for none.
   float softcap = 0;
-  Alibi alibi = Alibi::none;
   HeadValues slopes{};
 };
 
-/// The score before any bias. Both passes must get the same bits, so Math spells out each rounding: it has
-/// product(a, b), fused(a, b, c) = a * b + c, abs, sqrt and tanh on a back end's own Real type.
-template <bool kSoftcap, Alibi kAlibi, class Math>
+/// Where a score lies. A back end pays only for the members that the call's terms read.
+template <class Index, class Real>
+struct Position {
+  Index query;
+  Index key;
+  /// query + diagonal - key
+  Real distance;
+};
+
+/// The score before any bias:
+///
+///   S = softcap * tanh(scale * q.k / softcap) - slope * f(|distance|)
+///
+/// Both passes must get the same bits, so Math spells out each rounding. It has product(a, b), fused(a, b, c)
+/// = a * b + c, abs, sqrt and tanh on a back end's own Real type. On a GPU, `features` is known when the
+/// kernel is compiled, and the branches fold away.
+template <class Math>
 class Score {
  public:
-  FOVEAL_PORTABLE Score(const ScoreTerms& terms, const Sequence& sequence, int head)
-      : scale_(kSoftcap ? terms.scale / terms.softcap : terms.scale),
-        softcap_(terms.softcap),
-        negated_slope_(kAlibi == Alibi::none ? 0 : -terms.slopes.at(sequence.batch, head)) {}
+  FOVEAL_PORTABLE Score(Features features, const ScoreTerms& terms, const Sequence& sequence, int head)
+      : features_(features),
+        terms_(terms),
+        scale_(has(Features::softcap) ? terms.scale / terms.softcap : terms.scale),
+        negated_slope_(has(Features::alibi) ? -terms.slopes.at(sequence.batch, head) : 0) {}
 
-  /// `distance` is query + diagonal - key. With a softcap, `slope` gets the derivative by `dot`, over the
-  /// scale; without one that is 1. Kernels apply the scale once, to the finished sums.
-  template <class Real>
-  [[nodiscard]] FOVEAL_PORTABLE Real apply(Real dot, Real distance, Real& slope) const {
-    if constexpr (kSoftcap) {
-      const Real unit = Math::tanh(Math::product(dot, scale_));
-      slope = 1.0F - unit * unit;
-      return scaled_with_alibi(unit, softcap_, distance);
-    } else {
-      return scaled_with_alibi(dot, scale_, distance);
+  /// Whether `apply` changes the derivative, which the backward must then keep.
+  FOVEAL_PORTABLE static constexpr bool has_derivative(Features features) {
+    return !has_only(features & kScoreTerms, kAdditiveTerms);
+  }
+
+  /// Multiplies `derivative`, which starts as 1, by dS / d(scale * q.k). Kernels apply the scale once, to the
+  /// finished sums.
+  template <class Index, class Real>
+  [[nodiscard]] FOVEAL_PORTABLE Real apply(Real dot, const Position<Index, Real>& at,
+                                           Real& derivative) const {
+    // The score is value * factor. That product waits, so that it can be fused with an addition.
+    Real value = dot;
+    float factor = scale_;
+    if (has(Features::softcap)) {
+      value = Math::tanh(Math::product(dot, scale_));
+      factor = terms_.softcap;
+      derivative = derivative * (1.0F - value * value);
     }
+    if (!has(Features::alibi)) return Math::product(value, factor);
+    return Math::fused(value, factor, Math::product(alibi_distance(at.distance), negated_slope_));
+  }
+
+  /// scale * q.k + addend, rounded once. For a call with no score terms.
+  template <class Real>
+  [[nodiscard]] FOVEAL_PORTABLE Real scale_and_add(Real dot, Real addend) const {
+    return Math::fused(dot, scale_, addend);
   }
 
   /// ALiBi's term is the product of these two.
   [[nodiscard]] FOVEAL_PORTABLE float alibi_factor() const { return negated_slope_; }
 
   template <class Real>
-  [[nodiscard]] FOVEAL_PORTABLE static Real alibi_reach(Real distance) {
-    return kAlibi == Alibi::sqrt ? Math::sqrt(Math::abs(distance)) : Math::abs(distance);
+  [[nodiscard]] FOVEAL_PORTABLE Real alibi_distance(Real distance) const {
+    return has(Features::sqrt_distance) ? Math::sqrt(Math::abs(distance)) : Math::abs(distance);
   }
 
  private:
-  template <class Real>
-  [[nodiscard]] FOVEAL_PORTABLE Real scaled_with_alibi(Real value, float factor, Real distance) const {
-    if constexpr (kAlibi == Alibi::none) {
-      return Math::product(value, factor);
-    } else {
-      return Math::fused(value, factor, Math::product(alibi_reach(distance), negated_slope_));
-    }
-  }
+  [[nodiscard]] FOVEAL_PORTABLE bool has(Features feature) const { return has_any(features_, feature); }
 
+  Features features_;
+  ScoreTerms terms_;
   float scale_;
-  float softcap_;
   float negated_slope_;
 };
 

@@ -1,4 +1,4 @@
-#include "cuda/kernel_cache.h"
+#include "cuda/runtime/kernel_cache.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -14,9 +14,9 @@
 #include <thread>
 #include <vector>
 
-#include "cuda/embedded_headers.h"
-#include "cuda/jit.h"
-#include "cuda/nvrtc.h"
+#include "cuda/runtime/embedded_headers.h"
+#include "cuda/runtime/jit.h"
+#include "cuda/runtime/nvrtc.h"
 
 namespace foveal::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/nvrtc_choice.h"
+#include "cuda/runtime/nvrtc_choice.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "cpu/parallel.h"
+#include "cpu/threads/parallel.h"
 
 int main() {
   constexpr double kCostly = 1e9;

@@ -10,20 +10,20 @@
 #include <algorithm>
 
 #include "core/problem.h"
-#include "cpu/head_rows.h"
 #include "cpu/kernels.h"
-#include "cpu/key_sums.h"
-#include "cpu/key_tile.h"
-#include "cpu/lookahead.h"
-#include "cpu/masks.h"
-#include "cpu/parallel.h"
-#include "cpu/simd/dropout.h"
-#include "cpu/simd/multiply.h"
-#include "cpu/simd/pack.h"
-#include "cpu/simd/scores.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/simd/scores/dropout.h"
+#include "cpu/simd/scores/scores.h"
 #include "cpu/simd/tile_walk.h"
-#include "cpu/simd/tiles.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/multiply.h"
+#include "cpu/simd/tiles/pack.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/sums/key_sums.h"
+#include "cpu/tensors/head_rows.h"
+#include "cpu/tensors/key_tile.h"
+#include "cpu/tensors/lookahead.h"
+#include "cpu/threads/parallel.h"
 #include "cpu/tiling.h"
 #include "rules/score.h"
 
@@ -36,8 +36,8 @@ struct BackwardScratch {
   QueryPanels grad_q;
   QueryRows q_rows;
   QueryRows grad_out_rows;
-  /// P = exp(score - reference) * normaliser.
-  PerQuery reference;
+  /// P = exp(score - row_max) * normaliser.
+  PerQuery row_max;
   PerQuery normaliser;
   PerQuery delta;
   PerQuery grad_lse;
@@ -148,11 +148,11 @@ class Backward {
 
     const InputHead stats = query_rows(problem_.stats, sequence_, head_);
     const InputHead lse = query_rows(problem_.lse, sequence_, head_);
-    const float reference = *(stats.given() ? stats : lse).at<const float>(query);
+    const float row_max = *(stats.given() ? stats : lse).at<const float>(query);
     const float log_sum = stats.given() ? *stats.at<const float>(query, 1) : 0;
-    if (reference + log_sum == -kInfinity) return silence(panel, lane);
+    if (row_max + log_sum == -kInfinity) return silence(panel, lane);
 
-    scratch_.reference[slot] = reference;
+    scratch_.row_max[slot] = row_max;
     scratch_.normaliser[slot] = log_sum;
     const InputHead grad_lse = query_rows(problem_.grad_lse, sequence_, head_);
     if (grad_lse.given()) scratch_.grad_lse[slot] = *grad_lse.at<const float>(query);
@@ -162,7 +162,7 @@ class Backward {
   /// Makes a lane that sees no key add exactly nothing, even if its inputs are NaN.
   void silence(const Panel& panel, int lane) {
     const int slot = panel.offset + lane;
-    scratch_.reference[slot] = kInfinity;
+    scratch_.row_max[slot] = kInfinity;
     scratch_.normaliser[slot] = 0;
     scratch_.delta[slot] = 0;
     std::fill_n(q_rows(slot).data, problem_.head_size, 0.F);
@@ -175,7 +175,7 @@ class Backward {
   [[nodiscard]] Vector sink_weights(int slot) const {
     if (!problem_.sinks.given()) return Vector{};
     const float sink = problem_.sinks.at(sequence_.batch, head_);
-    return exp(sink - load(&scratch_.reference[slot])) * load(&scratch_.normaliser[slot]);
+    return exp(sink - load(&scratch_.row_max[slot])) * load(&scratch_.normaliser[slot]);
   }
 
   [[nodiscard]] float grad_sink() const {
@@ -209,7 +209,7 @@ class Backward {
 
   /// Whether that bias has a gradient, and is broadcast over the keys.
   [[nodiscard]] bool is_key_constant(int bias) const {
-    const core::OutputGrid& gradient = problem_.grad_bias[bias];
+    const core::OutputBroadcast& gradient = problem_.grad_bias[bias];
     return gradient.given && gradient.shape.keys == 1 && problem_.sequences.keys.rows > 1;
   }
 
@@ -217,7 +217,7 @@ class Backward {
     const Matrix tile = grad_scores(panel.offset);
     for (int bias = 0; bias < 2; ++bias) {
       if (sums.bias[bias].data != nullptr && !is_key_constant(bias))
-        scratch_.scores.grids.add(tile, panel, keys, OutputHead(sums.bias[bias], sequence_, {}, head_));
+        scratch_.scores.tensors.add(tile, panel, keys, OutputHead(sums.bias[bias], sequence_, {}, head_));
     }
     if (!is_key_constant(0) && !is_key_constant(1)) return;
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
@@ -240,7 +240,7 @@ class Backward {
         value = rules::key_constant_gradient(value, scratch_.delta[slot], scratch_.grad_lse[slot],
                                              scratch_.row_sum[slot]);
       }
-      scratch_.scores.grids.add(row, panel, {0, 1}, OutputHead(sums.bias[bias], sequence_, {}, head_));
+      scratch_.scores.tensors.add(row, panel, {0, 1}, OutputHead(sums.bias[bias], sequence_, {}, head_));
     }
   }
 
@@ -256,12 +256,12 @@ class Backward {
   void softmax_gradient(int slot, Interval keys, float factor) {
     const Matrix scores = probabilities(slot);
     const Matrix grads = grad_scores(slot);
-    const Vector reference = load(&scratch_.reference[slot]);
+    const Vector row_max = load(&scratch_.row_max[slot]);
     const Vector normaliser = load(&scratch_.normaliser[slot]);
     const Vector delta = load(&scratch_.delta[slot]);
 
     for (int row = 0; row < keys.size(); ++row) {
-      const Vector probability = exp(load(scores.at(row)) * factor - reference) * normaliser;
+      const Vector probability = exp(load(scores.at(row)) * factor - row_max) * normaliser;
       store(grads.at(row), probability * (load(grads.at(row)) - delta));
       store(scores.at(row), probability);
     }

@@ -8,21 +8,21 @@
 #include <vector>
 
 #include "core/problem.h"
-#include "cpu/head_rows.h"
-#include "cpu/key_tile.h"
-#include "cpu/lookahead.h"
-#include "cpu/masks.h"
-#include "cpu/parallel.h"
-#include "cpu/simd/dropout.h"
-#include "cpu/simd/multiply.h"
-#include "cpu/simd/pack.h"
-#include "cpu/simd/scores.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/schedule/splits.h"
+#include "cpu/simd/scores/dropout.h"
+#include "cpu/simd/scores/scores.h"
 #include "cpu/simd/split_merge.h"
 #include "cpu/simd/split_sums.h"
-#include "cpu/simd/tiles.h"
-#include "cpu/simd/transpose.h"
-#include "cpu/simd/vector.h"
-#include "cpu/splits.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/multiply.h"
+#include "cpu/simd/tiles/pack.h"
+#include "cpu/simd/tiles/transpose.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/tensors/head_rows.h"
+#include "cpu/tensors/key_tile.h"
+#include "cpu/tensors/lookahead.h"
+#include "cpu/threads/parallel.h"
 #include "cpu/tiling.h"
 
 FOVEAL_SIMD_BEGIN
@@ -180,10 +180,10 @@ class SplitWalk {
       store(scores + key, scaled);
       largest = max(scaled, largest);
     }
-    const float reference = sums.admit(row, largest_lane(largest));
+    const float row_max = sums.admit(row, largest_lane(largest));
     Vector totals{};
     for (int key = 0; key < keys; key += kLanes) {
-      const Vector weights = exp(load(scores + key) - reference);
+      const Vector weights = exp(load(scores + key) - row_max);
       store(scores + key, weights);
       totals += weights;
     }

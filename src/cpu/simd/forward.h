@@ -4,19 +4,19 @@
 #include <algorithm>
 
 #include "core/problem.h"
-#include "cpu/head_rows.h"
-#include "cpu/key_tile.h"
-#include "cpu/lookahead.h"
-#include "cpu/masks.h"
-#include "cpu/parallel.h"
-#include "cpu/row_stats.h"
-#include "cpu/simd/dropout.h"
-#include "cpu/simd/multiply.h"
-#include "cpu/simd/pack.h"
-#include "cpu/simd/scores.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/simd/scores/dropout.h"
+#include "cpu/simd/scores/scores.h"
 #include "cpu/simd/tile_walk.h"
-#include "cpu/simd/tiles.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/multiply.h"
+#include "cpu/simd/tiles/pack.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/tensors/head_rows.h"
+#include "cpu/tensors/key_tile.h"
+#include "cpu/tensors/lookahead.h"
+#include "cpu/tensors/row_stats.h"
+#include "cpu/threads/parallel.h"
 #include "cpu/tiling.h"
 
 FOVEAL_SIMD_BEGIN
@@ -124,15 +124,15 @@ class Forward {
     }
 
     // A query that has seen no key yet would compute -inf - -inf.
-    const Vector reference = largest == -kInfinity ? Vector{} : largest;
+    const Vector row_max = largest == -kInfinity ? Vector{} : largest;
     Vector total{};
     for (int row = 0; row < keys.size(); ++row) {
-      const Vector weight = exp(load(column.at(row)) - reference);
+      const Vector weight = exp(load(column.at(row)) - row_max);
       total += weight;
       store(column.at(row), weight);
     }
 
-    const Vector rescale = exp(earlier - reference);
+    const Vector rescale = exp(earlier - row_max);
     store(&scratch_.rescale[slot], rescale);
     store(&scratch_.largest[slot], largest);
     store(&scratch_.total[slot], multiply_add(load(&scratch_.total[slot]), rescale, total));

@@ -4,13 +4,13 @@
 #include <span>
 
 #include "core/problem.h"
-#include "cpu/head_rows.h"
-#include "cpu/key_sums.h"
-#include "cpu/simd/pack.h"
-#include "cpu/simd/tiles.h"
-#include "cpu/simd/vector.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/pack.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/sums/key_sums.h"
+#include "cpu/tensors/head_rows.h"
 #include "cpu/tiling.h"
-#include "rules/mask.h"
+#include "rules/band.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
@@ -19,7 +19,7 @@ inline void store_key_gradients(const core::BackwardProblem& problem, Group grou
                                 std::span<const KeySums> parts) {
   const rules::Sequence sequence = problem.sequences[group.batch];
   // A query's NaN must not reach a key that is padding.
-  const Interval in_use = rules::BandMask(problem.band, sequence).keys_in_use();
+  const Interval in_use = rules::BandMask(problem.mask.band, sequence).keys_in_use();
 
   const auto store_sum = [&](const core::OutputRows& to, auto row_of, int channels, float scale) {
     const OutputHead head = key_rows(to, sequence, group.key_head);

@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
-#include "core/softmax_problem.h"
-#include "cpu/elements.h"
-#include "cpu/simd/vector.h"
+#include "core/ops/softmax.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/tensors/elements.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "core/problem.h"
-#include "cpu/head_rows.h"
-#include "cpu/parallel.h"
-#include "cpu/row_stats.h"
-#include "cpu/simd/pack.h"
+#include "cpu/schedule/splits.h"
 #include "cpu/simd/split_sums.h"
-#include "cpu/simd/tiles.h"
-#include "cpu/simd/vector.h"
-#include "cpu/splits.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/pack.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/tensors/head_rows.h"
+#include "cpu/tensors/row_stats.h"
+#include "cpu/threads/parallel.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {

@@ -5,9 +5,9 @@
 #include <cstddef>
 
 #include "core/problem.h"
-#include "cpu/simd/tiles.h"
-#include "cpu/simd/vector.h"
-#include "cpu/splits.h"
+#include "cpu/schedule/splits.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/vector.h"
 #include "cpu/tiling.h"
 
 FOVEAL_SIMD_BEGIN

@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <span>
 
-#include "cpu/masks.h"
-#include "cpu/simd/tiles.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/simd/tiles/matrix.h"
 #include "cpu/tiling.h"
-#include "rules/mask.h"
+#include "rules/band.h"
 #include "rules/portable.h"
 
 FOVEAL_SIMD_BEGIN

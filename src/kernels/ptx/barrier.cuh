@@ -49,10 +49,10 @@ class Mbarrier {
   u64 state_;
 };
 
-/// Makes newly initialised barriers visible to the copy engine.
+/// Makes newly initialised barriers visible to TMA.
 FOVEAL_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-/// Orders this thread's ordinary shared-memory accesses before later ones by the copy engine or tensor cores.
+/// Orders this thread's ordinary shared-memory accesses before later ones by TMA or tensor cores.
 FOVEAL_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// The same for global memory.

@@ -61,7 +61,7 @@ FOVEAL_DEVICE void write_local(FourWords* array, int index, const FourWords& wor
 
 /// No instruction. It keeps the compiler from working out the address again before every load.
 template <class T>
-FOVEAL_DEVICE void pin(T*& address) {
+FOVEAL_DEVICE void keep_in_register(T*& address) {
   asm("" : "+l"(address));
 }
 

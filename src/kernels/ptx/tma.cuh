@@ -1,4 +1,4 @@
-// The copy engine (TMA). One thread issues a copy; it then runs by itself.
+// TMA (TMA). One thread issues a copy; it then runs by itself.
 #pragma once
 
 #include "kernels/ptx/barrier.cuh"

@@ -56,7 +56,7 @@ FOVEAL_DEVICE void wgmma_wait() {
 }
 
 /// Emits nothing, but keeps the compiler from moving a register's reads or writes across this point.
-FOVEAL_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-FOVEAL_DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+FOVEAL_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+FOVEAL_DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 }  // namespace foveal::ptx

@@ -1,7 +1,8 @@
 // Reads a bias from global memory, and adds up its gradient. `Bias` is its part of the configuration.
 #pragma once
 
-#include "kernels/backward_workspace.h"
+#include "kernels/scores/attention.h"
+#include "kernels/scores/bias_sums.h"
 #include "kernels/scores/place.cuh"
 
 namespace foveal {
@@ -9,8 +10,8 @@ namespace foveal {
 /// Any strides and any broadcast pattern, one element at a time. Positions past the end read the last one, so
 /// that padding is never touched.
 template <class Bias, int kColumns, bool kTransposed>
-FOVEAL_DEVICE void add_bias(Accumulator<kColumns>& scores, const Grid& bias, const rules::Sequence& sequence,
-                            int head, TilePlace<kTransposed> place) {
+FOVEAL_DEVICE void add_bias(Accumulator<kColumns>& scores, const BroadcastTensor& bias,
+                            const rules::Sequence& sequence, int head, TilePlace<kTransposed> place) {
   const auto* values = bias.head<typename Bias::Element>(sequence, head);
   const int last_query = sequence.queries.length - 1;
   const int last_key = sequence.keys.length - 1;

@@ -1,8 +1,9 @@
 // From a dot product to a logit. Every kernel must get the same bits, since the backward recomputes them.
 #pragma once
 
-#include "kernels/params.h"
 #include "kernels/ptx/numbers.cuh"
+#include "kernels/scores/attention.h"
+#include "kernels/scores/config.cuh"
 
 namespace foveal {
 
@@ -46,25 +47,31 @@ FOVEAL_DEVICE float logit_unit(const Attention& attention) {
 }
 
 /// rules::Score, in units of logits.
-template <class Config>
+template <ScoreConfig Config>
 class Logit {
+  using Score = rules::Score<ScoreMath<typename Config::Element>>;
+
  public:
+  static constexpr bool kHasDerivative = Score::has_derivative(Config::kTerms);
+
   FOVEAL_DEVICE Logit(const Attention& attention, const rules::Sequence& sequence, int head)
-      : score_(attention.score, sequence, head),
+      : score_(Config::kTerms, attention.score, sequence, head),
         unscaled_alibi_factor_(score_.alibi_factor() * ptx::reciprocal(attention.score.scale)) {}
 
-  [[nodiscard]] FOVEAL_DEVICE float apply(float dot, float distance, float& slope) const {
+  [[nodiscard]] FOVEAL_DEVICE float apply(float dot, const rules::Position<int, float>& at,
+                                          float& derivative) const {
     if constexpr (!Config::kFoldsScale) {
-      return score_.apply(dot, distance, slope);
-    } else if constexpr (Config::kAlibi != rules::Alibi::none) {
-      return ptx::fused(score_.alibi_reach(distance), unscaled_alibi_factor_, dot);
+      return score_.apply(dot, at, derivative);
+    } else if constexpr (has_any(Config::kTerms, Features::alibi)) {
+      // S / scale = q.k - (slope / scale) * f(|distance|)
+      return ptx::fused(score_.alibi_distance(at.distance), unscaled_alibi_factor_, dot);
     } else {
       return dot;
     }
   }
 
  private:
-  rules::Score<Config::kSoftcap, Config::kAlibi, ScoreMath<typename Config::Element>> score_;
+  Score score_;
   float unscaled_alibi_factor_;
 };
 

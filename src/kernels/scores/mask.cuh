@@ -1,7 +1,9 @@
-// All the masks of a call as one: the band, and a column mask and a dense mask if Config has them.
+// rules::Mask for a tile of scores in registers. The band and a column mask have fast tests, and every other
+// kind is tested element by element.
 #pragma once
 
-#include "kernels/params.h"
+#include "kernels/scores/attention.h"
+#include "kernels/scores/config.cuh"
 #include "kernels/scores/place.cuh"
 
 namespace foveal {
@@ -12,12 +14,12 @@ struct VisibleSlots {
   u32 rows[2] = {~0U, ~0U};
 };
 
-template <class Config>
-class Mask {
+template <MaskConfig Config>
+class TileMask {
  public:
-  static constexpr bool kSparse = Config::kColumnMask || Config::kDenseMask;
+  static constexpr bool kSparse = Config::kMasks != Features::none;
 
-  FOVEAL_DEVICE Mask(const Attention& attention, const rules::Sequence& sequence)
+  FOVEAL_DEVICE TileMask(const Attention& attention, const rules::Sequence& sequence)
       : attention_(attention), sequence_(sequence) {}
 
   [[nodiscard]] FOVEAL_DEVICE rules::BandMask band() const { return band_of<Config>(attention_, sequence_); }
@@ -25,15 +27,17 @@ class Mask {
   /// The class of a tile under the masks other than the band.
   [[nodiscard]] FOVEAL_DEVICE rules::TileClass classify(int head, int query_tile, int key_tile) const {
     const MaskTables& tables = attention_.mask_tables;
-    rules::TileClass result = rules::TileClass::whole;
-    if constexpr (Config::kColumnMask) {
+    using enum rules::TileClass;
+    rules::TileClass result = has_only(Config::kMasks, rules::kClassifiedMasks) ? whole : partial;
+    if constexpr (kHasColumns) {
       const int first = query_tile * Config::kTileQueries;
-      const int key_tiles = ceil_div(attention_.column_mask.keys, Config::kTileKeys);
+      const int key_tiles = ceil_div(attention_.mask.columns.keys, Config::kTileKeys);
       const rules::ColumnBounds bounds = tables.bounds[column_mask_entry(head) * key_tiles + key_tile];
-      result = bounds.classify({first, lesser(first + Config::kTileQueries, sequence_.queries.length)});
+      const Interval queries{first, lesser(first + Config::kTileQueries, sequence_.queries.length)};
+      result = lesser(result, bounds.classify(queries));
     }
-    if constexpr (Config::kDenseMask) {
-      const rules::GridStrides& strides = tables.classes.strides;
+    if constexpr (has_any(Config::kMasks, Features::dense_mask)) {
+      const rules::BroadcastStrides& strides = tables.classes.strides;
       const auto* classes = tables.classes.head<rules::TileClass>(sequence_, head);
       result = lesser(result, classes[query_tile * strides.query + key_tile * strides.key]);
     }
@@ -51,26 +55,29 @@ class Mask {
       slots.rows[half] =
           slots_of<kColumns>(kTransposed ? in_band.queries_of(row) : in_band.keys_of(row), place);
     }
-    if constexpr (Config::kColumnMask) hide_columns<kColumns>(slots, head, place);
-    if constexpr (Config::kDenseMask) hide_dense<kColumns>(slots, head, place);
+    if constexpr (kHasColumns) hide_columns<kColumns>(slots, head, place);
+    if constexpr (kByElement != Features::none) hide_elements<kColumns>(slots, head, place);
     return slots;
   }
 
  private:
+  static constexpr bool kHasColumns = has_any(Config::kMasks, Features::column_mask);
+  static constexpr Features kByElement = Config::kMasks - Features::column_mask;
+
   template <int kColumns, bool kTransposed>
   FOVEAL_DEVICE static u32 slots_of(Interval columns, TilePlace<kTransposed> place) {
     return slots_within<kColumns>({columns.begin - place.column, columns.end - place.column});
   }
 
   [[nodiscard]] FOVEAL_DEVICE i64 column_mask_entry(int head) const {
-    const rules::ColumnMask& mask = attention_.column_mask;
+    const rules::ColumnMask& mask = attention_.mask.columns;
     const int mask_head = mask.heads == 1 ? 0 : head / (attention_.query_heads / mask.heads);
     return i64{mask.batches == 1 ? 0 : sequence_.batch} * mask.heads + mask_head;
   }
 
   /// The band already hides the keys past the end, so any entry will do for them.
   [[nodiscard]] FOVEAL_DEVICE rules::HiddenQueries hidden_from(i64 entry, int key) const {
-    const int keys = attention_.column_mask.keys;
+    const int keys = attention_.mask.columns.keys;
     return attention_.mask_tables.hidden[entry * keys + lesser(key, keys - 1)];
   }
 
@@ -108,9 +115,8 @@ class Mask {
   }
 
   template <int kColumns, bool kTransposed>
-  FOVEAL_DEVICE void hide_dense(VisibleSlots& slots, int head, TilePlace<kTransposed> place) const {
-    const Grid& mask = attention_.dense_mask;
-    const auto* flags = mask.head<unsigned char>(sequence_, head);
+  FOVEAL_DEVICE void hide_elements(VisibleSlots& slots, int head, TilePlace<kTransposed> place) const {
+    const rules::Mask mask = mask_of(attention_, sequence_, head);
     const int last_query = sequence_.queries.length - 1;
     const int last_key = sequence_.keys.length - 1;
     u32 shown[2] = {};
@@ -119,9 +125,9 @@ class Mask {
     for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const i64 offset = lesser(place.query(half, slot), last_query) * mask.strides.query +
-                           lesser(place.key(half, slot), last_key) * mask.strides.key;
-        shown[half] |= (flags[offset] != 0 ? 1U : 0U) << slot;
+        const int query = lesser(place.query(half, slot), last_query);
+        const int key = lesser(place.key(half, slot), last_key);
+        shown[half] |= (mask.hides(kByElement, query, key) ? 0U : 1U) << slot;
       }
     }
     slots.rows[0] &= shown[0];

@@ -5,6 +5,17 @@
 
 namespace foveal {
 
+/// One turn of a main loop: the tile that it streams.
+struct alignas(16) Step {
+  int first_row;
+  /// The query head. A block that owns keys takes every head of their GQA group.
+  int head;
+  /// Whether a mask hides some of its pairs.
+  int partial;
+  /// The tile's record in the backward workspace. Only Hopper's dK/dV kernel fills it in.
+  int record = 0;
+};
+
 /// The tile is transposed when its rows are keys. Positions count from the sequence's start.
 template <bool kTransposed>
 struct TilePlace {

@@ -6,7 +6,6 @@
 #include "kernels/scores/dropout.cuh"
 #include "kernels/scores/logits.cuh"
 #include "kernels/scores/mask.cuh"
-#include "kernels/tile_walk.cuh"
 
 namespace foveal {
 
@@ -15,7 +14,7 @@ FOVEAL_DEVICE float dropout_gain(const Attention& attention) {
   return Config::kDropout ? attention.dropout_gain : 1;
 }
 
-template <class Config, bool kTransposed,
+template <TileRulesConfig Config, bool kTransposed,
           int kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys>
 class TileRules {
  public:
@@ -39,7 +38,7 @@ class TileRules {
     place_.column = step.first_row;
     partial_ = step.partial != 0;
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
-    visible_ = partial_ ? Mask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
+    visible_ = partial_ ? TileMask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
                         : VisibleSlots{};
   }
 
@@ -75,7 +74,8 @@ class TileRules {
                                            const Terms& terms) const {
     drop(gradient);
     gradient.for_each([&](float& value, int half, int slot) {
-      value = probabilities(half, slot) * (value * dropout_gain<Config>(attention_) - terms.mean(half, slot));
+      value =
+          probabilities(half, slot) * (value * dropout_gain<Config>(attention_) - terms.delta(half, slot));
     });
   }
 
@@ -89,35 +89,37 @@ class TileRules {
 
   /// Turns the gradient of the scores into that of the dot products, less the scale.
   FOVEAL_DEVICE void differentiate_score(Tile& gradient) const {
-    if constexpr (Config::kSoftcap) {
-      gradient.for_each([&](float& value, int half, int slot) { value *= slopes_(half, slot); });
+    if constexpr (Logit<Config>::kHasDerivative) {
+      gradient.for_each([&](float& value, int half, int slot) { value *= derivatives_(half, slot); });
     }
   }
 
  private:
   /// The softcap's derivative lies in [0, 1], so fp16 holds it as well as 16-bit inputs need, in half the
   /// registers.
-  FOVEAL_DEVICE static auto keep(const Tile& slopes) {
+  FOVEAL_DEVICE static auto keep(const Tile& derivatives) {
     if constexpr (kSame<typename Config::Element, float>) {
-      return slopes;
+      return derivatives;
     } else {
-      return to_operand<f16>(slopes);
+      return to_operand<f16>(derivatives);
     }
   }
 
   FOVEAL_DEVICE void apply_score_terms(Tile& tile) {
     const auto first_distance =
         static_cast<float>(distance_at_zero_ + (kTransposed ? place_.column : -place_.column));
-    Tile slopes;
+    Tile derivatives;
     tile.for_each([&](float& dot, int half, int slot) {
       const float distance = first_distance + static_cast<float>(place_.distance_from_first(half, slot));
-      dot = logit_.apply(dot, distance, slopes(half, slot));
+      derivatives(half, slot) = 1;
+      dot = logit_.apply(dot, {place_.query(half, slot), place_.key(half, slot), distance},
+                         derivatives(half, slot));
     });
-    if constexpr (Config::kSoftcap) slopes_ = keep(slopes);
+    if constexpr (Logit<Config>::kHasDerivative) derivatives_ = keep(derivatives);
   }
 
   template <class Bias, class StagedBias>
-  FOVEAL_DEVICE void add(Tile& tile, const Grid& bias, StagedBias staged_bias) const {
+  FOVEAL_DEVICE void add(Tile& tile, const BroadcastTensor& bias, StagedBias staged_bias) const {
     if constexpr (Bias::kStaged) {
       const auto values = staged_bias();
       tile.for_each(
@@ -138,7 +140,7 @@ class TileRules {
   bool partial_ = false;
   VisibleSlots visible_;
   KeptSlots<kColumns, kTransposed> kept_;
-  decltype(keep({})) slopes_;
+  decltype(keep({})) derivatives_;
 };
 
 }  // namespace foveal

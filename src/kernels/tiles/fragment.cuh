@@ -2,8 +2,8 @@
 // them, 8 apart, and each lane of the quad holds two adjacent columns out of every eight.
 #pragma once
 
-#include "kernels/params.h"
 #include "kernels/ptx/numbers.cuh"
+#include "kernels/tiles/rows.h"
 
 namespace foveal {
 

@@ -2,9 +2,9 @@
 // tile's loads can be under way meanwhile.
 #pragma once
 
-#include "kernels/params.h"
 #include "kernels/ptx/streaming.cuh"
 #include "kernels/tiles/fragment.cuh"
+#include "kernels/tiles/rows.h"
 
 namespace foveal {
 
@@ -74,9 +74,9 @@ class StatsPlace {
         stats_(stats.data != nullptr ? stats.row<float>(sequence, head, tensor_row) : nullptr),
         stats_apart_(stats.strides.channel) {}
 
-  FOVEAL_DEVICE void store(float reference, float log_sum) const {
-    if (lse_ != nullptr) *lse_ = reference + log_sum;
-    if (stats_ != nullptr) stats_[0] = reference, stats_[stats_apart_] = log_sum;
+  FOVEAL_DEVICE void store(float row_max, float log_sum) const {
+    if (lse_ != nullptr) *lse_ = row_max + log_sum;
+    if (stats_ != nullptr) stats_[0] = row_max, stats_[stats_apart_] = log_sum;
   }
 
  private:

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "core/index_check.h"
+#include "core/checks/indices.h"
 #include "valid_call.h"
 
 namespace foveal::core {
@@ -92,7 +92,7 @@ TEST_F(Caches, OnlyEntriesThatHoldKeysInUseAreChecked) {
   options_.sequences = {.starts_k = TensorView::contiguous(starts.data(), DType::int32, {2}),
                         .seqlens_k = TensorView::contiguous(lengths.data(), DType::int32, {2}),
                         .page_table = TensorView::contiguous(table.data(), DType::int32, {2, 3})};
-  const auto check = [&] { check_indices(forward(), Pass::forward, nullptr); };
+  const auto check = [&] { check_indices(forward(), Pass::forward); };
   EXPECT_NO_THROW(check());
   lengths = {9, 4};
   EXPECT_TRUE(refuses(check, "page_table[0, 2] is -1"));

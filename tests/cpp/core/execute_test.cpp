@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "core/plan.h"
+#include "api/execute.h"
+#include "api/explain.h"
 #include "refusal.h"
 
 namespace foveal::core {
@@ -47,9 +48,10 @@ struct Side {
 template <class PassProblem = ForwardProblem>
 int runs_with(const Side& queries, const Side& keys) {
   PassProblem problem;
+  problem.features = Features::ragged;
   problem.sequences = {.batch_size = 2, .queries = queries.layout(), .keys = keys.layout()};
   const CountingPlan plan;
-  execute(problem, plan, {});
+  api::execute(problem, plan, {});
   return plan.runs();
 }
 
@@ -61,7 +63,7 @@ TEST(Execute, NeedsEnoughAlignedWorkspace) {
   alignas(kWorkspaceAlignment) std::array<std::byte, 512> memory{};
   const CountingPlan plan(100);
   const auto with = [&](const Resources& resources) {
-    return [&plan, resources] { execute(ForwardProblem{}, plan, resources); };
+    return [&plan, resources] { api::execute(ForwardProblem{}, plan, resources); };
   };
   EXPECT_TRUE(refuses(with({memory.data(), 99}), "workspace has 99 bytes, but this call needs 100"));
   EXPECT_TRUE(refuses(with({nullptr, 100}), "workspace has 0 bytes"));
@@ -109,11 +111,12 @@ TEST(Execute, NamesTheTensorThatASequenceOutgrows) {
   ForwardProblem problem;
   problem.sequences = {.batch_size = 2, .queries = side.layout(), .keys = side.layout()};
   const CountingPlan plan;
-  const auto run = [&] { execute(problem, plan, {}); };
-  problem.dense_mask = {.given = true, .shape = {.queries = 6, .keys = 6}};
+  const auto run = [&] { api::execute(problem, plan, {}); };
+  problem.features = Features::ragged | Features::dense_mask;
+  problem.dense_mask_shape = {.queries = 6, .keys = 6};
   problem.sequences.queries.longest = problem.sequences.keys.longest = 6;
   run();
-  problem.column_mask = {.heads = 1, .keys = 5};
+  problem.mask.columns = {.heads = 1, .keys = 5};
   problem.sequences.keys.longest = 5;
   EXPECT_TRUE(refuses(
       run, "column_mask covers 5 rows of k, but must cover the 6 that cu_seqlens_k gives sequence 1"));
@@ -124,12 +127,14 @@ TEST(Execute, NamesTheTensorThatASequenceOutgrows) {
 }
 
 TEST(Explain, ListsFeaturesAndGradients) {
-  BackwardProblem problem{{.band = {.right = 0},
-                           .score = {.softcap = 2.5F, .alibi = rules::Alibi::sqrt},
+  using enum Features;
+  BackwardProblem problem{{.features = band | softcap | alibi | sqrt_distance | bias | dropout,
+                           .mask = {.band = {.right = 0}},
+                           .score = {.softcap = 2.5F},
                            .dropout = {.threshold = 6656}}};
   problem.bias[0] = {.given = true, .shape = {.heads = 4, .keys = 9}};
   problem.grad_bias[0].given = true;
-  EXPECT_THAT(explain(problem, CountingPlan()),
+  EXPECT_THAT(api::explain(problem, CountingPlan()),
               testing::HasSubstr("features: causal; softcap 2.5; alibi_slopes, sqrt distance; "
                                  "bias float32 [1, 4, 1, 9]; dropout with probability 6656/65536\n"
                                  "gradients: q, k, v, bias\n"));
@@ -144,7 +149,7 @@ TEST(Explain, HeadsThePlanWithTheBackendShapesAndWorkspace) {
        .head_size = 192,
        .value_size = 128,
        .sequences = {.batch_size = 2, .queries = queries.layout(), .keys = keys.layout()}}};
-  EXPECT_EQ(explain(problem, CountingPlan(512)),
+  EXPECT_EQ(api::explain(problem, CountingPlan(512)),
             "back end: cpu, because q is on the CPU\n"
             "backward: float32, batch 2, 10 packed queries, up to 10 keys, Hq=4, Hk=2, D=192, Dv=128\n"
             "workspace: 512 bytes\n"

@@ -13,10 +13,10 @@ namespace {
 using Five = std::array<i64, 5>;
 using Limits = std::numeric_limits<float>;
 
-Five list(const rules::GridShape& s) { return {s.outer, s.inner, s.heads, s.queries, s.keys}; }
-Five list(const rules::GridStrides& s) { return {s.outer, s.inner, s.head, s.query, s.key}; }
+Five list(const rules::BroadcastShape& s) { return {s.outer, s.inner, s.heads, s.queries, s.keys}; }
+Five list(const rules::BroadcastStrides& s) { return {s.outer, s.inner, s.head, s.query, s.key}; }
 
-class Features : public MakeProblem {
+class FeatureOptions : public MakeProblem {
  protected:
   /// Two sequences, in 30 queries and 50 keys.
   void pack() {
@@ -28,12 +28,12 @@ class Features : public MakeProblem {
   ColumnMask columns(Shape shape) { return {.hidden = input(shape, DType::int32)}; }
 };
 
-TEST_F(Features, GridsAlignRightAndBroadcastAxesHaveNoStride) {
+TEST_F(FeatureOptions, GridsAlignRightAndBroadcastAxesHaveNoStride) {
   options_.mask.dense = input({2, 1, 3, 1}, DType::boolean);
   options_.score.bias = {input({4, 1, 5}), floats({})};
   const ForwardProblem problem = forward();
-  EXPECT_EQ(list(problem.dense_mask.shape), (Five{2, 1, 1, 3, 1}));
-  EXPECT_EQ(list(problem.dense_mask.strides), (Five{3, 0, 0, 1, 0}));
+  EXPECT_EQ(list(problem.dense_mask().shape), (Five{2, 1, 1, 3, 1}));
+  EXPECT_EQ(list(problem.dense_mask().strides), (Five{3, 0, 0, 1, 0}));
   EXPECT_EQ(list(problem.bias[0].shape), (Five{1, 1, 4, 1, 5}));
   EXPECT_EQ(list(problem.bias[0].strides), (Five{0, 0, 5, 0, 1}));
   EXPECT_TRUE(problem.bias[1].given);
@@ -42,7 +42,7 @@ TEST_F(Features, GridsAlignRightAndBroadcastAxesHaveNoStride) {
   EXPECT_EQ(problem.sequences.keys.longest, rules::kMaxRows);
 }
 
-TEST_F(Features, GridsTellTwoBatchAxesApart) {
+TEST_F(FeatureOptions, GridsTellTwoBatchAxesApart) {
   resize({2, 7, 3, 4, 16}, {2, 7, 5, 2, 16});
   private_options_.two_batch_axes = true;
   options_.score.bias = {input({2, 1, 4, 3, 5}), input({7, 1, 1, 5})};
@@ -50,7 +50,7 @@ TEST_F(Features, GridsTellTwoBatchAxesApart) {
   EXPECT_EQ(list(forward().bias[1].strides), (Five{0, 5, 0, 0, 1}));
 }
 
-TEST_F(Features, RefusesGridsThatDoNotFit) {
+TEST_F(FeatureOptions, RefusesGridsThatDoNotFit) {
   options_.score.bias[0] = input({2, 3, 5});
   EXPECT_TRUE(
       forward_refuses("bias has shape [2, 3, 5], but must broadcast to [B, Hq, Sq, Sk] = [2, 4, 3, 5]"));
@@ -67,7 +67,7 @@ TEST_F(Features, RefusesGridsThatDoNotFit) {
   EXPECT_TRUE(forward_refuses("bias is on cuda:0"));
 }
 
-TEST_F(Features, TheSmallestMaskOrBiasBoundsPackedSequences) {
+TEST_F(FeatureOptions, TheSmallestMaskOrBiasBoundsPackedSequences) {
   pack();
   options_.score.bias = {input({2, 4, 20, 1}), input({1, 64})};
   EXPECT_EQ(forward().sequences.queries.longest, 20);
@@ -83,9 +83,9 @@ TEST_F(Features, TheSmallestMaskOrBiasBoundsPackedSequences) {
   EXPECT_TRUE(forward_refuses("= [2, 4, at least the longest sequence, at least the longest sequence]"));
 }
 
-TEST_F(Features, ReadsAColumnMask) {
+TEST_F(FeatureOptions, ReadsAColumnMask) {
   options_.mask.columns = {input({1, 2, 5, 4}, DType::int64), true, Corner::bottom_right};
-  const rules::ColumnMask mask = forward().column_mask;
+  const rules::ColumnMask mask = forward().mask.columns;
   EXPECT_EQ((std::array{mask.batches, mask.heads, mask.keys}), (std::array{1, 2, 5}));
   EXPECT_EQ(
       (Five{mask.batch_stride, mask.head_stride, mask.key_stride, mask.bound_stride, mask.values.stride}),
@@ -93,7 +93,7 @@ TEST_F(Features, ReadsAColumnMask) {
   EXPECT_TRUE(mask.values.is_int64 && mask.causal && mask.bottom_right);
 }
 
-TEST_F(Features, RefusesColumnMasksThatDoNotFit) {
+TEST_F(FeatureOptions, RefusesColumnMasksThatDoNotFit) {
   for (const ColumnMask& mask :
        {columns({3, 1, 5, 4}), columns({1, 3, 5, 4}), columns({1, 0, 5, 4}), columns({1, 8, 5, 4}),
         columns({1, 1, 1, 4}), columns({1, 1, 5, 2}), columns({1, 1, 5, 4, 1})}) {
@@ -108,23 +108,23 @@ TEST_F(Features, RefusesColumnMasksThatDoNotFit) {
   EXPECT_TRUE(forward_refuses("column_mask is aligned bottom_right"));
 }
 
-TEST_F(Features, ReadsScoreTermsAndSinks) {
+TEST_F(FeatureOptions, ReadsScoreTermsAndSinks) {
   options_.score = {.softcap = 30,
                     .alibi_slopes = floats({2, 4}),
                     .alibi_distance = AlibiDistance::sqrt,
                     .sinks = floats({4})};
   const ForwardProblem problem = forward();
   EXPECT_EQ(problem.score.softcap, 30);
-  EXPECT_EQ(problem.score.alibi, rules::Alibi::sqrt);
+  EXPECT_EQ(problem.features & kScoreTerms, Features::softcap | Features::alibi | Features::sqrt_distance);
   EXPECT_EQ(problem.score.slopes.batch_stride, 4);
   EXPECT_EQ(problem.sinks.head_stride, 1);
   options_.score.alibi_slopes = floats({4});
   EXPECT_EQ(forward().score.slopes.batch_stride, 0);
   options_.score.alibi_slopes.reset();
-  EXPECT_EQ(forward().score.alibi, rules::Alibi::none);
+  EXPECT_EQ(forward().features & kScoreTerms, Features::softcap);
 }
 
-TEST_F(Features, RefusesBadScoreTermsAndSinks) {
+TEST_F(FeatureOptions, RefusesBadScoreTermsAndSinks) {
   for (const float softcap : {0.0F, -1.0F, Limits::infinity(), Limits::quiet_NaN(), Limits::denorm_min()}) {
     options_.score.softcap = softcap;
     EXPECT_TRUE(forward_refuses("softcap is "));
@@ -139,7 +139,7 @@ TEST_F(Features, RefusesBadScoreTermsAndSinks) {
   EXPECT_TRUE(forward_refuses<DTypeError>("sinks has dtype bfloat16, but must be float32"));
 }
 
-TEST_F(Features, DropoutNeedsAProbabilityAndAState) {
+TEST_F(FeatureOptions, DropoutNeedsAProbabilityAndAState) {
   options_.dropout = {0.25F, input({2}, DType::int64)};
   EXPECT_EQ(forward().dropout.threshold, 16384);
   EXPECT_TRUE(forward().dropout.state.is_int64);
@@ -155,7 +155,7 @@ TEST_F(Features, DropoutNeedsAProbabilityAndAState) {
   EXPECT_TRUE(forward_refuses("rng_state has shape [3]"));
 }
 
-TEST_F(Features, DropoutNeedsAnOriginOnABlockBoundary) {
+TEST_F(FeatureOptions, DropoutNeedsAnOriginOnABlockBoundary) {
   for (const rules::Origin& unaligned : {rules::Origin{.query = 8}, rules::Origin{.key = 17}}) {
     options_.mask.align = Corner::top_left;
     options_.dropout = {0.1F, input({2}, DType::int64)};
@@ -166,7 +166,7 @@ TEST_F(Features, DropoutNeedsAnOriginOnABlockBoundary) {
   }
 }
 
-TEST_F(Features, GradientsHaveTheShapesOfTheirTensors) {
+TEST_F(FeatureOptions, GradientsHaveTheShapesOfTheirTensors) {
   options_.score = {.bias = {input({5}), input({4, 3, 1})}, .sinks = floats({4})};
   backward_.grad_bias[1] = output({4, 3, 1}, DType::float32);
   backward_.grad_sinks = output({4}, DType::float32);
@@ -180,7 +180,7 @@ TEST_F(Features, GradientsHaveTheShapesOfTheirTensors) {
   EXPECT_TRUE(backward_refuses("grad_bias[0] has shape [3, 5], but must have shape [Sk] = [5]"));
 }
 
-TEST_F(Features, RefusesGradientsWithNoTensorOrNoMemoryOfTheirOwn) {
+TEST_F(FeatureOptions, RefusesGradientsWithNoTensorOrNoMemoryOfTheirOwn) {
   backward_.grad_bias[1] = output({5});
   EXPECT_TRUE(backward_refuses("there is no bias[1]"));
   backward_.grad_sinks = output({4}, DType::float32);

@@ -30,7 +30,7 @@ TEST_F(MakeProblem, ReadsSizesAndDefaults) {
   EXPECT_EQ(problem.head_size, 16);
   EXPECT_EQ(problem.value_size, 8);
   EXPECT_EQ(problem.score.scale, 0.25F);
-  EXPECT_FALSE(problem.band.limited());
+  EXPECT_FALSE(problem.mask.band.limited());
   EXPECT_EQ(problem.lse.data, nullptr);
 }
 
@@ -186,10 +186,10 @@ TEST_F(MakeProblem, RefusesIndexTensorsOfTheWrongShape) {
 
 TEST_F(MakeProblem, CombinesCausalWithAWindow) {
   options_.mask = {.causal = true, .window = {.left = 4, .right = 9}};
-  EXPECT_EQ(forward().band.left, 4);
-  EXPECT_EQ(forward().band.right, 0);
+  EXPECT_EQ(forward().mask.band.left, 4);
+  EXPECT_EQ(forward().mask.band.right, 0);
   options_.mask = {.window = {.left = std::numeric_limits<std::int64_t>::max()}};
-  EXPECT_FALSE(forward().band.limited());
+  EXPECT_FALSE(forward().mask.band.limited());
 }
 
 TEST_F(MakeProblem, TakesEveryKindOfAlignment) {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/softmax_problem.h"
+#include "core/ops/softmax.h"
 #include "foveal/foveal.h"
 #include "refusal.h"
 

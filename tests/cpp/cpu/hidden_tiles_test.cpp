@@ -1,4 +1,4 @@
-#include "cpu/hidden_tiles.h"
+#include "cpu/masks/hidden_tiles.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "cpu/splits.h"
+#include "cpu/schedule/splits.h"
 
 #include <gtest/gtest.h>
 

@@ -9,9 +9,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/device.h"
-#include "cuda/driver.h"
-#include "cuda/nvrtc.h"
+#include "cuda/runtime/device.h"
+#include "cuda/runtime/driver.h"
+#include "cuda/runtime/nvrtc.h"
 
 namespace foveal::test {
 namespace {

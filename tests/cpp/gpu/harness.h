@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
-#include "cuda/kernel_config.h"
-#include "cuda/launch_plan.h"
+#include "cuda/plan/kernel_config.h"
+#include "cuda/plan/launch_plan.h"
 
 /// Without a Hopper GPU, a test only shows that its kernel compiles.
 #define FOVEAL_SKIP_WITHOUT_GPU(kernel) \

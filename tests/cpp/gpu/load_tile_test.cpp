@@ -1,10 +1,10 @@
-// Tile loads through a tensor map. No element of a tensor is zero, so every zero is the copy engine's.
+// Tile loads through a tensor map. No element of a tensor is zero, so every zero is TMA's.
 #include <ostream>
 #include <utility>
 #include <vector>
 
-#include "cuda/device.h"
-#include "cuda/sm90/tensor_map.h"
+#include "cuda/families/sm90/tensor_map.h"
+#include "cuda/runtime/device.h"
 #include "device/params.h"
 #include "harness.h"
 #include "mismatches.h"
@@ -17,7 +17,7 @@ constexpr TileLayout kTile{.rows = 80, .columns = 144};
 
 struct Case {
   const char* name;
-  support::Extent extent;
+  passes::Extent extent;
   int width;
   rules::Strides strides;
   /// Each is loaded, tile by tile, from every head of every batch entry.
@@ -59,7 +59,7 @@ i64 offset_of(const rules::Strides& strides, const TileRequest& request, int row
 }
 
 std::vector<u16> memory_for(const Case& test) {
-  const support::Extent& extent = test.extent;
+  const passes::Extent& extent = test.extent;
   const TileRequest last{
       .sequence = {.outer = extent.batch_size / extent.inner_size - 1, .inner = extent.inner_size - 1},
       .head = extent.heads - 1};

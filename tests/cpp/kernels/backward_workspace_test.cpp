@@ -1,5 +1,5 @@
 // The numbering and layout of what the kernels of a backward pass hand to each other.
-#include "kernels/backward_workspace.h"
+#include "kernels/backward/workspace.h"
 
 #include <gtest/gtest.h>
 

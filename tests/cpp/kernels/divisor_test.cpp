@@ -1,4 +1,4 @@
-#include "kernels/divisor.h"
+#include "kernels/schedule/divisor.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
-// The order of work, checked by walking through every item and link as the blocks of a kernel would.
-#include "kernels/schedule.h"
+// The order of work, checked by walking through every item and group_step as the blocks of a kernel would.
+#include "kernels/schedule/schedule.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -47,10 +47,10 @@ std::vector<Visit> walk(const Schedule& schedule, const rules::Sequences& sequen
   std::vector<Visit> visits;
   bool ended = false;
   for (int item = 0; item < kMostItems; ++item) {
-    for (int link = 0; link < schedule.links; ++link) {
+    for (int group_step = 0; group_step < schedule.group_steps; ++group_step) {
       const Work work = schedule.regular.given()
                             ? schedule.regular.work<true>(item, schedule.tile_rows)
-                            : schedule.work(sequences, item, link, schedule.survey.tiles != nullptr);
+                            : schedule.work(sequences, item, group_step, schedule.counts.tiles != nullptr);
       if (ended && work.first_row != Work::kNoneLeft) ADD_FAILURE() << "item " << item << " follows the end";
       ended |= work.first_row == Work::kNoneLeft;
       if (work.exists()) visits.push_back({item, work});
@@ -86,18 +86,19 @@ std::vector<std::pair<int, int>> order_of(const std::vector<Visit>& visits) {
   return order;
 }
 
-Schedule chained(const rules::Sequences& sequences, int heads, Chains chains) {
-  return {.chains = chains,
-          .links = ceil_div(sequences.batch_size / sequences.inner_size, chains.outer) *
-                   ceil_div(sequences.inner_size, chains.inner) * ceil_div(heads, chains.heads),
+Schedule ordered_reduction(const rules::Sequences& sequences, int heads, ReductionGroups reduction_groups) {
+  return {.reduction_groups = reduction_groups,
+          .group_steps = ceil_div(sequences.batch_size / sequences.inner_size, reduction_groups.outer) *
+                         ceil_div(sequences.inner_size, reduction_groups.inner) *
+                         ceil_div(heads, reduction_groups.heads),
           .tiles = ceil_div(sequences.queries.rows, kTileRows),
           .heads = heads,
           .tile_rows = kTileRows};
 }
 
 Schedule dense(const rules::Sequences& sequences, int heads) {
-  return chained(sequences, heads,
-                 {sequences.batch_size / sequences.inner_size, sequences.inner_size, heads});
+  return ordered_reduction(sequences, heads,
+                           {sequences.batch_size / sequences.inner_size, sequences.inner_size, heads});
 }
 
 /// Calls `check` with the schedule in both directions, and with none, some and all of its items sorted.
@@ -210,7 +211,7 @@ TEST(RegularSchedule, GivesEachPartItsTurnOfTheSteps) {
   EXPECT_THAT(shares(8), ElementsAre(3, 3, 2));
 }
 
-TEST(ChainedSchedule, VisitsEveryTileOnceAndGivesEachChainAnItemOfItsOwn) {
+TEST(GroupedSchedule, VisitsEveryTileOnceAndGivesEachChainAnItemOfItsOwn) {
   constexpr int kOuter = 3;
   constexpr int kInner = 4;
   constexpr int kHeads = 5;
@@ -219,30 +220,32 @@ TEST(ChainedSchedule, VisitsEveryTileOnceAndGivesEachChainAnItemOfItsOwn) {
                                    .inner_size = kInner,
                                    .queries = {.lengths = {lengths.data()}, .rows = 40}};
   for (int sizes = 0; sizes < kOuter * kInner * kHeads; ++sizes) {
-    const Chains chains{1 + sizes % kOuter, 1 + sizes / kOuter % kInner, 1 + sizes / kOuter / kInner};
-    SCOPED_TRACE(testing::Message() << "chains " << chains.outer << " x " << chains.inner << " x "
-                                    << chains.heads);
-    for_each_order(chained(sequences, kHeads, chains), [&](const Schedule& schedule) {
+    const ReductionGroups reduction_groups{1 + sizes % kOuter, 1 + sizes / kOuter % kInner,
+                                           1 + sizes / kOuter / kInner};
+    SCOPED_TRACE(testing::Message() << "reduction_groups " << reduction_groups.outer << " x "
+                                    << reduction_groups.inner << " x " << reduction_groups.heads);
+    for_each_order(ordered_reduction(sequences, kHeads, reduction_groups), [&](const Schedule& schedule) {
       const std::vector<Visit> visits = walk(schedule, sequences);
       ASSERT_EQ(sorted_tiles(visits), all_tiles(lengths, kHeads));
       using Chain = std::tuple<int, int, int, int>;
       std::map<Chain, int> items;
-      std::map<int, Chain> chain_of_item;
+      std::map<int, Chain> group_of_item;
       for (const auto& [item, work] : visits) {
-        const Chain chain{work.sequence.outer % chains.outer, work.sequence.inner % chains.inner,
-                          work.head % chains.heads, work.first_row};
-        ASSERT_EQ(items.try_emplace(chain, item).first->second, item);
-        ASSERT_EQ(chain_of_item.try_emplace(item, chain).first->second, chain);
+        const Chain reduction_group{work.sequence.outer % reduction_groups.outer,
+                                    work.sequence.inner % reduction_groups.inner,
+                                    work.head % reduction_groups.heads, work.first_row};
+        ASSERT_EQ(items.try_emplace(reduction_group, item).first->second, item);
+        ASSERT_EQ(group_of_item.try_emplace(item, reduction_group).first->second, reduction_group);
       }
     });
   }
 }
 
-TEST(ChainedSchedule, GoesByTheKeysIfItOwnsThem) {
+TEST(GroupedSchedule, GoesByTheKeysIfItOwnsThem) {
   const std::vector<int> boundaries{0, 40, 40, 57};
   const rules::Sequences sequences{
       .batch_size = 3, .queries = {.rows = 1}, .keys = {.boundaries = {boundaries.data()}, .rows = 60}};
-  Schedule schedule = chained(sequences, 2, {2, 1, 1});
+  Schedule schedule = ordered_reduction(sequences, 2, {2, 1, 1});
   schedule.owns_keys = true;
   schedule.tiles = 4;
   EXPECT_EQ(sorted_tiles(walk(schedule, sequences)), all_tiles({40, 0, 17}, 2));
@@ -303,7 +306,7 @@ TEST_F(ListedSchedule, EndsAtOnceIfTheListIsEmpty) {
 }
 
 /// The same under a sparse mask that all heads share. Tile 0 of sequence 4 is heavy, and split in three.
-class SurveyedSchedule : public ListedSchedule {
+class CountedSchedule : public ListedSchedule {
  protected:
   static constexpr int kParts = 3;
 
@@ -311,28 +314,28 @@ class SurveyedSchedule : public ListedSchedule {
     return batch == 4 && first_row == 0 ? 50 : batch + first_row / 16;
   }
 
-  SurveyedSchedule() {
+  CountedSchedule() {
     for (const Tile& tile : all_tiles(lengths_, 1)) {
-      surveyed(tile.batch, tile.first_row) = {tile.batch, tile.first_row,
-                                              steps_of(tile.batch, tile.first_row), 100 + tile.batch};
+      counted(tile.batch, tile.first_row) = {tile.batch, tile.first_row, steps_of(tile.batch, tile.first_row),
+                                             100 + tile.batch};
     }
     for (int i = 0; i < kHeads * kParts; ++i)
-      heavy_.push_back({surveyed(4, 0), i / kParts, {i % kParts, kParts, i}});
+      heavy_.push_back({counted(4, 0), i / kParts, {i % kParts, kParts, i}});
     state_.heavy_items = kHeads * kParts;
     state_.heavy_above = steps_of(4, 64);
-    schedule_.survey = {.tiles = tiles_.data(), .tile_count = 15, .heads = 1, .heavy = heavy_.data()};
+    schedule_.counts = {.tiles = tiles_.data(), .tile_count = 15, .heads = 1, .heavy = heavy_.data()};
   }
 
-  SurveyedTile& surveyed(int batch, int first_row) {
+  CountedTile& counted(int batch, int first_row) {
     return tiles_.at(TileNumbers{kTileRows}.first(sequences_.queries, batch, boundaries_[batch]) +
                      first_row / kTileRows);
   }
 
-  std::vector<SurveyedTile> tiles_ = std::vector<SurveyedTile>(15);
+  std::vector<CountedTile> tiles_ = std::vector<CountedTile>(15);
   std::vector<HeavyItem> heavy_;
 };
 
-TEST_F(SurveyedSchedule, TakesHeavyPartsFirstAndEveryStepOnce) {
+TEST_F(CountedSchedule, TakesHeavyPartsFirstAndEveryStepOnce) {
   std::map<Tile, int> expected;
   for (const Tile& tile : all_tiles(lengths_, kHeads)) expected[tile] = steps_of(tile.batch, tile.first_row);
   const std::vector<Visit> visits = walk(schedule_, sequences_);
@@ -346,8 +349,8 @@ TEST_F(SurveyedSchedule, TakesHeavyPartsFirstAndEveryStepOnce) {
   EXPECT_EQ(std::ssize(visits), std::ssize(expected) + i64{kHeads} * (kParts - 1));
 }
 
-TEST_F(SurveyedSchedule, SkipsATileWhoseNumberAnotherSequenceTook) {
-  surveyed(5, 16).batch = 3;
+TEST_F(CountedSchedule, SkipsATileWhoseNumberAnotherSequenceTook) {
+  counted(5, 16).batch = 3;
   std::vector<Tile> visited = sorted_tiles(walk(schedule_, sequences_));
   std::erase_if(visited, [](const Tile& tile) { return tile.batch != 5; });
   EXPECT_THAT(visited, ElementsAre(Tile{5, 0, 0}, Tile{5, 1, 0}, Tile{5, 2, 0}));

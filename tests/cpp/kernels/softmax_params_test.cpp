@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "kernels/softmax/params.h"
+#include "kernels/ops/softmax/params.h"
 
 namespace foveal::softmax {
 namespace {

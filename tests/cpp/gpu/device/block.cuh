@@ -26,7 +26,7 @@ FOVEAL_DEVICE void poison(T& object) {
   }
 }
 
-/// Shows the block's writes to shared memory to all its threads, the copy engine and the tensor cores.
+/// Shows the block's writes to shared memory to all its threads, TMA and the tensor cores.
 FOVEAL_DEVICE void publish() {
   ptx::fence_barrier_init();
   ptx::fence_async_proxy();

@@ -1,8 +1,8 @@
-// Loads a tile with the copy engine and returns its image.
+// Loads a tile with TMA and returns its image.
 #pragma once
 
 #include "block.cuh"
-#include "kernels/sm90/pipeline.cuh"
+#include "kernels/families/sm90/pipeline.cuh"
 
 namespace foveal::test {
 

@@ -2,8 +2,8 @@
 // one thread after another; an "image" is a tile as it lies in shared memory.
 #pragma once
 
-#include "kernels/params.h"
-#include "kernels/sm90/tile_source.h"
+#include "kernels/families/sm90/tile_source.h"
+#include "kernels/scores/attention.h"
 
 namespace foveal::test {
 
@@ -149,7 +149,7 @@ struct RingParams {
 
   int stages = 0;
   int steps = 0;
-  /// Whether one producer has the copy engine fill the stages, with the step as their note, or all producers
+  /// Whether one producer has TMA fill the stages, with the step as their note, or all producers
   /// store a share.
   bool bulk = false;
   const u32* input = nullptr;

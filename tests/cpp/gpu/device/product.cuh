@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block.cuh"
-#include "kernels/sm90/product.cuh"
+#include "kernels/families/sm90/mma.cuh"
 
 namespace foveal::test {
 
@@ -48,17 +48,17 @@ struct Product {
     FOVEAL_UNROLL
     for (int i = 0; i < kWidth / 2; ++i) c.values[i] = Params::kInitial;
     if (form == 0) {
-      sm90::start_product(c, sm90::rows_of(shared.a, first_row), b);
-      sm90::finish(c);
+      sm90::mma_async(c, sm90::rows_of(shared.a, first_row), b);
+      sm90::mma_wait(c);
     } else if (form == 1) {
-      sm90::start_product(c, sm90::columns_of(shared.a_transposed, first_row), b);
-      sm90::finish(c);
+      sm90::mma_async(c, sm90::columns_of(shared.a_transposed, first_row), b);
+      sm90::mma_wait(c);
     } else if (form == 2) {
-      sm90::start_product(c, a, b);
-      sm90::finish(c);
+      sm90::mma_async(c, a, b);
+      sm90::mma_wait(c);
     } else {
-      sm90::start_adding_product(c, a, b);
-      sm90::finish(c);
+      sm90::mma_accumulate_async(c, a, b);
+      sm90::mma_wait(c);
     }
     FOVEAL_UNROLL
     for (int i = 0; i < kWidth / 2; i += 4) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block.cuh"
-#include "kernels/sm90/pipeline.cuh"
+#include "kernels/families/sm90/pipeline.cuh"
 
 namespace foveal::test {
 

@@ -1,0 +1,74 @@
+// Brings a GPU's index tensors to where the host can check them.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <vector>
+
+#include "core/problem.h"
+#include "cuda/runtime/device.h"
+#include "rules/append.h"
+
+namespace foveal::api {
+
+/// Host copies of index arrays, which last as long as this does.
+class HostCopies {
+ public:
+  HostCopies(int device, void* stream) : device_(device), stream_(static_cast<CUstream>(stream)) {}
+
+  core::Problem of(core::Problem problem) {
+    rules::Sequences& sequences = problem.sequences;
+    sequences.queries = of(sequences.queries, sequences.batch_size);
+    sequences.keys = of(sequences.keys, sequences.batch_size);
+    sequences.diagonals = of(sequences.diagonals, sequences.batch_size);
+    problem.pages = of(problem.pages, sequences.batch_size, sequences.keys.rows);
+    return problem;
+  }
+
+  rules::NewTokens of(rules::NewTokens tokens) {
+    tokens.boundaries = of(tokens.boundaries, tokens.batch_size + 1);
+    tokens.lengths = of(tokens.lengths, tokens.batch_size);
+    tokens.pages = of(tokens.pages, tokens.batch_size, tokens.capacity);
+    return tokens;
+  }
+
+ private:
+  rules::Layout of(const rules::Layout& layout, i64 batch_size) {
+    return {.boundaries = of(layout.boundaries, batch_size + 1),
+            .starts = of(layout.starts, batch_size),
+            .lengths = of(layout.lengths, batch_size),
+            .rows = layout.rows,
+            .longest = layout.longest};
+  }
+
+  rules::PageTable of(rules::PageTable table, i64 batch_size, int rows) {
+    if (!table.given() || batch_size == 0 || rows == 0) return table;
+    const i64 last_entry = (rows - 1) / table.page_size;
+    table.entries =
+        between(table.entries, (batch_size - 1) * table.batch_stride, last_entry * table.entry_stride);
+    return table;
+  }
+
+  rules::IndexArray of(const rules::IndexArray& array, i64 count) {
+    return array.given() && count > 0 ? between(array, (count - 1) * array.stride, 0) : array;
+  }
+
+  /// Copies everything that two axes span, given the offset of each one's last entry, so that any strides
+  /// take one transfer.
+  rules::IndexArray between(rules::IndexArray array, i64 last_row, i64 last_column) {
+    const i64 entry_bytes = array.is_int64 ? 8 : 4;
+    const i64 lowest = (lesser<i64>(last_row, 0) + lesser<i64>(last_column, 0)) * entry_bytes;
+    std::vector<std::byte>& copy =
+        buffers_.emplace_back((std::abs(last_row) + std::abs(last_column) + 1) * entry_bytes);
+    cuda::copy_to_host(copy.data(), static_cast<const std::byte*>(array.data) + lowest, copy.size(), device_,
+                       stream_);
+    array.data = copy.data() - lowest;
+    return array;
+  }
+
+  int device_;
+  CUstream stream_;
+  std::vector<std::vector<std::byte>> buffers_;
+};
+
+}  // namespace foveal::api

@@ -1,0 +1,181 @@
+#include "core/ops/append.h"
+
+#include <limits>
+#include <optional>
+
+#include "core/checks/arguments.h"
+#include "core/checks/dtypes.h"
+#include "core/checks/sizes.h"
+#include "core/options.h"
+#include "core/text.h"
+
+namespace foveal::core {
+namespace {
+
+using rules::kMaxRows;
+using rules::Strides;
+
+void check_rank(const char* name, const TensorView& tensor, std::size_t rank, const char* shape) {
+  if (tensor.rank != rank) refuse("{} has shape {}, but must have shape {}", name, shape_of(tensor), shape);
+}
+
+/// Reads the arguments in an order in which each finds the sizes that it needs.
+class Reader {
+ public:
+  Reader(const AppendTensors& tensors, const AppendOptions& options)
+      : tensors_(tensors),
+        options_(options),
+        arguments_(tensors.k_cache.device, "k_cache"),
+        problem_{.device = tensors.k_cache.device} {}
+
+  AppendProblem read() {
+    check_dtypes();
+    read_tokens();
+    const Form slots = read_slots();
+    problem_.k = read_source("k", tensors_.k, "Hk", "D");
+    problem_.v = read_source("v", tensors_.v, "Hk", "Dv", problem_.k.heads);
+    if (tensors_.q) problem_.q = read_source("q", *tensors_.q, "Hq", "D", {}, problem_.k.size);
+    problem_.k.scale = read_scale("k_scale", options_.cache_scales.k);
+    problem_.v.scale = read_scale("v_scale", options_.cache_scales.v);
+    read_rotary();
+
+    const auto write_to = [&](AppendTransfer& transfer, const char* name, const MutableTensorView& tensor,
+                              const Form& rows, const char* heads, const char* size) {
+      transfer.destination = arguments_.output(name, tensor, vectors(rows, transfer, heads, size));
+    };
+    write_to(problem_.k, "k_cache", tensors_.k_cache, slots, "Hk", "D");
+    write_to(problem_.v, "v_cache", tensors_.v_cache, slots, "Hk", "Dv");
+    if (tensors_.rotated_q) write_to(problem_.q, "rotated_q", *tensors_.rotated_q, rows_, "Hq", "D");
+    return problem_;
+  }
+
+ private:
+  static Form vectors(const Form& rows, const AppendTransfer& transfer, const char* heads, const char* size) {
+    return rows + Axis{heads, transfer.heads, &Strides::head} + Axis{size, transfer.size, &Strides::channel};
+  }
+
+  void check_dtypes() const {
+    const DType cached = tensors_.k_cache.dtype;
+    if (cached != DType::float16 && cached != DType::bfloat16 && cached != DType::float32 &&
+        cached != DType::float8_e4m3) {
+      refuse_dtype("k_cache", cached, fmt::format("float16, bfloat16, float32 or {}", DType::float8_e4m3));
+    }
+    check_is_like("v_cache", tensors_.v_cache.dtype, "k_cache", cached);
+    if (tensors_.q.has_value() != tensors_.rotated_q.has_value()) {
+      refuse("only one of q and rotated_q is given, but each needs the other");
+    }
+    if (tensors_.q) check_is_like("rotated_q", tensors_.rotated_q->dtype, "q", tensors_.q->dtype);
+  }
+
+  void check_source_rank(const char* name, const TensorView& tensor) const {
+    if (options_.cu_seqlens) return check_rank(name, tensor, 3, "[total, H, D] with cu_seqlens");
+    check_rank(name, tensor, 4, "[B, S, H, D] (or [total, H, D] with cu_seqlens)");
+  }
+
+  void read_tokens() {
+    const TensorView& k = tensors_.k;
+    check_source_rank("k", k);
+    rules::NewTokens& tokens = problem_.tokens;
+    if (const auto& boundaries = options_.cu_seqlens) {
+      check_rank("cu_seqlens", *boundaries, 1, "[B + 1]");
+      tokens.batch_size = read_size("cu_seqlens", *boundaries, 0, "length", 1) - 1;
+      tokens.boundaries = arguments_.indices("cu_seqlens", *boundaries, {"B + 1", tokens.batch_size + 1});
+      tokens.rows = read_size("k", k, 0, "row count");
+      if (tokens.batch_size == 0 && tokens.rows != 0) {
+        refuse("cu_seqlens has room for no sequence, so k must have no rows, but it has {}", tokens.rows);
+      }
+      rows_ = Form{} + Axis{"total", tokens.rows, &Strides::row};
+    } else {
+      tokens.batch_size = read_size("k", k, 0, "batch size");
+      tokens.rows = read_size("k", k, 1, "row count", 0, kMaxRows / greater(tokens.batch_size, 1));
+      rows_ = Form{} + batch() + Axis{"S", tokens.rows, &Strides::row};
+    }
+    tokens.lengths = arguments_.indices("seqlens", tensors_.seqlens, batch());
+  }
+
+  /// Returns the first two axes of the caches.
+  Form read_slots() {
+    const TensorView cache = tensors_.k_cache.read_only();
+    if (!options_.page_table) {
+      check_rank("k_cache", cache, 4, "[B, capacity, Hk, D]");
+      problem_.tokens.capacity = read_size("k_cache", cache, 1, "capacity");
+      return Form{} + batch() + Axis{"capacity", problem_.tokens.capacity, &Strides::row};
+    }
+    const TensorView& table = *options_.page_table;
+    check_rank("k_cache", cache, 4, "[n_pages, page_size, Hk, D] with page_table");
+    check_rank("page_table", table, 2, "[B, pages]");
+    const int pages = read_size("k_cache", cache, 0, "page count", 0, std::numeric_limits<int>::max());
+    const Side pool{.batch = Form{} + Axis{"n_pages", pages, &Strides::outer},
+                    .rows = {"page_size", read_size("k_cache", cache, 1, "page size", 1), &Strides::row}};
+    const i64 positions = read_size("page_table", table, 1, "row length") * pool.rows.size;
+    problem_.tokens.capacity = static_cast<int>(lesser<i64>(positions, kMaxRows));
+    problem_.tokens.pages = make_page_table(table, pool, sizes(), arguments_);
+    return pool.batch + pool.rows;
+  }
+
+  /// A size that is not given is the tensor's own.
+  AppendTransfer read_source(const char* name, const TensorView& tensor, const char* heads_label,
+                             const char* size_label, std::optional<int> heads = {},
+                             std::optional<int> size = {}) {
+    check_is_floating(name, tensor.dtype);
+    check_source_rank(name, tensor);
+    const int own_size = read_size(name, tensor, tensor.rank - 1, "head size", 1);
+    const int own_heads = read_size(name, tensor, tensor.rank - 2, "head count", 0, kMaxRows / own_size);
+    AppendTransfer transfer{.heads = heads.value_or(own_heads), .size = size.value_or(own_size)};
+    transfer.source = arguments_.input(name, tensor, vectors(rows_, transfer, heads_label, size_label));
+    return transfer;
+  }
+
+  rules::HeadValues read_scale(const char* name, const std::optional<TensorView>& scale) {
+    if (!scale) return {};
+    const DType cached = tensors_.k_cache.dtype;
+    if (cached != DType::float8_e4m3) {
+      refuse("{} is given, but k_cache has dtype {}; only an fp8 cache takes scales", name, cached);
+    }
+    return make_cache_scale(name, *scale, cached, sizes(), arguments_);
+  }
+
+  void read_rotary() {
+    problem_.tokens.positions = problem_.tokens.capacity;
+    if (!options_.rotary) {
+      if (tensors_.q) refuse("q is given without rotary, but is only there to be rotated; leave it out");
+      return;
+    }
+    const auto& [cos, sin, interleaved] = *options_.rotary;
+    check_is_floating("rotary.cos", cos.dtype);
+    check_is_like("rotary.sin", sin.dtype, "rotary.cos", cos.dtype);
+    check_rank("rotary.cos", cos, 2, "[positions, pairs]");
+    const int positions = read_size("rotary.cos", cos, 0, "row count");
+    const int pairs = read_size("rotary.cos", cos, 1, "count of pairs", 1, problem_.k.size / 2);
+    const Form table =
+        Form{} + Axis{"positions", positions, &Strides::row} + Axis{"pairs", pairs, &Strides::channel};
+    problem_.cos = arguments_.input("rotary.cos", cos, table);
+    problem_.sin = arguments_.input("rotary.sin", sin, table);
+    problem_.rotation = {.pairs = pairs, .interleaved = interleaved};
+    problem_.tokens.positions = lesser(problem_.tokens.capacity, positions);
+  }
+
+  [[nodiscard]] Axis batch() const { return {"B", problem_.tokens.batch_size, &Strides::outer}; }
+
+  /// Those that page tables and scales go by, as in attention.
+  [[nodiscard]] Sizes sizes() const {
+    return {.batch_size = problem_.tokens.batch_size,
+            .batch = Form{} + batch(),
+            .keys = {.heads = {"Hk", problem_.k.heads, &Strides::head}}};
+  }
+
+  const AppendTensors& tensors_;
+  const AppendOptions& options_;
+  Arguments arguments_;
+  AppendProblem problem_;
+  /// The axes of k, v and q that come before the heads.
+  Form rows_;
+};
+
+}  // namespace
+
+AppendProblem make_problem(const AppendTensors& tensors, const AppendOptions& options) {
+  return Reader(tensors, options).read();
+}
+
+}  // namespace foveal::core

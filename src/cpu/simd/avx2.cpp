@@ -1,7 +1,0 @@
-// The kernels for AVX2.
-#ifdef __x86_64__
-#include "cpu/simd/avx2.h"
-#include "cpu/simd/entry_points.h"
-
-const foveal::cpu::Kernels foveal::cpu::kAvx2Kernels = avx2::entry_points("avx2");
-#endif

@@ -1,0 +1,158 @@
+// Turns a panel's or a strip's tile of dot products into scores. Each feature that a call uses is one short
+// pass over the tile while it is in the first-level cache. Both passes go through here, so the backward sees
+// the very scores that the forward did.
+#pragma once
+
+#include <type_traits>
+
+#include "core/problem.h"
+#include "cpu/masks/head_mask.h"
+#include "cpu/simd/scores/broadcast_tiles.h"
+#include "cpu/simd/scores/score_math.h"
+#include "cpu/simd/tiles/matrix.h"
+#include "cpu/simd/tiles/vector.h"
+#include "cpu/tensors/broadcast.h"
+#include "cpu/tensors/head_rows.h"
+#include "rules/score.h"
+#include "rules/sequences.h"
+
+FOVEAL_SIMD_BEGIN
+namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+struct ScoreScratch {
+  BroadcastTiles tensors;
+  /// dS / d(scale * q.k), if a score term has one.
+  PanelTile derivatives;
+};
+
+class Scores {
+ public:
+  Scores(const core::Problem& problem, const rules::Sequence& sequence, int head, const HeadMask& mask,
+         ScoreScratch& scratch)
+      : problem_(problem), sequence_(sequence), head_(head), mask_(mask), scratch_(scratch) {}
+
+  /// Afterwards the scores are `tile` times the result, and -inf where a key is hidden. If scaling is all
+  /// there is to do, it is left to the caller, who has to go through the tile anyway.
+  template <class Queries>
+  [[nodiscard]] float make(Matrix tile, const Queries& queries, Interval keys, TileClasses classes) {
+    if (has_only(problem_.features, kOnlyScaled) && classes.together() == rules::TileClass::whole)
+      return problem_.score.scale;
+    apply_terms(tile, queries, keys);
+    for (const core::InputBroadcast& bias : problem_.bias) {
+      if (bias.given) add_bias(bias, tile, queries, keys);
+    }
+    if (classes.band != rules::TileClass::whole) hide_by_band(tile, queries, keys);
+    if (classes.columns != rules::TileClass::whole) hide_by_columns(tile, queries, keys);
+    if (classes.dense != rules::TileClass::whole) hide_by_dense_mask(tile, queries, keys);
+    if (classes.others != rules::TileClass::whole)
+      hide_elements(problem_.features - rules::kClassifiedMasks, tile, queries, keys);
+    return 1;
+  }
+
+  /// Turns the gradients of the scores last made into those of their dot products, but for the scale.
+  void chain_to_dots(Matrix gradients, const Panel& panel, Interval keys) {
+    if (!Rule::has_derivative(problem_.features)) return;
+    const Matrix derivatives = scratch_.derivatives.matrix();
+    update(gradients, panel, keys,
+           [=](Vector gradient, int row, int lane) { return gradient * load(derivatives.at(row, lane)); });
+  }
+
+ private:
+  using Rule = rules::Score<ScoreMath>;
+
+  template <class Queries>
+  [[gnu::flatten]] void apply_terms(Matrix tile, const Queries& queries, Interval keys) {
+    const Rule rule(problem_.features, problem_.score, sequence_, head_);
+    const bool keeps_derivative = std::is_same_v<Queries, Panel> && Rule::has_derivative(problem_.features);
+    const Matrix derivatives = scratch_.derivatives.matrix();
+    // As much of the diagonal as fits is added exactly, so that a distance is rounded once.
+    const auto near = static_cast<int>(clamped<i64>(sequence_.diagonal, -rules::kMaxRows, rules::kMaxRows));
+    const auto far = static_cast<float>(sequence_.diagonal - near);
+    update(tile, queries, keys, [=](Vector dots, int row, int lane) {
+      const Integers query = queries.queries_at(row, lane);
+      const Integers key = Queries::keys_at(keys, row, lane);
+      const Lanes distance(__builtin_convertvector(query - key + near, Vector) + far);
+      const rules::Position<IndexLanes, Lanes> at{IndexLanes(query), IndexLanes(key), distance};
+      Lanes derivative(broadcast(1));
+      const Vector scores = rule.apply(Lanes(dots), at, derivative).vector();
+      if (keeps_derivative) store(derivatives.at(row, lane), derivative.vector());
+      return scores;
+    });
+  }
+
+  template <class Queries>
+  Matrix read(const core::InputBroadcast& tensor, const Queries& queries, Interval keys) {
+    const core::InputRows rows = as_rows(tensor);
+    return scratch_.tensors.read(InputHead(rows, sequence_, {}, head_), queries, keys);
+  }
+
+  template <class Queries>
+  void add_bias(const core::InputBroadcast& tensor, Matrix tile, const Queries& queries, Interval keys) {
+    const Matrix bias = read(tensor, queries, keys);
+    update(tile, queries, keys,
+           [=](Vector scores, int row, int lane) { return scores + load(bias.at(row, lane)); });
+  }
+
+  static Integers within(Integers positions, Interval interval) {
+    return (positions >= interval.begin) & (positions < interval.end);
+  }
+
+  void hide_by_band(Matrix tile, const Panel& panel, Interval keys) const {
+    const rules::BandMask band = mask_.band();
+    const Integers first = counting_from(panel.queries.begin);
+    update(tile, panel, keys, [=](Vector scores, int row, int lane) {
+      return within(first + lane, band.queries_of(keys.begin + row)) ? scores : broadcast(-kInfinity);
+    });
+  }
+
+  void hide_by_band(Matrix tile, const Strip& strip, Interval keys) const {
+    const rules::BandMask band = mask_.band();
+    const Integers first = counting_from(keys.begin);
+    update(tile, strip, keys, [=](Vector scores, int row, int lane) {
+      return within(first + lane, band.keys_of(strip.queries.begin + row)) ? scores : broadcast(-kInfinity);
+    });
+  }
+
+  void hide_by_columns(Matrix tile, const Panel& panel, Interval keys) const {
+    const rules::HiddenQueries* const columns = &mask_.column(keys.begin);
+    const Integers first = counting_from(panel.queries.begin);
+    update(tile, panel, keys, [=](Vector scores, int row, int lane) {
+      const auto& hidden = columns[row].intervals;
+      return within(first + lane, hidden[0]) | within(first + lane, hidden[1]) ? broadcast(-kInfinity)
+                                                                               : scores;
+    });
+  }
+
+  void hide_by_columns(Matrix tile, const Strip& strip, Interval keys) const {
+    hide_elements(Features::column_mask, tile, strip, keys);
+  }
+
+  /// The test that serves every kind of mask.
+  template <class Queries>
+  void hide_elements(Features kinds, Matrix tile, const Queries& queries, Interval keys) const {
+    const rules::Mask mask(problem_.mask, problem_.sequences.origin, sequence_, head_, problem_.query_heads);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      for (int query = queries.queries.begin; query < queries.queries.end; ++query) {
+        if (mask.hides(kinds, query, key))
+          *Queries::element(tile, query - queries.queries.begin, key - keys.begin) = -kInfinity;
+      }
+    }
+  }
+
+  template <class Queries>
+  void hide_by_dense_mask(Matrix tile, const Queries& queries, Interval keys) {
+    const Matrix visible = read(problem_.dense_mask(), queries, keys);
+    update(tile, queries, keys, [=](Vector scores, int row, int lane) {
+      return load(visible.at(row, lane)) != 0 ? scores : broadcast(-kInfinity);
+    });
+  }
+
+  const core::Problem& problem_;
+  const rules::Sequence& sequence_;
+  int head_;
+  const HeadMask& mask_;
+  ScoreScratch& scratch_;
+};
+
+}  // namespace foveal::cpu::FOVEAL_SIMD_NAME
+FOVEAL_SIMD_END

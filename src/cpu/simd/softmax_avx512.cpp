@@ -1,8 +1,0 @@
-// The softmax for AVX-512.
-#ifdef __x86_64__
-#include "cpu/simd/avx512.h"
-#include "cpu/simd/softmax.h"
-#include "cpu/softmax.h"
-
-const foveal::cpu::SoftmaxKernel foveal::cpu::kAvx512Softmax = avx512::softmax_rows;
-#endif

@@ -1,0 +1,45 @@
+// The sums behind the gradient of a bias or of the sinks.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/problem.h"
+#include "cpu/schedule/waves.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+class BroadcastSums {
+ public:
+  /// A task's own sums, [head of the group, key], for a gradient with no query axis. Otherwise empty.
+  using Own = std::vector<float>;
+
+  /// Starts at zero. Everything here does nothing if `gradient` is not given.
+  BroadcastSums(const core::Problem& problem, const core::OutputBroadcast& gradient, const Waves& waves,
+                int threads);
+
+  [[nodiscard]] Own make_own(Group group) const;
+  /// Where a task adds one head's share. Rows are queries and channels are keys.
+  [[nodiscard]] core::OutputRows target(Group group, int head, Own& own) const;
+  /// For one thread at a time.
+  void add(Group group, const Own& own) const;
+  /// Writes every element of the gradient.
+  void finish(int threads) const;
+
+ private:
+  [[nodiscard]] int own_keys(Group group) const;
+
+  const core::Problem& problem_;
+  const core::OutputBroadcast& gradient_;
+  const Waves& waves_;
+  int copies_;
+  /// The first copy, or the gradient itself where adding to it in place loses nothing.
+  core::OutputBroadcast sums_;
+  std::unique_ptr<float[]> floats_;
+  /// In place of those for a gradient with no query axis, to whose few elements every head may add.
+  std::unique_ptr<double[]> totals_;
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,38 @@
+// fp32 sums of dK (before scaling) and dV over some of a group's queries, for the keys that those visit.
+#pragma once
+
+#include <algorithm>
+
+#include "core/problem.h"
+#include "cpu/threads/aligned_floats.h"
+#include "cpu/tiling.h"
+#include "rules/portable.h"
+
+namespace foveal::cpu {
+
+class KeySums {
+ public:
+  KeySums() = default;
+
+  /// All zero. Each row is padded to whole cache lines, and so to whole vectors.
+  KeySums(const core::Problem& problem, Interval keys)
+      : keys_(keys),
+        grad_v_offset_(round_up(problem.head_size, kCacheLineFloats)),
+        pitch_(pitch_for(grad_v_offset_ + problem.value_size)),
+        floats_(keys.size() * pitch_) {
+    std::fill_n(floats_.data(), keys.size() * pitch_, 0.F);
+  }
+
+  [[nodiscard]] Interval keys() const { return keys_; }
+  [[nodiscard]] i64 pitch() const { return pitch_; }
+  [[nodiscard]] float* grad_k(int key) const { return floats_.data() + (key - keys_.begin) * pitch_; }
+  [[nodiscard]] float* grad_v(int key) const { return grad_k(key) + grad_v_offset_; }
+
+ private:
+  Interval keys_{};
+  int grad_v_offset_ = 0;
+  i64 pitch_ = 0;
+  AlignedFloats floats_;
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,177 @@
+#include "cuda/families/decode/family.h"
+
+#include <fmt/format.h>
+
+#include <string>
+
+#include "cuda/families/decode/tiling.h"
+#include "cuda/families/forward_routing.h"
+#include "cuda/plan/attention.h"
+#include "kernels/families/decode/split_kv.h"
+
+namespace foveal::cuda::decode {
+namespace {
+
+namespace kernels = foveal::decode;
+
+constexpr KernelTemplate kDecode{"foveal_decode", "kernels/families/decode/decode.cuh", "decode::Decode"};
+constexpr KernelTemplate kMergeSplits{"foveal_merge_splits", "kernels/families/decode/merge_splits.cuh",
+                                      "decode::MergeSplits"};
+
+/// Leaves so few registers to a merging block that two fit in the place of one that decodes.
+constexpr int kMergingBlocks = 5;
+
+int most_steps(const core::Problem& problem, const Tiling& tiling) {
+  return ceil_div(problem.sequences.keys.most_rows(), tiling.keys);
+}
+
+kernels::SplitKv plan_split_kv(const core::Problem& problem, const DeviceInfo& device, const Task& task,
+                               const Tiling& tiling) {
+  const int group_size = sharing_heads(problem);
+  kernels::SplitKv split_kv{
+      .heads = problem.query_heads / group_size, .group_size = group_size, .query_counts = task.query_counts};
+  split_kv.workers = greater(device.sm_count * tiling.blocks_per_sm / split_kv.heads, 1);
+  if (problem.has(Features::batch_invariant)) {
+    // Sequences with many queries have tiles enough, and their parts would take too much room.
+    const int most_parts = task.query_counts.contains(1) ? kernels::kMostInvariantParts : 1;
+    const int parts = ceil_div(most_steps(problem, tiling), kernels::kInvariantPartKeys / tiling.keys);
+    split_kv.invariant_parts = clamped(parts, 1, most_parts);
+  }
+  return split_kv;
+}
+
+/// The partial sums in the workspace; all null if nothing can be split.
+struct PlannedPartials {
+  Address values{};
+  Address stats{};
+  int rows = 0;
+
+  [[nodiscard]] kernels::Partials in(void* workspace) const {
+    return {values.in<float>(workspace), stats.in<kernels::PartStats>(workspace), rows};
+  }
+};
+
+PlannedPartials reserve_partials(LaunchPlan& plan, const core::Problem& problem,
+                                 const kernels::SplitKv& split_kv, const Tiling& tiling) {
+  const int most_parts = split_kv.invariant_parts > 0 ? split_kv.invariant_parts : split_kv.workers;
+  if (lesser(most_parts, most_steps(problem, tiling)) < 2) return {};
+  const int most_queries = lesser(problem.sequences.queries.most_rows(), split_kv.query_counts.end - 1);
+  const int rows = lesser(most_queries * split_kv.group_size, tiling.rows);
+  const i64 count = split_kv.slots(problem.sequences) * split_kv.heads * rows;
+  check_count(count);
+  return {.values = plan.reserve(count * tiling.value_size * sizeof(float)),
+          .stats = plan.reserve(count * sizeof(kernels::PartStats)),
+          .rows = rows};
+}
+
+/// Whether each sequence's queries see all its keys between them, with little to look up, and 32 bits can
+/// number the steps.
+bool is_plain(const core::Problem& problem, const Tiling& tiling) {
+  const rules::Sequences& sequences = problem.sequences;
+  const i64 row_tiles =
+      ceil_div<i64>(i64{sequences.queries.most_rows()} * sharing_heads(problem), tiling.rows);
+  const i64 all_tiles = sequences.batch_size * row_tiles;
+  return !sequences.queries.lengths.given() && !sequences.keys.packed() && !sequences.keys.starts.given() &&
+         sequences.bottom_right && sequences.inner_size == 1 &&
+         sequences.origin.query == sequences.origin.key &&
+         problem.mask.band.left == rules::Band::kUnlimited && problem.mask.band.right >= 0 &&
+         !problem.mask.columns.given() && all_tiles < (1 << 30) / (most_steps(problem, tiling) + 1);
+}
+
+KernelConfig common_config(const core::ForwardProblem& problem, const Tiling& tiling) {
+  const bool plain = is_plain(problem, tiling);
+  KernelConfig config;
+  config.type("Result", problem.out.dtype)
+      .type("Position", plain ? "int" : "i64")
+      .flag("kPlainBatch", plain)
+      .flag("kInvariant", problem.has(Features::batch_invariant))
+      .features("kMasks", problem.features & (kMaskKinds - Features::band))
+      .number("kValueSize", tiling.value_size)
+      .number("kTileRows", tiling.rows)
+      .number("kTileKeys", tiling.keys);
+  return config;
+}
+
+KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& tiling, bool copies_pieces) {
+  KernelConfig config = common_config(problem, tiling);
+  config.type("Element", problem.q.dtype)
+      .type("Cached", problem.k.dtype)
+      .number("kHeadSize", tiling.head_size)
+      .number("kWarps", tiling.warps)
+      .number("kStages", tiling.stages)
+      .number("kSharedBytes", tiling.shared_bytes)
+      .flag("kCopiesPieces", copies_pieces);
+  add_score_config(config, problem, {});
+  return config;
+}
+
+std::string describe(const kernels::SplitKv& split_kv, const Tiling& tiling) {
+  return fmt::format(
+      "{}: tiles of {} rows ({} for each query) x {} keys, {} blocks, {}", kDecode.entry, tiling.rows,
+      split_kv.group_size, tiling.keys, i64{split_kv.workers} * split_kv.heads,
+      split_kv.invariant_parts > 0 ? "keys split by each sequence's own length" : "keys shared out evenly");
+}
+
+void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device) {
+  route_forward(plan, problem, device, {});
+}
+
+}  // namespace
+
+const Family kFamily{.name = "decode",
+                     .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
+                                 Features::fp8_cache | Features::gqa | Features::two_batch_axes |
+                                 Features::bias | Features::sinks | Features::dropout |
+                                 Features::deterministic | Features::batch_invariant,
+                     .forward = plan_forward};
+
+int sharing_heads(const core::Problem& problem) {
+  const bool expanded = problem.k.strides.head == 0 && problem.v.strides.head == 0;
+  return greater(expanded ? problem.query_heads : problem.group_size(), 1);
+}
+
+Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
+               const Task& task) {
+  const i64 most_rows = i64{problem.sequences.queries.most_rows()} * sharing_heads(problem);
+  if (most_rows == 0 || problem.sequences.batch_size == 0 || problem.query_heads == 0) return {};
+  check_count(most_rows);
+  const Tiling tiling = choose_tiling(problem, device, i64{task.expected_queries} * sharing_heads(problem));
+  const kernels::SplitKv split_kv = plan_split_kv(problem, device, task, tiling);
+  const PlannedPartials partials = reserve_partials(plan, problem, split_kv, tiling);
+  const Address state = task.checks_overlap ? plan.reserve(sizeof(ScheduleState)) : Address{};
+  plan.note([=] { return describe(split_kv, tiling); });
+
+  const DeviceTensor k = device_tensor(problem.k, key_extent(problem), problem.head_size);
+  const DeviceTensor v = device_tensor(problem.v, key_extent(problem), problem.value_size);
+  const char* obstacle = misalignment(k, Reader::threads);
+  if (obstacle == nullptr) obstacle = misalignment(v, Reader::threads);
+  if (obstacle != nullptr) {
+    plan.note([=] { return fmt::format("slow loader: k or v is read by elements, because {}", obstacle); });
+  }
+
+  const auto params = [=, attention = attention_of(problem), residual = residual_rows(problem),
+                       lse = scalar_rows(problem.lse), stats = scalar_rows(problem.stats)](void* workspace) {
+    return kernels::Params{.attention = attention,
+                           .split_kv = split_kv,
+                           .partials = partials.in(workspace),
+                           .state = state.in<ScheduleState>(workspace),
+                           .q = task.q.in(workspace),
+                           .k = k.in(workspace),
+                           .v = v.in(workspace),
+                           .out = task.out.in(workspace),
+                           .residual = residual,
+                           .lse = lse,
+                           .stats = stats};
+  };
+  const int threads = 32 * tiling.warps;
+  plan.launch(decode_config(problem, tiling, obstacle == nullptr).instantiate(kDecode, threads),
+              {i64{split_kv.workers} * split_kv.heads, threads, tiling.shared_bytes}, params);
+  if (partials.rows == 0) return state;
+  const i64 entries = split_kv.invariant_parts > 0 ? problem.sequences.batch_size : split_kv.workers;
+  constexpr int kMergingThreads = 32 * kernels::kMergingWarps;
+  plan.launch(common_config(problem, tiling).instantiate(kMergeSplits, kMergingThreads, kMergingBlocks),
+              {entries * split_kv.heads, kMergingThreads}, params);
+  return state;
+}
+
+}  // namespace foveal::cuda::decode

@@ -1,0 +1,94 @@
+#include "cuda/families/sm90/attention_kernel.h"
+#include "cuda/families/sm90/backward_tiling.h"
+#include "cuda/families/sm90/family.h"
+#include "cuda/plan/backward/pass.h"
+#include "cuda/plan/backward/split_tiles.h"
+
+namespace foveal::cuda::sm90 {
+namespace {
+
+constexpr KernelTemplate kKeys{"foveal_backward_dkdv", "kernels/families/sm90/backward_dkdv.cuh",
+                               "sm90::BackwardDkDv"};
+constexpr KernelTemplate kQueries{"foveal_backward_dq", "kernels/families/sm90/backward_dq.cuh",
+                                  "sm90::BackwardDq"};
+
+/// Adds one backward pass to a plan. The constructor stages the tensors, and `plan_kernels` does the rest.
+class BackwardPlanner {
+ public:
+  BackwardPlanner(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device)
+      : plan_(plan),
+        problem_(problem),
+        device_(device),
+        tiling_(choose_backward_tiling(problem, device)),
+        inputs_(stage_inputs(plan, problem, stage_queries(plan, problem, Reader::tma))),
+        pass_(plan, problem, device, tiling_.grad_k, !tiling_.grad_q) {}
+
+  void plan_kernels() {
+    plan_.note([reason = tiling_.reason] { return reason; });
+    if (tiling_.preprocessed_groups)
+      plan_.note([] { return "its spare warps do most of the passes before and after it"; });
+    if (tiling_.grad_q) {
+      own_queries(*tiling_.grad_q);
+    } else {
+      pass_.prepare(tiling_.preprocessed_groups);
+    }
+    pass_.finish(own_keys(tiling_.grad_k).state);
+  }
+
+ private:
+  PlannedSchedule own_keys(const Tiling& tiling) {
+    const PlannedBiasSums& sums = pass_.workspace().bias_sums;
+    const AttentionKernel planned(plan_, problem_, device_, tiling,
+                                  {.reduction_groups = sums.reduction_groups()});
+    KernelConfig config = planned.config(problem_, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)});
+    config.flag("kGradQ", !tiling_.grad_q)
+        .flag("kPaired", tiling_.pairs_groups)
+        .flag("kOverlapsExponentials", tiling_.overlaps_exponentials)
+        .flag("kEarlyTerms", tiling_.early_terms)
+        .flag("kFusedPasses", tiling_.preprocessed_groups.has_value());
+    if (tiling_.preprocessed_groups) config.type("Out", problem_.out.dtype);
+
+    const PlannedSchedule& schedule = planned.schedule();
+    const StagedBackward& tensors = pass_.tensors();
+    const PlannedKeyGradients gradients(plan_, schedule, {tensors.grad_k.target(), tensors.grad_v.target()});
+    launch(planned, kKeys, config, tiling, gradients);
+    gradients.merge_parts(plan_, problem_.sequences, schedule);
+    return schedule;
+  }
+
+  void own_queries(const Tiling& tiling) {
+    const AttentionKernel planned(plan_, problem_, device_, tiling);
+    KernelConfig config = planned.config(problem_, problem_.grad_q.dtype);
+    config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
+    config.type("Out", problem_.out.dtype);
+    launch(planned, kQueries, config, tiling, {});
+  }
+
+  void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
+              const Tiling& tiling, const PlannedKeyGradients& key_gradients) {
+    planned.launch(plan_, kernel, config, inputs_,
+                   [=, tensors = pass_.tensors(), arrays = pass_.workspace()](void* workspace) {
+                     return foveal::sm90::BackwardParams{
+                         .grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
+                         .workspace = arrays.in(workspace),
+                         .term_sources = tensors.term_sources(workspace),
+                         .grad_q = tensors.grad_q.target().in(workspace),
+                         .key_gradients = key_gradients.in(workspace)};
+                   });
+  }
+
+  LaunchPlan& plan_;
+  const core::BackwardProblem& problem_;
+  const DeviceInfo& device_;
+  BackwardTiling tiling_;
+  Inputs inputs_;
+  BackwardPass pass_;
+};
+
+}  // namespace
+
+void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device) {
+  BackwardPlanner(plan, problem, device).plan_kernels();
+}
+
+}  // namespace foveal::cuda::sm90

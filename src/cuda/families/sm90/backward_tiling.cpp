@@ -1,0 +1,99 @@
+#include "cuda/families/sm90/backward_tiling.h"
+
+#include "cuda/plan/backward/bias_gradients.h"
+#include "cuda/plan/cost.h"
+#include "kernels/backward/workspace.h"
+
+namespace foveal::cuda::sm90 {
+namespace {
+
+/// A second stage for the owned tiles hides the gap between items.
+Tiling fitted(const TileShape& shape, const Footprint& bytes) {
+  Tiling tiling{shape};
+  fit(tiling, bytes);
+  deepen(tiling, &Tiling::owned_stages, bytes);
+  return tiling;
+}
+
+/// Whether summing dQ through memory would cost more than the two products that it saves. Its sums cost a
+/// trip for each query, and its last step a wait for each tile of keys.
+bool is_short(const core::Problem& problem, const DeviceInfo& device, int tile_queries) {
+  const i64 queries = typical_queries(problem);
+  // Ragged batches are nearly always of self-attention.
+  const i64 keys = problem.sequences.queries.ragged() ? queries : typical_keys(problem);
+  // With one step for each tile of keys, reading K and V a second time would cost more still.
+  if (tile_queries == 64 && queries <= tile_queries && keys >= 2048) return false;
+  const i64 sums = i64{problem.sequences.batch_size} * problem.query_heads * queries;
+  const bool sums_leave_l2 = sums > device.usable_l2_bytes() / (i64{2} * row_bytes(problem.head_size));
+  const i64 longest_square = problem.mask.band.limited() && sums_leave_l2 ? 1024 : 512;
+  return 2 * queries * keys <= longest_square * (queries + keys);
+}
+
+/// See FusedPassState. FusedPasses need sequences that are worked through in order, and products that outlast
+/// them.
+std::optional<int> groups_preprocessed_first(const core::Problem& problem, const DeviceInfo& device,
+                                             int tile_keys) {
+  if (problem.sequences.ragged() || problem.is_sparse() || problem.query_heads == 0) return std::nullopt;
+  const i64 keys = problem.sequences.keys.rows;
+  const rules::Band& band = problem.mask.band;
+  const i64 reach = lesser(band.left, keys / 2) + lesser(band.right, keys / 2) + 1;
+  if (reach < 1024 || problem.sequences.queries.rows < 384) return std::nullopt;
+  // Three rounds of items give the spare warps a lead that they do not lose.
+  const auto groups = static_cast<int>(ceil_div<i64>(3LL * device.sm_count, ceil_div<i64>(keys, tile_keys)));
+  if (i64{2} * groups > i64{problem.sequences.batch_size} * problem.key_heads) return std::nullopt;
+  return groups;
+}
+
+}  // namespace
+
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
+  const int head = row_bytes(problem.head_size);
+  const int value = row_bytes(problem.value_size);
+  const Footprint bytes{head + value, head + value, staged_bias(problem).has_value()};
+  const bool narrow = head + value == 2 * row_bytes(64);
+  const bool wide_terms = !has_lean_scores(problem);
+  TileShape shape{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128};
+
+  BackwardTiling tiling;
+  tiling.early_terms = !narrow && is_plain(problem);
+  if (problem.has(Features::deterministic)) {
+    tiling.reason = "dQ has a kernel of its own, to be deterministic";
+  } else if (needs_row_sums(problem)) {
+    tiling.reason = "dQ has a kernel of its own, which also sums the gradient of a bias beside a sink";
+  } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
+    tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
+  } else if (is_short(problem, device, shape.queries)) {
+    tiling.reason = "dQ has a kernel of its own, since short sequences would not repay an fp32 buffer";
+  } else {
+    tiling.reason = "one kernel computes all gradients, and adds up dQ in fp32";
+    Footprint fused = bytes;
+    fused.other = 2 * shape.keys * row_bytes(shape.queries) + static_cast<int>(sizeof(GradQSums));
+    tiling.grad_k = fitted(shape, fused);
+    tiling.overlaps_exponentials = !narrow && is_plain(problem);
+    tiling.preprocessed_groups = groups_preprocessed_first(problem, device, shape.keys);
+    return tiling;
+  }
+
+  // dK and dV take half a register for each channel, and a query one for its score and its gradient.
+  const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
+  const int room_for_queries = tile_registers(2) - channels / 2;
+  Footprint own = bytes;
+  if (room_for_queries < shape.queries) {
+    if (room_for_queries >= 32 && !wide_terms) {
+      shape.queries = 32;
+    } else {
+      tiling.pairs_groups = true;
+      shape.keys = 64;
+      // Each step's fp32 scores pass from one group to the other.
+      own.streamed_row += shape.keys * int{sizeof(float)};
+    }
+  }
+  tiling.grad_k = fitted(shape, own);
+  tiling.overlaps_exponentials = narrow || is_plain(problem);
+
+  const bool roomy = head <= row_bytes(128) && value <= row_bytes(128) && !wide_terms;
+  tiling.grad_q = fitted({.owner = Owner::queries, .queries = 128, .keys = roomy ? 128 : 64}, bytes);
+  return tiling;
+}
+
+}  // namespace foveal::cuda::sm90

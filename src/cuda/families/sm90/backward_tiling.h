@@ -1,0 +1,26 @@
+// Which kernels a Hopper backward pass has, and how they tile a problem.
+#pragma once
+
+#include "cuda/families/sm90/tiling.h"
+#include "cuda/runtime/device.h"
+
+namespace foveal::cuda::sm90 {
+
+struct BackwardTiling {
+  /// The kernel that owns keys. It computes dQ too, unless that has a kernel of its own.
+  Tiling grad_k{};
+  std::optional<Tiling> grad_q{};
+  /// Whether the warpgroups that own keys have the same ones, with dV in one and dK in the other.
+  bool pairs_groups = false;
+  /// Whether the kernel that owns keys takes its exponentials under its own next product, or after it.
+  bool overlaps_exponentials = false;
+  /// Where it has registers to spare; see early_terms.cuh.
+  bool early_terms = false;
+  /// Given if it does the fused_passes; see FusedPassState.
+  std::optional<int> preprocessed_groups{};
+  const char* reason = "";
+};
+
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device);
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,19 @@
+// How the Hopper forward kernel tiles a problem.
+#pragma once
+
+#include "cuda/families/sm90/tiling.h"
+#include "cuda/runtime/device.h"
+
+namespace foveal::cuda::sm90 {
+
+/// kernels/families/sm90/forward.cuh explains each switch.
+struct ForwardTiling : Tiling {
+  bool queries_in_registers = false;
+  bool ping_pong = false;
+  bool skips_steps = false;
+  bool stages_result = false;
+};
+
+ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device);
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,50 @@
+#include "cuda/families/sm90/tiling.h"
+
+#include <cstdlib>
+
+namespace foveal::cuda::sm90 {
+namespace {
+
+/// What is left for tiles beside the barriers and the work queue.
+constexpr int kTileBudget = foveal::sm90::kSharedBytes - 768;
+
+}  // namespace
+
+bool fits(const Tiling& tiling, const Footprint& bytes) {
+  const int terms = tiling.owner == Owner::keys ? static_cast<int>(query_terms_bytes(tiling.queries)) : 0;
+  const int owned = tiling.owned_stages * tiling.owned_rows() * bytes.owned_row;
+  const int streamed = tiling.streamed_stages * (tiling.streamed_rows() * bytes.streamed_row + terms);
+  const int bias = tiling.bias_stages * tiling.queries * row_bytes(tiling.keys);
+  return owned + streamed + bias + bytes.other <= kTileBudget;
+}
+
+void fit(Tiling& tiling, const Footprint& bytes) {
+  tiling.owned_stages = 1;
+  tiling.bias_stages = bytes.staged_bias ? 1 : 0;
+  int& streamed = tiling.owner == Owner::keys ? tiling.queries : tiling.keys;
+  while (!fits(tiling, bytes)) streamed -= 16;
+  deepen(tiling, &Tiling::bias_stages, bytes);
+}
+
+void deepen(Tiling& tiling, int Tiling::* stages, const Footprint& bytes) {
+  tiling.*stages *= 2;
+  if (!fits(tiling, bytes)) tiling.*stages /= 2;
+}
+
+std::optional<int> staged_bias(const core::Problem& problem) {
+  for (int i = 0; i < 2; ++i) {
+    const core::InputBroadcast& bias = problem.bias[i];
+    if (!bias.given || bias.dtype == DType::float32 || bias.strides.query == 0 || bias.strides.key == 0)
+      continue;
+    // Staging may take a copy, which would expand a view whose rows overlap, such as a Toeplitz matrix.
+    const i64 long_stride = greater(std::abs(bias.strides.query), std::abs(bias.strides.key));
+    if (long_stride >= lesser(bias.shape.queries, bias.shape.keys)) return i;
+  }
+  return std::nullopt;
+}
+
+bool is_plain(const core::Problem& problem) {
+  return folds_scale(problem) && has_only(problem.features, kOnlyScaled - Features::dropout);
+}
+
+}  // namespace foveal::cuda::sm90

@@ -1,0 +1,49 @@
+// What the Hopper kernels' tilings have in common: the budgets of registers and shared memory.
+#pragma once
+
+#include <optional>
+
+#include "core/problem.h"
+#include "cuda/plan/attention.h"
+#include "kernels/families/sm90/params.h"
+
+namespace foveal::cuda::sm90 {
+
+using foveal::sm90::kWarpgroupRows;
+
+struct Tiling : TileShape {
+  /// Buffers in shared memory for the tiles that a block owns, for those it streams, and for the staged bias.
+  int owned_stages = 1;
+  int streamed_stages = foveal::sm90::kStreamedStages;
+  int bias_stages = 0;
+};
+
+/// Bytes of shared memory.
+struct Footprint {
+  int owned_row;
+  int streamed_row;
+  bool staged_bias;
+  int other = 0;
+};
+
+inline int row_bytes(int columns) { return shared_row_bytes(columns, DType::float16); }
+
+/// A thread's registers that its tiles may fill, with that many consumer warpgroups.
+constexpr int tile_registers(int groups) { return groups == 2 ? 192 : groups == 3 ? 128 : 80; }
+
+/// Whether shared memory holds the tiling with its present stages.
+bool fits(const Tiling& tiling, const Footprint& bytes);
+
+/// Narrows the streamed tile until the fewest stages fit. Spends what is left on the bias.
+void fit(Tiling& tiling, const Footprint& bytes);
+
+/// Doubles one of the tiling's counts of stages, if that fits.
+void deepen(Tiling& tiling, int Tiling::* stages, const Footprint& bytes);
+
+/// Which bias comes through shared memory: the first with 16-bit elements that varies by query and by key.
+std::optional<int> staged_bias(const core::Problem& problem);
+
+/// Whether a score needs no work beyond the softmax's.
+bool is_plain(const core::Problem& problem);
+
+}  // namespace foveal::cuda::sm90

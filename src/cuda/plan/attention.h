@@ -1,0 +1,65 @@
+// A problem in the two forms that kernels take it: what is compiled in, and what is passed at launch.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "core/problem.h"
+#include "cuda/plan/kernel_config.h"
+#include "cuda/plan/launch_plan.h"
+#include "kernels/scores/attention.h"
+
+namespace foveal::cuda {
+
+/// The side of which a block owns one tile while it streams the other.
+enum class Owner : std::uint8_t { queries, keys };
+
+struct TileShape {
+  Owner owner = Owner::queries;
+  int queries = 0;
+  int keys = 0;
+
+  [[nodiscard]] int owned_rows() const { return owner == Owner::keys ? keys : queries; }
+  [[nodiscard]] int streamed_rows() const { return owner == Owner::keys ? queries : keys; }
+};
+
+/// Kernels are compiled for head sizes in steps of 16; their loads fill the difference with zeros.
+constexpr int compiled_size(int head_size) { return round_up(head_size, 16); }
+
+/// One row of a tile in shared memory, which holds whole panels of 128 bytes.
+inline int shared_row_bytes(int columns, DType dtype) {
+  return round_up(columns * static_cast<int>(core::size_of(dtype)), 128);
+}
+
+/// Whether a score needs no register besides its own, as a bias or a derivative would.
+inline bool has_lean_scores(const core::Problem& problem) {
+  return has_only(problem.features, kOnlyScaled | kAdditiveTerms);
+}
+
+/// Whether the scale can be applied last, by a multiplication that the softmax needs anyway.
+bool folds_scale(const core::Problem& problem);
+
+template <class Memory>
+BroadcastTensor broadcast_tensor(const core::BasicBroadcast<Memory>& tensor) {
+  return {const_cast<void*>(tensor.data), tensor.strides};
+}
+
+/// Without mask tables.
+Attention attention_of(const core::Problem& problem);
+
+/// The members that TileWalk needs.
+KernelConfig mask_config(const core::Problem& problem, const TileShape& shape);
+
+/// What one kernel does with a bias, apart from adding it.
+struct BiasUse {
+  /// The kernel brings it through shared memory.
+  bool staged = false;
+  /// Given if the kernel adds up its gradient.
+  std::optional<rules::BroadcastShape> sums{};
+};
+
+/// Adds the members that TileRules needs besides.
+void add_score_config(KernelConfig& config, const core::Problem& problem, const std::array<BiasUse, 2>& uses);
+
+}  // namespace foveal::cuda

@@ -1,0 +1,42 @@
+// Plans the sums that the gradients of biases need.
+#pragma once
+
+#include <optional>
+
+#include "cuda/plan/attention.h"
+#include "cuda/runtime/device.h"
+#include "kernels/backward/workspace.h"
+#include "kernels/schedule/schedule.h"
+
+namespace foveal::cuda {
+
+/// The fp32 sums that the kernel owning the keys adds to, for each bias that varies by key and needs a
+/// gradient.
+class PlannedBiasSums {
+ public:
+  /// Adds the kernels that clear the sums.
+  PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
+                  int tile_keys);
+
+  /// Given if blocks must keep out of each other's sums.
+  [[nodiscard]] const std::optional<ReductionGroups>& reduction_groups() const { return reduction_groups_; }
+  [[nodiscard]] std::optional<rules::BroadcastShape> shape(int bias) const;
+  [[nodiscard]] BiasSums in(void* workspace, int bias) const;
+
+  /// Adds the kernels that turn the sums into gradients. `state` is the key-owning kernel's ScheduleState.
+  void finish(LaunchPlan& plan, const core::BackwardProblem& problem, Address state) const;
+
+ private:
+  std::optional<ReductionGroups> reduction_groups_;
+  std::array<BiasSums, 2> sums_{};
+  std::array<Address, 2> addresses_{};
+};
+
+/// Adds the kernel that turns one bias's sums, laid out as `layout` says, into its gradient.
+void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradient, const BiasSums& layout,
+                          Address sums, Address state);
+
+/// Whether a kernel that owns queries must sum dS along its rows; see kernels/passes/row_gradient.cuh.
+bool needs_row_sums(const core::BackwardProblem& problem);
+
+}  // namespace foveal::cuda

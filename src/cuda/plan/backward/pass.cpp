@@ -1,0 +1,102 @@
+#include "cuda/plan/backward/pass.h"
+
+#include <bit>
+
+#include "cuda/plan/padding.h"
+#include "cuda/plan/pass_launch.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr KernelTemplate kPreprocess{"foveal_preprocess", "kernels/passes/preprocess.cuh",
+                                     "passes::Preprocess"};
+constexpr KernelTemplate kFinish{"foveal_postprocess_dq", "kernels/passes/postprocess_dq.cuh",
+                                 "passes::PostprocessDq"};
+constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/passes/row_gradient.cuh",
+                                      "passes::RowGradient"};
+
+}  // namespace
+
+BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
+                           const TileShape& shape, bool sums_grad_q)
+    : plan_(plan),
+      problem_(problem),
+      tile_queries_(shape.queries),
+      tensors_(plan, problem),
+      workspace_{reserve_records(plan, problem, tile_queries_, sums_grad_q),
+                 {plan, problem, device, shape.keys}} {
+  if (needs_row_sums(problem))
+    workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
+}
+
+void BackwardPass::prepare(std::optional<int> preprocessed_groups) {
+  const i64 records = workspace_.records.count;
+  if (preprocessed_groups) {
+    const i64 groups = i64{problem_.sequences.batch_size} * problem_.key_heads;
+    workspace_.fused_passes = {plan_.reserve(groups * sizeof(FusedPassState::Group)),
+                               plan_.reserve(sizeof(int)), plan_.reserve(records * sizeof(int)),
+                               *preprocessed_groups};
+  }
+  KernelConfig config;
+  config.type("Element", problem_.q.dtype)
+      .type("Out", problem_.out.dtype)
+      .number("kValueSize", static_cast<int>(std::bit_ceil(greater<u32>(problem_.value_size, 32))))
+      .number("kTileQueries", tile_queries_)
+      .number("kGradQSums", GradQSums::in_record(problem_.head_size));
+  launch_pass(plan_, kPreprocess, config, records,
+              [attention = attention_of(problem_), arrays = workspace_, tensors = tensors_](void* workspace) {
+                return passes::PreprocessParams{attention, arrays.in(workspace),
+                                                tensors.term_sources(workspace)};
+              });
+}
+
+void BackwardPass::finish(Address state) const {
+  if (workspace_.records.grad_q_sums.in_workspace) postprocess_dq();
+  workspace_.bias_sums.finish(plan_, problem_, state);
+  for (const core::OutputBroadcast& gradient : problem_.grad_bias) {
+    if (gradient.given && gradient.shape.keys == 1) sum_row_gradient(gradient, false, state);
+  }
+  if (problem_.grad_sinks.given) sum_row_gradient(problem_.grad_sinks, true, state);
+
+  // Either side's index values can spoil both sides' gradients.
+  if (problem_.sequences.ragged()) {
+    fill_query_padding(plan_, problem_, state, tensors_.grad_q.target());
+    fill_key_padding(plan_, problem_, state, tensors_.grad_k.target(), tensors_.grad_v.target());
+  }
+  tensors_.deliver(plan_);
+}
+
+void BackwardPass::postprocess_dq() const {
+  const int in_record = GradQSums::in_record(problem_.head_size);
+  KernelConfig config;
+  config.type("Result", problem_.grad_q.dtype)
+      .number("kTileQueries", tile_queries_)
+      .number("kGradQSums", in_record);
+  launch_pass(plan_, kFinish, config, workspace_.records.count * in_record,
+              [attention = attention_of(problem_), arrays = workspace_,
+               grad_q = tensors_.grad_q.target()](void* workspace) {
+                return passes::PostprocessDqParams{attention, arrays.in(workspace), grad_q.in(workspace)};
+              });
+}
+
+void BackwardPass::sum_row_gradient(const core::OutputBroadcast& gradient, bool of_sinks,
+                                    Address state) const {
+  // An element that belongs to one query sums few rows.
+  const int threads = gradient.shape.queries > 1 ? 32 : 1024;
+  KernelConfig config;
+  config.type("Result", gradient.dtype).number("kTileQueries", tile_queries_).number("kThreads", threads);
+  plan_.launch(config.instantiate(kRowGradient, threads),
+               {.blocks = gradient.shape.size(), .threads = threads},
+               [=, attention = attention_of(problem_), arrays = workspace_,
+                grad_lse = tensors_.grad_lse](void* workspace) {
+                 return passes::RowGradientParams{.attention = attention,
+                                                  .workspace = arrays.in(workspace),
+                                                  .grad_lse = grad_lse,
+                                                  .of_sinks = of_sinks,
+                                                  .gradient = broadcast_tensor(gradient),
+                                                  .shape = gradient.shape,
+                                                  .state = state.in<ScheduleState>(workspace)};
+               });
+}
+
+}  // namespace foveal::cuda

@@ -1,0 +1,66 @@
+// What comes before and after a back end's own kernels in a backward pass.
+#pragma once
+
+#include "cuda/plan/backward/bias_gradients.h"
+#include "cuda/plan/backward/tensors.h"
+
+namespace foveal::cuda {
+
+/// Where a FusedPassState will be.
+struct PlannedFusedPasses {
+  Address groups{};
+  Address claimed{};
+  Address postprocessed{};
+  int preprocessed_groups = 0;
+
+  [[nodiscard]] FusedPassState in(void* workspace) const {
+    return {groups.in<FusedPassState::Group>(workspace), claimed.in<int>(workspace),
+            postprocessed.in<int>(workspace), preprocessed_groups};
+  }
+};
+
+/// Where the arrays of a BackwardWorkspace will be.
+struct PlannedWorkspace {
+  PlannedRecords records;
+  PlannedBiasSums bias_sums;
+  Address row_sums{};
+  PlannedFusedPasses fused_passes{};
+
+  [[nodiscard]] BackwardWorkspace in(void* workspace) const {
+    return {records.terms.in(workspace),
+            records.grad_q_sums.in<GradQSums>(workspace),
+            {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)},
+            row_sums.in<float>(workspace),
+            fused_passes.in(workspace)};
+  }
+};
+
+class BackwardPass {
+ public:
+  /// `shape` is that of the kernels that own keys. With `sums_grad_q`, one of them adds up dQ too.
+  BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
+               const TileShape& shape, bool sums_grad_q);
+
+  [[nodiscard]] const StagedBackward& tensors() const { return tensors_; }
+  [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }
+
+  /// Adds the kernel that fills in the records. Given `preprocessed_groups`, it leaves the rest to
+  /// fused_passes.
+  void prepare(std::optional<int> preprocessed_groups = std::nullopt);
+
+  /// `state` is the ScheduleState of a kernel that owns keys.
+  void finish(Address state) const;
+
+ private:
+  void postprocess_dq() const;
+  /// That of the sinks, or of a bias that is the same for all keys.
+  void sum_row_gradient(const core::OutputBroadcast& gradient, bool of_sinks, Address state) const;
+
+  LaunchPlan& plan_;
+  const core::BackwardProblem& problem_;
+  int tile_queries_;
+  StagedBackward tensors_;
+  PlannedWorkspace workspace_;
+};
+
+}  // namespace foveal::cuda

@@ -1,0 +1,46 @@
+// Writes the few lines of source that name one configuration of a kernel. The kernel's concept declares what
+// the members mean.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <string_view>
+
+#include "cuda/runtime/jit.h"
+#include "foveal/tensor.h"
+#include "rules/features.h"
+
+namespace foveal::cuda {
+
+/// A kernel is a class template over its configuration, with a type `Params` and a function `run`.
+struct KernelTemplate {
+  std::string_view entry;
+  std::string_view header;
+  std::string_view name;
+};
+
+class KernelConfig {
+ public:
+  KernelConfig& number(std::string_view name, int value);
+  KernelConfig& flag(std::string_view name, bool value);
+  KernelConfig& constant(std::string_view name, std::string_view value);
+  KernelConfig& features(std::string_view name, Features value);
+  KernelConfig& nested(std::string_view name, const KernelConfig& members);
+  KernelConfig& type(std::string_view name, std::string_view value);
+  KernelConfig& type(std::string_view name, DType value);
+
+  /// The compiler leaves registers for `resident_blocks` on each SM.
+  [[nodiscard]] KernelSource instantiate(const KernelTemplate& kernel, int threads,
+                                         int resident_blocks = 1) const;
+
+ private:
+  /// Every warm call writes its configuration, so the format is compiled and the text stays off the heap.
+  template <class Format, class... Arguments>
+  KernelConfig& add(const Format& format, const Arguments&... arguments);
+
+  [[nodiscard]] std::string_view text() const { return {members_.data(), members_.size()}; }
+
+  fmt::basic_memory_buffer<char, 2048> members_;
+};
+
+}  // namespace foveal::cuda

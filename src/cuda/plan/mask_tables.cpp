@@ -1,0 +1,57 @@
+#include "cuda/plan/mask_tables.h"
+
+#include "cuda/plan/pass_launch.h"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr KernelTemplate kSummariseColumns{"foveal_summarise_columns", "kernels/passes/summarise_columns.cuh",
+                                           "passes::SummariseColumns"};
+constexpr KernelTemplate kClassifyDense{"foveal_classify_dense", "kernels/passes/classify_dense.cuh",
+                                        "passes::ClassifyDense"};
+
+}  // namespace
+
+PlannedAttention::PlannedAttention(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape)
+    : attention_(attention_of(problem)) {
+  if (problem.mask.columns.given()) summarise_columns(plan, shape);
+  if (problem.dense_mask().given) classify_dense(plan, problem.dense_mask(), shape);
+}
+
+Attention PlannedAttention::in(void* workspace) const {
+  Attention attention = attention_;
+  attention.mask_tables.hidden = hidden_.in<rules::HiddenQueries>(workspace);
+  attention.mask_tables.bounds = bounds_.in<rules::ColumnBounds>(workspace);
+  attention.mask_tables.classes.data = classes_.in(workspace);
+  return attention;
+}
+
+void PlannedAttention::summarise_columns(LaunchPlan& plan, const TileShape& shape) {
+  const rules::ColumnMask& mask = attention_.mask.columns;
+  const i64 entries = i64{mask.batches} * mask.heads;
+  const i64 tiles = entries * ceil_div(mask.keys, shape.keys);
+  hidden_ = plan.reserve(entries * mask.keys * sizeof(rules::HiddenQueries));
+  bounds_ = plan.reserve(tiles * sizeof(rules::ColumnBounds));
+  launch_pass(plan, kSummariseColumns, {}, ceil_div<i64>(tiles, passes::kWarps),
+              [*this, shape](void* workspace) {
+                const Attention attention = in(workspace);
+                return passes::SummariseColumnsParams{attention.mask.columns, attention.sequences.origin,
+                                                      shape.keys, attention.mask_tables};
+              });
+}
+
+void PlannedAttention::classify_dense(LaunchPlan& plan, const core::InputBroadcast& mask,
+                                      const TileShape& shape) {
+  const rules::BroadcastShape stored = stored_shape(mask);
+  rules::BroadcastShape tiles = stored;
+  tiles.queries = ceil_div(stored.queries, shape.queries);
+  tiles.keys = ceil_div(stored.keys, shape.keys);
+  classes_ = plan.reserve(tiles.size());
+  attention_.mask_tables.classes.strides = rules::contiguous_strides(tiles);
+  launch_pass(plan, kClassifyDense, {}, tiles.size(), [=, classes = classes_](void* workspace) {
+    return passes::ClassifyDenseParams{broadcast_tensor(mask), stored, shape.queries, shape.keys,
+                                       classes.in<rules::TileClass>(workspace)};
+  });
+}
+
+}  // namespace foveal::cuda

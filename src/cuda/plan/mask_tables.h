@@ -1,0 +1,25 @@
+// Plans the pre-passes that classify a sparse mask's tiles.
+#pragma once
+
+#include "cuda/plan/attention.h"
+
+namespace foveal::cuda {
+
+/// The Attention of the kernels that use one shape of tile.
+class PlannedAttention {
+ public:
+  PlannedAttention(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape);
+
+  [[nodiscard]] Attention in(void* workspace) const;
+
+ private:
+  void summarise_columns(LaunchPlan& plan, const TileShape& shape);
+  void classify_dense(LaunchPlan& plan, const core::InputBroadcast& mask, const TileShape& shape);
+
+  Attention attention_;
+  Address hidden_{};
+  Address bounds_{};
+  Address classes_{};
+};
+
+}  // namespace foveal::cuda

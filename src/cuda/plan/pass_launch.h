@@ -1,0 +1,20 @@
+// Launches one of the small kernels in kernels/support.
+#pragma once
+
+#include "cuda/plan/kernel_config.h"
+#include "cuda/plan/launch_plan.h"
+#include "kernels/passes/params.h"
+
+namespace foveal::cuda {
+
+template <class MakeParams>
+void launch_pass(LaunchPlan& plan, const KernelTemplate& kernel, const KernelConfig& config, i64 blocks,
+                 MakeParams make_params) {
+  plan.launch(config.instantiate(kernel, passes::kThreads), {.blocks = blocks, .threads = passes::kThreads},
+              make_params);
+}
+
+/// Blocks for a kernel in which each thread takes one of `count` things.
+inline i64 blocks_for(i64 count) { return ceil_div<i64>(count, passes::kThreads); }
+
+}  // namespace foveal::cuda

@@ -1,0 +1,42 @@
+// Plans how the blocks of a persistent kernel share its work.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cuda/plan/mask_tables.h"
+#include "cuda/runtime/device.h"
+#include "kernels/schedule/schedule.h"
+
+namespace foveal::cuda {
+
+struct PlannedSchedule {
+  Schedule schedule{};
+  Address state{};
+  Address list{};
+  Address counted{};
+  Address heavy{};
+  int blocks = 0;
+
+  /// The most parts that split tiles can have between them.
+  [[nodiscard]] int most_parts() const {
+    return schedule.regular.parts > 1 ? schedule.regular.items : schedule.counts.most_parts;
+  }
+
+  [[nodiscard]] Schedule in(void* workspace) const;
+  /// A line about the kernel `entry`, for people.
+  [[nodiscard]] std::string describe(std::string_view entry, const TileShape& shape) const;
+};
+
+/// As in Schedule.
+struct ScheduleLimits {
+  std::optional<ReductionGroups> reduction_groups{};
+  int fewest_rows = 0;
+};
+
+/// Adds the planning kernels that the schedule needs, if any.
+PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
+                              const TileShape& shape, const PlannedAttention& attention,
+                              const ScheduleLimits& limits);
+
+}  // namespace foveal::cuda

@@ -1,0 +1,156 @@
+// What the kernels of a backward pass hand to each other: one record for each head of each query tile.
+#pragma once
+
+#include "kernels/schedule/tile_numbers.h"
+#include "kernels/scores/attention.h"
+#include "kernels/scores/bias_sums.h"
+
+namespace foveal {
+
+/// A probability is exp2((score - row_max) * log2(e) - scaled_lse). The row_max is folded into the
+/// scaled_lse, and so is 0, unless it is huge. Padding and empty rows have scaled_lse +inf.
+struct OneQueryTerms {
+  float scaled_lse;
+  /// The probability-weighted delta of the probabilities' gradient, which equals dO . O, less the LSE's
+  /// gradient.
+  float delta;
+  float row_max;
+};
+
+/// Those of a tile of queries.
+template <int kQueries>
+struct alignas(16) QueryTerms {
+  static_assert(kQueries <= 128, "any_huge reads eight strips");
+
+  float scaled_lse[kQueries];
+  float delta[kQueries];
+  float row_max[kQueries];
+  /// A byte for each strip of 16 queries, since different warps may write them, and then zeros. It is 0
+  /// unless the strip has a row_max that is not.
+  u32 huge_strips[4];
+
+  [[nodiscard]] FOVEAL_PORTABLE bool any_huge() const {
+    return (huge_strips[0] | (kQueries > 64 ? huge_strips[1] : 0)) != 0;
+  }
+
+  FOVEAL_PORTABLE void set_any_huge(bool huge) {
+    for (u32& word : huge_strips) word = 0;
+    huge_strips[0] = huge ? 1 : 0;
+  }
+
+  FOVEAL_PORTABLE void set(int query, const OneQueryTerms& terms) {
+    scaled_lse[position(query)] = terms.scaled_lse;
+    delta[position(query)] = terms.delta;
+    row_max[position(query)] = terms.row_max;
+  }
+
+  /// Queries are permuted so that the four of every 16 that one thread holds as columns are adjacent.
+  FOVEAL_PORTABLE static constexpr int position(int query) {
+    return query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
+  }
+};
+
+FOVEAL_PORTABLE constexpr i64 query_terms_bytes(int tile_queries) { return 3LL * tile_queries * 4 + 16; }
+
+/// dQ is summed over key tiles in fp32, as two 64x64 blocks for each query tile: side by side if the tile has
+/// 64 queries, and one above the other if it has 128. Each warp's 16 rows are kept in register order.
+struct GradQSums {
+  static constexpr int kColumns = 64;
+  static constexpr int kWarps = 8;
+
+  struct alignas(16) WarpRows {
+    float values[kColumns / 8][32][4];
+  };
+
+  WarpRows warps[kWarps];
+
+  /// A wider head has tiles of 64 queries, and one GradQSums for every 128 channels.
+  static constexpr int kChannels = 2 * kColumns;
+  FOVEAL_PORTABLE static constexpr int in_record(int head_size) { return ceil_div(head_size, kChannels); }
+
+  FOVEAL_PORTABLE static constexpr int first_row(int tile_queries, int block) {
+    return block * (tile_queries - 64);
+  }
+  FOVEAL_PORTABLE static constexpr int first_column(int tile_queries, int block) {
+    return block * (128 - tile_queries);
+  }
+
+  /// Which of `warps` holds an element.
+  FOVEAL_PORTABLE static constexpr int warp_at(int row, int column) {
+    return row / 16 + column / kColumns * 4;
+  }
+};
+
+/// Where a block that owns keys stores.
+struct KeyGradients {
+  Rows k{};
+  Rows v{};
+  /// Where the parts of a split tile leave their fp32 sums; a part's number stands for the head.
+  Rows partial_k{};
+  Rows partial_v{};
+};
+
+/// What the queries' terms are made from. Either `stats` or `lse` is given.
+struct TermSources {
+  Rows out{};
+  Rows residual{};
+  Rows grad_out{};
+  Rows lse{};
+  Rows stats{};
+  Rows grad_lse{};
+};
+
+/// Lets the kernel that adds up dQ prepare and deliver most records itself; see sm90/chores.cuh. A group is
+/// one key head of one sequence.
+struct FusedPassState {
+  struct Group {
+    int preprocessed_records;
+    int finished_warps;
+  };
+
+  /// Null if there are no fused_passes.
+  Group* groups = nullptr;
+  /// How many chores have been claimed.
+  int* claimed = nullptr;
+  /// For each record, whether its dQ is in the result.
+  int* postprocessed = nullptr;
+  /// The first groups are needed at once, so the pre-pass prepares them.
+  int preprocessed_groups = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE static int group(int key_heads, int batch, int key_head) {
+    return batch * key_heads + key_head;
+  }
+};
+
+struct BackwardWorkspace {
+  void* terms = nullptr;
+  /// Null unless the kernel that owns the keys computes dQ too.
+  GradQSums* grad_q_sums = nullptr;
+  BiasSums bias_sums[2] = {};
+  /// One for each query of each record, or null; see row_sums.cuh.
+  float* row_sums = nullptr;
+  FusedPassState fused_passes{};
+
+  /// The number of the record of the tile that holds a query.
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE static int record(const Attention& attention, const rules::Sequence& sequence,
+                                                  int head, int query) {
+    const i64 first =
+        TileNumbers{kQueries}.first(attention.sequences.queries, sequence.batch, sequence.queries.start);
+    return (static_cast<int>(first) + query / kQueries) * attention.query_heads + head;
+  }
+
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE QueryTerms<kQueries>& query_terms(int record) const {
+    static_assert(sizeof(QueryTerms<kQueries>) == query_terms_bytes(kQueries));
+    return static_cast<QueryTerms<kQueries>*>(terms)[record];
+  }
+
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE float& row_sum(const Attention& attention, const rules::Sequence& sequence,
+                                               int head, int query) const {
+    return row_sums[i64{record<kQueries>(attention, sequence, head, query)} * kQueries + query % kQueries];
+  }
+};
+
+}  // namespace foveal

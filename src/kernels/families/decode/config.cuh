@@ -1,0 +1,32 @@
+// The Config of each decode kernel; see scores/config.cuh. cuda/families/decode chooses the values.
+#pragma once
+
+#include "kernels/scores/config.cuh"
+
+namespace foveal::decode {
+
+/// The kernel that merges the splits has no more than this.
+template <class Config>
+concept SplitKvConfig = requires {
+  typename Config::Result;    // O's dtype.
+  typename Config::Position;  // Numbers the steps of the whole batch: int or i64.
+  bool{Config::kPlainBatch};  // No window, and no index tensors but cu_seqlens_q and seqlens_k; see
+                              // sequence_at.
+  bool{Config::kInvariant};   // A sequence is split by its own length alone, for batch_invariant.
+  Features{Config::kMasks};   // The call's kMaskKinds but the band.
+  int{Config::kValueSize};    // V's head size, rounded up.
+  int{Config::kTileRows};     // The pairs of a query and a head that a block takes at a time.
+  int{Config::kTileKeys};     // The keys of a step.
+};
+
+template <class Config>
+concept DecodeConfig = SplitKvConfig<Config> && ScoreConfig<Config> && requires {
+  typename Config::Cached;      // The dtype of K and V.
+  int{Config::kHeadSize};       // The head size of Q and K, rounded up.
+  int{Config::kWarps};          // In a block.
+  int{Config::kStages};         // Buffers for K and V.
+  int{Config::kSharedBytes};    // The shared memory that it is launched with.
+  bool{Config::kCopiesPieces};  // K and V are aligned for copies of 16 bytes. Otherwise they go by elements.
+};
+
+}  // namespace foveal::decode

@@ -1,0 +1,229 @@
+// Attention for few queries and many keys, where only the speed of memory matters. A block streams one key
+// head's part of the cache through a ring of shared tiles. Its warps take 16 rows each; if there are not rows
+// enough for all, they divide each tile's keys as well, and add up their sums at the end.
+#pragma once
+
+#include "kernels/families/decode/config.cuh"
+#include "kernels/families/decode/epilogue.cuh"
+#include "kernels/families/decode/gather.cuh"
+#include "kernels/families/decode/products.cuh"
+#include "kernels/families/decode/stream_k.cuh"
+#include "kernels/schedule/index_faults.cuh"
+#include "kernels/softmax/online_softmax.cuh"
+#include "kernels/tiles/copy_ring.cuh"
+
+namespace foveal::decode {
+
+template <DecodeConfig Config>
+class Decode {
+ public:
+  using Params = decode::Params;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    static_assert(sizeof(Memory) <= Config::kSharedBytes);
+    extern __shared__ __align__(1024) unsigned char bytes[];
+    Memory& memory = *reinterpret_cast<Memory*>(bytes);
+    ptx::follow_previous_kernel();
+
+    const int worker = ptx::block_index() / params.split_kv.heads;
+    const int head = ptx::block_index() % params.split_kv.heads;
+    for_each_split<Config, false>(params, worker, memory.warp_sums,
+                                  [&](const rules::Sequence& sequence, const KvSplit<Config>& split) {
+                                    Decode(params, memory, sequence, split, head).compute();
+                                  });
+    if (params.state != nullptr && ptx::block_index() == 0) note_overlap(params);
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Cached = typename Config::Cached;
+  using Out = Accumulator<Config::kValueSize>;
+  using Groups = ChannelGroups<Config>;
+
+  static constexpr int kThreads = Config::kWarps * ptx::kWarpSize;
+  /// The warps that share 16 rows, and the keys that each takes out of a tile.
+  static constexpr int kKeyWarps = Config::kWarps * kWarpRows / Config::kTileRows;
+  static constexpr int kWarpKeys = Config::kTileKeys / kKeyWarps;
+
+  using Multiply = Products<Element, Cached, kWarpKeys>;
+  using Softmax = OnlineSoftmax<Either<kSame<Cached, e4m3>, f16, Element>>;
+
+  struct Tiles {
+    SharedTile<Element, Config::kTileRows, Config::kHeadSize> q;
+    SharedTile<Cached, Config::kTileKeys, Config::kHeadSize> k[Config::kStages];
+    SharedTile<Cached, Config::kTileKeys, Config::kValueSize> v[Config::kStages];
+  };
+
+  struct WarpSums {
+    alignas(16) float values[kKeyWarps][Config::kTileRows][Config::kValueSize + kTradedRowPadding];
+    PartStats stats[kKeyWarps][Config::kTileRows];
+  };
+
+  struct Memory {
+    union {
+      Tiles tiles;
+      WarpSums sums;
+    };
+    typename Config::Position warp_sums[Config::kWarps];
+  };
+
+  FOVEAL_DEVICE Decode(const Params& params, Memory& memory, const rules::Sequence& sequence,
+                       const KvSplit<Config>& split, int head)
+      : params_(params), memory_(memory), sequence_(sequence), split_(split), head_(head) {}
+
+  FOVEAL_DEVICE void compute() {
+    const bool any_keys = split_.keys.size() > 0;
+    if (any_keys) start_loads();
+    const SplitSlots slots = split_.splits.slots();
+    const rules::Sequences& sequences = params_.attention.sequences;
+    faulty_ |= sequences.keys.is_out_of_range(sequence_.batch, sequences.batch_size);
+    if (any_keys) attend();
+    const Groups groups(params_.split_kv, sequence_, split_.first_row);
+    FOVEAL_NO_UNROLL
+    for (int group = ptx::thread_index(); group < groups.count; group += kThreads) {
+      const int row = Groups::row(group);
+      const int channel = Groups::channel(group);
+      if (channel < params_.out.width)
+        store(any_keys ? sum_warps(row, channel) : PartSum{}, slots, row, channel);
+    }
+    if (any_keys) __syncthreads();
+  }
+
+  /// The queries are likelier to be in L2, so the keys go first.
+  FOVEAL_DEVICE void start_loads() {
+    start_copy_ring<Config::kStages>(split_.steps(), [&](int step, int stage) {
+      load_step(step, stage);
+      if (step == 0) load_queries();
+    });
+  }
+
+  /// Leaves each warp's sums in shared memory.
+  FOVEAL_DEVICE void attend() {
+    const Attention& attention = params_.attention;
+    const int warp_row = warp_ / kKeyWarps * kWarpRows;
+    const int warp_key = warp_ % kKeyWarps * kWarpKeys;
+    const bool has_rows = exists(warp_row);
+    const RowRules<Config> rules[2] = {
+        {attention, sequence_, place_of(warp_row + row_in_warp()), split_.keys},
+        {attention, sequence_, place_of(warp_row + row_in_warp() + 8), split_.keys}};
+    Softmax softmax(logit_unit<Config>(attention));
+    Out out{};
+    Carry<Config::kValueSize> carry;
+    LocalPieces<1> carried_sums;
+    const auto load = [&](int step, int stage) { load_step(step, stage); };
+    run_copy_ring<Config::kStages>(split_.steps(), load, [&](int step, int stage) {
+      if (!has_rows) return;
+      const int first_key = split_.first_key() + step * Config::kTileKeys + warp_key;
+      auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
+      scores.for_each([&](float& score, int half, int slot) {
+        score = rules[half].logit(score, first_key + column_of(slot));
+      });
+      softmax.step(scores);
+      if (step > 0) softmax.rescale(out);
+      if constexpr (Config::kDropout)
+        rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
+      Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);
+      const Progress<kWarpKeys, Softmax::kChunkKeys> progress{split_.steps(), split_.steps() - 1 - step};
+      softmax.carry_over(carry, carried_sums, out, progress);
+    });
+    leave_sums(softmax, out, warp_row + row_in_warp());
+    faulty_ = __syncthreads_or(static_cast<int>(faulty_)) != 0;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool exists(int row) const {
+    return split_.first_row + row < sequence_.queries.length * params_.split_kv.group_size;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE RowPlace place_of(int row) const {
+    return {params_.split_kv, head_, split_.first_row + row};
+  }
+
+  FOVEAL_DEVICE void load_queries() const {
+    constexpr int kCount = Config::kTileRows / Config::kWarps;
+    const RowPlace place = place_of(warp_ * kCount + ptx::lane() % kCount);
+    const Element* row =
+        place.query < sequence_.queries.length
+            ? params_.q.row<Element>(sequence_, place.head, sequence_.queries.start + place.query)
+            : nullptr;
+    gather_rows<kCount, true>(memory_.tiles.q, warp_ * kCount, row, params_.q);
+  }
+
+  /// Keys outside the split may hold NaN, so they arrive as zeros.
+  FOVEAL_DEVICE void load_step(int step, int stage) {
+    constexpr int kCount = Config::kTileKeys / Config::kWarps;
+    const int first_key = split_.first_key() + step * Config::kTileKeys;
+    const int own = warp_ * kCount + ptx::lane() % kCount;
+    bool present = split_.keys.contains(first_key + own);
+    rules::Sequence entry = sequence_;
+    int row = sequence_.keys.start + first_key + own;
+    if constexpr (Config::kPaged) {
+      const rules::PagedRow paged =
+          present ? params_.attention.pages.locate(sequence_.batch, row) : rules::PagedRow{};
+      faulty_ |= present && !paged.exists();
+      present = paged.exists();
+      entry = {.outer = paged.page};
+      row = paged.row;
+    }
+    const auto gather = [&](auto& tile, const Rows& tensor) {
+      const Cached* source = present ? tensor.row<Cached>(entry, head_, row) : nullptr;
+      gather_rows<kCount, Config::kCopiesPieces>(tile, warp_ * kCount, source, tensor);
+    };
+    gather(memory_.tiles.k[stage], params_.k);
+    gather(memory_.tiles.v[stage], params_.v);
+  }
+
+  FOVEAL_DEVICE void leave_sums(const Softmax& softmax, const Out& out, int upper_row) const {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = upper_row + 8 * half;
+      const PartStats stats{softmax.row_max(half), softmax.sum(half)};
+      const float gain = softmax.rounding_gain(half, stats.sum);
+      if (!exists(row)) continue;
+      if (lane_in_quad() == 0) memory_.sums.stats[warp_ % kKeyWarps][row] = stats;
+      float* values = memory_.sums.values[warp_ % kKeyWarps][row];
+      FOVEAL_UNROLL
+      for (int slot = 0; slot < Out::kSlots; ++slot)
+        values[Multiply::channel_of(slot)] = out(half, slot) * gain;
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE PartSum sum_warps(int row, int channel) const {
+    PartSum parts[kKeyWarps];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kKeyWarps; ++i) {
+      parts[i] = {memory_.sums.stats[i][row],
+                  *reinterpret_cast<Channels*>(&memory_.sums.values[i][row][channel])};
+    }
+    PartSum total;
+    total.add(parts);
+    return total;
+  }
+
+  FOVEAL_DEVICE void store(PartSum sum, const SplitSlots& slots, int row, int channel) const {
+    if (faulty_) sum.stats.sum = ptx::not_a_number();
+    if (slots.parts < 2) {
+      Epilogue<typename Config::Result>(params_, sequence_, place_of(row), channel).store(sum);
+      return;
+    }
+    const Partials& partials = params_.partials;
+    const int index = partials.index(params_.split_kv, slots.slot(slots.part), head_, row);
+    partial_channels<Config>(partials, index, channel) = sum.channels;
+    if (channel == 0) partials.stats[index] = sum.stats;
+  }
+
+  FOVEAL_DEVICE static void note_overlap(const Params& params) {
+    const int overlapping = any_overlap(params.attention.sequences, false, kThreads);
+    if (ptx::thread_index() == 0) params.state->overlapping = overlapping;
+  }
+
+  const Params& params_;
+  Memory& memory_;
+  const rules::Sequence& sequence_;
+  const KvSplit<Config>& split_;
+  int head_;
+  int warp_ = ptx::warp_index();
+  /// Whether the keys' index values or pages are at fault, which spoils the results.
+  bool faulty_ = false;
+};
+
+}  // namespace foveal::decode

@@ -1,0 +1,96 @@
+// Score terms, biases, masks and dropout for one row. Neighbouring rows belong to different heads, and there
+// are few scores for each byte loaded, so every element is simply tested by itself.
+#pragma once
+
+#include "kernels/families/decode/split_kv.h"
+#include "kernels/scores/logits.cuh"
+#include "kernels/tiles/fragment.cuh"
+
+namespace foveal::decode {
+
+/// The query and the query head of a row.
+struct RowPlace {
+  int query;
+  int head;
+
+  FOVEAL_DEVICE RowPlace(const SplitKv& split_kv, int key_head, int row)
+      : query(row / split_kv.group_size), head(key_head * split_kv.group_size + row % split_kv.group_size) {}
+
+  /// An fp8 cache's scale.
+  [[nodiscard]] FOVEAL_DEVICE float scale(const rules::HeadValues& scales, const Attention& attention,
+                                          int batch) const {
+    return scales.given() ? scales.at(batch, head / attention.group_size) : 1;
+  }
+};
+
+template <class Config>
+class RowRules {
+ public:
+  /// Keys outside `keys` are hidden.
+  FOVEAL_DEVICE RowRules(const Attention& attention, const rules::Sequence& sequence, RowPlace place,
+                         Interval keys)
+      : attention_(attention),
+        sequence_(sequence),
+        place_(place),
+        logit_(attention, sequence, place.head),
+        k_scale_(kQuantised ? place.scale(attention.k_scale, attention, sequence.batch) : 1) {
+    if (place.query >= sequence.queries.length) return;
+    const Interval seen = band_of<Config>(attention, sequence).keys_of(place.query);
+    visible_ = {greater(seen.begin, keys.begin), lesser(seen.end, keys.end)};
+    if constexpr (Config::kDropout)
+      dropout_ = {attention.dropout, attention.sequences.origin, sequence, place.head};
+  }
+
+  /// -inf if the key is hidden.
+  [[nodiscard]] FOVEAL_DEVICE float logit(float dot, int key) const {
+    if (!visible_.contains(key)) return -ptx::infinity();
+    if constexpr (kQuantised) dot = ptx::rounded_product(dot, k_scale_);
+    float unused_derivative = 1;
+    const auto distance = static_cast<float>(place_.query - key + sequence_.diagonal);
+    float logit = logit_.apply(dot, {place_.query, key, distance}, unused_derivative);
+    add_bias<typename Config::FirstBias>(logit, attention_.bias[0], key);
+    add_bias<typename Config::SecondBias>(logit, attention_.bias[1], key);
+    return masked(key) ? -ptx::infinity() : logit;
+  }
+
+  /// Zeroes the weights that are dropped from row `half` of a tile.
+  template <int kKeys>
+  FOVEAL_DEVICE void drop(Accumulator<kKeys>& weights, int half, int first_key) const {
+    u32 kept = 0;
+    FOVEAL_UNROLL
+    for (int slot = 0; slot < Accumulator<kKeys>::kSlots; ++slot) {
+      const int key = first_key + column_of(slot);
+      if (slot % 4 == 0) kept = dropout_.word(place_.query, key);
+      if ((kept >> rules::Dropout::bit_of(place_.query, key) & 1) == 0) weights(half, slot) = 0;
+    }
+  }
+
+ private:
+  static constexpr bool kQuantised = kSame<typename Config::Cached, e4m3>;
+
+  template <class Element>
+  [[nodiscard]] FOVEAL_DEVICE Element read(const BroadcastTensor& tensor, int key) const {
+    return tensor.head<Element>(sequence_,
+                                place_.head)[place_.query * tensor.strides.query + key * tensor.strides.key];
+  }
+
+  template <class Bias>
+  FOVEAL_DEVICE void add_bias(float& logit, const BroadcastTensor& bias, int key) const {
+    if constexpr (Bias::kGiven)
+      logit = ptx::rounded_sum(logit, ptx::widen(read<typename Bias::Element>(bias, key)));
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE bool masked(int key) const {
+    return mask_of(attention_, sequence_, place_.head).hides(Config::kMasks, place_.query, key);
+  }
+
+  const Attention& attention_;
+  const rules::Sequence& sequence_;
+  RowPlace place_;
+  Logit<Config> logit_;
+  float k_scale_;
+  Interval visible_{};
+  rules::Dropout dropout_;
+};
+
+}  // namespace foveal::decode

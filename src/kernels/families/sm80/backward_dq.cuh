@@ -1,0 +1,72 @@
+// Config::kChannels of dQ, from a block that owns a tile of queries. It repeats two of the products that dK
+// needs, but it sums in registers and in a fixed order, with no fp32 buffer.
+#pragma once
+
+#include "kernels/backward/probabilities.cuh"
+#include "kernels/backward/row_sums.cuh"
+#include "kernels/families/sm80/config.cuh"
+#include "kernels/families/sm80/key_stream.cuh"
+#include "kernels/families/sm80/products.cuh"
+#include "kernels/tiles/carry.cuh"
+#include "kernels/tiles/store.cuh"
+
+namespace foveal::sm80 {
+
+template <DqConfig Config>
+class BackwardDq {
+ public:
+  using Params = BackwardParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    Skeleton<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
+      const int row = work.first_row + Skeleton<Config>::warp_row() + row_in_warp();
+      GradQ grad_q{};
+      RowSums<Config> row_sums;
+      if (work.steps > 0) accumulate(params, memory, row, grad_q, row_sums);
+      row_sums.store(params.attention, params.workspace, work.sequence, work.head, row);
+      grad_q.scale(params.attention.score.scale);
+      store_rows<typename Config::Result>(params.grad_q, work.sequence, work.sequence.queries, work.head, row,
+                                          grad_q);
+    });
+  }
+
+ private:
+  using Multiply = Products<Config>;
+  using GradQ = Accumulator<Config::kChannels>;
+  static_assert(Config::kStrips == 1);
+
+  struct Memory : OwnedTile<Config, 0, Config::kHeadSize>, OwnedTile<Config, 1, Config::kValueSize> {
+    KeyStream<Config> keys;
+    Control control;
+  };
+
+  FOVEAL_DEVICE static void accumulate(const Params& params, Memory& memory, int row, GradQ& grad_q,
+                                       RowSums<Config>& row_sums) {
+    const Attention& attention = params.attention;
+    const Work& work = memory.control.work;
+    const OwnedRows<Config, 0, Config::kHeadSize> q(memory, params.q, work);
+    const OwnedRows<Config, 1, Config::kValueSize> grad_out(memory, params.grad_out, work);
+    const RowTerms<Config::kTermsQueries> terms(attention, params.workspace, work.sequence, work.head, row);
+    Carry<Config::kChannels> carry;
+    memory.keys.for_each_step(params, memory.control, [&](Step step, const auto& k, const auto& v, int left) {
+      TileRules<Config, false> rules(attention, work.sequence, work.head, row);
+      rules.prepare(step);
+      Accumulator<Config::kTileKeys> scores{};
+      Multiply::add_dots(&scores, q, k);
+      rules.make_logits(scores);
+      make_probabilities(&scores, logit_unit<Config>(attention), terms);
+
+      Accumulator<Config::kTileKeys> grad_scores{};
+      Multiply::add_dots(&grad_scores, grad_out, v);
+      rules.differentiate_softmax(grad_scores, scores, terms);
+      row_sums.add(grad_scores);
+      rules.differentiate_score(grad_scores);
+      const typename Multiply::template Weights<Config::kTileKeys> grad_dots[] = {
+          Multiply::weights(grad_scores)};
+      Multiply::add_weighted(&grad_q, grad_dots, k, Config::kFirstChannel);
+      carry_over(carry, grad_q, Progress<Config::kTileKeys>{work.steps, left});
+    });
+  }
+};
+
+}  // namespace foveal::sm80

@@ -1,0 +1,98 @@
+// The forward pass. A block owns a tile of queries and streams the keys and values that they see.
+#pragma once
+
+#include "kernels/families/sm80/config.cuh"
+#include "kernels/families/sm80/key_stream.cuh"
+#include "kernels/families/sm80/products.cuh"
+#include "kernels/softmax/online_softmax.cuh"
+#include "kernels/tiles/residuals.cuh"
+
+namespace foveal::sm80 {
+
+template <SharedConfig Config>
+class Forward {
+ public:
+  using Params = ForwardParams;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    Skeleton<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
+      Forward item(params, work);
+      if (work.steps > 0) item.attend(memory);
+      item.store();
+    });
+  }
+
+ private:
+  using Multiply = Products<Config>;
+  using Softmax = OnlineSoftmax<typename Config::Element>;
+
+  static constexpr int kStrips = Config::kStrips;
+
+  struct Memory : OwnedTile<Config, 0, Config::kHeadSize> {
+    KeyStream<Config> keys;
+    Control control;
+  };
+
+  FOVEAL_DEVICE Forward(const Params& params, const Work& work) : params_(params), work_(work) {
+    FOVEAL_UNROLL
+    for (Softmax& softmax : softmax_) softmax = Softmax(logit_unit<Config>(params.attention));
+  }
+
+  FOVEAL_DEVICE void attend(Memory& memory) {
+    const OwnedRows<Config, 0, Config::kHeadSize> q(memory, params_.q, work_);
+    Carry<Config::kValueSize> carries[kStrips];
+    LocalPieces<1> carried_sums[kStrips];
+    memory.keys.for_each_step(
+        params_, memory.control, [&](Step step, const auto& k, const auto& v, int left) {
+          Accumulator<Config::kTileKeys> scores[kStrips] = {};
+          Multiply::add_dots(scores, q, k);
+
+          const auto rules = Skeleton<Config>::for_each_strip([&](int strip) {
+            TileRules<Config, false> own(params_.attention, work_.sequence, work_.head, row(strip));
+            own.prepare(step);
+            own.make_logits(scores[strip]);
+            return own;
+          });
+          Softmax::step_and_rescale(softmax_, scores, out_);
+
+          typename Multiply::template Weights<Config::kTileKeys> weights[kStrips];
+          FOVEAL_UNROLL
+          for (int strip = 0; strip < kStrips; ++strip) {
+            rules.strips[strip].drop(scores[strip]);
+            weights[strip] = Multiply::weights(scores[strip]);
+          }
+          Multiply::add_weighted(out_, weights, v, 0);
+          const Progress<Config::kTileKeys, Softmax::kChunkKeys> progress{work_.steps, left};
+          FOVEAL_UNROLL
+          for (int i = 0; i < kStrips; ++i)
+            softmax_[i].carry_over(carries[i], carried_sums[i], out_[i], progress);
+        });
+  }
+
+  FOVEAL_DEVICE void store() {
+    const Attention& attention = params_.attention;
+    const rules::Sequence sequence = work_.sequence;
+    const int head = work_.head;
+    const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
+    FOVEAL_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      softmax_[strip].normalise(out_[strip], sink, dropout_gain<Config>(attention));
+      store_rows<typename Config::Result>(params_.out, sequence, sequence.queries, head, row(strip),
+                                          out_[strip]);
+      store_residuals<typename Config::Result>(params_.residual, sequence, head, row(strip), out_[strip]);
+      softmax_[strip].store(params_.lse, params_.stats, sequence, head, row(strip));
+    }
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE int row(int strip) const {
+    return first_row_ + strip * kWarpRows + row_in_warp();
+  }
+
+  const Params& params_;
+  const Work& work_;
+  int first_row_ = work_.first_row + Skeleton<Config>::warp_row();
+  Softmax softmax_[kStrips];
+  Accumulator<Config::kValueSize> out_[kStrips] = {};
+};
+
+}  // namespace foveal::sm80

@@ -1,0 +1,105 @@
+// Matrix products of whole tiles. A warpgroup starts a product, does something else, and waits for it.
+#pragma once
+
+#include "kernels/families/sm90/params.h"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/tiles/shared_tile.cuh"
+
+namespace foveal::sm90 {
+
+/// A shared tile as a factor of a product, which sums over kDepth of its columns, or rows if kTransposed.
+template <class Element, int kDepth, bool kTransposed, int kPanelBytes>
+struct SharedOperand {
+  static constexpr int kBlocks = kDepth / 16;
+
+  u32 address;
+
+  /// Describes the 16 summed elements of one wgmma.
+  [[nodiscard]] FOVEAL_DEVICE u64 descriptor(int block) const {
+    const u32 offset = kTransposed ? block * 16 * 128 : block / 4 * kPanelBytes + block % 4 * 32;
+    // Fields count 16 bytes: the start, the distance between panels, and between groups of 8 rows.
+    constexpr u32 kPanelField = kPanelBytes / 16 << 16;
+    constexpr u64 kRowGroupField = u64{8 * 128 / 16} << 32;
+    constexpr u64 kSwizzle128 = u64{1} << 62;
+    return kSwizzle128 | kRowGroupField | (address / 16 + (kPanelField + offset / 16));
+  }
+};
+
+/// The factor that contributes the tile's rows, from `first` on, to the result.
+template <class Element, int kRows, int kColumns>
+FOVEAL_DEVICE auto rows_of(const SharedTile<Element, kRows, kColumns>& tile, int first = 0) {
+  using Tile = SharedTile<Element, kRows, kColumns>;
+  return SharedOperand<Element, kColumns, false, Tile::kPanelBytes>{tile.address() + first * Tile::kRowBytes};
+}
+
+/// The factor that contributes the tile's columns, from `first` (a multiple of 64) on.
+template <class Element, int kRows, int kColumns>
+FOVEAL_DEVICE auto columns_of(const SharedTile<Element, kRows, kColumns>& tile, int first = 0) {
+  using Tile = SharedTile<Element, kRows, kColumns>;
+  return SharedOperand<Element, kRows, true, Tile::kPanelBytes>{tile.address() +
+                                                                first * (Tile::kPanelBytes / 64)};
+}
+
+template <int kColumns>
+FOVEAL_DEVICE void fence_operand(Accumulator<kColumns>& tile) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kColumns / 2; ++i) ptx::fence_operand(tile.values[i]);
+}
+
+template <class Element, int kColumns>
+FOVEAL_DEVICE void fence_operand(Operand<Element, kColumns>& tile) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kColumns / 4; ++i) ptx::fence_operand(tile.blocks[i / 4][i % 4]);
+}
+
+namespace detail {
+
+template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeB, int kPanelB>
+FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c, const Operand<Element, kDepth>& a,
+                                  SharedOperand<Element, kDepth, kTransposeB, kPanelB> b, int block) {
+  ptx::Wgmma<kWidth>::template from_registers<Element, kAccumulate, kTransposeB>(c.values, a.blocks[block],
+                                                                                 b.descriptor(block));
+}
+
+template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeA, int kPanelA,
+          bool kTransposeB, int kPanelB>
+FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c,
+                                  SharedOperand<Element, kDepth, kTransposeA, kPanelA> a,
+                                  SharedOperand<Element, kDepth, kTransposeB, kPanelB> b, int block) {
+  ptx::Wgmma<kWidth>::template from_shared<Element, kAccumulate, kTransposeA, kTransposeB>(
+      c.values, a.descriptor(block), b.descriptor(block));
+}
+
+template <bool kAccumulate, int kWidth, class A, class B>
+FOVEAL_DEVICE void multiply(Accumulator<kWidth>& c, const A& a, B b) {
+  ptx::wgmma_fence();
+  multiply_block<kAccumulate>(c, a, b, 0);
+  FOVEAL_UNROLL
+  for (int block = 1; block < B::kBlocks; ++block) multiply_block<true>(c, a, b, block);
+  ptx::wgmma_commit();
+}
+
+}  // namespace detail
+
+/// Starts c = a b. Nothing may touch c, or a register operand, until `mma_wait` has covered this product.
+template <int kWidth, class A, class B>
+FOVEAL_DEVICE void mma_async(Accumulator<kWidth>& c, const A& a, B b) {
+  detail::multiply<false>(c, a, b);
+}
+
+/// Starts c += a b.
+template <int kWidth, class Element, int kDepth, class B>
+FOVEAL_DEVICE void mma_accumulate_async(Accumulator<kWidth>& c, Operand<Element, kDepth>& a, B b) {
+  fence_operand(c);
+  fence_operand(a);
+  detail::multiply<true>(c, a, b);
+}
+
+/// Waits for all but the latest kStillRunning products, and hands their results back to the compiler.
+template <int kStillRunning = 0, class... Results>
+FOVEAL_DEVICE void mma_wait(Results&... results) {
+  ptx::wgmma_wait<kStillRunning>();
+  (fence_operand(results), ...);
+}
+
+}  // namespace foveal::sm90

@@ -1,0 +1,50 @@
+// The arguments of the Hopper kernels.
+#pragma once
+
+#include "kernels/backward/workspace.h"
+#include "kernels/families/sm90/tile_source.h"
+#include "kernels/schedule/schedule.h"
+#include "kernels/scores/attention.h"
+
+namespace foveal::sm90 {
+
+/// The rows of a product that one warpgroup computes.
+inline constexpr int kWarpgroupRows = 64;
+
+/// All that a block may have.
+inline constexpr int kSharedBytes = 227 * 1024;
+
+/// Buffers for each tile that a backward kernel streams. More were measured to gain nothing.
+inline constexpr int kStreamedStages = 2;
+
+struct ForwardParams {
+  TileSource q{};
+  TileSource k{};
+  TileSource v{};
+  /// The bias that comes through shared memory, if one does.
+  TileSource bias{};
+  /// `out` in boxes of one warp's rows, if it is staged.
+  TileSource out_tiles{};
+  Attention attention{};
+  Schedule schedule{};
+  Rows out{};
+  Rows residual{};
+  Rows lse{};
+  Rows stats{};
+};
+
+struct BackwardParams {
+  TileSource q{};
+  TileSource k{};
+  TileSource v{};
+  TileSource grad_out{};
+  TileSource bias{};
+  Attention attention{};
+  Schedule schedule{};
+  BackwardWorkspace workspace{};
+  TermSources term_sources{};
+  Rows grad_q{};
+  KeyGradients key_gradients{};
+};
+
+}  // namespace foveal::sm90

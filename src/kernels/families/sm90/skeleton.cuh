@@ -1,0 +1,150 @@
+// The skeleton that every Hopper attention kernel runs in: one block for each SM, which takes one
+// item of work after another. Its warps have three roles:
+//
+//   scheduler   one warp      claims the next item and works out where it lies
+//   producer      one warp      walks the mask and keeps the rings of tiles filled, ahead into the next item
+//   consumers   warpgroups    do the arithmetic, 64 rows each
+//
+// Two more warps are spare, and a kernel may give them fused_passes.
+//
+// Each role waits for the previous kernel as late as it can, since getting to the first load takes
+// microseconds.
+#pragma once
+
+#include "kernels/families/sm90/mma.cuh"
+#include "kernels/families/sm90/params.h"
+#include "kernels/families/sm90/pipeline.cuh"
+#include "kernels/schedule/tile_walk.cuh"
+#include "kernels/tiles/if_present.h"
+
+namespace foveal::sm90 {
+
+inline constexpr int kWarpsInGroup = ptx::kWarpgroupSize / ptx::kWarpSize;
+
+/// Passes items from the scheduler to the other two roles.
+struct WorkQueue {
+  static constexpr int kSlots = 4;
+
+  Work slots[kSlots];
+  RingBarriers<kSlots> barriers;
+  /// The producer's signal that it is nearly through its item. Claiming earlier would unbalance the blocks,
+  /// and later would leave the rings empty for a round trip to global memory.
+  ptx::Mbarrier next_wanted;
+};
+
+/// A consumer thread's place in its block's tile.
+struct WarpCoords {
+  int warp;
+
+  [[nodiscard]] FOVEAL_DEVICE int group() const { return warp / kWarpsInGroup; }
+  [[nodiscard]] FOVEAL_DEVICE int group_row() const { return group() * kWarpgroupRows; }
+  [[nodiscard]] FOVEAL_DEVICE int warp_row() const { return warp * kWarpRows; }
+  [[nodiscard]] FOVEAL_DEVICE int row() const { return warp_row() + row_in_warp(); }
+};
+
+/// Fills a ring's next stage with a step's tile, and tells the consumers which step it is.
+template <class Tile, int kStages>
+FOVEAL_DEVICE void load_step(Ring<Tile, kStages>& ring, Step* steps, Step step, const TileSource& source,
+                             TileOrigin origin) {
+  Tile& tile = ring.claim();
+  ring.publish_copies(sizeof(Tile), steps, step, [&](ptx::Mbarrier& barrier) {
+    copy_tile(tile, source, origin, step.first_row, barrier);
+  });
+}
+
+template <class Config>
+FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, const Attention& attention) {
+  Ring ring(queue.slots, queue.barriers);
+  u32 parity = 0;
+  if (schedule.state != nullptr) ptx::await_previous_kernel();
+  for (int item = ptx::block_index();;) {
+    FOVEAL_NO_UNROLL
+    for (int group_step = 0; group_step < group_steps_of<Config>(schedule); ++group_step) {
+      Work& slot = ring.claim();
+      if (ptx::elect_one()) slot = find_work<Config>(schedule, attention, item, group_step);
+      ptx::sync_warp();
+      const int first_row = slot.first_row;
+      ptx::sync_warp();
+      if (first_row == Work::kSkip) continue;
+      ring.publish();
+      if (first_row == Work::kNoneLeft) return;
+      queue.next_wanted.wait(parity);
+      parity ^= 1;
+    }
+    if (ptx::lane() == 0) item = next_item(schedule, item);
+    item = ptx::value_of_lane(item, 0);
+  }
+}
+
+template <class Config, class Producer>
+FOVEAL_DEVICE void run_producer(WorkQueue& queue, const Attention& attention, Producer producer) {
+  constexpr int kStepsAhead = 2;
+  const auto ask_for_next = [&] {
+    if (ptx::elect_one()) queue.next_wanted.arrive();
+  };
+  for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.release()) {
+    const Work& work = ring.stage();
+    if (work.steps == 0) {
+      ask_for_next();
+      continue;
+    }
+    TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
+      if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+      if (index == 0) ptx::await_previous_kernel();
+      producer.load(work, step, index);
+    });
+  }
+}
+
+/// Kernel supplies its shared memory (Tiles and Barriers), a Producer that is called for each step of an
+/// item, and a Consumer that is called for each item.
+template <class Config, class Kernel>
+FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
+  struct Block {
+    typename Kernel::Tiles tiles;
+    typename Kernel::Barriers barriers;
+    WorkQueue queue;
+  };
+  static_assert(sizeof(Block) <= kSharedBytes);
+  extern __shared__ __align__(1024) unsigned char memory[];
+  Block& block = *reinterpret_cast<Block*>(memory);
+
+  constexpr int kConsumerWarps = Kernel::kConsumers * kWarpsInGroup;
+  if (ptx::thread_index() == 0) {
+    block.barriers.init(kConsumerWarps);
+    // The producer reads the queue too.
+    block.queue.barriers.init(kConsumerWarps + 1, 1);
+    block.queue.next_wanted.init(1);
+    ptx::fence_barrier_init();
+  }
+  __syncthreads();
+  ptx::release_next_kernel();
+
+  // Warpgroups start with equal shares of 512 registers a thread. The first gives most of its own away.
+  constexpr int kProducerRegisters = Kernel::kConsumers > 2 ? 32 : 40;
+  constexpr int kShare = 512 / (Kernel::kConsumers + 1) / 8 * 8;
+  constexpr int kConsumerRegisters = kShare + (kShare - kProducerRegisters) / Kernel::kConsumers;
+  const int warp = ptx::warp_index();
+  if (warp < kWarpsInGroup) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp == 0) {
+      run_producer<Config>(block.queue, params.attention,
+                           typename Kernel::Producer(params, block.tiles, block.barriers));
+    } else if (warp == 1) {
+      run_scheduler<Config>(block.queue, params.schedule, params.attention);
+    } else if constexpr (requires { &Kernel::run_spare_warp; }) {
+      ptx::await_previous_kernel();
+      Kernel::run_spare_warp(params, block.barriers);
+    }
+  } else {
+    ptx::await_previous_kernel();
+    ptx::grow_registers<kConsumerRegisters>();
+    typename Kernel::Consumer consumer(params, block.tiles, block.barriers, WarpCoords{warp - kWarpsInGroup});
+    for (Ring queue(block.queue.slots, block.queue.barriers); queue.wait().exists(); queue.release()) {
+      consumer.compute(queue.stage());
+    }
+    consumer.retire();
+  }
+}
+
+}  // namespace foveal::sm90

@@ -1,0 +1,61 @@
+// A 16-bit bias that varies by query and key comes through a ring of its own, like any other tile.
+#pragma once
+
+#include "kernels/families/sm90/skeleton.cuh"
+
+namespace foveal::sm90 {
+
+template <class Config>
+class StagedBias {
+  static constexpr bool kPresent = Config::kBiasStages > 0;
+  static constexpr int kStages = kPresent ? Config::kBiasStages : 1;
+
+  using Tile = SharedTile<typename Config::Element, Config::kTileQueries, Config::kTileKeys>;
+
+  struct Stages {
+    Tile bias[kStages];
+  };
+
+ public:
+  /// A base for the kernel's Tiles.
+  using Tiles = IfPresent<kPresent, Stages>;
+  using Barriers = RingBarriers<kStages>;
+
+  FOVEAL_DEVICE StagedBias(Tiles& tiles, Barriers& barriers) : ring_(stages_of(tiles), barriers) {}
+
+  FOVEAL_DEVICE void load(const TileSource& source, const Work& work, Step step) {
+    if constexpr (kPresent) {
+      const TileOrigin origin = source.origin(work.sequence, {0, work.sequence.queries.length}, step.head);
+      load_tile(ring_, source, origin, Config::kOwnsKeys ? step.first_row : work.first_row,
+                Config::kOwnsKeys ? work.first_row : step.first_row);
+    }
+  }
+
+  /// For TileRules::make_logits. Call `release` after that.
+  [[nodiscard]] FOVEAL_DEVICE auto reader(WarpCoords coords) {
+    return [this, coords] {
+      if constexpr (Config::kOwnsKeys) {
+        return ring_.wait().read_columns(coords.warp_row());
+      } else {
+        return ring_.wait().read_rows(coords.warp_row());
+      }
+    };
+  }
+
+  FOVEAL_DEVICE void release() {
+    if constexpr (kPresent) {
+      ptx::fence_async_proxy();
+      ring_.release();
+    }
+  }
+
+ private:
+  FOVEAL_DEVICE static Tile* stages_of(Tiles& tiles) {
+    if constexpr (kPresent) return tiles.bias;
+    return nullptr;
+  }
+
+  Ring<Tile, kStages> ring_;
+};
+
+}  // namespace foveal::sm90

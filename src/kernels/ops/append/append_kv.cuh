@@ -1,0 +1,126 @@
+// Moves new keys and values into a cache, and queries to their result, turning and quantising on the way.
+#pragma once
+
+#include "kernels/ops/append/params.h"
+#include "kernels/tiles/channels.cuh"
+#include "rules/quantise.h"
+#include "rules/rotary.h"
+
+namespace foveal::append {
+
+template <class Config>
+class AppendKv {
+ public:
+  using Params = append::Params;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const i64 thread = i64{ptx::block_index()} * kThreads + ptx::thread_index();
+    const i64 index = thread >> params.team_bits;
+    if (index >= params.tokens.count()) return;
+    const rules::NewToken token = params.tokens[static_cast<int>(index)];
+
+    const int team = 1 << params.team_bits;
+    const int first_value = params.k.pieces;
+    const int first_query = first_value + params.v.pieces;
+    const int end = first_query + params.q.pieces;
+    FOVEAL_NO_UNROLL
+    for (auto piece = static_cast<int>(thread & (team - 1)); piece < end; piece += team) {
+      if (piece < first_value) {
+        cache<typename Config::Key, Config::kRotates>(params, params.k, token, piece);
+      } else if (piece < first_query) {
+        cache<typename Config::Value, false>(params, params.v, token, piece - first_value);
+      } else if constexpr (Config::kRotates) {
+        rotate_query(params, token, piece - first_query);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kWidth = Config::kWidth;
+  using Piece = Channels<kWidth>;
+  using Cached = typename Config::Cached;
+  using Query = typename Config::Query;
+  using Table = typename Config::Table;
+
+  struct Math {
+    FOVEAL_DEVICE static float product(float a, float b) { return ptx::rounded_product(a, b); }
+  };
+
+  struct Place {
+    int head;
+    int channel;
+
+    FOVEAL_DEVICE Place(const Transfer& transfer, int piece)
+        : head(piece * kWidth / transfer.source.width), channel(piece * kWidth % transfer.source.width) {}
+  };
+
+  template <class Element, bool kRotates>
+  FOVEAL_DEVICE static void cache(const Params& params, const Transfer& transfer,
+                                  const rules::NewToken& token, int piece) {
+    if (!token.slot.exists()) return;
+    const Place place(transfer, piece);
+    // A key that cannot be turned must not leave its slot's earlier contents to be attended to.
+    const Piece values = !Config::kRotates || token.has_position()
+                             ? read<Element, kRotates>(params, transfer.source, token, place)
+                             : spoilt();
+    const i64 row = token.slot.offset(transfer.destination.strides, place.head);
+    if constexpr (kSame<Cached, e4m3>) {
+      const float scale = transfer.scale.given() ? transfer.scale.at(token.batch, place.head) : 1;
+      values.template store<e4m3>(transfer.destination, row, place.channel,
+                                  [scale](float value) { return e4m3{rules::quantised(value, scale)}; });
+    } else {
+      values.template store<Cached>(transfer.destination, row, place.channel);
+    }
+  }
+
+  FOVEAL_DEVICE static void rotate_query(const Params& params, const rules::NewToken& token, int piece) {
+    const Transfer& q = params.q;
+    const Place place(q, piece);
+    const Piece values = token.faulty           ? spoilt()
+                         : token.has_position() ? read<Query, true>(params, q.source, token, place)
+                                                : Piece{};
+    values.template store<Query>(q.destination, token.offset(q.destination.strides, place.head),
+                                 place.channel);
+  }
+
+  FOVEAL_DEVICE static Piece spoilt() {
+    Piece piece;
+    FOVEAL_UNROLL
+    for (float& value : piece.values) value = ptx::not_a_number();
+    return piece;
+  }
+
+  /// No piece straddles the end of the channels that turn, or of their first half.
+  template <class Element, bool kRotates>
+  FOVEAL_DEVICE static Piece read(const Params& params, const Rows& source, const rules::NewToken& token,
+                                  const Place& place) {
+    const i64 row = token.offset(source.strides, place.head);
+    const Piece own = Piece::template load<Element>(source, row, place.channel);
+    const rules::Rotation rotation{params.cos.width, Config::kInterleaved};
+    if (!kRotates || !rotation.turns(place.channel)) return own;
+
+    // Such a piece holds whole pairs. Any other needs the piece that holds its partners.
+    constexpr bool kWholePairs = Config::kInterleaved && kWidth > 1;
+    using Angles = Channels<kWholePairs ? kWidth / 2 : kWidth>;
+    const auto look_up = [&](const Rows& table) {
+      return Angles::template load<Table>(table, token.position * table.strides.row,
+                                          rotation.pair(place.channel));
+    };
+    const Angles cos = look_up(params.cos);
+    const Angles sin = look_up(params.sin);
+    const Piece partners =
+        kWholePairs ? own : Piece::template load<Element>(source, row, rotation.partner(place.channel));
+    Piece result;
+    FOVEAL_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      const int angle = kWholePairs ? rotation.pair(i) : i;
+      result.values[i] = rules::turned<Math>(
+          own.values[i], partners.values[kWholePairs ? rotation.partner(i) : i],
+          rotation.is_second(kWholePairs ? i : place.channel), cos.values[angle], sin.values[angle]);
+    }
+    return result;
+  }
+};
+
+}  // namespace foveal::append

@@ -1,0 +1,32 @@
+// The argument of the kernel that appends to a cache. The host fills it in, so this is plain C++.
+#pragma once
+
+#include "kernels/tiles/rows.h"
+#include "rules/append.h"
+
+namespace foveal::append {
+
+inline constexpr int kThreads = 256;
+
+/// One of k, v and q, and where it goes.
+struct Transfer {
+  Rows source{};
+  Rows destination{};
+  rules::HeadValues scale{};
+  /// Of one token, over all its heads. A piece is the channels that a thread moves at once.
+  int pieces = 0;
+};
+
+struct Params {
+  rules::NewTokens tokens{};
+  /// Each token is moved by a team of 2^team_bits threads.
+  int team_bits = 0;
+  Transfer k{};
+  Transfer v{};
+  Transfer q{};
+  /// Their rows are positions and their channels are pairs.
+  Rows cos{};
+  Rows sin{};
+};
+
+}  // namespace foveal::append

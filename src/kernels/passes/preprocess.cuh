@@ -1,0 +1,72 @@
+// Fills in one record of the backward workspace for each block: the queries' terms, and zeros for the dQ
+// sums.
+#pragma once
+
+#include "kernels/backward/delta.cuh"
+#include "kernels/backward/query_stats.cuh"
+#include "kernels/passes/params.h"
+#include "kernels/schedule/search.cuh"
+
+namespace foveal::passes {
+
+template <class Config>
+struct Preprocess {
+  using Params = PreprocessParams;
+
+  static constexpr int kQueries = Config::kTileQueries;
+  using Place = NumberedTile;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const int record = ptx::block_index();
+    const Place place(params.attention, kQueries, record);
+    if (!place.exists()) return;
+    if (params.workspace.fused_passes.groups != nullptr && set_up_fused_passes(params, place, record)) return;
+    QueryTerms<kQueries>& terms = params.workspace.query_terms<kQueries>(record);
+
+    // A quad multiplies kRows rows together, and one of its lanes makes each row's terms.
+    const int first = ptx::warp_index() * 8 * kRows + row_in_warp();
+    const int own = first + 8 * lane_in_quad();
+    const bool has_row = lane_in_quad() < kRows && own < kQueries;
+    const QueryStats stats =
+        has_row ? QueryStats::read(params.sources, place.sequence, place.head, place.first_row + own)
+                : QueryStats{};
+    float products[kRows] = {};
+    if (first < kQueries)
+      compute_deltas<Config, 40>(products, params.sources, place.sequence, place.head,
+                                 place.first_row + first);
+    if (params.workspace.grad_q_sums != nullptr)
+      clear(params.workspace.grad_q_sums + i64{record} * Config::kGradQSums);
+
+    if (has_row) terms.set(own, stats.terms(lane_in_quad() == 0 ? products[0] : products[kRows - 1]));
+    const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
+    if (ptx::thread_index() == 0) terms.set_any_huge(any_huge != 0);
+  }
+
+ private:
+  static constexpr int kRows = ceil_div(kQueries, 8 * kWarps);
+  static_assert(kRows <= 2 && kQueries % (8 * kRows) == 0);
+
+  /// Clears this record's share of the board, and tells whether it is left to the fused_passes.
+  FOVEAL_DEVICE static bool set_up_fused_passes(const Params& params, const Place& place, int record) {
+    const Attention& attention = params.attention;
+    const FusedPassState& board = params.workspace.fused_passes;
+    const int group = FusedPassState::group(attention.query_heads / attention.group_size,
+                                            place.sequence.batch, place.head / attention.group_size);
+    if (ptx::thread_index() == 0) {
+      board.postprocessed[record] = 0;
+      if (place.first_row == 0 && place.head % attention.group_size == 0) board.groups[group] = {};
+      if (record == 0) *board.claimed = 0;
+    }
+    return group >= board.preprocessed_groups;
+  }
+
+  FOVEAL_DEVICE static void clear(GradQSums* sums) {
+    auto* pieces = reinterpret_cast<Vector<float, 4>*>(sums);
+    FOVEAL_UNROLL
+    for (u32 i = 0; i < Config::kGradQSums * sizeof(GradQSums) / 16; i += kThreads)
+      pieces[i + threadIdx.x] = {};
+  }
+};
+
+}  // namespace foveal::passes

@@ -1,0 +1,99 @@
+// Gradients to which each query adds one number: that of the sinks, and that of a bias
+// which is the same for all keys. One block sums one element, in a fixed order.
+//
+// A sink's gradient is -P_sink * delta, like that of any key whose value is 0. Adding one number to every
+// logit, the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's; see
+// rules::key_constant_gradient.
+#pragma once
+
+#include "kernels/passes/params.h"
+#include "kernels/ptx/numbers.cuh"
+#include "kernels/schedule/search.cuh"
+
+namespace foveal::passes {
+
+template <class Config>
+struct RowGradient {
+  using Params = RowGradientParams;
+  using Result = typename Config::Result;
+
+  FOVEAL_DEVICE static void run(const Params& params) {
+    ptx::follow_previous_kernel();
+    const rules::BroadcastShape& shape = params.shape;
+    const rules::Sequences& sequences = params.attention.sequences;
+    Unravel<u32> unravel{blockIdx.x};
+    const int query = unravel(shape.queries);
+    const int head = unravel(shape.heads);
+    const int inner = unravel(shape.inner);
+    const int outer = unravel(shape.outer);
+
+    // What this element is broadcast over. A team of threads takes the rows of one such member.
+    const int heads = params.attention.query_heads / shape.heads;
+    const int inners = sequences.inner_size / shape.inner;
+    const i64 members = i64{heads} * inners * (sequences.batch_size / sequences.inner_size / shape.outer);
+    const int team = shape.queries > 1 ? 1 : members >= kTeams ? ptx::kWarpSize : Config::kThreads;
+    float sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
+    for (i64 member = ptx::thread_index() / team; member < members; member += Config::kThreads / team) {
+      Unravel<u64> offset{static_cast<u64>(member)};
+      const int member_head = head + offset(heads);
+      const int member_inner = inner + offset(inners);
+      const auto sequence =
+          sequences[(outer + static_cast<int>(offset.rest)) * sequences.inner_size + member_inner];
+      const int end =
+          shape.queries == 1 ? sequence.queries.length : lesser(query + 1, sequence.queries.length);
+#pragma unroll 4
+      for (int row = query + ptx::thread_index() % team; row < end; row += team) {
+        sum += gradient_of_row(params, sequence, member_head, row);
+      }
+    }
+
+    sum = block_sum(sum);
+    if (ptx::thread_index() != 0) return;
+    const BroadcastTensor& gradient = params.gradient;
+    gradient.head<Result>({.outer = outer, .inner = inner}, head)[query * gradient.strides.query] =
+        ptx::narrow<Result>(sum);
+  }
+
+ private:
+  static constexpr int kQueries = Config::kTileQueries;
+  static constexpr int kTeams = Config::kThreads / ptx::kWarpSize;
+
+  FOVEAL_DEVICE static float gradient_of_row(const Params& params, const rules::Sequence& sequence, int head,
+                                             int row) {
+    const Attention& attention = params.attention;
+    const BackwardWorkspace& workspace = params.workspace;
+    const auto& terms =
+        workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
+    const int position = QueryTerms<kQueries>::position(row % kQueries);
+    const float scaled_lse = terms.scaled_lse[position];
+    const float delta = terms.delta[position];
+    // Rounded as the scaled_lse was, so that the sink of a row with no keys weighs exactly 1.
+    const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
+    const float sink_weight =
+        ptx::exp2(ptx::rounded_product(sink - terms.row_max[position], kLog2E) - scaled_lse);
+    if (params.of_sinks) return -sink_weight * delta;
+
+    if (scaled_lse == ptx::infinity()) return 0;
+    const Rows& grad_lse = params.grad_lse;
+    return rules::key_constant_gradient(
+        sink_weight, delta,
+        grad_lse.data == nullptr ? 0 : *grad_lse.row<float>(sequence, head, sequence.queries.start + row),
+        workspace.row_sums == nullptr ? 0 : workspace.row_sum<kQueries>(attention, sequence, head, row));
+  }
+
+  FOVEAL_DEVICE static float warp_sum(float value) {
+    FOVEAL_UNROLL
+    for (int bit = 1; bit < ptx::kWarpSize; bit *= 2) value += ptx::exchange(value, bit);
+    return value;
+  }
+
+  FOVEAL_DEVICE static float block_sum(float value) {
+    __shared__ float warp_sums[kTeams];
+    value = warp_sum(value);
+    if (ptx::lane() == 0) warp_sums[ptx::thread_index() / ptx::kWarpSize] = value;
+    __syncthreads();
+    return warp_sum(ptx::lane() < kTeams ? warp_sums[ptx::lane()] : 0);
+  }
+};
+
+}  // namespace foveal::passes

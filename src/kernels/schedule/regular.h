@@ -1,0 +1,69 @@
+// The usual order of work, in which an item's number alone says where it lies.
+#pragma once
+
+#include "kernels/schedule/divisor.h"
+#include "kernels/schedule/work.h"
+
+namespace foveal {
+
+/// Heads go one after another, so that blocks running together share their streamed tiles in L2. Only the
+/// last few go side by side, costliest tiles first, so that all blocks finish together.
+template <class Count>
+struct TileOrder {
+  struct Pick {
+    int head;
+    int tile;
+  };
+
+  Count tiles = 1;
+  int plain_heads = 0;
+  Count sorted_heads = 1;
+  bool last_first = false;
+
+  FOVEAL_PORTABLE Pick operator[](int item) const {
+    const int sorted_item = item - plain_heads * tiles;
+    const bool sorted = sorted_item >= 0;
+    const int number = sorted ? sorted_item : item;
+    // One division serves both cases.
+    const Count period = sorted ? sorted_heads : tiles;
+    const int rank = sorted ? number / period : number % period;
+    return {sorted ? plain_heads + number % period : number / period, last_first ? tiles - 1 - rank : rank};
+  }
+};
+
+/// For sequences that are all alike, with nothing ordered_reduction or counted. A block's first loads wait
+/// for its first item, so the host works out all that it can.
+struct RegularSchedule {
+  /// Counts every part. 0 if the schedule is not regular.
+  int items = 0;
+  /// Every tile of keys is split into this many.
+  Divisor parts{};
+  /// Counts heads over all sequences.
+  TileOrder<Divisor> order{};
+  Divisor heads{};
+  Divisor inner_size{};
+  /// All but its coordinates hold for every sequence.
+  rules::Sequence sequence{};
+
+  [[nodiscard]] FOVEAL_PORTABLE bool given() const { return items > 0; }
+
+  /// Leaves `steps` to the caller.
+  template <bool kOwnsKeys>
+  [[nodiscard]] FOVEAL_PORTABLE Work work(int item, int tile_rows) const {
+    const bool exists = item < items;
+    const int number = exists ? item : 0;
+    const auto pick = order[kOwnsKeys ? number / parts : number];
+    Work found{sequence, pick.head % heads, exists ? pick.tile * tile_rows : Work::kNoneLeft};
+    found.sequence.batch = pick.head / heads;
+    found.sequence.outer = found.sequence.batch / inner_size;
+    found.sequence.inner = found.sequence.batch % inner_size;
+    if constexpr (kOwnsKeys) found.part = {number % parts, parts, number};
+    return found;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE int steps_of(const Part& part, int tile_steps) const {
+    return (tile_steps - part.index + parts - 1) / parts;
+  }
+};
+
+}  // namespace foveal

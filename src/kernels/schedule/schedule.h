@@ -1,0 +1,220 @@
+// The order in which persistent blocks take their work.
+#pragma once
+
+#include "kernels/schedule/regular.h"
+#include "kernels/schedule/tile_numbers.h"
+#include "kernels/scores/attention.h"
+
+namespace foveal {
+
+/// What the planning kernel leaves in the workspace.
+struct ScheduleState {
+  /// How many items have been claimed beyond each block's first.
+  int claimed;
+  /// The entries of the list in use.
+  int entries;
+  /// Whether two sequences share rows for which the pass writes results.
+  int overlapping;
+  /// In a backward: whether some sequence's index values are out of range.
+  int out_of_range;
+  /// After a tile-count pre-pass: the heavy items, and the steps above which a tile is among them.
+  int heavy_items;
+  int heavy_above;
+};
+
+/// Blocks would race to write rows that sequences share. The host cannot know without synchronising, so the
+/// refusal takes the form of NaN in every result.
+FOVEAL_PORTABLE bool is_refused(const ScheduleState* state) {
+  return state != nullptr && state->overlapping != 0;
+}
+
+/// For a gradient that is summed over sequences, which one faulty sequence is enough to spoil.
+FOVEAL_PORTABLE bool has_any_fault(const ScheduleState* state) {
+  return is_refused(state) || (state != nullptr && state->out_of_range != 0);
+}
+
+/// A ragged batch is listed longest sequence first, with one entry for each tile.
+struct ListEntry {
+  int batch;
+  /// Where this sequence's entries begin.
+  int first;
+};
+
+/// A pre-pass counts each tile's steps if its place does not tell its cost (a sparse mask), or if unlike
+/// sequences have too few tiles to fill the GPU without splitting them.
+struct CountedTile {
+  int batch;
+  int first_row;
+  int steps;
+  int hidden_candidates;
+};
+
+struct HeavyItem {
+  CountedTile tile;
+  int head;
+  Part part;
+};
+
+struct TileCounts {
+  /// A tile is heavy if it has over an eighth of a block's share of all steps, and is split into parts of at
+  /// most two thirds of that share. So these bound the items and the parts for each block.
+  static constexpr int kHeavyItemsPerBlock = 8 + 3;
+  static constexpr int kPartsPerBlock = 3;
+  /// Fewer steps would not repay a part's trip through memory.
+  static constexpr int kLeastPartLimit = 8;
+
+  /// [TileNumbers, heads]; null if there is no tile-count pre-pass.
+  CountedTile* tiles = nullptr;
+  int tile_count = 0;
+  /// 1 if all heads have the same masks.
+  int heads = 0;
+  /// Heavy tiles are taken before all others. Null leaves them in their places.
+  HeavyItem* heavy = nullptr;
+  int blocks = 0;
+  /// Room for partial sums; 0 if tiles may not be split.
+  int most_parts = 0;
+};
+
+/// Coordinates that are equal modulo these sizes form a reduction group, which one block works through in
+/// order. That makes the sums of a broadcast bias's gradient repeatable. At full size, every reduction group
+/// has one step.
+struct ReductionGroups {
+  int outer = 1;
+  int inner = 1;
+  int heads = 1;
+
+  [[nodiscard]] FOVEAL_PORTABLE int count() const { return outer * inner * heads; }
+};
+
+struct Schedule {
+  /// Where given, it takes the place of `work`.
+  RegularSchedule regular{};
+  /// Null: items are dealt out, which suits those of equal or of falling costs.
+  ScheduleState* state = nullptr;
+  /// Null: no sequence has more than `tiles` tiles. Otherwise `tiles` is the list's capacity.
+  ListEntry* list = nullptr;
+  TileCounts counts{};
+  ReductionGroups reduction_groups{};
+  int group_steps = 1;
+  int tiles = 0;
+  int heads = 0;
+  int tile_rows = 0;
+  bool owns_keys = false;
+  /// Whether a head's last tile costs more than its first.
+  bool last_first = false;
+  /// About how many items at the end are sorted by cost.
+  int sorted_items = 0;
+  /// Sequences with fewer owned rows are left to another kernel. Needs a list.
+  int fewest_rows = 0;
+
+  [[nodiscard]] FOVEAL_PORTABLE const rules::Layout& owned(const rules::Sequences& sequences) const {
+    return owns_keys ? sequences.keys : sequences.queries;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE rules::Span owned(const rules::Sequence& sequence) const {
+    return owns_keys ? sequence.keys : sequence.queries;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE int tiles_of(const rules::Sequence& sequence) const {
+    const int rows = owned(sequence).length;
+    return rows < fewest_rows ? 0 : ceil_div(rows, tile_rows);
+  }
+
+  /// The next item of the block that was dealt `item`. Every other round goes backwards, so that falling
+  /// costs even out.
+  [[nodiscard]] FOVEAL_PORTABLE static int dealt_after(int item, int blocks) {
+    return item + 2 * (blocks - item % blocks) - 1;
+  }
+
+  /// For the host. Every tile must exist and be a reduction group of its own.
+  FOVEAL_PORTABLE void make_regular(const rules::Sequences& sequences, int parts) {
+    regular = {.items = reduction_groups.count() * tiles * parts,
+               .parts = parts,
+               .order = order<Divisor>(reduction_groups.count(), tiles),
+               .heads = heads,
+               .inner_size = sequences.inner_size,
+               .sequence = sequences[0]};
+  }
+
+  /// Leaves `steps` to the caller, unless there has been a tile-count pre-pass.
+  [[nodiscard]] FOVEAL_PORTABLE Work work(const rules::Sequences& sequences, int item, int group_step,
+                                          bool counted) const {
+    const int light_item = counted ? item - state->heavy_items : item;
+    if (light_item < 0) return heavy_work(sequences, item);
+    const Work light = list != nullptr ? listed_work(sequences, light_item)
+                                       : grouped_work(sequences, light_item, group_step);
+    return counted && light.exists() ? with_count(sequences, light) : light;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE Work heavy_work(const rules::Sequences& sequences, int item) const {
+    const HeavyItem heavy = counts.heavy[item];
+    return {.sequence = sequences[heavy.tile.batch],
+            .head = heavy.head,
+            .first_row = heavy.tile.first_row,
+            .steps = ceil_div(heavy.tile.steps - heavy.part.index, heavy.part.count),
+            .hidden_candidates = heavy.tile.hidden_candidates,
+            .part = heavy.part};
+  }
+
+ private:
+  [[nodiscard]] FOVEAL_PORTABLE Work with_count(const rules::Sequences& sequences, Work light) const {
+    const rules::Sequence& sequence = light.sequence;
+    const i64 number = TileNumbers{tile_rows}.first(owned(sequences), sequence.batch, owned(sequence).start) +
+                       light.first_row / tile_rows;
+    const CountedTile tile = counts.tiles[number * counts.heads + light.head % counts.heads];
+    light.steps = tile.steps;
+    light.hidden_candidates = tile.hidden_candidates;
+    // Sequences that overlap, which is the caller's fault, share numbers. Another's count would hang the
+    // block.
+    const bool foreign = tile.batch != sequence.batch || tile.first_row != light.first_row;
+    if (foreign || tile.steps > state->heavy_above) light.first_row = Work::kSkip;
+    return light;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE Work listed_work(const rules::Sequences& sequences, int item) const {
+    if (item / heads >= state->entries) return {};
+    const ListEntry entry = list[item / heads];
+    const rules::Sequence sequence = sequences[entry.batch];
+    const auto pick = order<int>(heads, tiles_of(sequence))[item - entry.first * heads];
+    return {sequence, pick.head, pick.tile * tile_rows};
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE Work grouped_work(const rules::Sequences& sequences, int item,
+                                                  int group_step) const {
+    if (item >= reduction_groups.count() * tiles) return {};
+    auto pick = order<int>(reduction_groups.count(), tiles)[item];
+    pick.head = head_in_group(sequences, pick.head, group_step);
+    if (pick.head < 0) return {.first_row = Work::kSkip};
+    const rules::Sequence sequence = sequences[pick.head / heads];
+    const int first_row = pick.tile * tile_rows;
+    return {sequence, pick.head % heads, first_row < owned(sequence).length ? first_row : Work::kSkip};
+  }
+
+  /// Counts over all sequences; -1 if the reduction group has no such step.
+  [[nodiscard]] FOVEAL_PORTABLE int head_in_group(const rules::Sequences& sequences, int reduction_group,
+                                                  int group_step) const {
+    bool inside = true;
+    // Peels one axis off the reduction group's number and off the step's.
+    const auto coordinate = [&](int modulus, int size) {
+      int value = reduction_group % modulus;
+      reduction_group /= modulus;
+      const int axis_steps = ceil_div(size, modulus);
+      value += group_step % axis_steps * modulus;
+      group_step /= axis_steps;
+      inside &= value < size;
+      return value;
+    };
+    const int head = coordinate(reduction_groups.heads, heads);
+    const int inner = coordinate(reduction_groups.inner, sequences.inner_size);
+    const int outer = coordinate(reduction_groups.outer, sequences.batch_size / sequences.inner_size);
+    return inside ? (outer * sequences.inner_size + inner) * heads + head : -1;
+  }
+
+  template <class Count>
+  [[nodiscard]] FOVEAL_PORTABLE TileOrder<Count> order(int head_count, int tile_count) const {
+    const int sorted_heads = clamped(sorted_items / tile_count, 1, head_count);
+    return {tile_count, head_count - sorted_heads, sorted_heads, last_first};
+  }
+};
+
+}  // namespace foveal

@@ -1,0 +1,26 @@
+// Numbers for the tiles of a whole batch.
+#pragma once
+
+#include "rules/portable.h"
+#include "rules/sequences.h"
+
+namespace foveal {
+
+/// Numbers the tiles of one side so that a sequence finds its own without a prefix sum. Packed sequences
+/// leave gaps.
+struct TileNumbers {
+  int tile_rows = 0;
+
+  /// The number of a sequence's tile 0.
+  [[nodiscard]] FOVEAL_PORTABLE i64 first(const rules::Layout& layout, int batch, int start) const {
+    // No sequence has more tiles than rows, which bounds the gaps that empty ones leave.
+    return layout.packed() ? lesser<i64>(i64{start / tile_rows} + batch, start)
+                           : i64{batch} * ceil_div(layout.rows, tile_rows);
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE i64 count(const rules::Layout& layout, int batch_size) const {
+    return first(layout, batch_size, layout.rows);
+  }
+};
+
+}  // namespace foveal

@@ -1,0 +1,119 @@
+// The tiles that one item of work streams. A warp classifies 32 candidates at a time, so hidden tiles cost
+// next to nothing and no list is ever stored.
+#pragma once
+
+#include "kernels/schedule/schedule.h"
+#include "kernels/scores/mask.cuh"
+
+namespace foveal {
+
+/// Config::kOwnsKeys tells which side is streamed. Tiles come last to first: near keys tend to score highest,
+/// so the softmax settles early, and blocks that own neighbouring keys meet the same queries in L2.
+template <class Config>
+class TileWalk {
+ public:
+  static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
+
+  FOVEAL_DEVICE TileWalk(const Attention& attention, const Work& work)
+      : work_(work), mask_(attention, work.sequence), heads_(Config::kOwnsKeys ? attention.group_size : 1) {
+    const rules::BandMask band = mask_.band();
+    const Interval owned{work.first_row, work.first_row + kOwnedRows};
+    range_ =
+        Config::kOwnsKeys ? band.query_tiles(owned, kStreamedRows) : band.key_tiles(owned, kStreamedRows);
+  }
+
+  /// The steps that the band allows. That is all of them unless the mask is sparse.
+  [[nodiscard]] FOVEAL_DEVICE int candidates() const { return range_.steps() * heads_; }
+
+  /// The steps that come before the first in which some of these owned queries see a key.
+  [[nodiscard]] FOVEAL_DEVICE int steps_before(Interval queries) const {
+    static_assert(!Config::kOwnsKeys && !TileMask<Config>::kSparse);
+    const rules::TileRange seen = mask_.band().key_tiles(queries, kStreamedRows);
+    return seen.steps() > 0 ? range_.tiles.end - seen.tiles.end : range_.steps();
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE CountedTile count_steps() const {
+    CountedTile tile{.batch = work_.sequence.batch, .first_row = work_.first_row};
+    for (int first = 0; work_.exists() && first < candidates(); first += ptx::kWarpSize) {
+      if (tile.steps == 0) tile.hidden_candidates = first;
+      Step step{};
+      tile.steps += ptx::count_bits(ptx::lanes_where(examine(first + ptx::lane(), step)));
+    }
+    return tile;
+  }
+
+  /// Calls visit(step, index) in all lanes, for the steps of this work's part.
+  template <class Visit>
+  FOVEAL_DEVICE void for_each(Visit visit) const {
+    int index = 0;
+    int to_pass = work_.part.index;
+    FOVEAL_NO_UNROLL
+    for (int first = work_.hidden_candidates; index < work_.steps; first += ptx::kWarpSize) {
+      Step own{};
+      FOVEAL_NO_UNROLL
+      for (u32 left = ptx::lanes_where(examine(first + ptx::lane(), own)); left != 0; left &= left - 1) {
+        if constexpr (Config::kOwnsKeys) {
+          if (to_pass-- > 0) continue;
+          to_pass = work_.part.count - 1;
+        }
+        const int lane = ptx::first_lane(left);
+        visit(Step{ptx::value_of_lane(own.first_row, lane), ptx::value_of_lane(own.head, lane),
+                   ptx::value_of_lane(own.partial, lane)},
+              index++);
+      }
+    }
+  }
+
+  /// Describes a candidate, and tells whether it is to be visited.
+  FOVEAL_DEVICE bool examine(int candidate, Step& step) const {
+    if (candidate >= candidates()) return false;
+    const int in_range = range_.steps() - 1 - candidate / heads_;
+    const int head = work_.head * heads_ + candidate % heads_;
+    const int tile = range_.tile(in_range);
+    const int owned_tile = work_.first_row / kOwnedRows;
+    const rules::TileClass tile_class =
+        Config::kOwnsKeys ? mask_.classify(head, tile, owned_tile) : mask_.classify(head, owned_tile, tile);
+    const bool partial = range_.partial(in_range) || tile_class == rules::TileClass::partial;
+    step = {tile * kStreamedRows, head, static_cast<int>(partial)};
+    return tile_class != rules::TileClass::hidden;
+  }
+
+ private:
+  static constexpr int kStreamedRows = Config::kOwnsKeys ? Config::kTileQueries : Config::kTileKeys;
+
+  const Work& work_;
+  TileMask<Config> mask_;
+  int heads_;
+  rules::TileRange range_;
+};
+
+/// What a block takes after `item`. One thread asks.
+FOVEAL_DEVICE int next_item(const Schedule& schedule, int item) {
+  if (schedule.state == nullptr) return Schedule::dealt_after(item, ptx::block_count());
+  return ptx::block_count() + atomicAdd(&schedule.state->claimed, 1);
+}
+
+template <class Config>
+FOVEAL_DEVICE int group_steps_of(const Schedule& schedule) {
+  return Config::kRegular ? 1 : schedule.group_steps;
+}
+
+/// A kernel has the code for one kind of schedule: a longer one starts later, even if the rest never runs.
+template <class Config>
+FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int group_step) {
+  Work work;
+  if constexpr (Config::kRegular) {
+    const RegularSchedule& regular = schedule.regular;
+    work = regular.work<Config::kOwnsKeys>(item, TileWalk<Config>::kOwnedRows);
+    const int steps = TileWalk<Config>(attention, work).candidates();
+    work.steps = Config::kOwnsKeys ? regular.steps_of(work.part, steps) : steps;
+  } else {
+    const bool counted = TileMask<Config>::kSparse || (Config::kOwnsKeys && schedule.counts.tiles != nullptr);
+    work = schedule.work(attention.sequences, item, group_step, counted);
+    if (!counted) work.steps = TileWalk<Config>(attention, work).candidates();
+  }
+  work.keys_in_use = rules::BandMask(attention.mask.band, work.sequence).keys_in_use();
+  return work;
+}
+
+}  // namespace foveal

@@ -1,0 +1,71 @@
+// What every attention kernel is told about its call. The host fills them in, so this is plain C++.
+#pragma once
+
+#include "kernels/tiles/rows.h"
+#include "rules/broadcast.h"
+#include "rules/dropout.h"
+#include "rules/mask.h"
+#include "rules/pages.h"
+#include "rules/portable.h"
+#include "rules/score.h"
+#include "rules/sequences.h"
+
+namespace foveal {
+
+/// A tensor that is broadcast to the scores.
+struct BroadcastTensor {
+  void* data = nullptr;
+  rules::BroadcastStrides strides{};
+
+  template <class Element>
+  [[nodiscard]] FOVEAL_PORTABLE Element* head(const rules::Sequence& sequence, int head_index) const {
+    return static_cast<Element*>(data) + strides.offset(sequence, head_index);
+  }
+};
+
+/// What a pre-pass has found out about the masks, for one shape of tile.
+struct MaskTables {
+  /// The column mask in clean form, [batches, heads, keys], and its summaries, [batches, heads, key tiles].
+  rules::HiddenQueries* hidden = nullptr;
+  rules::ColumnBounds* bounds = nullptr;
+  /// The dense mask's rules::TileClass, with tiles in place of queries and keys.
+  BroadcastTensor classes{};
+};
+
+/// The part of the problem that says what to compute, apart from q, k and v.
+struct Attention {
+  rules::Sequences sequences{};
+  int query_heads = 0;
+  /// Query heads for each key head.
+  int group_size = 1;
+  rules::MaskTerms mask{};
+  MaskTables mask_tables{};
+  rules::ScoreTerms score{};
+  BroadcastTensor bias[2] = {};
+  rules::HeadValues sinks{};
+  rules::DropoutTerms dropout{};
+  float dropout_gain = 1;
+  rules::PageTable pages{};
+  rules::HeadValues k_scale{};
+  rules::HeadValues v_scale{};
+};
+
+FOVEAL_PORTABLE rules::Mask mask_of(const Attention& attention, const rules::Sequence& sequence, int head) {
+  return {attention.mask, attention.sequences.origin, sequence, head, attention.query_heads};
+}
+
+/// The call's band, with the causal edge of its column mask.
+template <class Config>
+FOVEAL_PORTABLE rules::BandMask band_of(const Attention& attention, const rules::Sequence& sequence) {
+  if constexpr (has_any(Config::kMasks, Features::column_mask)) {
+    return attention.mask.columns.band(attention.mask.band, attention.sequences.origin, sequence);
+  } else {
+    return {attention.mask.band, sequence};
+  }
+}
+
+/// A natural-log score above which exp2(score * log2(e) - shift) is no longer safe as one fused multiply-add:
+/// the rounding error of the shift grows with it. Such rows subtract first.
+inline constexpr float kHugeScore = 512;
+
+}  // namespace foveal

@@ -1,0 +1,23 @@
+// Where a bias's gradient is added up.
+#pragma once
+
+#include "rules/broadcast.h"
+
+namespace foveal {
+
+/// The fp32 sums of one bias's gradient, [outer, inner, heads, queries or 1, keys]. Along an axis that the
+/// bias is broadcast over there may be several partial sums, which coordinates share by their remainder.
+struct BiasSums {
+  float* data = nullptr;
+  rules::BroadcastShape shape{};
+  /// How many adjacent query heads count as one.
+  int heads_together = 1;
+
+  [[nodiscard]] FOVEAL_PORTABLE float* head(const rules::Sequence& sequence, int head_index) const {
+    const int entry = sequence.outer % shape.outer * shape.inner + sequence.inner % shape.inner;
+    const i64 plane = i64{entry} * shape.heads + head_index / heads_together % shape.heads;
+    return data + plane * shape.queries * shape.keys;
+  }
+};
+
+}  // namespace foveal

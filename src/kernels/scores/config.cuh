@@ -1,0 +1,48 @@
+// What the score and mask code needs of a kernel's Config.
+//
+// A Config is a struct of types and constants that the host writes for each call (cuda/plan/kernel_config.h),
+// and that NVRTC instantiates the kernel with. Each kernel declares its own as a concept, which builds on
+// these.
+#pragma once
+
+#include "rules/features.h"
+
+namespace foveal {
+
+/// The members after the first three exist only where they mean something.
+template <class Bias>
+concept BiasConfig = requires {
+  bool{Bias::kGiven};   // The call has this bias.
+  bool{Bias::kStaged};  // The kernel brings it through shared memory. Otherwise threads read it in place.
+  bool{Bias::kSummed};  // The kernel adds up its gradient.
+} && (!Bias::kGiven || requires {
+                       typename Bias::Element;      // Its dtype.
+                       bool{Bias::kVariesByQuery};  // False if it is broadcast along the queries.
+                       bool{Bias::kVariesByKey};    // False if it is broadcast along the keys.
+                     }) && (!Bias::kSummed || requires {
+                       bool{Bias::kSumsByQuery};  // Its gradient has a row for each query.
+                     });
+
+template <class Config>
+concept ScoreConfig = requires {
+  typename Config::Element;                          // Q's dtype.
+  Features{Config::kTerms};                          // The call's kScoreTerms.
+  bool{Config::kFoldsScale};                         // The scale waits for the softmax; see logit_unit.
+  requires BiasConfig<typename Config::FirstBias>;   // Added first.
+  requires BiasConfig<typename Config::SecondBias>;  // Added second.
+  bool{Config::kDropout};                            // The call has dropout.
+  bool{Config::kPaged};                              // K and V are pools of pages.
+};
+
+template <class Config>
+concept MaskConfig = requires {
+  Features{Config::kMasks};   // The call's kMaskKinds but the band, which every kernel applies.
+  int{Config::kTileQueries};  // The queries of a tile of scores.
+  int{Config::kTileKeys};     // Its keys.
+  bool{Config::kOwnsKeys};  // A block owns keys and streams queries, as for dK and dV. Otherwise the reverse.
+};
+
+template <class Config>
+concept TileRulesConfig = ScoreConfig<Config> && MaskConfig<Config>;
+
+}  // namespace foveal

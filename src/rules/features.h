@@ -1,0 +1,75 @@
+// What a call asks for beyond softmax(scale * Q K^T) V on dense tensors.
+//
+// Every back end and kernel family lists the features that it applies, and every fast path those that it may
+// overlook. A new feature is in no such list, so it is refused or takes the general path. It is never
+// dropped.
+#pragma once
+
+#include "rules/portable.h"
+
+namespace foveal {
+
+/// A set. Each name is the set of that one feature.
+enum class Features : u32 {
+  none = 0,
+
+  /// Index tensors say where the sequences start or end.
+  ragged = 1 << 0,
+  pages = 1 << 1,
+  fp8_cache = 1 << 2,
+  gqa = 1 << 3,
+  two_batch_axes = 1 << 4,
+
+  /// `causal` or a window.
+  band = 1 << 5,
+  column_mask = 1 << 6,
+  dense_mask = 1 << 7,
+
+  softcap = 1 << 8,
+  alibi = 1 << 9,
+  /// Only beside `alibi`.
+  sqrt_distance = 1 << 10,
+
+  bias = 1 << 11,
+  sinks = 1 << 12,
+  dropout = 1 << 13,
+
+  deterministic = 1 << 14,
+  batch_invariant = 1 << 15,
+};
+
+FOVEAL_PORTABLE constexpr Features operator|(Features a, Features b) {
+  return static_cast<Features>(static_cast<u32>(a) | static_cast<u32>(b));
+}
+
+FOVEAL_PORTABLE constexpr Features operator&(Features a, Features b) {
+  return static_cast<Features>(static_cast<u32>(a) & static_cast<u32>(b));
+}
+
+/// Those of `a` that are not in `b`.
+FOVEAL_PORTABLE constexpr Features operator-(Features a, Features b) {
+  return static_cast<Features>(static_cast<u32>(a) & ~static_cast<u32>(b));
+}
+
+FOVEAL_PORTABLE constexpr bool has_any(Features set, Features some) { return (set & some) != Features::none; }
+
+FOVEAL_PORTABLE constexpr bool has_only(Features set, Features allowed) {
+  return set - allowed == Features::none;
+}
+
+/// What rules::Mask applies. Code that is built on it has all of these, future ones too.
+inline constexpr Features kMaskKinds = Features::band | Features::column_mask | Features::dense_mask;
+
+/// What rules::Score applies. The same holds for code that is built on that.
+inline constexpr Features kScoreTerms = Features::softcap | Features::alibi | Features::sqrt_distance;
+
+/// With only these, the score of a visible pair is just scale * q.k.
+inline constexpr Features kOnlyScaled = kMaskKinds | Features::ragged | Features::pages |
+                                        Features::fp8_cache | Features::gqa | Features::two_batch_axes |
+                                        Features::sinks | Features::dropout | Features::deterministic |
+                                        Features::batch_invariant;
+
+/// The score terms that only add to a score, and so leave its derivative alone.
+inline constexpr Features kAdditiveTerms = Features::alibi | Features::sqrt_distance;
+
+}  // namespace foveal
