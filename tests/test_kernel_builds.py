@@ -162,7 +162,7 @@ def test_evoformer_kernels_keep_their_tiles_in_registers(name):
     kernels = compile_both_passes(*EVOFORMER[name])
     assert sum("evoformer" in kernel.entry for kernel in kernels) == 3
     # ptxas parks a few of this kernel's addresses, which it needs once a step. Narrower chunks are slower.
-    allowed = {"foveal_evoformer_backward_queries": 128}
+    allowed = {"foveal_evoformer_backward_dq": 128}
     fail_for([kernel for kernel in kernels if spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)])
 
 
@@ -248,14 +248,14 @@ def test_few_queries_are_decoded_unless_unshared_heads_fill_the_gpu(batch, queri
     ("batch", "options", "helpers"),
     [
         (1, {}, {"foveal_merge_parts"}),
-        (1, {"seqlens_k": grid(1, dtype=torch.int32)}, {"foveal_merge_parts", "foveal_survey_tiles"}),
+        (1, {"seqlens_k": grid(1, dtype=torch.int32)}, {"foveal_merge_parts", "foveal_count_steps"}),
         (16, {}, set()),
     ],
     ids=["few", "few-ragged", "many"],
 )
 def test_only_few_key_tiles_are_split_and_only_ragged_ones_surveyed(batch, options, helpers):
     kernels = compile_both_passes(*call((batch, 2048), (32, 8), 64, causal=True, **options))
-    assert {kernel.entry for kernel in kernels} & {"foveal_merge_parts", "foveal_survey_tiles"} == helpers
+    assert {kernel.entry for kernel in kernels} & {"foveal_merge_parts", "foveal_count_steps"} == helpers
 
 
 def test_a_gpu_newer_than_the_nvrtc_gets_kernels_of_its_major_version():
@@ -281,10 +281,10 @@ def test_lengths_and_batch_sizes_choose_among_few_kernels():
     # Three heights of tile; and dQ left to another kernel, added up, or added up with chores.
     assert counts == {
         "foveal_forward": 3,
-        "foveal_backward_keys": 3,
-        "foveal_backward_queries": 1,
-        "foveal_prepare_backward": 1,
-        "foveal_finish_grad_q": 1,
+        "foveal_backward_dkdv": 3,
+        "foveal_backward_dq": 1,
+        "foveal_preprocess": 1,
+        "foveal_postprocess_dq": 1,
         "foveal_plan_work": 1,
         "foveal_merge_parts": 1,
     }

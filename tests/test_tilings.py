@@ -25,8 +25,8 @@ def test_a_small_case_and_its_lengthened_copy_get_different_backward_kernels(hea
     backend = CPU.but(dtype=BF16, head_size=head_size)
     case = backend.packed([9, 2], [3, 7]) if packed else backend.case((2, 9), (2, 3))
     case = case.but(causal=causal)
-    assert configurations(case)["foveal_backward_keys"]["kGradQ"] == "false"
-    assert configurations(case.lengthened())["foveal_backward_keys"]["kGradQ"] == "true"
+    assert configurations(case)["foveal_backward_dkdv"]["kGradQ"] == "false"
+    assert configurations(case.lengthened())["foveal_backward_dkdv"]["kGradQ"] == "true"
 
 
 @pytest.mark.parametrize(
@@ -41,5 +41,5 @@ def test_a_small_case_and_its_lengthened_copy_get_different_backward_kernels(hea
 )
 def test_wide_heads_narrow_the_backwards_tile(sizes, options, queries, keys):
     case = CPU.but(dtype=BF16, head_size=sizes[0], value_size=sizes[1]).case((1, 9), (1, 9), **options)
-    chosen = configurations(case)["foveal_backward_keys"]
+    chosen = configurations(case)["foveal_backward_dkdv"]
     assert (int(chosen["kTileQueries"]), int(chosen["kTileKeys"])) == (queries, keys)

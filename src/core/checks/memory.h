@@ -20,7 +20,7 @@ inline void check_device(const char* name, const TensorView& tensor, const char*
 
 inline void check_address(const char* name, const TensorView& tensor) {
   if (tensor.data == nullptr) {
-refuse("{} has shape {} and a null pointer; only an empty tensor needs no data", name, shape_of(tensor));
+    refuse("{} has shape {} and a null pointer; only an empty tensor needs no data", name, shape_of(tensor));
   }
   if (reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) != 0) {
     refuse("{} starts in the middle of an element: the address of a {} tensor must be a multiple of {}", name,

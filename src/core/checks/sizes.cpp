@@ -56,7 +56,8 @@ Side read_side(const char* name, const TensorView& tensor, const Labels& labels,
                const Form& batch) {
   const int rows = read_size(name, tensor, tensor.rank - 3, "row count");
   if (packed && batch[0].size == 0 && rows != 0) {
-refuse("{} has room for no sequence, so {} must have no rows, but it has {}", labels.cu_seqlens, name, rows);
+    refuse("{} has room for no sequence, so {} must have no rows, but it has {}", labels.cu_seqlens, name,
+           rows);
   }
   return {.batch = packed ? Form{} : batch,
           .rows = {packed ? labels.packed_rows : labels.rows, rows, &Strides::row},
@@ -109,7 +110,7 @@ int read_size(const char* name, const TensorView& tensor, std::size_t axis, cons
               int most) {
   const i64 size = tensor.shape[axis];
   if (size < least || size > most) {
-refuse("{} has shape {}, but its {} must be from {} to {}", name, shape_of(tensor), what, least, most);
+    refuse("{} has shape {}, but its {} must be from {} to {}", name, shape_of(tensor), what, least, most);
   }
   return static_cast<int>(size);
 }

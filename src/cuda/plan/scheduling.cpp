@@ -34,22 +34,15 @@ i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
                        TileCounts::kLeastPartLimit);
 }
 
-/// Whether the costliest tile would run on long after the blocks have shared out all the others.
-bool has_too_few_items(const core::Problem& problem, const DeviceInfo& device, i64 items) {
-  // Under a causal mask it costs twice the mean.
-  const bool triangular = problem.mask.band.limited() &&
-                          greater(problem.mask.band.left, problem.mask.band.right) >= problem.likely_keys;
-  return 2 * items <= i64{triangular ? 3 : 1} * device.sm_count;
-}
-
-/// Into how many equal parts, up to `most`, each of that many tiles of keys is best split.
-int equal_parts(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape, i64 tiles,
-                i64 most) {
-  // Starting and ending a part take as long as four steps, and so does merging the parts.
+/// Into how many equal parts, up to `most`, each of that many tiles of keys is best split. Splitting takes
+/// that many more `launches`.
+int best_parts(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape, i64 tiles,
+               i64 most, int launches) {
+  // Starting and ending a part take as long as four steps, and so does a launch.
   const int overhead = 4 * shape.queries;
   const auto load = [&](int parts) {
     return busiest_load(problem, device, {Owner::keys, shape.keys, overhead, parts}) +
-           (parts > 1 ? overhead : 0);
+           (parts > 1 ? launches * overhead : 0);
   };
   const i64 room = i64{TileCounts::kPartsPerBlock} * device.sm_count / tiles;
   const auto limit = static_cast<int>(greater<i64>(lesser(most, room), 1));
@@ -139,12 +132,12 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
   const bool regular =
       !sequences.ragged() && !sequences.diagonals.given() && !problem.is_sparse() && !reduction_groups;
   if (regular) {
-    planned.schedule.make_regular(sequences, equal_parts(problem, device, shape, items, parts));
+    planned.schedule.make_regular(sequences, best_parts(problem, device, shape, items, parts, 1));
     planned.blocks = lesser(planned.schedule.regular.items, device.sm_count);
   }
-  // Splitting after a tile-count pre-pass costs three launches, which short tiles would not repay.
+  // Unlike sequences are split by the counts of their steps, which takes three launches with the merge.
   const bool counted =
-      problem.is_sparse() || (!regular && parts > 4 && has_too_few_items(problem, device, items));
+      problem.is_sparse() || (!regular && best_parts(problem, device, shape, items, parts, 3) > 1);
   if (!sequences.ragged() && !counted && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));

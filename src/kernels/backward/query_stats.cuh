@@ -29,6 +29,13 @@ struct QueryStats {
     return own;
   }
 
+  /// A quad works on kRows queries, 8 apart from `query` on. Lane i reads the stats of number i % kRows.
+  template <int kRows>
+  FOVEAL_DEVICE static QueryStats read_in_quad(const TermSources& sources, const rules::Sequence& sequence,
+                                               int head, int query) {
+    return read(sources, sequence, head, query + 8 * (lane_in_quad() % kRows));
+  }
+
   /// All lanes take part.
   [[nodiscard]] FOVEAL_DEVICE QueryStats of_lane_in_quad(int index) const {
     const auto fetch = [lane = ptx::lane() / 4 * 4 + index](float value) {

@@ -28,9 +28,9 @@ struct Preprocess {
     const int first = ptx::warp_index() * 8 * kRows + row_in_warp();
     const int own = first + 8 * lane_in_quad();
     const bool has_row = lane_in_quad() < kRows && own < kQueries;
-    const QueryStats stats =
-        has_row ? QueryStats::read(params.sources, place.sequence, place.head, place.first_row + own)
-                : QueryStats{};
+    const QueryStats stats = has_row ? QueryStats::read_in_quad<kRows>(params.sources, place.sequence,
+                                                                       place.head, place.first_row + first)
+                                     : QueryStats{};
     float products[kRows] = {};
     if (first < kQueries)
       compute_deltas<Config, 40>(products, params.sources, place.sequence, place.head,

@@ -60,10 +60,6 @@ struct RegularSchedule {
     if constexpr (kOwnsKeys) found.part = {number % parts, parts, number};
     return found;
   }
-
-  [[nodiscard]] FOVEAL_PORTABLE int steps_of(const Part& part, int tile_steps) const {
-    return (tile_steps - part.index + parts - 1) / parts;
-  }
 };
 
 }  // namespace foveal

@@ -151,7 +151,7 @@ struct Schedule {
     return {.sequence = sequences[heavy.tile.batch],
             .head = heavy.head,
             .first_row = heavy.tile.first_row,
-            .steps = ceil_div(heavy.tile.steps - heavy.part.index, heavy.part.count),
+            .steps = steps_of_part(heavy.tile.steps, heavy.part.index, heavy.part.count),
             .hidden_candidates = heavy.tile.hidden_candidates,
             .part = heavy.part};
   }
@@ -182,17 +182,23 @@ struct Schedule {
   [[nodiscard]] FOVEAL_PORTABLE Work grouped_work(const rules::Sequences& sequences, int item,
                                                   int group_step) const {
     if (item >= reduction_groups.count() * tiles) return {};
-    auto pick = order<int>(reduction_groups.count(), tiles)[item];
-    pick.head = head_in_group(sequences, pick.head, group_step);
-    if (pick.head < 0) return {.first_row = Work::kSkip};
-    const rules::Sequence sequence = sequences[pick.head / heads];
+    const auto pick = order<int>(reduction_groups.count(), tiles)[item];
+    const SequenceHead place = group_steps == 1 ? SequenceHead{pick.head / heads, pick.head % heads}
+                                                : member_of_group(sequences, pick.head, group_step);
+    if (place.batch < 0) return {.first_row = Work::kSkip};
+    const rules::Sequence sequence = sequences[place.batch];
     const int first_row = pick.tile * tile_rows;
-    return {sequence, pick.head % heads, first_row < owned(sequence).length ? first_row : Work::kSkip};
+    return {sequence, place.head, first_row < owned(sequence).length ? first_row : Work::kSkip};
   }
 
-  /// Counts over all sequences; -1 if the reduction group has no such step.
-  [[nodiscard]] FOVEAL_PORTABLE int head_in_group(const rules::Sequences& sequences, int reduction_group,
-                                                  int group_step) const {
+  struct SequenceHead {
+    int batch;
+    int head;
+  };
+
+  /// The batch is -1 if the reduction group has no such step.
+  [[nodiscard]] FOVEAL_PORTABLE SequenceHead member_of_group(const rules::Sequences& sequences,
+                                                             int reduction_group, int group_step) const {
     bool inside = true;
     // Peels one axis off the reduction group's number and off the step's.
     const auto coordinate = [&](int modulus, int size) {
@@ -207,7 +213,7 @@ struct Schedule {
     const int head = coordinate(reduction_groups.heads, heads);
     const int inner = coordinate(reduction_groups.inner, sequences.inner_size);
     const int outer = coordinate(reduction_groups.outer, sequences.batch_size / sequences.inner_size);
-    return inside ? (outer * sequences.inner_size + inner) * heads + head : -1;
+    return {inside ? outer * sequences.inner_size + inner : -1, head};
   }
 
   template <class Count>

@@ -106,7 +106,7 @@ FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attentio
     const RegularSchedule& regular = schedule.regular;
     work = regular.work<Config::kOwnsKeys>(item, TileWalk<Config>::kOwnedRows);
     const int steps = TileWalk<Config>(attention, work).candidates();
-    work.steps = Config::kOwnsKeys ? regular.steps_of(work.part, steps) : steps;
+    work.steps = Config::kOwnsKeys ? steps_of_part(steps, work.part.index, regular.parts) : steps;
   } else {
     const bool counted = TileMask<Config>::kSparse || (Config::kOwnsKeys && schedule.counts.tiles != nullptr);
     work = schedule.work(attention.sequences, item, group_step, counted);

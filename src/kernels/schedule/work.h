@@ -14,6 +14,12 @@ struct Part {
   int number = 0;
 };
 
+/// How many of a tile's steps fall to part `index` of `parts`, which may be a Divisor.
+template <class Count>
+FOVEAL_PORTABLE int steps_of_part(int tile_steps, int index, const Count& parts) {
+  return (tile_steps - index + parts - 1) / parts;
+}
+
 struct Work {
   static constexpr int kNoneLeft = -1;
   static constexpr int kSkip = -2;

@@ -1,6 +1,5 @@
+// Choices among types, made when a kernel is compiled.
 #pragma once
-
-#include "rules/portable.h"
 
 namespace foveal {
 
@@ -11,15 +10,6 @@ struct IfPresent : Members {};
 
 template <class Members>
 struct IfPresent<false, Members> {};
-
-template <bool kPresent, class Members, class... Arguments>
-FOVEAL_PORTABLE IfPresent<kPresent, Members> if_present(Arguments&... arguments) {
-  if constexpr (kPresent) {
-    return {Members(arguments...)};
-  } else {
-    return {};
-  }
-}
 
 template <bool kFirst, class First, class Second>
 struct Choice {

@@ -202,8 +202,8 @@ TEST(RegularSchedule, GivesTheSameWorkAsTheGeneralOneInAnyNumberOfParts) {
 TEST(RegularSchedule, GivesEachPartItsTurnOfTheSteps) {
   const RegularSchedule schedule{.parts = 3};
   const auto shares = [&](int steps) {
-    return std::vector{schedule.steps_of({0}, steps), schedule.steps_of({1}, steps),
-                       schedule.steps_of({2}, steps)};
+    return std::vector{steps_of_part(steps, 0, schedule.parts), steps_of_part(steps, 1, schedule.parts),
+                       steps_of_part(steps, 2, schedule.parts)};
   };
   EXPECT_THAT(shares(0), ElementsAre(0, 0, 0));
   EXPECT_THAT(shares(1), ElementsAre(1, 0, 0));

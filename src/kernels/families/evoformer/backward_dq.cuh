@@ -63,8 +63,8 @@ class BackwardDq {
     unsigned short residuals[kSequences][kStrips][Config::kWidth / 4] = {};
     // A quad has up to four rows, and each lane finds the stats of one.
     static_assert(kStrips == 1 && kSequences <= 2);
-    const QueryStats stats = QueryStats::read(sources, block_.sequence(lane_in_quad() / 2 % kSequences),
-                                              block_.head(), block_.row(0) + lane_in_quad() % 2 * 8);
+    const auto stats = QueryStats::read_in_quad<2>(sources, block_.sequence(lane_in_quad() / 2 % kSequences),
+                                                   block_.head(), block_.row(0));
     Block::for_each_strip([&](int i, int strip) {
       grad_out_[i][strip] = block_.read_owned(sources.grad_out, i, strip);
       block_.template for_each_pair<Out>(sources.out, i, strip, [&](int number, const Out* pair) {

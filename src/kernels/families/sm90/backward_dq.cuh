@@ -124,12 +124,12 @@ struct BackwardDq {
     FOVEAL_DEVICE Terms find_terms(const Work& work) const {
       const rules::Sequence sequence = work.sequence;
       const int row = work.first_row + coords.row();
-      const QueryStats stats[] = {QueryStats::read(params.term_sources, sequence, work.head, row),
-                                  QueryStats::read(params.term_sources, sequence, work.head, row + 8)};
+      const auto stats = QueryStats::read_in_quad<2>(params.term_sources, sequence, work.head, row);
       float products[2];
       compute_deltas<Config, 160>(products, params.term_sources, sequence, work.head, row);
       Terms terms;
-      terms.set(0, stats[0].terms(products[0])), terms.set(1, stats[1].terms(products[1]));
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) terms.set(half, stats.of_lane_in_quad(half).terms(products[half]));
       terms.share(params.attention, params.workspace, sequence, work.head, row);
       // Records that do not divide a tile may reach past the last one. Those rows get the terms of padding.
       if (Config::kTileQueries % Config::kTermsQueries != 0 &&

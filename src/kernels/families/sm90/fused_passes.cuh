@@ -123,7 +123,8 @@ class FusedPasses {
         if (turn == lane_in_quad()) product = products[0];
       }
       const int query = first + 8 * lane_in_quad() + row_in_warp();
-      const QueryStats stats = QueryStats::read(sources, task.sequence, task.head, task.first_row + query);
+      const auto stats = QueryStats::read_in_quad<4>(sources, task.sequence, task.head,
+                                                     task.first_row + first + row_in_warp());
       params_.workspace.query_terms<kQueries>(task.record).set(query, stats.terms(product));
       huge |= stats.is_huge();
     }
