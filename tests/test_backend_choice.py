@@ -53,7 +53,7 @@ def test_both_passes_get_the_default_of_each_gpu(capability, dtype, sizes, expec
         (_native.forward_sources, _native.backward_sources), passes, strict=True
     ):
         text = "".join(text for _, text in list_sources(tensors, {}, _calls.to_capsule, capability))
-        assert set(re.findall(r"kernels/(sm\d+)/", text)) == {expected}
+        assert set(re.findall(r"kernels/families/(sm\d+)/", text)) == {expected}
 
 
 def test_a_back_end_that_cannot_serve_refuses(backend):

@@ -164,7 +164,7 @@ def test_the_chosen_back_end_is_compiled_and_measured(monkeypatch, tmp_path):
     compiled = []
     monkeypatch.setattr(_explicit, "compile_all", lambda sources, _: compiled.extend(sources))
     precompile([replace(CAUSAL, head_size=64)], ["fwd"], "sm80")
-    assert any("kernels/sm80/forward.cuh" in text for _, text in compiled)
+    assert any("kernels/families/sm80/forward.cuh" in text for _, text in compiled)
 
     assert not command.run({"small": Throughput(CAUSAL)}, "fwd", [], tmp_path, "sm80")
     report = json.loads((tmp_path / "bench.json").read_text())

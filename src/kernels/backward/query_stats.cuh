@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/backward/workspace.h"
-#include "kernels/ptx/numbers.cuh"
+#include "kernels/tiles/fragment.cuh"
 
 namespace foveal {
 
