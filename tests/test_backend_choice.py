@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal import _calls, _native
+from foveal import _native
+from foveal._attention import _calls
 from support.accuracy import Expected
 from support.backends import CPU, FP16, FP32, Backend, gpu_only
 from support.cases import check

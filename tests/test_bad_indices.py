@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import _explicit
+from foveal._attention import _explicit
 from support.backends import each_gpu_backward, gpu_only
 from support.caches import KINDS, cached, on_kinds, paged
 from support.cases import FORWARD, GRADIENTS, check, run

@@ -6,19 +6,21 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from foveal import _explicit, masks
-from foveal._bench import command, contenders, timing
-from foveal._bench.case import PHASES, Row
-from foveal._bench.cases import CASES, dense, select
-from foveal._bench.check import Reference, WrongResultError
-from foveal._bench.contenders import CONTENDERS, bind
-from foveal._bench.host import FirstCall, WarmCall
-from foveal._bench.memory import PeakMemory
-from foveal._bench.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
-from foveal._bench.precompile import precompile
-from foveal._bench.throughput import Throughput
-from foveal._bench.workload import ragged_lengths
-from foveal._cli import main
+from foveal import masks
+from foveal._attention import _explicit
+from foveal._cli._main import main
+from foveal._cli.bench import command
+from foveal._cli.bench.cases.case import PHASES, Row
+from foveal._cli.bench.cases.catalogue import CASES, dense, select
+from foveal._cli.bench.cases.host import FirstCall, WarmCall
+from foveal._cli.bench.cases.memory import PeakMemory
+from foveal._cli.bench.cases.throughput import Throughput
+from foveal._cli.bench.measuring import contenders, timing
+from foveal._cli.bench.measuring.check import Reference, WrongResultError
+from foveal._cli.bench.measuring.contenders import CONTENDERS, bind
+from foveal._cli.bench.precompile import precompile
+from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
+from foveal._cli.bench.workloads.workload import ragged_lengths
 
 CAUSAL = replace(dense(2, 48, 4, 2, 16, causal=True), dtype=torch.float32, device="cpu")
 WORKLOADS = {
@@ -186,7 +188,7 @@ def test_contenders_take_turns_and_get_their_median(no_pauses):
 
 @pytest.mark.parametrize("name", WORKLOADS | MASKED)
 def test_foveal_passes_the_check_on_every_kind_of_workload(name, monkeypatch, no_pauses):
-    monkeypatch.setattr("foveal._bench.check.ROWS_AT_A_TIME", 20)
+    monkeypatch.setattr("foveal._cli.bench.measuring.check.ROWS_AT_A_TIME", 20)
     rows = list(Throughput((WORKLOADS | MASKED)[name]).measure(name, PHASES, []))
     assert [(row.phase, row.failures, list(row.values)) for row in rows] == [
         ("fwd", {}, ["foveal"]),
@@ -286,7 +288,9 @@ def test_a_run_prints_its_rows_and_writes_three_reports(bench, tmp_path, capsys)
 
 
 def test_throughput_is_flops_over_seconds(bench, monkeypatch):
-    monkeypatch.setattr("foveal._bench.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6))
+    monkeypatch.setattr(
+        "foveal._cli.bench.measuring.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6)
+    )
     _, [row] = bench("small/causal", "--pass", "bwd", "--peers", "none")
     assert (row["phase"], row["unit"]) == ("bwd", "GFLOP/s")
     assert row["values"] == {"foveal": pytest.approx(CAUSAL.flops("bwd") / 1e3)}

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from foveal._bench import evoformer, timing
-from foveal._bench.case import PHASES
-from foveal._bench.cases import CASES
-from foveal._bench.evoformer import RowMemory, Rows, RowThroughput
+from foveal._cli.bench.cases import evoformer
+from foveal._cli.bench.cases.case import PHASES
+from foveal._cli.bench.cases.catalogue import CASES
+from foveal._cli.bench.cases.evoformer import RowMemory, Rows, RowThroughput
+from foveal._cli.bench.measuring import timing
 
 SMALL = Rows(rows=5, length=70, heads=2, device="cpu")
 
@@ -17,7 +18,9 @@ def _no_pauses(monkeypatch):
 
 
 def test_both_contenders_pass_the_check_and_figures_count_every_pair(monkeypatch):
-    monkeypatch.setattr("foveal._bench.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-12))
+    monkeypatch.setattr(
+        "foveal._cli.bench.measuring.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-12)
+    )
     rows = RowThroughput(SMALL).measure("small", PHASES, ["cudnn", "plain"])
     assert [(row.failures, row.values) for row in rows] == [
         ({}, dict.fromkeys(["foveal", "plain"], pytest.approx(factor * 32 * 2 * 5 * 70 * 70)))

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 import foveal
-from foveal._bench import serving, timing
-from foveal._bench.case import PHASES
-from foveal._bench.cases import CASES, select
-from foveal._bench.serving import Serving
-from foveal._bench.step import Step
+from foveal._cli.bench.cases import serving
+from foveal._cli.bench.cases.case import PHASES
+from foveal._cli.bench.cases.catalogue import CASES, select
+from foveal._cli.bench.cases.serving import Serving
+from foveal._cli.bench.measuring import timing
+from foveal._cli.bench.workloads.step import Step
 
 DECODE = Step(
     queries=(1, 1, 1),
@@ -82,7 +83,9 @@ def test_the_check_notices_an_option_that_is_misread(name, option, change, monke
     ],
 )
 def test_a_figure_counts_only_what_is_in_use(name, unit, figure, monkeypatch):
-    monkeypatch.setattr("foveal._bench.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6))
+    monkeypatch.setattr(
+        "foveal._cli.bench.measuring.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-6)
+    )
     [row] = Serving(STEPS[name], unit).measure(name, PHASES, [])
     assert (row.unit, row.values) == (unit, {"foveal": pytest.approx(figure)})
 

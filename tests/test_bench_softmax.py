@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import foveal
-from foveal._bench import softmax, timing
-from foveal._bench.case import PHASES
-from foveal._bench.cases import select
-from foveal._bench.softmax import Bandwidth, Scores
+from foveal._cli.bench.cases import softmax
+from foveal._cli.bench.cases.case import PHASES
+from foveal._cli.bench.cases.catalogue import select
+from foveal._cli.bench.cases.softmax import Bandwidth, Scores
+from foveal._cli.bench.measuring import timing
 
 SMALL = Scores((2, 3, 5, 200), torch.float16, "cpu")
 
@@ -37,7 +38,9 @@ def test_the_check_notices_an_argument_that_is_misread(wrong, monkeypatch):
 
 
 def test_a_figure_counts_each_tensor_once(monkeypatch):
-    monkeypatch.setattr("foveal._bench.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-9))
+    monkeypatch.setattr(
+        "foveal._cli.bench.measuring.race.time_interleaved", lambda calls, _: dict.fromkeys(calls, 1e-9)
+    )
     figures = [row.values["foveal"] for row in Bandwidth(SMALL).measure("small", PHASES, [])]
     assert figures == pytest.approx([2 * 12_000 + 2000, 3 * 12_000])
 

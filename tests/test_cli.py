@@ -10,8 +10,8 @@ import torch
 
 import foveal
 from foveal import _native
-from foveal._cli import main
-from foveal._demo import command as demo
+from foveal._cli._main import main
+from foveal._cli.demo import command as demo
 
 
 def run_without(package, *arguments):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import foveal.compat
-from foveal import _softmax
+from foveal._operations import _softmax
 from foveal.compat import megatron
 from support.backends import BF16, CPU, GPU, on
 from support.softmax import KEYS, ODD_KEYS, assert_right, random_scores

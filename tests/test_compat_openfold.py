@@ -22,7 +22,7 @@ foveal.compat.install("cuequivariance")
 cueq_utils.is_cuequivariance_available = cueq_utils.is_cuequivariance_installed
 
 from cuequivariance_torch import triangle_multiplicative_update
-from foveal import _eager
+from foveal._attention import _eager
 from openfold3.core.model.layers.triangular_attention import TriangleAttention
 
 torch.manual_seed(0)

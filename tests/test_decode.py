@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from foveal import _explicit
+from foveal._attention import _explicit
 from support.accuracy import Expected, assert_identical
 from support.backends import BF16, CPU, FP16, FP32, GPU, GPU_TILINGS, cpu_only, cpu_threads, on
 from support.caches import (

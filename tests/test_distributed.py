@@ -239,7 +239,7 @@ def test_a_missed_backward_and_unlike_shards_raise(processes):
 
 def checked_as_on_a_gpu(group):
     is_first = dist.get_rank(group) == 0
-    with mock.patch("foveal._indices.host_checks", lambda device: False):
+    with mock.patch("foveal._runtime._indices.host_checks", lambda device: False):
         for scale in 0.51, 0.52:
             call(group, scale=scale)
         with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError("the host has read")):

@@ -21,7 +21,7 @@ each_strategy = pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
 
 def unchecked(backend):
     """Makes the CPU treat index values as a GPU does."""
-    patch = mock.patch("foveal._indices.host_checks", lambda device: False)
+    patch = mock.patch("foveal._runtime._indices.host_checks", lambda device: False)
     return contextlib.nullcontext() if backend.is_gpu else patch
 
 

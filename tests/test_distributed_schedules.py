@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import _explicit
+from foveal._attention import _explicit
 from foveal.distributed import Sharding, attention
 from foveal.distributed._heads import share_heads
 from support import dropout, features, ranks, reference

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal import _explicit, _materialise
+from foveal._attention import _explicit, _materialise
 from support import dropout, reference
 from support.accuracy import Expected, assert_identical
 from support.backends import CPU, FP32, GPU, cpu_only

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from foveal import _explicit
+from foveal._attention import _explicit
 from foveal.masks import ColumnMask
 from support import reference
 from support.accuracy import Expected, assert_identical

@@ -10,9 +10,10 @@ import pytest
 import torch
 from cuda.bindings import nvrtc
 
-from foveal import _calls, _explicit, _native
-from foveal._bench.cases import CASES, select
-from foveal._kernels import compile_all
+from foveal import _native
+from foveal._attention import _calls, _explicit
+from foveal._cli.bench.cases.catalogue import CASES, select
+from foveal._runtime._kernels import compile_all
 from support.backends import BF16, FP16, FP32
 from support.caches import FP8
 from support.features import visible_between

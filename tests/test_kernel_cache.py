@@ -17,7 +17,7 @@ SOURCES = [
 ]
 # Each kernel is asked for by three threads.
 COMPILE = f"""
-from foveal._kernels import compile_all
+from foveal._runtime._kernels import compile_all
 for kernel in compile_all({SOURCES!r} * 3, 90):
     assert f"entry function '{{kernel.entry}}'" in kernel.log
 """

@@ -7,7 +7,8 @@ import torch
 from torch.utils import _pytree
 
 import foveal
-from foveal import _mask_fit, masks
+from foveal import masks
+from foveal._attention import _mask_fit
 from support.accuracy import Expected
 from support.backends import CPU, gpu_only
 
@@ -90,7 +91,10 @@ def test_comparing_lengths_does_not_synchronise(backend):
 
 def test_lengths_that_the_host_may_not_read_are_spoilt_for_the_core():
     options = {"cu_seqlens_q": torch.tensor([0, 9, 11, 12]), "cu_seqlens_k": torch.tensor([0, 9, 21, 21])}
-    with mock.patch("foveal._indices.host_checks", return_value=False), mock.patch("torch._assert_async"):
+    with (
+        mock.patch("foveal._runtime._indices.host_checks", return_value=False),
+        mock.patch("torch._assert_async"),
+    ):
         _mask_fit.enforce(SQUARE, torch.empty(12, 1, 8), torch.empty(21, 1, 8), options)
     assert options["seqlens_k"].tolist() == [9, -1, 0]
 

@@ -9,7 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal import _calls, _native, _softmax
+from foveal import _native
+from foveal._attention import _calls
+from foveal._operations import _softmax
 from support.backends import BF16, CPU, FP16, FP32, GPU, cpu_only, cpu_threads, gpu_only, on
 from support.softmax import (
     KEYS,

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import foveal
-from foveal._warm import Needs
+from foveal._cli._warm import Needs
 from support.backends import BF16, CPU
 from support.cases import run
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from foveal import _explicit, _native
-from foveal._cli import main
+from foveal import _native
+from foveal._attention import _explicit
+from foveal._cli._main import main
 
 pytestmark = pytest.mark.slow
 

@@ -22,24 +22,24 @@ __all__ = [
 
 # These need torch, which is imported only when one of them is first used.
 _MODULES = {
-    "Rotary": "_append",
-    "append_kv": "_append",
-    "merge": "_merge",
-    "attention": "_attention",
-    "explain": "_attention",
-    "evoformer_attention": "_evoformer",
-    "scaled_masked_softmax": "_softmax",
-    "use_backend": "_backend",
+    "Rotary": "_operations._append",
+    "append_kv": "_operations._append",
+    "merge": "_operations._merge",
+    "attention": "_attention._api",
+    "explain": "_attention._api",
+    "evoformer_attention": "_operations._evoformer",
+    "scaled_masked_softmax": "_operations._softmax",
+    "use_backend": "_runtime._backend",
 }
 
 if TYPE_CHECKING:
     from foveal import compat, distributed, masks
-    from foveal._append import Rotary, append_kv
-    from foveal._attention import attention, explain
-    from foveal._backend import use_backend
-    from foveal._evoformer import evoformer_attention
-    from foveal._merge import merge
-    from foveal._softmax import scaled_masked_softmax
+    from foveal._attention._api import attention, explain
+    from foveal._operations._append import Rotary, append_kv
+    from foveal._operations._evoformer import evoformer_attention
+    from foveal._operations._merge import merge
+    from foveal._operations._softmax import scaled_masked_softmax
+    from foveal._runtime._backend import use_backend
 else:
 
     def __getattr__(name: str) -> object:

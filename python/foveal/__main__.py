@@ -1,5 +1,5 @@
 import sys
 
-from foveal._cli import main
+from foveal._cli._main import main
 
 sys.exit(main())

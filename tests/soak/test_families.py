@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import foveal
 from foveal import _native
-from foveal._warm import Needs
+from foveal._cli._warm import Needs
 from support import evoformer, merging, softmax
 from support.appending import appending, check_append, rotary_tables
 from support.backends import BF16, CPU, FP32, GPU, GPU_BACKEND

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import _evoformer
+from foveal._operations import _evoformer
 from support.accuracy import Expected
 from support.backends import BF16, FP16, FP32, GPU_BACKEND, Backend
 from support.cases import GRADIENTS, poisoned_allocations

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from foveal import _calls, _explicit
+from foveal._attention import _calls, _explicit
 from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations
 
 

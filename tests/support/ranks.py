@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 
 import foveal
-from foveal._bench.ranks import on_threads
 from foveal.distributed import Sharding
+from foveal.distributed._local_links import on_threads
 from support.accuracy import Expected
 from support.cases import differentiate, poisoned_allocations
 

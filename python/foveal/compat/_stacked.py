@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _calls, _eager
-from foveal._untraced import untraced
+from foveal._attention import _calls, _eager
+from foveal._torch._untraced import untraced
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _autocast, _calls, _explicit
-from foveal._evoformer import evoformer_attention
+from foveal._attention import _autocast, _calls, _explicit
+from foveal._operations._evoformer import evoformer_attention
 from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _calls, _explicit
-from foveal._evoformer import evoformer_attention
+from foveal._attention import _calls, _explicit
+from foveal._operations._evoformer import evoformer_attention
 from foveal.compat import _install
 from foveal.compat._flags import flag
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._calls import Options, check_tensor
-from foveal._features import unexpanded
+from foveal._attention._calls import Options, check_tensor
+from foveal._attention._features import unexpanded
 from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from foveal import _indices
+from foveal._runtime import _indices
 from foveal.distributed._digests import DIGESTED
 from foveal.distributed._link import Link, gather
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal import _explicit
-from foveal._calls import LEARNABLE, Options
+from foveal._attention import _explicit
+from foveal._attention._calls import LEARNABLE, Options
 from foveal.distributed._heads import options_of_heads, share_heads, take_heads
 from foveal.distributed._link import Arrival, Link, swap
 from foveal.distributed._parts import HEADS, ROWS, even_ranges, join, resized, take

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _attention, _autocast, _calls, _features, _mask_fit, _ops, _scalars
-from foveal._backend import chosen_backend
-from foveal._calls import Options
-from foveal._untraced import untraced
+from foveal._attention import _api, _autocast, _calls, _features, _mask_fit, _ops
+from foveal._attention._calls import Options
+from foveal._runtime import _scalars
+from foveal._runtime._backend import chosen_backend
+from foveal._torch._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
 from foveal.distributed._digests import digests
 from foveal.distributed._index_ranges import in_range
@@ -18,7 +19,7 @@ from foveal.distributed._sharding import Sharding
 from foveal.distributed._whole_call import check_whole_call
 
 _NAME = "foveal.distributed.attention"
-_DEFAULTS = _attention.attention.__kwdefaults__ or {}
+_DEFAULTS = _api.attention.__kwdefaults__ or {}
 _CACHE_OPTIONS = ("page_table", "k_scale", "v_scale")
 # These change neither what is sent nor which scores count.
 _MAY_DIFFER = ("max_seqlen_q", "max_seqlen_k", "rng_state", "deterministic", "backend")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal import _explicit
-from foveal._calls import BIASES, LEARNABLE, Options, new_residual
-from foveal._merge import merge
+from foveal._attention import _explicit
+from foveal._attention._calls import BIASES, LEARNABLE, Options, new_residual
+from foveal._operations._merge import merge
 from foveal.distributed._link import Link, pass_on
 from foveal.distributed._parts import HEADS, ROWS, resized, with_four_axes
 from foveal.distributed._stripes import GRIDS, STARTS, Stripes, has_fixed_width

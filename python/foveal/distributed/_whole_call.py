@@ -5,8 +5,10 @@ A shard's own call would miss some faults, report others in local sizes, and cou
 
 from torch import Tensor
 
-from foveal import _calls, _explicit, _indices, _native
-from foveal._calls import Options
+from foveal import _native
+from foveal._attention import _calls, _explicit
+from foveal._attention._calls import Options
+from foveal._runtime import _indices
 from foveal.distributed._heads import options_of_heads
 from foveal.distributed._parts import HEADS, ROWS, resized
 

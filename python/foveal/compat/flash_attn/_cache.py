@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveal import _eager
-from foveal._append import Rotary, append_kv
-from foveal._calls import Options
+from foveal._attention import _eager
+from foveal._attention._calls import Options
+from foveal._operations._append import Rotary, append_kv
 from foveal.compat._axes import check_axes
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal import _autocast, _materialise
-from foveal._calls import Options
+from foveal._attention import _autocast, _materialise
+from foveal._attention._calls import Options
 
 # The keys that share a maximum. Both lengths are also padded to a multiple of it.
 TILE = 128

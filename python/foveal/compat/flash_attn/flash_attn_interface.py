@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _autocast, _features, _scalars
-from foveal._calls import Options, check_tensor
+from foveal._attention import _autocast, _features
+from foveal._attention._calls import Options, check_tensor
+from foveal._runtime import _scalars
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat._flags import flag

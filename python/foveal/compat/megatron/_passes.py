@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from foveal import _calls, _scalars, _softmax
+from foveal._attention import _calls
+from foveal._operations import _softmax
+from foveal._runtime import _scalars
 from foveal.compat._numbers import number
 
 # Callers pass an element of a CPU tensor.

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _calls, _features
-from foveal._autocast import cast as autocast
-from foveal._backend import chosen_backend
-from foveal._calls import check_tensor
-from foveal._untraced import untraced
+from foveal._attention import _calls, _features
+from foveal._attention._autocast import cast as autocast
+from foveal._attention._calls import check_tensor
+from foveal._runtime._backend import chosen_backend
+from foveal._torch._untraced import untraced
 from foveal.compat.paddle._framework import flag_from_environment as flag
 
 __all__ = ["autocast", "check_tensor", "differentiate", "draw_rng_state", "flag", "ops", "run"]

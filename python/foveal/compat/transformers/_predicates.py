@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils import is_tracing
 
-from foveal.compat.transformers._closures import captured
+from foveal._torch._closures import captured
 from foveal.compat.transformers._viewers import Viewers, band, same_run
 from foveal.masks._runs import returning
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal import _autocast, _explicit, _features
-from foveal._calls import Options, check_tensor
-from foveal._features import strides_may_change
+from foveal._attention import _autocast, _explicit, _features
+from foveal._attention._calls import Options, check_tensor
+from foveal._attention._features import strides_may_change
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat._numbers import number

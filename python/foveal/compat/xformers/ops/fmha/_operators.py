@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal import _autocast, _explicit
-from foveal._calls import Options
-from foveal._untraced import untraced
+from foveal._attention import _autocast, _explicit
+from foveal._attention._calls import Options
+from foveal._torch._untraced import untraced
 from foveal.compat import _lse
 from foveal.compat._axes import check_axes
 from foveal.compat._flags import flag

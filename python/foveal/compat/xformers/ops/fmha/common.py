@@ -7,7 +7,8 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal import _calls, _features, _native
+from foveal import _native
+from foveal._attention import _calls, _features
 from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha import _call, attn_bias
 from foveal.compat.xformers.ops.fmha._records import Context, Gradients, Inputs

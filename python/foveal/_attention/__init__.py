@@ -1,0 +1,1 @@
+"""The attention call, from the public function down to the extension module."""

@@ -1,0 +1,137 @@
+"""The two passes without autograd, for adapters, context parallelism and tests.
+
+`options` are those of `foveal.attention`, and also `origin=(batch, head, query, key)`, the place of this call
+within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D]. `out`, `grads` and
+`workspace` (a uint8 vector) are optional buffers that the caller owns. So is `residual`, from
+`_calls.new_residual`, which the forward fills and the backward reads. Dropout needs an `rng_state`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _native
+from foveal._attention import _calls, _features
+from foveal._runtime._backend import chosen_backend
+from foveal._runtime._kernels import Kernel, compile_all
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    residual: Tensor | None = None,
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns out, lse and stats."""
+    if out is not None:
+        _check_buffer(out, "out", out_dtype, "out_dtype")
+    results = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True, out=out)
+    _calls.run(_native.forward, (q, k, v, *results, residual), _completed(options, q), workspace)
+    return results
+
+
+def forward_and_residual(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    trains: bool = True,
+    *,
+    out_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns out, lse, stats and, if the call `trains`, any residual."""
+    out, _, _ = _calls.new_results(q, v, out_dtype, with_lse=False, with_stats=False)
+    residual = _calls.new_residual(out) if trains else None
+    return *forward(q, k, v, out=out, residual=residual, **options), residual
+
+
+def backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    *,
+    stats: Tensor | None = None,
+    lse: Tensor | None = None,
+    residual: Tensor | None = None,
+    grad_lse: Tensor | None = None,
+    grad_dtype: torch.dtype | None = None,
+    grads: Sequence[Tensor] | None = None,
+    grad_bias: Sequence[Tensor | None] | None = None,
+    grad_sinks: Tensor | None = None,
+    workspace: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of q, k and v. Give exactly one of `stats` and `lse`.
+
+    `grad_bias` (a pair, with None where none is wanted) and `grad_sinks` (float32) are buffers to fill.
+    """
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        _calls.check_input(value, name)
+    if grads is None:
+        _calls.check_result_dtype(grad_dtype, "grad_dtype", q)
+        grads = _calls.new_gradients(q, k, v, options, grad_dtype)
+    if len(grads) != 3:
+        raise ValueError(f"grads has {len(grads)} entries; it must hold one buffer each for q, k and v")
+    for index, buffer in enumerate(grads):
+        _check_buffer(buffer, f"grads[{index}]", grad_dtype, "grad_dtype")
+    if grad_bias is None:
+        grad_bias = None, None
+    if not isinstance(grad_bias, (tuple, list)):
+        raise TypeError(
+            f"grad_bias has type {type(grad_bias).__name__}; it must be a pair of buffers or Nones"
+        )
+    if len(grad_bias) != 2:
+        raise ValueError(f"grad_bias has {len(grad_bias)} entries; it must be a pair of buffers or Nones")
+    others = {"grad_bias[0]": grad_bias[0], "grad_bias[1]": grad_bias[1], "grad_sinks": grad_sinks}
+    for name, other in others.items():
+        if other is not None:
+            _check_buffer(other, name)
+    tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads, *others.values(), residual)
+    _calls.run(_native.backward, tensors, _completed(options, q), workspace)
+    return grads[0], grads[1], grads[2]
+
+
+@torch.enable_grad()
+def compile_kernels(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    backward: bool = False,
+    capability: int = 90,
+    grad_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> list[Kernel]:
+    """Compiles the kernels of the forward pass, or else the backward, for a GPU of that compute capability.
+
+    Needs no GPU: only the shapes, strides and dtypes of the tensors count, and whether a bias or the sinks
+    require grad.
+    """
+    _calls.check_input(q, "q")
+    out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
+    options = _features.for_planning({"backend": chosen_backend(q), **options}, q)
+    tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
+    list_sources = _native.backward_sources if backward else _native.forward_sources
+    sources = list_sources(tensors[-1], _calls.with_determinism(options), _calls.to_capsule, capability)
+    return compile_all(sources, capability)
+
+
+def _completed(options: _calls.Options, q: Tensor) -> _calls.Options:
+    return _calls.with_determinism(_features.normalised({"backend": chosen_backend(q), **options}, q))
+
+
+def _check_buffer(buffer: Tensor, name: str, dtype: torch.dtype | None = None, dtype_name: str = "") -> None:
+    _calls.check_tensor(buffer, name)
+    if buffer.is_neg():
+        raise ValueError(f"{name} is a negated view; a buffer that is written must be a plain tensor")
+    if dtype not in (None, buffer.dtype):
+        raise TypeError(f"{name} has dtype {buffer.dtype}; it must match {dtype_name} ({dtype})")

@@ -1,0 +1,132 @@
+"""Holds a call to the queries that its column mask was built for.
+
+A mask's intervals count queries from the first. Beside other queries, they would give each one the row of
+another token.
+"""
+
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor
+
+from foveal._attention import _eager
+from foveal._attention._calls import Options
+from foveal._runtime import _indices
+from foveal.masks import ColumnMask
+
+Count: TypeAlias = Any  # an int, or a [B] tensor
+
+
+def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int | None = None) -> None:
+    """Raises ValueError for a misfit. `options` are normalised, and `rows` stands in for those of q and k.
+
+    Where the host may not read the lengths, a sequence that does not fit gets a `seqlens_k` of -1 instead,
+    for which the core gives NaN.
+    """
+    if mask.query_length is None:
+        return
+    indices = {name: options[name] for name in _indices.SEQUENCE_INDICES if name in options}
+    if _plainly_fits(mask, q, indices, rows) or not _core_accepts_shapes(mask, q, k, options, indices, rows):
+        return
+    query_rows, key_rows = (q.shape[-3], k.shape[-3]) if rows is None else (rows, rows)
+    if "page_table" in options:
+        key_rows = key_rows * options["page_table"].shape[1]
+    built, covered = mask._query_count(None), mask.hidden.shape[2]
+    if mask.align == "top_left" and not isinstance(mask.query_length, str):
+        # Its queries are not among its keys, so as for a dense mask only the shape can be wrong.
+        if "cu_seqlens_q" not in indices and query_rows != built:
+            _refuse(mask, "the call", query_rows, key_rows)
+        return
+
+    queries, keys = _in_use("q", query_rows, indices), _in_use("k", key_rows, indices)
+    if mask.align == "bottom_right":
+        wrong = keys - queries != covered - built
+    elif isinstance(align := options.get("align"), str) and align == "top_left":
+        wrong = queries > built
+    else:
+        wrong = (queries > built) | (queries < keys)
+    # An empty sequence has no row to get wrong, and the core refuses one that is longer than the mask.
+    wrong = wrong & (queries > 0) & (keys > 0) & (keys <= covered)
+    if not indices:
+        if wrong:
+            _refuse(mask, "the call", queries, keys)
+    elif _indices.host_checks(q.device) and _eager.applies(q, k, wrong):
+        if wrong.any():
+            sequence = int(wrong.nonzero()[0])
+            counts = (int(x[sequence]) if isinstance(x, Tensor) else x for x in (queries, keys))
+            _refuse(mask, f"sequence {sequence}", *counts)
+    else:
+        if q.is_cpu:
+            torch._assert_async(~wrong.any(), "column_mask was built for other queries; give it query_length")
+        options["seqlens_k"] = torch.where(wrong, -1, keys)
+
+
+def _plainly_fits(mask: ColumnMask, q: Tensor, indices: dict[str, Tensor], rows: int | None) -> bool:
+    """Whether a square mask fits whatever values the indices hold, so that they need no kernel."""
+    covered = mask.hidden.shape[2]
+    if not isinstance(mask.query_length, str) and (mask.align == "top_left" or mask.query_length != covered):
+        return False
+    if indices and (_shared("seqlens", indices) or (_shared("cu_seqlens", indices) and len(indices) == 2)):
+        return True
+    # With a row of q for every token, lengths on one side only mark padding.
+    return (
+        mask.align == "top_left"
+        and "cu_seqlens_q" not in indices
+        and q.dim() == 4
+        and (q.shape[1] if rows is None else rows) == covered
+        and ("seqlens_q" not in indices or len(indices) == 1)
+    )
+
+
+def _shared(stem: str, indices: dict[str, Tensor]) -> bool:
+    return f"{stem}_q" in indices and indices[f"{stem}_q"] is indices.get(f"{stem}_k")
+
+
+def _in_use(side: str, rows: int, indices: dict[str, Tensor]) -> Count:
+    if f"seqlens_{side}" in indices:
+        return indices[f"seqlens_{side}"]
+    room = indices[f"cu_seqlens_{side}"].diff() if f"cu_seqlens_{side}" in indices else rows
+    return room - indices[f"starts_{side}"] if f"starts_{side}" in indices else room
+
+
+def _core_accepts_shapes(
+    mask: ColumnMask, q: Tensor, k: Tensor, options: Options, indices: dict[str, Tensor], rows: int | None
+) -> bool:
+    """Otherwise lengths cannot be worked out, and the core has the better error."""
+    for x, side in (q, "q"), (k, "k"):
+        if (
+            not isinstance(x, Tensor)
+            or x.is_nested
+            or x.dim() != (3 if f"cu_seqlens_{side}" in indices else 4)
+        ):
+            return False
+    if "page_table" in options:
+        if not _is_index(options["page_table"], 2, q):
+            return False
+    elif k.dim() == 4 and mask.hidden.shape[2] != (k.shape[1] if rows is None else rows):
+        return False
+    if not all(_is_index(x, 1, q) for x in indices.values()):
+        return False
+    batches = [x.shape[0] - int(name.startswith("cu_")) for name, x in indices.items()]
+    return all(batch == batches[0] for batch in batches)
+
+
+def _is_index(x: object, axes: int, q: Tensor) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.dtype in (torch.int32, torch.int64)
+        and x.dim() == axes
+        and x.device == q.device
+    )
+
+
+def _refuse(mask: ColumnMask, subject: str, queries: int, keys: int) -> NoReturn:
+    advice = f"build it over {keys} keys with query_length={queries}"
+    if queries > keys or not (mask.align == "bottom_right" or isinstance(mask.query_length, str)):
+        advice = "build one of that size"
+    elif mask.align == "top_left":
+        advice += ", or pass align='top_left' if the queries are the first tokens"
+    raise ValueError(
+        f"column_mask was built for {mask._query_count(None)} queries and {mask.hidden.shape[2]} keys, but "
+        f"{subject} has {queries} and {keys}; {advice}"
+    )

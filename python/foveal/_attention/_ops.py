@@ -1,0 +1,294 @@
+"""The operators foveal::attention and foveal::attention_backward.
+
+They carry the calls that PyTorch must see: under torch.compile, tracing and dispatch modes, and on fake, meta
+and subclassed tensors. Their schemas are private.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from foveal import _native
+from foveal._attention import _calls
+from foveal._attention._calls import Options
+from foveal._runtime import _scalars
+from foveal._torch._untraced import untraced
+
+# The options as operator arguments. A schema has no pairs or unions, so `window` and `align` are spread out.
+# The learnable ones come first.
+_OPTION_TYPES = {
+    **dict.fromkeys(_calls.LEARNABLE, "Tensor"),
+    "scale": "float",
+    "cu_seqlens_q": "Tensor",
+    "cu_seqlens_k": "Tensor",
+    "max_seqlen_q": "SymInt",
+    "max_seqlen_k": "SymInt",
+    "page_table": "Tensor",
+    "starts_k": "Tensor",
+    "seqlens_q": "Tensor",
+    "seqlens_k": "Tensor",
+    "causal": "bool",
+    "window_left": "SymInt",
+    "window_right": "SymInt",
+    "align_corner": "str",
+    "align_diagonal": "SymInt",
+    "align": "Tensor",
+    "column_mask": "Tensor",
+    "column_causal": "bool",
+    "column_align": "str",
+    "mask": "Tensor",
+    "softcap": "float",
+    "alibi_slopes": "Tensor",
+    "alibi_distance": "str",
+    "k_scale": "Tensor",
+    "v_scale": "Tensor",
+    "dropout_p": "float",
+    "rng_state": "Tensor",
+    "deterministic": "bool",
+    "batch_invariant": "bool",
+    "backend": "str",
+    "two_batch_axes": "bool",
+}
+
+# Floating-point options that have no derivative.
+_CONSTANTS = ("alibi_slopes", "k_scale", "v_scale")
+
+# The usual types of the options that are not tensors.
+IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
+
+_SCALAR_READERS: dict[str, Callable[[Any, str], Any]] = {
+    "float": _scalars.real,
+    "SymInt": _scalars.integer,
+    "bool": _scalars.flag,
+    "str": _scalars.text,
+}
+
+
+def _flatten(options: Options) -> list[Any]:
+    flat = dict(options)
+    window = flat.pop("window", None)
+    if window is not None:
+        wanted = "a pair (left, right), each an int or None"
+        if not isinstance(window, (tuple, list)):
+            _scalars.refuse(window, "window", wanted)
+        if len(window) != 2:
+            raise ValueError(f"window is {window!r}; it must be {wanted}")
+        for name, side in zip(("window_left", "window_right"), window, strict=True):
+            flat[name] = (
+                None if side is None else _scalars.integer(side, "a side of window", "an int or None")
+            )
+    align = flat.get("align")
+    if isinstance(align, str):
+        flat["align_corner"] = flat.pop("align")
+    elif align is not None and not isinstance(align, Tensor):
+        flat["align_diagonal"] = _scalars.integer(flat.pop("align"), "align", "a str, an int or a tensor")
+    return [_argument(flat.get(name), name) for name in _OPTION_TYPES]
+
+
+def _argument(value: Any, name: str) -> Any:
+    if value is None:
+        return None
+    if _OPTION_TYPES[name] != "Tensor":
+        return _SCALAR_READERS[_OPTION_TYPES[name]](value, name)
+    _calls.check_tensor(value, name)
+    return value
+
+
+def _unflatten(values: Sequence[Any]) -> Options:
+    options = dict(zip(_OPTION_TYPES, values, strict=True))
+    options["window"] = options.pop("window_left"), options.pop("window_right")
+    for align in options.pop("align_corner"), options.pop("align_diagonal"):
+        if align is not None:
+            options["align"] = align
+    return options
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Returns out and lse."""
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        _calls.check_input(value, name)
+    _calls.check_result_dtype(out_dtype, "out_dtype", q)
+    refuse_transforms(
+        "foveal.attention", q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, *_CONSTANTS)]
+    )
+    flat = _flatten(options)
+    learnable = q, k, v, *flat[: len(_calls.LEARNABLE)]
+    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in learnable)
+    out, lse, _, _ = torch.ops.foveal.attention.default(q, k, v, out_dtype, trains, *flat)
+    return out, lse
+
+
+def attention_backward(
+    saved: Sequence[Tensor | None],
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
+    options: Options,
+) -> tuple[Tensor | None, ...]:
+    """The gradients of q, k, v and the learnable options, with None for an option that is not `wanted`.
+
+    `saved` is q, k, v, out, stats and any residual.
+    """
+    _refuse_tangents("foveal.attention", grad_out, grad_lse)
+    return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *_flatten(options))
+
+
+def refuse_transforms(function: str, *tensors: Tensor | None) -> None:
+    """For a public `function` that is about to hand these tensors to its operator."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"{function} does not work under torch.func transforms such as vmap and grad; fold the "
+            "mapped axis into the batch axis, and use torch.autograd for gradients"
+        )
+    _refuse_tangents(function, *tensors)
+
+
+def _refuse_tangents(function: str, *tensors: Tensor | None) -> None:
+    # An operator with no forward-mode formula would drop them silently.
+    for tensor in tensors:
+        if tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"{function} has no forward-mode derivative; use reverse mode")
+
+
+def save_for_backward(ctx: Any, saved: tuple[Tensor | None, ...], options: Options) -> None:
+    """`saved` is as for `attention_backward`. Option tensors join it, so autograd notices a later write."""
+    options = _calls.with_determinism(options)
+    names: tuple[str, ...] = ()
+    if not IMMUTABLE.issuperset(map(type, options.values())):
+        # Checkpointing pairs saved tensors by position, and may repeat a direct call through the operator.
+        tensors = {name: options[name] for name in sorted(options) if isinstance(options[name], Tensor)}
+        names, saved = tuple(tensors), (*saved, *tensors.values())
+        options = {
+            name: tuple(value) if type(value) is list else value
+            for name, value in options.items()
+            if name not in tensors
+        }
+    ctx.state = options, names
+    ctx.save_for_backward(*saved)
+
+
+def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Any], Tensor, Options]:
+    """What `save_for_backward` was given, and zeros in place of a missing grad_out."""
+    q, k, v, out, stats, residual, *tensors = ctx.saved_tensors
+    if grad_out is None:
+        grad_out = out.new_zeros(out.shape[-1]).expand(out.shape)
+    options, names = ctx.state
+    if names:
+        options = options | dict(zip(names, tensors, strict=True))
+    return (q, k, v, out, stats, residual), grad_out, options
+
+
+def _new_results(q: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool) -> tuple[Tensor, ...]:
+    """out, lse, stats and the residual. A schema has no optional result, so an empty vector is none."""
+    out, lse, stats = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
+    residual = _calls.new_residual(out) if trains else None
+    return out, lse, stats, out.new_empty(0, dtype=torch.uint8) if residual is None else residual
+
+
+def _if_kept(residual: Tensor) -> Tensor | None:
+    return residual if residual.dim() > 1 else None
+
+
+@untraced
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool, *flat: Any
+) -> tuple[Tensor, ...]:
+    *results, residual = _new_results(q, v, out_dtype, trains)
+    _calls.run(_native.forward, (q, k, v, *results, _if_kept(residual)), _unflatten(flat))
+    return *results, residual
+
+
+def _fake_forward(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool, *flat: Any
+) -> tuple[Tensor, ...]:
+    # One meta tensor among real ones also leads here, and must not yield an unwritten result.
+    for name, value in {"k": k, "v": v, **_unflatten(flat)}.items():
+        if isinstance(value, Tensor) and value.device != q.device:
+            raise ValueError(f"{name} is on {value.device}; it must be on q's device ({q.device})")
+    return _new_results(q, v, out_dtype, trains)
+
+
+@untraced
+def _backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    stats: Tensor,
+    residual: Tensor | None,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
+    *flat: Any,
+) -> tuple[Tensor | None, ...]:
+    options = _calls.with_determinism(_unflatten(flat))
+    grads = *_calls.new_gradients(q, k, v, options), *_calls.new_option_gradients(options, wanted)
+    _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual), options)
+    return grads
+
+
+def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
+    _out, _stats, _residual, _grad_out, _grad_lse, wanted, *flat = others
+    return *map(_calls.new_gradient, (q, k, v)), *_calls.new_option_gradients(_unflatten(flat), wanted)
+
+
+@untraced
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    q, k, v, _out_dtype, _trains, *flat = inputs
+    out, _, stats, residual = output
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(stats, residual)
+    save_for_backward(ctx, (q, k, v, out, stats, _if_kept(residual)), _unflatten(flat))
+
+
+@untraced
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
+    (q, k, v, out, stats, residual), grad_out, options = restore(ctx, grad_out)
+    if residual is None and _calls.has_residual(out):
+        # The call was traced where nothing required grad.
+        with torch.no_grad():
+            residual = torch.ops.foveal.attention.default(q, k, v, None, True, *_flatten(options))[3]
+    wanted = ctx.needs_input_grad[5:8]
+    grads = attention_backward((q, k, v, out, stats, residual), grad_out, grad_lse, wanted, options)
+    return *grads[:3], None, None, *grads[3:], *[None] * (len(_OPTION_TYPES) - len(wanted))
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
+    raise NotImplementedError(
+        "foveal's attention has no double backward: its gradients cannot be differentiated again"
+    )
+
+
+def _define(
+    name: str, arguments: str, results: str, real: Any, fake: Any, derivative: Any, setup_context: Any = None
+) -> None:
+    options = ", ".join(f"{kind}? {option}" for option, kind in _OPTION_TYPES.items())
+    schema = f"({arguments}, {options}) -> {results}"
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, "CompositeExplicitAutograd", real)
+    torch.library.register_fake(name, fake)
+    torch.library.register_autograd(name, derivative, setup_context=setup_context)
+
+
+_define(
+    "foveal::attention",
+    "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype, bool trains",
+    "(Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _differentiate,
+    _setup_context,
+)
+_define(
+    "foveal::attention_backward",
+    "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor? residual, Tensor grad_out, "
+    "Tensor? grad_lse, bool[3] wanted",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _fake_backward,
+    _refuse_second_derivative,
+)

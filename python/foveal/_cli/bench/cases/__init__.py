@@ -1,0 +1,1 @@
+"""The kinds of measurement, and the catalogue of named cases."""

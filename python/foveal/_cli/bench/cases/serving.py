@@ -1,0 +1,112 @@
+"""Cases that measure a step against a KV cache, with the peers that can serve one."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import foveal
+from foveal._cli.bench.cases.case import Row
+from foveal._cli.bench.measuring.check import check_close, check_finite, samples
+from foveal._cli.bench.measuring.contenders import OURS, Attend, UnableError, contenders_on
+from foveal._cli.bench.measuring.race import race
+from foveal._cli.bench.measuring.timing import Call
+from foveal._cli.bench.workloads.step import Step, StepInputs
+
+
+def _visible(queries: int, keys: int, device: str) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def _require_plain_tensors(step: Step) -> None:
+    if step.page_size or step.fp8 or step.packed or len(set(step.lengths)) > 1:
+        raise UnableError("this peer takes no pages, fp8 or unequal lengths")
+    if step.batch_invariant:
+        raise UnableError("this peer has no batch-invariant mode")
+
+
+def _foveal(step: Step) -> Attend:
+    return functools.partial(foveal.attention, **step.options())
+
+
+def _sdpa(backend: SDPBackend, step: Step) -> Attend:
+    _require_plain_tensors(step)
+    queries, keys = step.queries[0], step.lengths[0]
+    # SDPA's own causal mask starts at the top left.
+    mask = _visible(queries, keys, step.device) if 1 < queries < keys else None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(backend):
+            return torch.nn.functional.scaled_dot_product_attention(
+                q.transpose(1, 2),
+                k.transpose(1, 2),
+                v.transpose(1, 2),
+                attn_mask=mask,
+                is_causal=queries == keys,
+                enable_gqa=step.heads != step.kv_heads,
+            ).transpose(1, 2)
+
+    return attend
+
+
+def _flash(step: Step) -> Attend:
+    _require_plain_tensors(step)
+    forward = functools.partial(
+        torch.ops.aten._flash_attention_forward.default,
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=step.queries[0],
+        max_k=step.lengths[0],
+        dropout_p=0.0,
+        is_causal=True,
+        return_debug_mask=False,
+    )
+    return lambda q, k, v: forward(q, k, v)[0]
+
+
+CONTENDERS: dict[str, Callable[[Step], Attend]] = {
+    OURS: _foveal,
+    "cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
+    "flash": _flash,
+    "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+}
+
+
+def _plain_attention(step: Step, inputs: StepInputs, sequence: int, kv_head: int) -> Tensor:
+    q = step.cut_queries(inputs.q, sequence, kv_head).float()
+    k, v = step.cut_cache(inputs, sequence, kv_head)
+    scores = step.head_size**-0.5 * q @ k.T
+    return scores.where(_visible(q.shape[1], len(k), step.device), -torch.inf).softmax(-1) @ v
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A forward pass alone: in GB/s of the cache in use, in TFLOP/s or in µs."""
+
+    workload: Step
+    unit: str = "GB/s"
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        if "fwd" not in phases:
+            return
+        step = self.workload
+        inputs = step.inputs()
+        expected = {
+            sample: _plain_attention(step, inputs, *sample) for sample in samples(step.lengths, step.kv_heads)
+        }
+
+        def checked_call(contender: str) -> Call:
+            call = functools.partial(CONTENDERS[contender](step), *inputs)
+            out = call()
+            check_finite("out", out)
+            for (sequence, kv_head), right in expected.items():
+                part = step.cut_queries(out, sequence, kv_head)
+                check_close(f"out of sequence {sequence}, key head {kv_head}", part, right)
+            return call
+
+        contenders = [peer for peer in contenders_on(step.device, peers) if peer in CONTENDERS]
+        amount = step.bytes_in_use() if self.unit == "GB/s" else step.flops()
+        yield race(Row(name, "fwd", self.unit), step.device, contenders, checked_call, amount)

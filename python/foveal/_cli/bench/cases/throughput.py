@@ -1,0 +1,59 @@
+"""Cases that measure arithmetic throughput."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from foveal._cli.bench.cases.case import Row
+from foveal._cli.bench.measuring.check import Reference
+from foveal._cli.bench.measuring.contenders import CONTENDERS, bind, contenders_on
+from foveal._cli.bench.measuring.dropout import SEED, read_probabilities
+from foveal._cli.bench.measuring.race import race
+from foveal._cli.bench.measuring.timing import Call
+from foveal._cli.bench.workloads.workload import Workload
+
+
+@dataclass(frozen=True)
+class Throughput:
+    workload: Workload
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        workload = self.workload
+        unit = "TFLOP/s" if workload.device == "cuda" else "GFLOP/s"
+        contenders, inputs = contenders_on(workload.device, peers), workload.inputs()
+        shared_reference = None if workload.dropout else Reference(workload, inputs)
+
+        def checked_call(phase: str, contender: str) -> Call:
+            attend = CONTENDERS[contender](workload)
+            reference = shared_reference or Reference(
+                workload, inputs, read_probabilities(workload, inputs, attend, phase)
+            )
+            torch.manual_seed(SEED)
+            call = bind(attend, inputs, phase)
+            reference.check(phase, call())
+            return call
+
+        for phase in phases:
+            row, calls = Row(name, phase, unit), functools.partial(checked_call, phase)
+            with _deterministic_peers() if workload.deterministic else contextlib.nullcontext():
+                race(row, workload.device, contenders, calls, workload.flops(phase))
+            yield row
+
+
+@contextlib.contextmanager
+def _deterministic_peers() -> Iterator[None]:
+    """PyTorch's kernels obey only the global switch, whose filling of new tensors would be timed too."""
+    mode, fills = (
+        torch.get_deterministic_debug_mode(),
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+    )
+    torch.set_deterministic_debug_mode("error")
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)

@@ -1,0 +1,181 @@
+"""What a benchmarked call computes: its shapes, its mask and the arithmetic that they stand for."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from foveal._attention import _explicit
+from foveal._cli.bench.workloads.patterns import Pattern
+from foveal._runtime._kernels import Kernel
+from foveal.masks import from_flashmask
+
+# How many of each pass's products have the head size of Q and K, and how many that of V.
+PRODUCTS = {"fwd": (1, 1), "bwd": (3, 2)}
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad_out: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Attention over [B,S,H,D] tensors, or over [total,H,D] tensors if packed."""
+
+    lengths: tuple[int, ...]  # one for each sequence; all equal unless packed
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int | None = None  # if not the head size
+    key_length: int | None = None  # of cross-attention, which takes none of the features below
+    packed: bool = False
+    causal: bool = False
+    window: int | None = None  # keys that a causal query sees, its own included
+    mask: Pattern | None = None  # in place of packed, causal and window
+    alibi: bool = False
+    bias: bool = False  # [1,H,S,S], with no gradient
+    dropout: float = 0.0
+    deterministic: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    device: str = "cuda"
+
+    @property
+    def starts(self) -> list[int]:
+        return [0, *itertools.accumulate(self.lengths)]
+
+    def cu_seqlens(self) -> Tensor:
+        return torch.tensor(self.starts, dtype=torch.int32, device=self.device)
+
+    @property
+    def out_size(self) -> int:
+        return self.value_size or self.head_size
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of q, k, v and the output."""
+        queries = (sum(self.lengths),) if self.packed else (len(self.lengths), self.lengths[0])
+        keys = (len(self.lengths), self.key_length) if self.key_length else queries
+        return [
+            (*queries, self.heads, self.head_size),
+            (*keys, self.kv_heads, self.head_size),
+            (*keys, self.kv_heads, self.out_size),
+            (*queries, self.heads, self.out_size),
+        ]
+
+    def cut(self, x: Tensor, sequence: int, kv_head: int) -> Tensor:
+        """The [heads, rows, D] part of x that belongs to one sequence and one key head."""
+        rows = x[slice(*self.starts[sequence : sequence + 2])] if self.packed else x[sequence]
+        return rows.detach().unflatten(1, (self.kv_heads, -1))[:, kv_head].transpose(0, 1)
+
+    def inputs(self) -> Inputs:
+        """Standard normal, and the same on every call."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        return Inputs._make(
+            torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
+            for shape in self.shapes()
+        )
+
+    def slopes(self) -> Tensor:
+        """ALiBi's usual geometric series."""
+        return torch.exp2(torch.arange(1, self.heads + 1, device=self.device) * (-8 / self.heads))
+
+    def bias_values(self) -> Tensor:
+        """Standard normal, and the same on every call."""
+        return self._empty_bias().normal_(generator=torch.Generator(self.device).manual_seed(1))
+
+    def _empty_bias(self) -> Tensor:
+        longest = max(self.lengths)
+        return torch.empty(1, self.heads, longest, longest, dtype=self.dtype, device=self.device)
+
+    def options(self, device: str | None = None) -> dict[str, Any]:
+        """Keyword arguments of `foveal.attention`, with tensors on `device` or else on the workload's own."""
+        if device is not None:
+            return replace(self, device=device).options()
+        options: dict[str, Any] = {"causal": self.causal, "deterministic": self.deterministic}
+        if self.window is not None:
+            options["window"] = (self.window - 1, 0)
+        if self.packed:
+            options["cu_seqlens_q"] = options["cu_seqlens_k"] = self.cu_seqlens()
+            options["max_seqlen_q"] = options["max_seqlen_k"] = max(self.lengths)
+        if self.mask is not None:
+            indices = self.mask.flashmask_indices(self.lengths[0], self.device)
+            options["column_mask"] = from_flashmask(indices, causal=self.mask.causal)
+        if self.alibi:
+            options["alibi_slopes"] = self.slopes()
+        if self.bias:
+            options["bias"] = self.bias_values()
+        if self.dropout:
+            options["dropout_p"] = self.dropout
+        return options
+
+    def family(self) -> "Workload":
+        return replace(self, lengths=(), key_length=None, heads=0, kv_heads=0)
+
+    def compile_kernels(self, phase: str) -> list[Kernel]:
+        """No tensor's values are read, so the large ones are left empty."""
+        q, k, v, _ = (torch.empty(shape, dtype=self.dtype) for shape in self.shapes())
+        options = replace(self, bias=False).options("cpu")
+        if self.bias:
+            options["bias"] = replace(self, device="cpu")._empty_bias()
+        if self.dropout:
+            options["rng_state"] = torch.zeros(2, dtype=torch.int64)
+        return _explicit.compile_kernels(q, k, v, backward=phase == "bwd", **options)
+
+    def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """A function of their positions that says whether a query sees a key of its own sequence."""
+        if self.mask is not None:
+            first, end = (row.clone() for row in self.mask.bounds(self.lengths[0], self.device))
+            if self.mask.causal:
+                return lambda query, key: (key <= query) & (query < end[key])
+            return lambda query, key: (first[key] <= query) & (query < end[key])
+        if (window := self.window) is not None:
+            return lambda query, key: (key <= query) & (key > query - window)
+        return (lambda query, key: key <= query) if self.causal else (lambda _, key: key >= 0)
+
+    def score_terms(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+        """A function (scaled scores, head, query, key) that adds ALiBi and the bias."""
+        slopes = self.slopes() if self.alibi else None
+        bias = self.bias_values()[0] if self.bias else None
+
+        def add(scores: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            if slopes is not None:
+                scores = scores - slopes[head] * (query - key).abs()
+            return scores if bias is None else scores + bias[head, query, key]
+
+        return add
+
+    def flops(self, phase: str) -> float:
+        over_keys, over_values = PRODUCTS[phase]
+        channels = over_keys * self.head_size + over_values * self.out_size
+        return 2 * channels * self.heads * sum(map(self._visible_pairs, self.lengths))
+
+    def _visible_pairs(self, length: int) -> float:
+        if self.mask is not None:
+            return sum(map(len, self.mask.viewers(length)))
+        if not self.causal:
+            return length * (self.key_length or length)
+        if self.window is None and not self.packed:
+            return length**2 / 2  # the convention of published figures, which leaves out half the diagonal
+        keys = min(self.window or length, length)
+        return keys * length - keys * (keys - 1) / 2
+
+
+def ragged_lengths(total: int, mean: float, shortest: int = 16) -> tuple[int, ...]:
+    """Lengths of `shortest` plus an exponential variable, in a seeded order, that sum to `total`.
+
+    The sample is stratified. Among so few plain draws, luck would move the mean by a tenth or more.
+    """
+    count = round(total / (shortest + mean))
+    quantiles = [-math.log((index + 0.5) / count) for index in range(count)]
+    scale = (total - count * shortest) / sum(quantiles)
+    lengths = [shortest + int(scale * quantile) for quantile in quantiles]
+    lengths[0] += total - sum(lengths)
+    random.Random(0).shuffle(lengths)
+    return tuple(lengths)

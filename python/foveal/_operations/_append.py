@@ -1,0 +1,231 @@
+"""foveal.append_kv, and the operators that carry it where PyTorch must see the call."""
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from foveal import _native
+from foveal._attention import _calls, _eager, _features, _ops
+from foveal._torch import _written_views
+from foveal._torch._untraced import untraced
+
+
+class Rotary(NamedTuple):
+    """A rotary embedding, for `foveal.append_kv`.
+
+    At position p, pair i of channels (x, y) becomes (x c - y s, y c + x s), where c = cos[p, i] and
+    s = sin[p, i]. Channels beyond the pairs stay as they are.
+
+    Attributes:
+        cos, sin: [positions, pairs], both float16, bfloat16 or float32.
+        interleaved: Pair i is channels (2i, 2i + 1), as in GPT-J. Otherwise it is (i, i + pairs), as in
+            GPT-NeoX and Llama.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool = False
+
+
+# The tensors of a call, in the order of the operator's arguments. `interleaved` follows them.
+_NAMES = (
+    *("k_cache", "v_cache", "k", "v", "seqlens"),
+    *("q", "cu_seqlens", "page_table", "k_scale", "v_scale", "rotary.cos", "rotary.sin"),
+)
+_REQUIRED = 5
+_NO_ROTARY = (None, None, False)
+# Whether a call writes k_cache (and q's result), and whether it writes v_cache.
+_Writes = tuple[bool, bool]
+_BOTH = (True, True)
+
+
+@overload
+def append_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqlens: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    rotary: Rotary | None = None,
+    q: None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> None: ...
+@overload
+def append_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqlens: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    rotary: Rotary,
+    q: Tensor,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> Tensor: ...
+def append_kv(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seqlens: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    rotary: Rotary | None = None,
+    q: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+) -> Tensor | None:
+    """Writes new keys and values into a cache, in place: token t of sequence b goes to seqlens[b] + t.
+
+    A length, position or page that is out of range raises on the CPU, before anything is written. A GPU drops
+    those writes and returns NaN for their queries, or raises too under FOVEAL_CHECK=1.
+
+    Args:
+        k_cache: [B, capacity, Hk, D], or [n_pages, page_size, Hk, D] with `page_table`. float16, bfloat16,
+            float32 or float8_e4m3fn.
+        v_cache: Like k_cache, with a head size Dv of its own.
+        k: [B, S, Hk, D], or [total, Hk, D] with `cu_seqlens`. It is rounded to the cache's dtype.
+        v: Like k, with head size Dv.
+        seqlens: [B] tokens that each sequence holds before the call. It is not updated.
+        cu_seqlens: [B + 1] rows at which the new tokens of each sequence start.
+        page_table: [B, pages] each sequence's pages, in order.
+        rotary: Rotates k, and q, at each token's position, in float32.
+        q: [B, S, Hq, D] or [total, Hq, D]. Needs `rotary`.
+        k_scale, v_scale: For an fp8 cache, which stores value / scale, saturating at 448. A number, or a
+            tensor that broadcasts to [B, Hk].
+
+    Returns:
+        None, or if q is given, a new tensor that holds it rotated. A row with no valid position is 0.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: A shape, device or value is wrong, or an argument requires grad while grad mode is on.
+    """
+    cos, sin, interleaved = _NO_ROTARY if rotary is None else _checked(rotary)
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = _scale(k_scale, "k_scale", k_cache), _scale(v_scale, "v_scale", k_cache)
+    tensors = (k_cache, v_cache, k, v, seqlens, q, cu_seqlens, page_table, k_scale, v_scale, cos, sin)
+    if torch.is_grad_enabled():
+        _refuse_gradients(tensors)
+    if _eager.applies(k_cache, k, v, tensors):
+        return _run(_BOTH, *tensors, interleaved)
+    for index, value in enumerate(tensors):
+        if value is not None or index < _REQUIRED:
+            _calls.check_tensor(value, _NAMES[index])
+    _ops.refuse_transforms("foveal.append_kv", *tensors)
+    rotated = torch.ops.foveal.append_kv.default(*tensors, interleaved)
+    return None if q is None else rotated
+
+
+def _checked(rotary: Rotary) -> Rotary:
+    if not isinstance(rotary, Rotary):
+        raise TypeError(f"rotary has type {type(rotary).__name__}; it must be a foveal.Rotary")
+    if rotary.cos is None or rotary.sin is None:
+        raise TypeError("rotary.cos or rotary.sin is None; both must be tensors")
+    if type(rotary.interleaved) is not bool:
+        raise TypeError(f"rotary.interleaved is {rotary.interleaved!r}; it must be True or False")
+    return rotary
+
+
+def _scale(scale: Tensor | float | None, name: str, k_cache: Tensor) -> Tensor | None:
+    if scale is None:
+        return None
+    _calls.check_tensor(k_cache, "k_cache")
+    return _features.cache_scale(scale, name, k_cache)
+
+
+def _refuse_gradients(tensors: tuple[Any, ...]) -> None:
+    # A gradient would stop at the cache or at the rotated q, and nothing would say so.
+    for index, value in enumerate(tensors):
+        if value is not None and getattr(value, "requires_grad", False):
+            raise ValueError(
+                f"{_NAMES[index]} requires grad, but foveal.append_kv is not differentiable; call it under "
+                "torch.no_grad(), or detach the tensor"
+            )
+
+
+def _new_rotated(q: Tensor) -> Tensor:
+    try:
+        return torch.empty_like(q, memory_format=torch.contiguous_format)
+    except (RuntimeError, TypeError):
+        _calls.check_tensor(q, "q")
+        raise
+
+
+def _to_capsule(value: Any, name: str) -> object:
+    # The write would go to a temporary copy.
+    if name.endswith("_cache") and isinstance(value, Tensor) and value.is_neg():
+        raise ValueError(f"{name} is a negated view; it must be a plain tensor")
+    return _calls.to_capsule(value, name)
+
+
+@untraced
+def _run(writes: _Writes, *call: Any) -> Tensor | None:
+    q = call[_REQUIRED]
+    rotated = None if q is None else _new_rotated(q)
+    _native.append_kv((*call, rotated, *writes), _to_capsule, *_calls.stream_and_threads(call[0]))
+    torch._C._increment_version(itertools.compress(call, writes))
+    return rotated
+
+
+def _real(writes: _Writes, *call: Any) -> Tensor:
+    """An operator that writes its arguments cannot return an optional tensor, so no q gives an empty one."""
+    rotated = _run(writes, *call)
+    return call[2].new_empty(0) if rotated is None else rotated
+
+
+def _fake(*call: Any) -> Tensor:
+    # One meta tensor among real ones also leads here, and must not pass for a write.
+    device = call[0].device
+    for name, value in zip(_NAMES, call, strict=False):
+        if value is not None and value.device != device:
+            raise ValueError(f"{name} is on {value.device}; it must be on k_cache's device ({device})")
+    q = call[_REQUIRED]
+    return call[2].new_empty(0) if q is None else _new_rotated(q)
+
+
+@untraced
+def _decompose(*call: Any) -> Tensor:
+    """Inductor copies one of two views of a pool that a single operator writes, so they get one each."""
+    k_cache, v_cache = call[:2]
+    _written_views.fix_place(k_cache, "k_cache")
+    _written_views.fix_place(v_cache, "v_cache")
+    if k_cache.storage_offset() == 0 and v_cache.storage_offset() == 0:
+        return torch.ops.foveal.write_kv.default(*call)
+    rotated = torch.ops.foveal.write_k.default(*call)
+    torch.ops.foveal.write_v.default(*call[:_REQUIRED], None, *call[_REQUIRED + 1 :])
+    return rotated
+
+
+def _define(name: str, writes: _Writes) -> None:
+    k_mark, v_mark = "(a!)" * writes[0], "(b!)" * writes[1]
+    schema = (
+        f"(Tensor{k_mark} k_cache, Tensor{v_mark} v_cache, Tensor k, Tensor v, Tensor seqlens, Tensor? q, "
+        "Tensor? cu_seqlens, Tensor? page_table, Tensor? k_scale, Tensor? v_scale, Tensor? cos, Tensor? sin, "
+        "bool interleaved) -> Tensor"
+    )
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+
+
+def _define_writer(name: str, writes: _Writes) -> None:
+    _define(name, writes)
+    torch.library.impl(name, "CompositeExplicitAutograd", partial(_real, writes))
+    torch.library.register_fake(name, _fake)
+
+
+_define_writer("foveal::write_kv", _BOTH)
+_define_writer("foveal::write_k", (True, False))
+_define_writer("foveal::write_v", (False, True))
+_define("foveal::append_kv", _BOTH)
+torch.library.impl("foveal::append_kv", "CompositeImplicitAutograd", _decompose)

@@ -1,0 +1,1 @@
+"""What every operation shares on its way to the extension module."""
