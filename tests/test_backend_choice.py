@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal import _native
-from foveal._attention import _calls
+from foveal._attention import _buffers
+from foveal._runtime import _tensors
 from support.accuracy import Expected
 from support.backends import CPU, FP16, FP32, Backend, gpu_only
 from support.cases import check
@@ -49,11 +50,11 @@ def test_the_device_and_the_call_choose_by_default(default):
 )
 def test_both_passes_get_the_default_of_each_gpu(capability, dtype, sizes, expected):
     q, v = (torch.empty(1, 200, 2, size, dtype=dtype) for size in sizes)
-    passes = _calls.tensors_for_planning(q, q, v, None, False, True, {})
+    passes = _buffers.tensors_for_planning(q, q, v, None, False, True, {})
     for list_sources, tensors in zip(
         (_native.forward_sources, _native.backward_sources), passes, strict=True
     ):
-        text = "".join(text for _, text in list_sources(tensors, {}, _calls.to_capsule, capability))
+        text = "".join(text for _, text in list_sources(tensors, {}, _tensors.to_capsule, capability))
         assert set(re.findall(r"kernels/(sm\d+)/", text)) == {expected}
 
 

@@ -68,7 +68,7 @@ def test_a_sink_that_takes_the_output_below_fp16s_range(backend, sink):
 
 @in_bf16
 def test_without_the_residual_the_rule_would_fail(backend, monkeypatch):
-    monkeypatch.setattr("foveal._attention._calls.has_residual", lambda out: False)
+    monkeypatch.setattr("foveal._attention._buffers.has_residual", lambda out: False)
     with pytest.raises(AssertionError, match="dq wrong"):
         check(heavy(backend))
 

@@ -11,8 +11,9 @@ import torch
 from cuda.bindings import nvrtc
 
 from foveal import _native
-from foveal._attention import _calls, _explicit
+from foveal._attention import _buffers, _explicit
 from foveal._cli.bench.cases.catalogue import CASES, select
+from foveal._runtime import _tensors
 from foveal._runtime._kernels import compile_all
 from support.backends import BF16, FP16, FP32
 from support.caches import FP8
@@ -222,8 +223,8 @@ def test_sm80_kernels_compile_and_fit_the_device(name, capability):
 def test_padded_keys_with_odd_strides_count_as_a_cache_only_without_a_backward(trains, kernel):
     q, keys = grid(2, 140, 2, 64), STRIDES["misaligned"](grid(2, 200, 2, 64))
     options = {"seqlens_k": grid(2, dtype=torch.int32)}
-    tensors = _calls.tensors_for_planning(q, keys, keys, None, False, trains, options)[0]
-    entries = [entry for entry, _ in _native.forward_sources(tensors, options, _calls.to_capsule, 90)]
+    tensors = _buffers.tensors_for_planning(q, keys, keys, None, False, trains, options)[0]
+    entries = [entry for entry, _ in _native.forward_sources(tensors, options, _tensors.to_capsule, 90)]
     assert kernel in entries
     assert ("foveal_copy_rows" in entries) == trains
 
@@ -240,8 +241,8 @@ def test_padded_keys_with_odd_strides_count_as_a_cache_only_without_a_backward(t
 )
 def test_few_queries_are_decoded_unless_unshared_heads_fill_the_gpu(batch, queries, key_heads, kernel):
     q, keys = grid(batch, queries, 16, 64), grid(batch, 500, key_heads, 64)
-    tensors = _calls.tensors_for_planning(q, keys, keys, None, False, False, {})[0]
-    assert _native.forward_sources(tensors, {}, _calls.to_capsule, 90)[0][0] == kernel
+    tensors = _buffers.tensors_for_planning(q, keys, keys, None, False, False, {})[0]
+    assert _native.forward_sources(tensors, {}, _tensors.to_capsule, 90)[0][0] == kernel
 
 
 @pytest.mark.slow
@@ -303,7 +304,7 @@ def test_only_the_kind_of_a_feature_chooses_kernels():
 
 
 def check_builds_without_local_memory(list_sources, arguments, capability):
-    ((_, source, log),) = compile_all(list_sources(arguments, _calls.to_capsule, capability), capability)
+    ((_, source, log),) = compile_all(list_sources(arguments, _tensors.to_capsule, capability), capability)
     assert spilled_bytes(log) == 0, source
     assert " 0 bytes stack frame" in log, source
 

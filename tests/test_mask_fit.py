@@ -93,7 +93,7 @@ def test_lengths_that_the_host_may_not_read_are_spoilt_for_the_core():
     options = {"cu_seqlens_q": torch.tensor([0, 9, 11, 12]), "cu_seqlens_k": torch.tensor([0, 9, 21, 21])}
     with (
         mock.patch("foveal._runtime._indices.host_checks", return_value=False),
-        mock.patch("torch._assert_async"),
+        mock.patch("foveal._torch.assert_async"),
     ):
         _mask_fit.enforce(SQUARE, torch.empty(12, 1, 8), torch.empty(21, 1, 8), options)
     assert options["seqlens_k"].tolist() == [9, -1, 0]

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal import _native
-from foveal._attention import _calls
 from foveal._operations import _softmax
+from foveal._runtime import _tensors
 from support.backends import BF16, CPU, FP16, FP32, GPU, cpu_only, cpu_threads, gpu_only, on
 from support.softmax import (
     KEYS,
@@ -223,7 +223,7 @@ def test_a_strided_result_is_written_and_nothing_beside_it(backend, layout):
         (scores.x, scores.hidden, out, scores.scale, False, "exact"),
         (out, scores.grad_out, grad_x, scores.scale, False, None),
     ):
-        _native.softmax(call, _calls.to_capsule, *_calls.stream_and_threads(out))
+        _native.softmax(call, _tensors.to_capsule, *_tensors.stream_and_threads(out))
     assert_right(scores, out, grad_x)
     for result in out, grad_x:
         memory = result.new_empty(0).set_(result.untyped_storage())
@@ -235,7 +235,7 @@ def test_spare_threads_write_nothing(backend, shape):
     scores = random_scores(backend, shape)
     out = Guarded(scores.x, 7)
     call = (scores.x, scores.hidden, out.tensor, scores.scale, False, "exact")
-    _native.softmax(call, _calls.to_capsule, *_calls.stream_and_threads(scores.x))
+    _native.softmax(call, _tensors.to_capsule, *_tensors.stream_and_threads(scores.x))
     assert out.intact()
     assert torch.equal(out.tensor, both_passes(scores)[0])
 

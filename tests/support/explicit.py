@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from foveal._attention import _calls, _explicit
+from foveal._attention import _buffers, _explicit
 from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations
 
 
@@ -16,7 +16,7 @@ def both_passes(case, *, saved="stats", out=None, grads=None, grad_dtype=None, a
         if out is None:
             out, lse, stats, residual = _explicit.forward_and_residual(*case.inputs, **options)
         else:
-            residual = _calls.new_residual(out)
+            residual = _buffers.new_residual(out)
             out, lse, stats = _explicit.forward(*case.inputs, out=out, residual=residual, **options)
         options.pop("out_dtype", None)
         options[saved] = {"stats": stats, "lse": lse}[saved]

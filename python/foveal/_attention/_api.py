@@ -6,8 +6,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from foveal._attention import _autocast, _calls, _eager, _features, _mask_fit, _ops
-from foveal._runtime import _scalars
+from foveal import _torch
+from foveal._attention import _autocast, _buffers, _calls, _eager, _features, _mask_fit, _ops
+from foveal._attention._options import Options
+from foveal._runtime import _dispatch, _scalars, _tensors
 from foveal._runtime._backend import chosen_backend
 from foveal.masks import ColumnMask
 
@@ -99,11 +101,11 @@ def attention(
     """
     if return_lse is not False:
         return_lse = _scalars.optional_flag(return_lse, "return_lse")
-    autocast = torch._C._is_any_autocast_enabled()
+    autocast = _torch.is_any_autocast_enabled()
     if autocast:
         q, k, v = _autocast.inputs(q, k, v, paged=page_table is not None)
     # Every later step walks the options, so those at their defaults are left out.
-    options: _calls.Options = {"causal": causal}
+    options: Options = {"causal": causal}
     if scale is not None:
         options["scale"] = scale
     if window is not None:
@@ -150,7 +152,7 @@ def attention(
         and type(dropout_p) is float
         and dropout_p == 0
     ):
-        _calls.check_tensor(q, "q")
+        _tensors.check_tensor(q, "q")
         options.update(
             column_mask=column_mask,
             mask=mask,
@@ -171,15 +173,15 @@ def attention(
             _autocast.widen_biases(options, q)
         if _features.lacks_rng_state(options):
             options["rng_state"] = _features.draw_rng_state(q)
-        if _calls.needs_wide_out(q, out_dtype, options):
-            return _calls.narrowed(_run(q, k, v, torch.float32, return_lse, options), q.dtype)
+        if _buffers.needs_wide_out(q, out_dtype, options):
+            return _buffers.narrowed(_run(q, k, v, torch.float32, return_lse, options), q.dtype)
     return _run(q, k, v, out_dtype, return_lse, options)
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: _calls.Options
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> Any:
-    if _eager.applies(q, k, v, options.values()):
+    if _dispatch.can_skip(q, k, v, options.values()):
         return _eager.attention(q, k, v, out_dtype, return_lse, options)
     out, lse = _ops.attention(q, k, v, out_dtype, options)
     return (out, lse) if return_lse else out
@@ -198,7 +200,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
             f"explain() got an unexpected keyword argument {min(unknown)!r}; it takes {list(known)}"
         )
     for name, value in (("q", q), ("k", k), ("v", v)):
-        _calls.check_input(value, name)
+        _buffers.check_input(value, name)
     out_dtype = options.pop("out_dtype", None)
     return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
     q, k, v = _autocast.inputs(q, k, v, paged=options.get("page_table") is not None)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import BIASES, Options
-from foveal._attention._features import unexpanded
+from foveal._attention._options import BIASES, Options
+from foveal._runtime._strides import unexpanded
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -1,187 +1,19 @@
 """Calls the extension module with PyTorch's tensors, allocator, stream and thread count."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from foveal import _native
-
-# Keyword arguments by name, as src/python/options.cpp reads and checks them.
-Options: TypeAlias = dict[str, Any]
-
-BIASES = ("bias", "second_bias")
-# The options that have gradients, in the order in which those follow the gradients of q, k and v.
-LEARNABLE = (*BIASES, "sinks")
-
-_NO_DISPATCH = Tensor.__torch_dispatch__
-
-# Only the tensors that this leaves out reach `to_capsule`.
-_native.read_directly(Tensor, "is_neg")
-
-
-def check_tensor(value: object, name: str) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
-    if value.is_nested:
-        raise TypeError(
-            f"{name} is a nested tensor; pad it, or give foveal.attention its values and cu_seqlens"
-        )
-    if value.layout != torch.strided:
-        raise TypeError(f"{name} has layout {value.layout}; it must be torch.strided")
-
-
-def to_capsule(value: Any, name: str) -> object:
-    check_tensor(value, name)
-    if type(value).__torch_dispatch__ is not _NO_DISPATCH:
-        raise TypeError(f"{name} is a {type(value).__name__}; here it must be a plain tensor")
-    try:
-        # DLPack cannot express the negative bit, nor the zeros without memory that some derivatives give.
-        return torch.to_dlpack(value.clone() if value.is_neg() or value._is_zerotensor() else value)
-    except (BufferError, RuntimeError) as error:
-        kind = TypeError if value.is_cpu or value.is_cuda else ValueError
-        raise kind(
-            f"{name} is a {value.dtype} tensor on {value.device} whose memory cannot be read; it must be a "
-            "plain tensor on the CPU or an NVIDIA GPU"
-        ) from error
-
-
-def check_input(value: Tensor, name: str) -> None:
-    """Enough for the results to be allocated. The core checks the rest."""
-    check_tensor(value, name)
-    if value.dim() < 3:
-        raise ValueError(
-            f"{name} has shape {list(value.shape)}; it must be [B, S, H, D], or [total, H, D] if packed"
-        )
-
-
-def check_result_dtype(dtype: torch.dtype | None, name: str, q: Tensor) -> None:
-    if dtype not in (None, q.dtype, torch.float32):
-        raise TypeError(f"{name} is {dtype!r}; it must be q's dtype ({q.dtype}) or torch.float32")
-
-
-def new_results(
-    q: Tensor,
-    v: Tensor,
-    out_dtype: torch.dtype | None,
-    with_lse: bool,
-    with_stats: bool,
-    out: Tensor | None = None,
-) -> tuple[Tensor, Any, Any]:
-    """Uninitialised out (unless it is given), lse and stats, with None for those that are not wanted."""
-    try:
-        shape, value_size = q.shape, v.shape[-1]
-        rows, heads = shape[-3], shape[-2]
-    except (AttributeError, IndexError, RuntimeError):
-        check_input(q, "q")
-        check_input(v, "v")
-        raise
-    # Slicing and splicing shapes costs as much as allocating, so the usual call does neither.
-    if len(shape) == 4 and out is None and out_dtype is None:
-        return (
-            q.new_empty(shape[0], rows, heads, value_size),
-            q.new_empty(shape[0], heads, rows, dtype=torch.float32) if with_lse else None,
-            q.new_empty(shape[0], heads, rows, 2, dtype=torch.float32) if with_stats else None,
-        )
-    batch = shape[:-3]
-    if out is None:
-        check_result_dtype(out_dtype, "out_dtype", q)
-        out = q.new_empty(*batch, rows, heads, value_size, dtype=out_dtype)
-    lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if with_lse else None
-    stats = q.new_empty(*batch, heads, rows, 2, dtype=torch.float32) if with_stats else None
-    return out, lse, stats
-
-
-def has_residual(out: Tensor) -> bool:
-    return out.dtype is not torch.float32
-
-
-def new_residual(out: Tensor) -> Tensor | None:
-    """Room for what rounding takes off `out`, without which a backward loses accuracy."""
-    if not has_residual(out):
-        return None
-    *rows, channels = out.shape
-    return out.new_empty(*rows, channels + -channels % _native.residual_alignment, dtype=torch.uint8)
-
-
-def needs_wide_out(q: Tensor, out_dtype: torch.dtype | None, options: Options) -> bool:
-    """Whether the forward must keep a float32 `out` for the backward, and round only the caller's copy.
-
-    A sink's gradient is made from `out`, which a heavy sink takes below float16's range.
-    """
-    return (
-        q.dtype is torch.float16
-        and out_dtype in (None, torch.float16)
-        and "sinks" in options
-        and options["sinks"].requires_grad
-        and torch.is_grad_enabled()
-    )
-
-
-def narrowed(results: Any, dtype: torch.dtype) -> Any:
-    """`results` is out, or out and lse."""
-    return (results[0].to(dtype), results[1]) if isinstance(results, tuple) else results.to(dtype)
-
-
-def new_gradient(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-
-
-def new_gradients(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if options.get("page_table") is not None or k.dtype is torch.float8_e4m3fn:
-        # The core refuses this backward. Running out of memory for a second cache would hide the reason.
-        k = v = q.new_empty(0)
-    return new_gradient(q, dtype), new_gradient(k, dtype), new_gradient(v, dtype)
-
-
-def learned(options: Options) -> list[bool]:
-    """For each of LEARNABLE, whether it is given and requires grad."""
-    return [name in options and options[name].requires_grad for name in LEARNABLE]
-
-
-def new_option_gradients(options: Options, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """For each of LEARNABLE, an uninitialised gradient if it is wanted."""
-    return [
-        new_gradient(options[name]) if is_wanted else None
-        for name, is_wanted in zip(LEARNABLE, wanted, strict=True)
-    ]
-
-
-def tensors_for_planning(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out_dtype: torch.dtype | None,
-    with_lse: bool,
-    with_backward: bool,
-    options: Options,
-    grad_dtype: torch.dtype | None = None,
-) -> list[tuple[Tensor | None, ...]]:
-    """What the forward, and then any backward, would be given. Nothing is initialised."""
-    for name, value in (("q", q), ("k", k), ("v", v)):
-        check_input(value, name)
-    if needs_wide_out(q, out_dtype, options):
-        out_dtype = torch.float32
-    out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
-    if not with_backward:
-        return [(q, k, v, out, lse, stats, None)]
-    grads = *new_gradients(q, k, v, options, grad_dtype), *new_option_gradients(options, learned(options))
-    residual = new_residual(out)
-    return [(q, k, v, out, lse, stats, residual), (q, k, v, out, None, stats, out, lse, *grads, residual)]
+from foveal._attention import _buffers
+from foveal._attention._options import Options
+from foveal._runtime import _tensors
 
 
 def _new_workspace(q: Tensor, size: int) -> Tensor:
     return q.new_empty(size, dtype=torch.uint8)
-
-
-def stream_and_threads(tensor: Tensor) -> tuple[int, int]:
-    """Where a call on this tensor's device runs."""
-    if tensor.is_cuda:
-        return torch._C._cuda_getCurrentRawStream(tensor.get_device()), 0
-    return 0, torch.get_num_threads()
 
 
 def run(
@@ -193,10 +25,10 @@ def run(
     """Runs `_native.forward` or `_native.backward`, whose tensors begin with q."""
     q = tensors[0]
     get_workspace = _new_workspace if workspace is None else lambda q, size: workspace
-    stream, threads = stream_and_threads(q)
+    stream, threads = _tensors.stream_and_threads(q)
     if q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         options = {**options, "allow_tf32": True}  # The CPU ignores it.
-    native_pass(tensors, options, to_capsule, get_workspace, stream, threads)
+    native_pass(tensors, options, _tensors.to_capsule, get_workspace, stream, threads)
 
 
 def with_determinism(options: Options) -> Options:
@@ -210,13 +42,13 @@ def explain(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> str:
     """The core's account of the forward, and of the backward if anything requires grad."""
-    with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(learned(options))
-    passes = tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
+    with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(_buffers.learned(options))
+    passes = _buffers.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
     options = with_determinism(options)
-    text = _native.explain_forward(passes[0], options, to_capsule)
+    text = _native.explain_forward(passes[0], options, _tensors.to_capsule)
     if not with_backward:
         return text
     try:
-        return f"{text}\n{_native.explain_backward(passes[1], options, to_capsule)}"
+        return f"{text}\n{_native.explain_backward(passes[1], options, _tensors.to_capsule)}"
     except (TypeError, ValueError) as refusal:
         return f"{text}\nbackward: refused: {refusal}\n"

@@ -3,7 +3,7 @@
 `options` are those of `foveal.attention`, and also `origin=(batch, head, query, key)`, the place of this call
 within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D]. `out`, `grads` and
 `workspace` (a uint8 vector) are optional buffers that the caller owns. So is `residual`, from
-`_calls.new_residual`, which the forward fills and the backward reads. Dropout needs an `rng_state`.
+`_buffers.new_residual`, which the forward fills and the backward reads. Dropout needs an `rng_state`.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _calls, _features
+from foveal._attention import _buffers, _calls, _features
+from foveal._attention._options import Options
+from foveal._runtime import _tensors
 from foveal._runtime._backend import chosen_backend
 from foveal._runtime._kernels import Kernel, compile_all
 
@@ -32,7 +34,7 @@ def forward(
     """Returns out, lse and stats."""
     if out is not None:
         _check_buffer(out, "out", out_dtype, "out_dtype")
-    results = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True, out=out)
+    results = _buffers.new_results(q, v, out_dtype, with_lse=True, with_stats=True, out=out)
     _calls.run(_native.forward, (q, k, v, *results, residual), _completed(options, q), workspace)
     return results
 
@@ -47,8 +49,8 @@ def forward_and_residual(
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Returns out, lse, stats and, if the call `trains`, any residual."""
-    out, _, _ = _calls.new_results(q, v, out_dtype, with_lse=False, with_stats=False)
-    residual = _calls.new_residual(out) if trains else None
+    out, _, _ = _buffers.new_results(q, v, out_dtype, with_lse=False, with_stats=False)
+    residual = _buffers.new_residual(out) if trains else None
     return *forward(q, k, v, out=out, residual=residual, **options), residual
 
 
@@ -75,10 +77,10 @@ def backward(
     `grad_bias` (a pair, with None where none is wanted) and `grad_sinks` (float32) are buffers to fill.
     """
     for name, value in (("q", q), ("k", k), ("v", v)):
-        _calls.check_input(value, name)
+        _buffers.check_input(value, name)
     if grads is None:
-        _calls.check_result_dtype(grad_dtype, "grad_dtype", q)
-        grads = _calls.new_gradients(q, k, v, options, grad_dtype)
+        _tensors.check_result_dtype(grad_dtype, "grad_dtype", q)
+        grads = _buffers.new_gradients(q, k, v, options, grad_dtype)
     if len(grads) != 3:
         raise ValueError(f"grads has {len(grads)} entries; it must hold one buffer each for q, k and v")
     for index, buffer in enumerate(grads):
@@ -116,21 +118,21 @@ def compile_kernels(
     Needs no GPU: only the shapes, strides and dtypes of the tensors count, and whether a bias or the sinks
     require grad.
     """
-    _calls.check_input(q, "q")
+    _buffers.check_input(q, "q")
     out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
     options = _features.for_planning({"backend": chosen_backend(q), **options}, q)
-    tensors = _calls.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
+    tensors = _buffers.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
     list_sources = _native.backward_sources if backward else _native.forward_sources
-    sources = list_sources(tensors[-1], _calls.with_determinism(options), _calls.to_capsule, capability)
+    sources = list_sources(tensors[-1], _calls.with_determinism(options), _tensors.to_capsule, capability)
     return compile_all(sources, capability)
 
 
-def _completed(options: _calls.Options, q: Tensor) -> _calls.Options:
+def _completed(options: Options, q: Tensor) -> Options:
     return _calls.with_determinism(_features.normalised({"backend": chosen_backend(q), **options}, q))
 
 
 def _check_buffer(buffer: Tensor, name: str, dtype: torch.dtype | None = None, dtype_name: str = "") -> None:
-    _calls.check_tensor(buffer, name)
+    _tensors.check_tensor(buffer, name)
     if buffer.is_neg():
         raise ValueError(f"{name} is a negated view; a buffer that is written must be a plain tensor")
     if dtype not in (None, buffer.dtype):

@@ -5,10 +5,10 @@ Conversions are torch operations outside our operator, so autograd and torch.com
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from foveal._attention._calls import Options, check_tensor
+from foveal._attention._options import Options
 from foveal._runtime import _scalars
+from foveal._runtime._tensors import check_tensor
 from foveal.masks import ColumnMask
 
 
@@ -57,22 +57,6 @@ def lacks_rng_state(options: Options) -> bool:
 def draw_rng_state(q: Tensor) -> Tensor:
     """PyTorch already makes its random operations follow seeds, checkpoints, compilers and graph replays."""
     return torch.randint(2**62, (2,), dtype=torch.int64, device=q.device)
-
-
-def strides_may_change() -> bool:
-    """An exported or traced program takes any strides later, so nothing may be decided by its example's."""
-    if torch.compiler.is_compiling():
-        # torch.compile does recompile for other strides. torch 2.11 traces is_exporting() as true there.
-        return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-    return torch.jit.is_tracing() or get_proxy_mode() is not None
-
-
-def unexpanded(bias: Tensor) -> Tensor:
-    """A view with size 1 along each axis that is only expanded."""
-    strides = bias.stride()
-    if 0 not in strides or strides_may_change():
-        return bias
-    return bias[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
 
 
 def _biases(bias: object) -> Options:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._attention import _eager
-from foveal._attention._calls import Options
-from foveal._runtime import _indices
+from foveal import _torch
+from foveal._attention._options import Options
+from foveal._runtime import _dispatch, _indices
 from foveal.masks import ColumnMask
 
 Count: TypeAlias = Any  # an int, or a [B] tensor
@@ -50,14 +50,14 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
     if not indices:
         if wrong:
             _refuse(mask, "the call", queries, keys)
-    elif _indices.host_checks(q.device) and _eager.applies(q, k, wrong):
+    elif _indices.host_checks(q.device) and _dispatch.can_skip(q, k, wrong):
         if wrong.any():
             sequence = int(wrong.nonzero()[0])
             counts = (int(x[sequence]) if isinstance(x, Tensor) else x for x in (queries, keys))
             _refuse(mask, f"sequence {sequence}", *counts)
     else:
         if q.is_cpu:
-            torch._assert_async(~wrong.any(), "column_mask was built for other queries; give it query_length")
+            _torch.assert_async(~wrong.any(), "column_mask was built for other queries; give it query_length")
         options["seqlens_k"] = torch.where(wrong, -1, keys)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import _calls, _explicit
-from foveal._attention._calls import Options
+from foveal._attention import _buffers, _explicit
+from foveal._attention._options import Options
 
 # Keys whose keep bits one pass reads out. It is fixed, so that no length costs a compile.
 _BLOCK = 128
@@ -22,8 +22,8 @@ def probabilities(q: Tensor, k: Tensor, **options: Any) -> Tensor:
     Positions count from each sequence's start, and padding is 0. On a packed side the size is that of the
     longest sequence, or `max_seqlen_*` if that is more; finding it synchronises.
     """
-    _calls.check_input(q, "q")
-    _calls.check_input(k, "k")
+    _buffers.check_input(q, "q")
+    _buffers.check_input(k, "k")
     options = {name: value for name, value in options.items() if value is not None}
     if "page_table" in options or k.dtype is torch.float8_e4m3fn:
         raise ValueError(

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _calls
-from foveal._attention._calls import Options
-from foveal._runtime import _scalars
+from foveal._attention import _buffers, _calls
+from foveal._attention._options import LEARNABLE, Options
+from foveal._runtime import _dispatch, _scalars, _tensors
 from foveal._torch._untraced import untraced
 
 # The options as operator arguments. A schema has no pairs or unions, so `window` and `align` are spread out.
 # The learnable ones come first.
 _OPTION_TYPES = {
-    **dict.fromkeys(_calls.LEARNABLE, "Tensor"),
+    **dict.fromkeys(LEARNABLE, "Tensor"),
     "scale": "float",
     "cu_seqlens_q": "Tensor",
     "cu_seqlens_k": "Tensor",
@@ -55,8 +55,6 @@ _OPTION_TYPES = {
 # Floating-point options that have no derivative.
 _CONSTANTS = ("alibi_slopes", "k_scale", "v_scale")
 
-# The usual types of the options that are not tensors.
-IMMUTABLE = frozenset({type(None), bool, int, float, str, tuple})
 
 _SCALAR_READERS: dict[str, Callable[[Any, str], Any]] = {
     "float": _scalars.real,
@@ -92,7 +90,7 @@ def _argument(value: Any, name: str) -> Any:
         return None
     if _OPTION_TYPES[name] != "Tensor":
         return _SCALAR_READERS[_OPTION_TYPES[name]](value, name)
-    _calls.check_tensor(value, name)
+    _tensors.check_tensor(value, name)
     return value
 
 
@@ -110,13 +108,13 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """Returns out and lse."""
     for name, value in (("q", q), ("k", k), ("v", v)):
-        _calls.check_input(value, name)
-    _calls.check_result_dtype(out_dtype, "out_dtype", q)
-    refuse_transforms(
-        "foveal.attention", q, k, v, *[options.get(name) for name in (*_calls.LEARNABLE, *_CONSTANTS)]
+        _buffers.check_input(value, name)
+    _tensors.check_result_dtype(out_dtype, "out_dtype", q)
+    _dispatch.refuse_transforms(
+        "foveal.attention", q, k, v, *[options.get(name) for name in (*LEARNABLE, *_CONSTANTS)]
     )
     flat = _flatten(options)
-    learnable = q, k, v, *flat[: len(_calls.LEARNABLE)]
+    learnable = q, k, v, *flat[: len(LEARNABLE)]
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in learnable)
     out, lse, _, _ = torch.ops.foveal.attention.default(q, k, v, out_dtype, trains, *flat)
     return out, lse
@@ -133,32 +131,15 @@ def attention_backward(
 
     `saved` is q, k, v, out, stats and any residual.
     """
-    _refuse_tangents("foveal.attention", grad_out, grad_lse)
+    _dispatch.refuse_tangents("foveal.attention", grad_out, grad_lse)
     return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *_flatten(options))
-
-
-def refuse_transforms(function: str, *tensors: Tensor | None) -> None:
-    """For a public `function` that is about to hand these tensors to its operator."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(
-            f"{function} does not work under torch.func transforms such as vmap and grad; fold the "
-            "mapped axis into the batch axis, and use torch.autograd for gradients"
-        )
-    _refuse_tangents(function, *tensors)
-
-
-def _refuse_tangents(function: str, *tensors: Tensor | None) -> None:
-    # An operator with no forward-mode formula would drop them silently.
-    for tensor in tensors:
-        if tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError(f"{function} has no forward-mode derivative; use reverse mode")
 
 
 def save_for_backward(ctx: Any, saved: tuple[Tensor | None, ...], options: Options) -> None:
     """`saved` is as for `attention_backward`. Option tensors join it, so autograd notices a later write."""
     options = _calls.with_determinism(options)
     names: tuple[str, ...] = ()
-    if not IMMUTABLE.issuperset(map(type, options.values())):
+    if not _dispatch.IMMUTABLE.issuperset(map(type, options.values())):
         # Checkpointing pairs saved tensors by position, and may repeat a direct call through the operator.
         tensors = {name: options[name] for name in sorted(options) if isinstance(options[name], Tensor)}
         names, saved = tuple(tensors), (*saved, *tensors.values())
@@ -184,8 +165,8 @@ def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Any], Tensor, O
 
 def _new_results(q: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool) -> tuple[Tensor, ...]:
     """out, lse, stats and the residual. A schema has no optional result, so an empty vector is none."""
-    out, lse, stats = _calls.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
-    residual = _calls.new_residual(out) if trains else None
+    out, lse, stats = _buffers.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
+    residual = _buffers.new_residual(out) if trains else None
     return out, lse, stats, out.new_empty(0, dtype=torch.uint8) if residual is None else residual
 
 
@@ -226,14 +207,14 @@ def _backward(
     *flat: Any,
 ) -> tuple[Tensor | None, ...]:
     options = _calls.with_determinism(_unflatten(flat))
-    grads = *_calls.new_gradients(q, k, v, options), *_calls.new_option_gradients(options, wanted)
+    grads = *_buffers.new_gradients(q, k, v, options), *_buffers.new_option_gradients(options, wanted)
     _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual), options)
     return grads
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     _out, _stats, _residual, _grad_out, _grad_lse, wanted, *flat = others
-    return *map(_calls.new_gradient, (q, k, v)), *_calls.new_option_gradients(_unflatten(flat), wanted)
+    return *map(_buffers.new_gradient, (q, k, v)), *_buffers.new_option_gradients(_unflatten(flat), wanted)
 
 
 @untraced
@@ -248,7 +229,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 @untraced
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
     (q, k, v, out, stats, residual), grad_out, options = restore(ctx, grad_out)
-    if residual is None and _calls.has_residual(out):
+    if residual is None and _buffers.has_residual(out):
         # The call was traced where nothing required grad.
         with torch.no_grad():
             residual = torch.ops.foveal.attention.default(q, k, v, None, True, *_flatten(options))[3]

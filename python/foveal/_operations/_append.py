@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from foveal import _native
-from foveal._attention import _calls, _eager, _features, _ops
+from foveal import _native, _torch
+from foveal._attention import _features
+from foveal._runtime import _dispatch, _tensors
 from foveal._torch import _written_views
 from foveal._torch._untraced import untraced
 
@@ -118,12 +119,12 @@ def append_kv(
     tensors = (k_cache, v_cache, k, v, seqlens, q, cu_seqlens, page_table, k_scale, v_scale, cos, sin)
     if torch.is_grad_enabled():
         _refuse_gradients(tensors)
-    if _eager.applies(k_cache, k, v, tensors):
+    if _dispatch.can_skip(k_cache, k, v, tensors):
         return _run(_BOTH, *tensors, interleaved)
     for index, value in enumerate(tensors):
         if value is not None or index < _REQUIRED:
-            _calls.check_tensor(value, _NAMES[index])
-    _ops.refuse_transforms("foveal.append_kv", *tensors)
+            _tensors.check_tensor(value, _NAMES[index])
+    _dispatch.refuse_transforms("foveal.append_kv", *tensors)
     rotated = torch.ops.foveal.append_kv.default(*tensors, interleaved)
     return None if q is None else rotated
 
@@ -141,7 +142,7 @@ def _checked(rotary: Rotary) -> Rotary:
 def _scale(scale: Tensor | float | None, name: str, k_cache: Tensor) -> Tensor | None:
     if scale is None:
         return None
-    _calls.check_tensor(k_cache, "k_cache")
+    _tensors.check_tensor(k_cache, "k_cache")
     return _features.cache_scale(scale, name, k_cache)
 
 
@@ -159,7 +160,7 @@ def _new_rotated(q: Tensor) -> Tensor:
     try:
         return torch.empty_like(q, memory_format=torch.contiguous_format)
     except (RuntimeError, TypeError):
-        _calls.check_tensor(q, "q")
+        _tensors.check_tensor(q, "q")
         raise
 
 
@@ -167,15 +168,15 @@ def _to_capsule(value: Any, name: str) -> object:
     # The write would go to a temporary copy.
     if name.endswith("_cache") and isinstance(value, Tensor) and value.is_neg():
         raise ValueError(f"{name} is a negated view; it must be a plain tensor")
-    return _calls.to_capsule(value, name)
+    return _tensors.to_capsule(value, name)
 
 
 @untraced
 def _run(writes: _Writes, *call: Any) -> Tensor | None:
     q = call[_REQUIRED]
     rotated = None if q is None else _new_rotated(q)
-    _native.append_kv((*call, rotated, *writes), _to_capsule, *_calls.stream_and_threads(call[0]))
-    torch._C._increment_version(itertools.compress(call, writes))
+    _native.append_kv((*call, rotated, *writes), _to_capsule, *_tensors.stream_and_threads(call[0]))
+    _torch.increment_version(itertools.compress(call, writes))
     return rotated
 
 

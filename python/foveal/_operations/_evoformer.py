@@ -6,14 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from foveal import _native
+from foveal import _native, _torch
 from foveal._attention import _autocast, _calls, _eager, _ops
-from foveal._attention._features import unexpanded
+from foveal._attention._options import BIASES, Options
 from foveal._operations import _folding
+from foveal._runtime import _dispatch, _tensors
 from foveal._runtime._backend import chosen_backend
+from foveal._runtime._strides import unexpanded
 
 Biases = Sequence[Tensor | None] | Tensor | None
-Call = tuple[Tensor, Tensor, Tensor, _calls.Options]
+Call = tuple[Tensor, Tensor, Tensor, Options]
 
 # Planning takes the host longer than the rest of the call. Symbolic sizes cannot be its keys.
 _remembered_plan = functools.lru_cache(maxsize=1024)(_folding.plan)
@@ -46,9 +48,9 @@ def evoformer_attention(
         ValueError: A shape, device or value is wrong, or the back end cannot serve the call.
     """
     tensors = _checked(q, k, v, biases)
-    eager = _eager.applies(q, k, v, tensors)
+    eager = _dispatch.can_skip(q, k, v, tensors)
     if not eager:
-        _ops.refuse_transforms("foveal.evoformer_attention", *tensors)
+        _dispatch.refuse_transforms("foveal.evoformer_attention", *tensors)
     folding, calls = _folded(tensors, scale, remember=eager)
     outs = [
         _eager.attention(q, k, v, None, False, options)
@@ -65,7 +67,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, biases: Biases = (), *, scale: floa
     tensors = _checked(q, k, v, biases)
     _, calls = _folded(tensors, scale, remember=True)
     q, k, v, options = calls[0]
-    folded = [q, k, v, *(options[name] for name in _calls.BIASES if name in options)]
+    folded = [q, k, v, *(options[name] for name in BIASES if name in options)]
     copies = [
         name
         for name, before, after in zip(("q", "k", "v", "bias[0]", "bias[1]"), tensors, folded, strict=False)
@@ -84,7 +86,7 @@ def _folded(
     folding = plan(*[(tensor.shape, tensor.stride()) for tensor in tensors])
     shared = {"two_batch_axes": True, "scale": scale, "backend": chosen_backend(tensors[0])}
     return folding, [
-        (q, k, v, shared | dict(zip(_calls.BIASES, biases, strict=False)))
+        (q, k, v, shared | dict(zip(BIASES, biases, strict=False)))
         for q, k, v, *biases in _folding.fold(tensors, folding)
     ]
 
@@ -92,7 +94,7 @@ def _folded(
 def _checked(q: Tensor, k: Tensor, v: Tensor, biases: Biases) -> list[Tensor]:
     """q, k, v and the biases that are given, after autocast. The core would name folded shapes."""
     _check_shapes(q, k, v)
-    autocast = torch._C._is_any_autocast_enabled()
+    autocast = _torch.is_any_autocast_enabled()
     if autocast:
         q, k, v = _autocast.inputs(q, k, v)
     if k.dtype != q.dtype:
@@ -101,7 +103,7 @@ def _checked(q: Tensor, k: Tensor, v: Tensor, biases: Biases) -> list[Tensor]:
     scores = (*leading, heads, queries, k.shape[-3])
     tensors = [q, k, v]
     for name, bias in _named(biases):
-        _calls.check_tensor(bias, name)
+        _tensors.check_tensor(bias, name)
         if autocast:
             bias = _autocast.bias(bias, q)
         _check_bias(bias, name, q, scores)
@@ -125,7 +127,7 @@ def _named(biases: Biases) -> list[tuple[str, Tensor]]:
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, value in (("q", q), ("k", k), ("v", v)):
-        _calls.check_tensor(value, name)
+        _tensors.check_tensor(value, name)
     shape, k_shape = tuple(q.shape), tuple(k.shape)
     if len(shape) < 3 or not 1 <= shape[-1] <= _native.max_head_size:
         raise ValueError(
@@ -147,6 +149,6 @@ def _check_bias(bias: Tensor, name: str, q: Tensor, scores: tuple[int, ...]) -> 
         raise ValueError(
             f"{name} has shape {list(shape)}; it must broadcast to [*, H, Lq, Lk] = {list(scores)}"
         )
-    _calls.check_result_dtype(bias.dtype, f"{name}.dtype", q)
+    _tensors.check_result_dtype(bias.dtype, f"{name}.dtype", q)
     if bias.device != q.device:
         raise ValueError(f"{name} is on {bias.device}; it must be on q's device ({q.device})")

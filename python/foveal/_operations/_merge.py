@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _calls, _eager, _ops
+from foveal._runtime import _dispatch, _tensors
 from foveal._torch._untraced import untraced
 
 _GROUP = _native.max_merge_parts
@@ -45,7 +45,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     if _skips_dispatcher(outs, lses):
         return _run(outs, lses)
     _check_alike(outs, lses)
-    _ops.refuse_transforms("foveal.merge", *outs, *lses)
+    _dispatch.refuse_transforms("foveal.merge", *outs, *lses)
     return torch.ops.foveal.merge.default(outs, lses)
 
 
@@ -54,7 +54,7 @@ def _skips_dispatcher(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> bool:
     for tensor in (*outs, *lses):
         if type(tensor) is not Tensor or (grad_mode and tensor.requires_grad):
             return False
-    return _eager.applies(outs[0], outs[0], outs[0])
+    return _dispatch.can_skip(outs[0], outs[0], outs[0])
 
 
 def _check_alike(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
@@ -62,7 +62,7 @@ def _check_alike(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     for name, tensors in (("outs", outs), ("lses", lses)):
         first = tensors[0]
         for index, tensor in enumerate(tensors):
-            _calls.check_tensor(tensor, f"{name}[{index}]")
+            _tensors.check_tensor(tensor, f"{name}[{index}]")
             if tensor.dtype != first.dtype:
                 raise TypeError(
                     f"{name}[{index}] has dtype {tensor.dtype}; it must be {first.dtype} like {name}[0]"
@@ -100,7 +100,7 @@ def _run(
         wide_outs, wide_lses = zip(*[_run(outs[at], lses[at], torch.float32) for at in groups], strict=True)
         return _run(wide_outs, wide_lses, dtype or outs[0].dtype)
     out, lse = _new_results(outs, lses, dtype)
-    _native.merge((outs, lses, out, lse), _calls.to_capsule, *_calls.stream_and_threads(out))
+    _native.merge((outs, lses, out, lse), _tensors.to_capsule, *_tensors.stream_and_threads(out))
     return out, lse
 
 

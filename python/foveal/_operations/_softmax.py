@@ -5,9 +5,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal import _native
-from foveal._attention import _calls, _eager, _ops
-from foveal._runtime import _scalars
+from foveal import _native, _torch
+from foveal._runtime import _dispatch, _scalars, _tensors
 from foveal._runtime._kernels import Kernel, compile_all
 from foveal._torch._untraced import untraced
 
@@ -41,22 +40,22 @@ def scaled_masked_softmax(
 
 def forward(x: Tensor, hidden: Tensor | None, scale: float, causal: bool, hiding: Hiding) -> Tensor:
     scale, causal = _scalars.real(scale, "scale"), _scalars.flag(causal, "causal")
-    if _eager.applies(x, x if hidden is None else hidden, x):
+    if _dispatch.can_skip(x, x if hidden is None else hidden, x):
         if x.requires_grad and torch.is_grad_enabled():
             return _apply(x, (hidden, scale, causal, hiding))
         return _run(x, hidden, scale, causal, hiding)
-    _calls.check_tensor(x, "x")
+    _tensors.check_tensor(x, "x")
     if hidden is not None:
-        _calls.check_tensor(hidden, "hidden")
-    _ops.refuse_transforms("foveal.scaled_masked_softmax", x)
+        _tensors.check_tensor(hidden, "hidden")
+    _dispatch.refuse_transforms("foveal.scaled_masked_softmax", x)
     return torch.ops.foveal.softmax.default(x, hidden, scale, causal, hiding)
 
 
 def backward(out: Tensor, grad_out: Tensor, scale: float, causal: bool) -> Tensor:
     """The gradient of x. It needs no mask; `causal` only saves reading the hidden keys."""
-    if _eager.applies_backward(grad_out, (out,)):
+    if _dispatch.backward_can_skip(grad_out, (out,)):
         return _run(out, grad_out, scale, causal)
-    _ops.refuse_transforms("foveal.scaled_masked_softmax", grad_out)
+    _dispatch.refuse_transforms("foveal.scaled_masked_softmax", grad_out)
     return torch.ops.foveal.softmax_backward.default(out, grad_out, scale, causal)
 
 
@@ -70,14 +69,14 @@ def compile_kernels(
 ) -> list[Kernel]:
     """Compiles what `_run` would launch. Needs no GPU."""
     call = (tensor, partner, _new_result(tensor), 1.0, causal, hiding)
-    return compile_all(_native.softmax_sources(call, _calls.to_capsule, capability), capability)
+    return compile_all(_native.softmax_sources(call, _tensors.to_capsule, capability), capability)
 
 
 def _new_result(tensor: Tensor) -> Tensor:
     try:
         return torch.empty_like(tensor, memory_format=torch.contiguous_format)
     except RuntimeError:
-        _calls.check_tensor(tensor, "x")
+        _tensors.check_tensor(tensor, "x")
         raise
 
 
@@ -88,7 +87,7 @@ def _run(
     """The forward of (x, hidden), or with no `hiding` the backward of (out, grad_out)."""
     result = _new_result(tensor)
     call = (tensor, partner, result, scale, causal, hiding)
-    _native.softmax(call, _calls.to_capsule, *_calls.stream_and_threads(result))
+    _native.softmax(call, _tensors.to_capsule, *_tensors.stream_and_threads(result))
     return result
 
 
@@ -109,8 +108,7 @@ class FovealSoftmax(torch.autograd.Function):
         return backward(ctx.saved_tensors[0], grad_out, *ctx.options), None
 
 
-# Function.apply only adds support for torch.func, which never reaches it.
-_apply = super(torch.autograd.Function, FovealSoftmax).apply
+_apply = _torch.direct_apply(FovealSoftmax)
 
 
 def _fake(tensor: Tensor, partner: Tensor | None, *options: Any) -> Tensor:

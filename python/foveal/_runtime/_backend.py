@@ -7,6 +7,8 @@ from typing import Literal
 
 import torch
 
+from foveal import _torch
+
 _DEVICE_TYPES = {"cpu": "cpu", "sm80": "cuda", "sm90": "cuda"}
 
 
@@ -50,7 +52,7 @@ class use_backend:
         _thread.outer_backends = (*_thread.outer_backends, _thread.backend)
         _thread.backend = self._backend
         if not torch.compiler.is_compiling():
-            block = _Block(self._backend, _running_node(), torch.autograd._get_sequence_nr())
+            block = _Block(self._backend, _torch.running_node_number(), _torch.next_node_number())
             _thread.blocks.append(block)
             _recent_blocks.append(block)
 
@@ -58,14 +60,14 @@ class use_backend:
         _thread.backend = _thread.outer_backends[-1]
         _thread.outer_backends = _thread.outer_backends[:-1]
         if not torch.compiler.is_compiling():
-            _thread.blocks.pop().end_node = torch.autograd._get_sequence_nr()
+            _thread.blocks.pop().end_node = _torch.next_node_number()
 
 
 def chosen_backend(q: torch.Tensor) -> str | None:
     """The back end that a forward call must use; None leaves the choice to the core."""
     if torch.compiler.is_compiling() or not _recent_blocks:
         return _thread.backend
-    node = _running_node()
+    node = _torch.running_node_number()
     if node is None or (_thread.blocks and _thread.blocks[-1].opened_by == node):
         return _thread.backend
     # A forward inside a backward pass is a recomputation: it belongs to the block that made the running node.
@@ -74,8 +76,3 @@ def chosen_backend(q: torch.Tensor) -> str | None:
         if block.first_node <= node < block.end_node and _DEVICE_TYPES[block.backend] == q.device.type:
             return block.backend
     return None
-
-
-def _running_node() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from foveal._attention._calls import check_tensor
+from foveal._runtime._tensors import check_tensor
 
 
 def check_axes(tensor: Tensor, name: str, *axes: str | int) -> None:

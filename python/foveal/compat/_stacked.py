@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._attention import _calls, _eager
+from foveal._attention import _buffers, _eager
+from foveal._attention._options import Options
+from foveal._runtime import _dispatch
 from foveal._torch._untraced import untraced
 
 
@@ -20,14 +22,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     return results
 
 
-def new_gradients(q: Tensor, k: Tensor, v: Tensor, options: _calls.Options) -> tuple[Tensor, ...]:
+def new_gradients(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, ...]:
     # The core refuses a cache's backward, so none is allocated.
     if options.get("page_table") is None and k.dtype is q.dtype:
         if (qkv := stacked((q, k, v), 0)) is not None:
             return torch.empty_like(qkv).unbind()
         if (kv := stacked((k, v), 0)) is not None:
-            return _calls.new_gradient(q), *torch.empty_like(kv).unbind()
-    return _calls.new_gradients(q, k, v, options)
+            return _buffers.new_gradient(q), *torch.empty_like(kv).unbind()
+    return _buffers.new_gradients(q, k, v, options)
 
 
 def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
@@ -48,7 +50,7 @@ def stacked(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     """`torch.unbind`, whose backward copies nothing if the gradients already lie in one buffer."""
-    if x.requires_grad and _eager.applies(x, x, x):
+    if x.requires_grad and _dispatch.can_skip(x, x, x):
         return _Unbind.apply(x, dim)
     return x.unbind(dim)
 
@@ -62,5 +64,5 @@ class _Unbind(torch.autograd.Function):
     @staticmethod
     @untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        view = stacked(grads, ctx.dim) if all(map(_eager.applies_backward, grads)) else None
+        view = stacked(grads, ctx.dim) if all(map(_dispatch.backward_can_skip, grads)) else None
         return torch.stack(grads, ctx.dim) if view is None else view, None

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import _autocast, _calls, _explicit
+from foveal._attention import _autocast, _explicit
 from foveal._operations._evoformer import evoformer_attention
+from foveal._runtime import _tensors
 from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 
@@ -70,7 +71,7 @@ def triangle_attention(
 
 
 def _five_axes(tensor: Tensor, name: str) -> Tensor:
-    _calls.check_tensor(tensor, name)
+    _tensors.check_tensor(tensor, name)
     if tensor.dim() > 5:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have at most five axes")
     return tensor[(None,) * (5 - tensor.dim())]

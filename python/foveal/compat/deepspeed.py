@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import _calls, _explicit
+from foveal._attention import _buffers, _explicit
 from foveal._operations._evoformer import evoformer_attention
+from foveal._runtime import _tensors
 from foveal.compat import _install
 from foveal.compat._flags import flag
 
@@ -66,13 +67,13 @@ def attention_bwd(
     options = _options(Q, bias1, bias2)
     # Beside a padded row's -1e9, a float32 LSE has lost log(L). Repeating the forward recovers it, and
     # what rounding took off O.
-    _calls.check_tensor(O, "O")
+    _tensors.check_tensor(O, "O")
     _, own_lse, stats, residual = _explicit.forward_and_residual(Q, K, V, out_dtype=O.dtype, **options)
     stats[..., 1] += (_without_padding(lse, own_lse.shape) - own_lse).nan_to_num(0, 0, 0)
 
     biases = _if_given(bias1), _if_given(bias2)
     first, second = (
-        _calls.new_gradient(bias, dO.dtype) if wanted and bias is not None else None
+        _buffers.new_gradient(bias, dO.dtype) if wanted and bias is not None else None
         for bias, wanted in zip(
             biases, (flag(bias1_grad, "bias1_grad"), flag(bias2_grad, "bias2_grad")), strict=True
         )
@@ -95,7 +96,7 @@ def _if_given(bias: Tensor | None) -> Tensor | None:
 
 
 def _options(q: Tensor, *biases: Tensor | None) -> dict[str, Any]:
-    _calls.check_tensor(q, "Q")
+    _tensors.check_tensor(q, "Q")
     if q.dim() != 5:
         raise ValueError(f"Q has shape {list(q.shape)}; it must be [B, N, L, H, D]")
     given = [bias for bias in biases if _if_given(bias) is not None]
@@ -103,7 +104,7 @@ def _options(q: Tensor, *biases: Tensor | None) -> dict[str, Any]:
 
 
 def _without_padding(lse: Tensor, shape: torch.Size) -> Tensor:
-    _calls.check_tensor(lse, "lse")
+    _tensors.check_tensor(lse, "lse")
     batch, rows, heads, length = shape
     if lse.shape[:-1] != (batch * rows, heads) or lse.shape[-1] < length:
         raise ValueError(

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._attention._calls import Options, check_tensor
-from foveal._attention._features import unexpanded
+from foveal._attention._options import Options
+from foveal._runtime._strides import unexpanded
+from foveal._runtime._tensors import check_tensor
 from foveal.compat._flags import flag
 from foveal.compat._numbers import number
 

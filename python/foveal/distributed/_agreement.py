@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from foveal import _torch
 from foveal._runtime import _indices
 from foveal.distributed._digests import DIGESTED
 from foveal.distributed._link import Link, gather
@@ -47,7 +48,7 @@ def agree(
         _compare_facts(link.rank, digest, text, records.cpu())
         _agreed_digests.add(digest)
     else:
-        torch._assert_async((records[:, 0] == digest).all(), "foveal.distributed: the ranks' calls disagree")
+        _torch.assert_async((records[:, 0] == digest).all(), "foveal.distributed: the ranks' calls disagree")
     if values is None:
         return None
     equal = records[:, _VALUES] == records[0, _VALUES]

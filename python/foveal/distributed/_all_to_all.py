@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal._attention import _explicit
-from foveal._attention._calls import LEARNABLE, Options
+from foveal._attention._options import LEARNABLE, Options
 from foveal.distributed._heads import options_of_heads, share_heads, take_heads
 from foveal.distributed._link import Arrival, Link, swap
 from foveal.distributed._parts import HEADS, ROWS, even_ranges, join, resized, take

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import _api, _autocast, _calls, _features, _mask_fit, _ops
-from foveal._attention._calls import Options
-from foveal._runtime import _scalars
+from foveal._attention import _api, _autocast, _buffers, _features, _mask_fit, _ops
+from foveal._attention._options import LEARNABLE, Options
+from foveal._runtime import _dispatch, _scalars, _tensors
 from foveal._runtime._backend import chosen_backend
 from foveal._torch._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
@@ -53,22 +53,22 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         raise TypeError(
             f"sharding has type {type(sharding).__name__}; it must be a foveal.distributed.Sharding"
         )
-    _calls.check_tensor(q, "q")
+    _tensors.check_tensor(q, "q")
     with sharing_refusals(sharding._link, q.device):
         _check_inputs(q, k, v, sharding, options)
         q, k, v = _autocast.inputs(q, k, v)
         out_dtype = options.pop("out_dtype", None)
         return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
-        _calls.check_result_dtype(out_dtype, "out_dtype", q)
+        _tensors.check_result_dtype(out_dtype, "out_dtype", q)
         column_mask, options = options.get("column_mask"), _normalised(options, q)
         if column_mask is not None:
             _mask_fit.enforce(column_mask, q, k, options, sharding.length)
-        inputs = q, k, v, *map(options.get, _calls.LEARNABLE)
-        _ops.refuse_transforms(_NAME, *inputs)
+        inputs = q, k, v, *map(options.get, LEARNABLE)
+        _dispatch.refuse_transforms(_NAME, *inputs)
         with_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
         check_whole_call(q, k, v, sharding.length, with_backward, options)
         sharding._schedule.check(options)
-    wide = _calls.needs_wide_out(q, out_dtype, options)
+    wide = _buffers.needs_wide_out(q, out_dtype, options)
     facts = {
         **sharding._facts("attention"),
         **{
@@ -95,7 +95,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         sound,
     )
     results = _ShardedAttention.apply(call, options, *inputs)
-    return _calls.narrowed(results, q.dtype) if wide else results
+    return _buffers.narrowed(results, q.dtype) if wide else results
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, options: Options) -> None:
@@ -105,8 +105,8 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, options: 
         if options.get(name) is not None:
             raise ValueError(f"{name} is given, but {_NAME} takes no paged or fp8 cache")
     for name, x in (("q", q), ("k", k), ("v", v)):
-        _calls.check_input(x, name)
-        _calls.to_capsule(x, name)
+        _buffers.check_input(x, name)
+        _tensors.to_capsule(x, name)
         sharding._check_shard(x, name, ROWS)
     if k.dtype is torch.float8_e4m3fn:
         raise TypeError(f"k has dtype {k.dtype}, but {_NAME} takes no fp8 cache; convert it to q's dtype")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import Options
-from foveal._attention._features import unexpanded
+from foveal._attention._options import Options
 from foveal._runtime._indices import SEQUENCE_INDICES
+from foveal._runtime._strides import unexpanded
 
 # Floating-point options are left out, since ranks may round them differently.
 DIGESTED = (*SEQUENCE_INDICES, "align", "column_mask", "mask")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import BIASES, Options
+from foveal._attention._options import BIASES, Options
 from foveal.distributed._parts import even_ranges, take, take_unless_broadcast, with_four_axes
 from foveal.masks import ColumnMask
 

@@ -7,7 +7,7 @@ to one that the core accepts.
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import Options
+from foveal._attention._options import Options
 from foveal.distributed._stripes import Number
 
 

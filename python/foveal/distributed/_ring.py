@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foveal._attention import _explicit
-from foveal._attention._calls import BIASES, LEARNABLE, Options, new_residual
+from foveal._attention._buffers import new_residual
+from foveal._attention._options import BIASES, LEARNABLE, Options
 from foveal._operations._merge import merge
 from foveal.distributed._link import Link, pass_on
 from foveal.distributed._parts import HEADS, ROWS, resized, with_four_axes

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from foveal._attention._calls import check_tensor
+from foveal._runtime._tensors import check_tensor
 from foveal._torch._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
 from foveal.distributed._all_to_all import AllToAll

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import BIASES, Options
+from foveal._attention._options import BIASES, Options
 from foveal.distributed._parts import take_unless_broadcast, with_four_axes
 from foveal.masks import ColumnMask
 from foveal.masks._arguments import NO_END

@@ -6,9 +6,9 @@ A shard's own call would miss some faults, report others in local sizes, and cou
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _calls, _explicit
-from foveal._attention._calls import Options
-from foveal._runtime import _indices
+from foveal._attention import _explicit
+from foveal._attention._options import Options
+from foveal._runtime import _indices, _tensors
 from foveal.distributed._heads import options_of_heads
 from foveal.distributed._parts import HEADS, ROWS, resized
 
@@ -19,7 +19,7 @@ def check_whole_call(
     """`options` are normalised. Index values are checked wherever `foveal.attention` would check them."""
     q, k, v = (_stand_in(x, resized(x, ROWS, length)) for x in (q, k, v))
     out = _stand_in(q, resized(q, -1, v.shape[-1]))
-    _native.explain_forward((q, k, v, out, None, None, None), options, _calls.to_capsule)
+    _native.explain_forward((q, k, v, out, None, None, None), options, _tensors.to_capsule)
 
     if not options.keys().isdisjoint(_indices.SEQUENCE_INDICES) and _indices.host_checks(q.device):
         # With no heads, checking the indices is all that a call does.

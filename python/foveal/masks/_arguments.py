@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal import _torch
+
 Device = torch.device | str | int
 Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
 Window = tuple[int | None, int | None]
@@ -36,7 +38,7 @@ def check_causal(causal: object) -> None:
 def require(holds: Tensor, message: str, values: Tensor) -> None:
     """Refuses `values` unless `holds`, of the same shape, is all true. Never waits for a device."""
     if not holds.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(holds.all(), message)
+        _torch.assert_async(holds.all(), message)
     elif not holds.all():
         row, index = (~holds).nonzero()[0].tolist()
         place = f"index {index} of row {row}" if len(holds) > 1 else f"index {index}"

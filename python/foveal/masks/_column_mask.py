@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from foveal import _torch
 from foveal.masks._arguments import Device, check_causal, check_count
 
 Align = Literal["top_left", "bottom_right"]
@@ -128,7 +128,7 @@ def _unflatten(leaves: Iterable[Any], context: tuple[bool, Align, QueryLength]) 
     return mask
 
 
-_pytree.register_pytree_node(
+_torch.register_pytree_node(
     ColumnMask,
     lambda mask: ([mask.hidden], (mask.causal, mask.align, mask.query_length)),
     _unflatten,
@@ -136,7 +136,7 @@ _pytree.register_pytree_node(
     to_dumpable_context=list,
     from_dumpable_context=tuple,
     flatten_with_keys_fn=lambda mask: (
-        [(_pytree.GetAttrKey("hidden"), mask.hidden)],
+        [(_torch.GetAttrKey("hidden"), mask.hidden)],
         (mask.causal, mask.align, mask.query_length),
     ),
 )

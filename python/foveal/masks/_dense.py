@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from foveal import _torch
 from foveal.masks._arguments import NO_END, as_tensor, check_causal, check_count, check_query_length
 from foveal.masks._column_mask import Align, ColumnMask, QueryLength
 
@@ -81,7 +82,7 @@ def _first_changes(columns: Tensor, count: int) -> Tensor:
 
 def _refuse(at_fault: Tensor, fault: str) -> None:
     if torch.compiler.is_compiling() or (at_fault.is_cuda and torch.cuda.is_current_stream_capturing()):
-        torch._assert_async(~at_fault.any(), f"a column of mask {fault}")
+        _torch.assert_async(~at_fault.any(), f"a column of mask {fault}")
     elif at_fault.any():
         batch, head, key = at_fault.nonzero()[0].tolist()
         place = f" (batch {batch}, head {head})" if at_fault.shape[:2] != (1, 1) else ""

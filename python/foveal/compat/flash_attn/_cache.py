@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._attention import _eager
-from foveal._attention._calls import Options
+from foveal._attention._options import Options
 from foveal._operations._append import Rotary, append_kv
+from foveal._runtime import _dispatch
 from foveal.compat._axes import check_axes
 
 
@@ -84,7 +84,7 @@ def _rotated(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
         # An index out of range would end the CUDA context, so such a query gets NaN instead.
         inside = positions.clamp(0, last)
         q, positions = q.where((inside == positions)[..., None, None], torch.nan), inside
-    elif _eager.applies(q, q, positions) and ((positions < 0) | (positions > last)).any():
+    elif _dispatch.can_skip(q, q, positions) and ((positions < 0) | (positions > last)).any():
         raise ValueError(
             f"rotary_cos has {len(rotary.cos)} positions, but cache_seqlens puts queries at "
             f"{int(positions.min())} to {int(positions.max())}"

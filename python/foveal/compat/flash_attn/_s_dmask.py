@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveal._attention import _autocast, _materialise
-from foveal._attention._calls import Options
+from foveal._attention._options import Options
 
 # The keys that share a maximum. Both lengths are also padded to a multiple of it.
 TILE = 128

@@ -12,8 +12,9 @@ from torch import Tensor
 
 import foveal
 from foveal._attention import _autocast, _features
-from foveal._attention._calls import Options, check_tensor
+from foveal._attention._options import Options
 from foveal._runtime import _scalars
+from foveal._runtime._tensors import check_tensor
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat._flags import flag

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from foveal._attention import _calls
 from foveal._operations import _softmax
-from foveal._runtime import _scalars
+from foveal._runtime import _scalars, _tensors
 from foveal.compat._numbers import number
 
 # Callers pass an element of a CPU tensor.
@@ -31,8 +30,8 @@ def causal_backward(output_grads: Tensor, softmax_results: Tensor, scale_factor:
 
 @torch.no_grad()
 def _backward(grad_out: Tensor, out: Tensor, scale: Scale, causal: bool) -> Tensor:
-    _calls.check_tensor(grad_out, "output_grads")
-    _calls.check_tensor(out, "softmax_results")
+    _tensors.check_tensor(grad_out, "output_grads")
+    _tensors.check_tensor(out, "softmax_results")
     return _softmax.backward(out, grad_out, _number(scale), causal)
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from foveal._attention import _calls, _features
 from foveal._attention._autocast import cast as autocast
-from foveal._attention._calls import check_tensor
+from foveal._attention._options import Options
 from foveal._runtime._backend import chosen_backend
+from foveal._runtime._tensors import check_tensor
 from foveal._torch._untraced import untraced
 from foveal.compat.paddle._framework import flag_from_environment as flag
 
@@ -26,7 +27,7 @@ def draw_rng_state(like: Tensor, rng_name: str) -> Tensor:
 
 
 @torch.compiler.disable
-def run(native_pass: Any, tensors: tuple[Any, ...], options: _calls.Options) -> None:
+def run(native_pass: Any, tensors: tuple[Any, ...], options: Options) -> None:
     _calls.run(native_pass, tensors, _calls.with_determinism(options))
 
 

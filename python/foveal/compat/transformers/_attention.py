@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._attention._features import unexpanded
+from foveal._runtime._strides import unexpanded
 from foveal.compat.transformers import _documents, _models, _viewers
 from foveal.compat.transformers._mask_options import Marks, mask_options
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.utils import is_tracing
 
+from foveal import _torch
 from foveal.compat.transformers import _documents, _viewers
 from foveal.compat.transformers._viewers import Viewers
 
@@ -47,7 +48,7 @@ def mask_options(mask: Tensor | None, marks: Marks, q: Tensor, k: Tensor) -> dic
 
 
 def _identity(mark: Tensor | None) -> tuple[int, int]:
-    return id(mark), 0 if mark is None or mark.is_inference() else mark._version
+    return id(mark), 0 if mark is None or mark.is_inference() else _torch.version_of(mark)
 
 
 def _work_out(mask: Tensor | None, marks: Marks, q: Tensor, k: Tensor) -> dict[str, Any]:

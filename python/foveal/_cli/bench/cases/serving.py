@@ -15,6 +15,7 @@ from foveal._cli.bench.measuring.contenders import OURS, Attend, UnableError, co
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
 from foveal._cli.bench.workloads.step import Step, StepInputs
+from foveal._torch import _benchmarking
 
 
 def _visible(queries: int, keys: int, device: str) -> Tensor:
@@ -55,7 +56,7 @@ def _sdpa(backend: SDPBackend, step: Step) -> Attend:
 def _flash(step: Step) -> Attend:
     _require_plain_tensors(step)
     forward = functools.partial(
-        torch.ops.aten._flash_attention_forward.default,
+        _benchmarking.flash_attention_forward,
         cum_seq_q=None,
         cum_seq_k=None,
         max_q=step.queries[0],

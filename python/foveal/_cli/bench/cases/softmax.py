@@ -15,6 +15,7 @@ from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
 from foveal._operations import _softmax
 from foveal._runtime._kernels import Kernel
+from foveal._torch import _benchmarking
 
 SCALE = 0.125
 HIDDEN_SHARE = 0.1
@@ -64,7 +65,7 @@ def _plain(x: Tensor, hidden: Tensor) -> Tensor:
 
 def _compiled() -> Softmax:
     torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the unfused version
-    torch._functorch.config.donated_buffer = False  # the backward is run many times on one graph
+    _benchmarking.allow_repeated_backward()
     return torch.compile(_plain, dynamic=False, fullgraph=True)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -46,14 +47,12 @@ class Throughput:
 @contextlib.contextmanager
 def _deterministic_peers() -> Iterator[None]:
     """PyTorch's kernels obey only the global switch, whose filling of new tensors would be timed too."""
-    mode, fills = (
-        torch.get_deterministic_debug_mode(),
-        torch._C._get_deterministic_fill_uninitialized_memory(),
-    )
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
     torch.set_deterministic_debug_mode("error")
-    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    settings.fill_uninitialized_memory = False
     try:
         yield
     finally:
         torch.set_deterministic_debug_mode(mode)
-        torch._C._set_deterministic_fill_uninitialized_memory(fills)
+        settings.fill_uninitialized_memory = fills

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
 from foveal._cli.bench.workloads.workload import Workload
+from foveal._torch import _benchmarking
 from foveal.masks import from_flashmask
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -64,7 +65,7 @@ def _flash(workload: Workload) -> Attend:
         return _sdpa(SDPBackend.FLASH_ATTENTION, workload)
     cu_seqlens = workload.cu_seqlens() if workload.packed else None
     forward = functools.partial(
-        torch.ops.aten._flash_attention_forward.default,
+        _benchmarking.flash_attention_forward,
         cum_seq_q=cu_seqlens,
         cum_seq_k=cu_seqlens,
         max_q=max(workload.lengths),
@@ -83,7 +84,7 @@ def _flex(workload: Workload) -> Attend:
 
     _decline(workload, "FlexAttention", dropout="dropout")
     torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the unfused version
-    torch._functorch.config.donated_buffer = False  # the backward is run many times on one graph
+    _benchmarking.allow_repeated_backward()
     lengths = torch.tensor(workload.lengths, device=workload.device)
     sequence_of_row = torch.repeat_interleave(lengths)
     sees, add_terms = workload.visibility(), workload.score_terms()

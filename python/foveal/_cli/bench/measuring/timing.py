@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from foveal._torch import _benchmarking
+
 Call = Callable[[], object]
 Clock = Callable[[Call], float]
 
@@ -27,7 +29,7 @@ def device_seconds(call: Call) -> float:
     """GPU time of everything that `call` enqueues, starting from a cold L2."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for cycles in SLEEP_CYCLES:
-        torch.cuda._sleep(cycles)
+        _benchmarking.spin_gpu(cycles)
         _flush_buffer().max()
         start.record()
         call()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import Options
+from foveal._attention._options import Options
 from foveal.compat._flags import flag
 
 

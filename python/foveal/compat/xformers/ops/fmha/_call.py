@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveal._attention import _autocast, _explicit, _features
-from foveal._attention._calls import Options, check_tensor
-from foveal._attention._features import strides_may_change
+from foveal._attention._options import Options
+from foveal._runtime import _strides
+from foveal._runtime._strides import strides_may_change
+from foveal._runtime._tensors import check_tensor
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat._numbers import number
@@ -158,7 +160,7 @@ class Call:
             )
         if bias.dim() < 5:
             return bias.unsqueeze(1) if bias.dim() == 3 else bias
-        bias = bias if bias.requires_grad else _features.unexpanded(bias)
+        bias = bias if bias.requires_grad else _strides.unexpanded(bias)
         return (bias if bias.shape[1:3] == (1, 1) else bias.expand(-1, *full[1:3], -1, -1)).flatten(1, 2)
 
     def _pack(self, blocks: _Blocks) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._attention._calls import check_tensor
+from foveal._runtime._tensors import check_tensor
 from foveal.compat._axes import check_axes
 from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha._call import Call, tensor_bias, with_one_head_axis

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import foveal
 from foveal._attention import _autocast, _explicit
-from foveal._attention._calls import Options
+from foveal._attention._options import Options
 from foveal._torch._untraced import untraced
 from foveal.compat import _lse
 from foveal.compat._axes import check_axes

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from foveal._attention._calls import Options, check_tensor
+from foveal._attention._options import Options
+from foveal._runtime._tensors import check_tensor
 from foveal.compat._axes import check_axes
 from foveal.compat.xformers.ops.fmha._seqinfo import (
     Device,

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _calls, _features
+from foveal._attention import _buffers, _features
+from foveal._runtime import _tensors
 from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha import _call, attn_bias
 from foveal.compat.xformers.ops.fmha._records import Context, Gradients, Inputs
@@ -65,11 +66,11 @@ class AttentionOpBase:
                 return reasons
             call = _call.Call(d)
             options = _features.for_planning(call.options, call.q)
-            passes = _calls.tensors_for_planning(
+            passes = _buffers.tensors_for_planning(
                 call.q, call.k, call.v, None, True, cls._is_backward, options
             )
             plan = _native.explain_backward if cls._is_backward else _native.explain_forward
-            plan(passes[-1], options, _calls.to_capsule)
+            plan(passes[-1], options, _tensors.to_capsule)
         except (TypeError, ValueError) as refusal:
             return [str(refusal)]
         return []

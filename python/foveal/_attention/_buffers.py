@@ -1,0 +1,132 @@
+"""Allocates the results and the gradients of an attention call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal import _native
+from foveal._attention._options import LEARNABLE, Options
+from foveal._runtime import _tensors
+
+
+def check_input(value: Tensor, name: str) -> None:
+    """Enough for the results to be allocated. The core checks the rest."""
+    _tensors.check_tensor(value, name)
+    if value.dim() < 3:
+        raise ValueError(
+            f"{name} has shape {list(value.shape)}; it must be [B, S, H, D], or [total, H, D] if packed"
+        )
+
+
+def new_results(
+    q: Tensor,
+    v: Tensor,
+    out_dtype: torch.dtype | None,
+    with_lse: bool,
+    with_stats: bool,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Any, Any]:
+    """Uninitialised out (unless it is given), lse and stats, with None for those that are not wanted."""
+    try:
+        shape, value_size = q.shape, v.shape[-1]
+        rows, heads = shape[-3], shape[-2]
+    except (AttributeError, IndexError, RuntimeError):
+        check_input(q, "q")
+        check_input(v, "v")
+        raise
+    # Slicing and splicing shapes costs as much as allocating, so the usual call does neither.
+    if len(shape) == 4 and out is None and out_dtype is None:
+        return (
+            q.new_empty(shape[0], rows, heads, value_size),
+            q.new_empty(shape[0], heads, rows, dtype=torch.float32) if with_lse else None,
+            q.new_empty(shape[0], heads, rows, 2, dtype=torch.float32) if with_stats else None,
+        )
+    batch = shape[:-3]
+    if out is None:
+        _tensors.check_result_dtype(out_dtype, "out_dtype", q)
+        out = q.new_empty(*batch, rows, heads, value_size, dtype=out_dtype)
+    lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if with_lse else None
+    stats = q.new_empty(*batch, heads, rows, 2, dtype=torch.float32) if with_stats else None
+    return out, lse, stats
+
+
+def has_residual(out: Tensor) -> bool:
+    return out.dtype is not torch.float32
+
+
+def new_residual(out: Tensor) -> Tensor | None:
+    """Room for what rounding takes off `out`, without which a backward loses accuracy."""
+    if not has_residual(out):
+        return None
+    *rows, channels = out.shape
+    return out.new_empty(*rows, channels + -channels % _native.residual_alignment, dtype=torch.uint8)
+
+
+def needs_wide_out(q: Tensor, out_dtype: torch.dtype | None, options: Options) -> bool:
+    """Whether the forward must keep a float32 `out` for the backward, and round only the caller's copy.
+
+    A sink's gradient is made from `out`, which a heavy sink takes below float16's range.
+    """
+    return (
+        q.dtype is torch.float16
+        and out_dtype in (None, torch.float16)
+        and "sinks" in options
+        and options["sinks"].requires_grad
+        and torch.is_grad_enabled()
+    )
+
+
+def narrowed(results: Any, dtype: torch.dtype) -> Any:
+    """`results` is out, or out and lse."""
+    return (results[0].to(dtype), results[1]) if isinstance(results, tuple) else results.to(dtype)
+
+
+def new_gradient(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def new_gradients(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if options.get("page_table") is not None or k.dtype is torch.float8_e4m3fn:
+        # The core refuses this backward. Running out of memory for a second cache would hide the reason.
+        k = v = q.new_empty(0)
+    return new_gradient(q, dtype), new_gradient(k, dtype), new_gradient(v, dtype)
+
+
+def learned(options: Options) -> list[bool]:
+    """For each of LEARNABLE, whether it is given and requires grad."""
+    return [name in options and options[name].requires_grad for name in LEARNABLE]
+
+
+def new_option_gradients(options: Options, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """For each of LEARNABLE, an uninitialised gradient if it is wanted."""
+    return [
+        new_gradient(options[name]) if is_wanted else None
+        for name, is_wanted in zip(LEARNABLE, wanted, strict=True)
+    ]
+
+
+def tensors_for_planning(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out_dtype: torch.dtype | None,
+    with_lse: bool,
+    with_backward: bool,
+    options: Options,
+    grad_dtype: torch.dtype | None = None,
+) -> list[tuple[Tensor | None, ...]]:
+    """What the forward, and then any backward, would be given. Nothing is initialised."""
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        check_input(value, name)
+    if needs_wide_out(q, out_dtype, options):
+        out_dtype = torch.float32
+    out, lse, stats = new_results(q, v, out_dtype, with_lse, with_backward)
+    if not with_backward:
+        return [(q, k, v, out, lse, stats, None)]
+    grads = *new_gradients(q, k, v, options, grad_dtype), *new_option_gradients(options, learned(options))
+    residual = new_residual(out)
+    return [(q, k, v, out, lse, stats, residual), (q, k, v, out, None, stats, out, lse, *grads, residual)]

@@ -1,0 +1,22 @@
+"""Finds the axes along which a tensor is only expanded, so that nothing copies it at its full size."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from foveal import _torch
+
+
+def strides_may_change() -> bool:
+    """An exported or traced program takes any strides later, so nothing may be decided by its example's."""
+    if torch.compiler.is_compiling():
+        return _torch.is_exporting()  # torch.compile recompiles for other strides.
+    return torch.jit.is_tracing() or get_proxy_mode() is not None
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view with size 1 along each axis that is only expanded."""
+    strides = tensor.stride()
+    if 0 not in strides or strides_may_change():
+        return tensor
+    return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
