@@ -14,6 +14,7 @@ import torch
 from foveal import _native
 from foveal._attention import _explicit
 from foveal._cli._main import main
+from foveal._runtime import _hook
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +93,6 @@ def test_every_kind_of_call_counts_and_still_gives_its_result(program, cache):
         assert foveal.merge([out, out], [lse, lse])[0].eq(1).all()
         assert foveal.scaled_masked_softmax(torch.zeros(3, 64)).eq(1 / 64).all()
     """)
-    forward = _native.forward
     assert warm(script) == 0
     assert kernel_names(cache) >= {
         "foveal_append_kv",
@@ -100,7 +100,7 @@ def test_every_kind_of_call_counts_and_still_gives_its_result(program, cache):
         "foveal_merge",
         "foveal_softmax_forward",
     }
-    assert _native.forward is forward
+    assert _hook.core is _native
 
 
 def test_the_manuals_example_warms_a_model(program, cache):

@@ -1,19 +1,52 @@
 """foveal.attention and foveal.explain."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from foveal import _torch
-from foveal._attention import _autocast, _buffers, _calls, _eager, _features, _mask_fit, _ops
-from foveal._attention._options import Options
-from foveal._runtime import _dispatch, _scalars, _tensors
-from foveal._runtime._backend import chosen_backend
+from foveal._attention import _buffers, _calls, _eager, _ops
+from foveal._attention._prepare import prepare
+from foveal._runtime import _dispatch, _scalars
 from foveal.masks import ColumnMask
 
+Declaration = TypeVar("Declaration", bound=Callable[..., Any])
 
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    **given: Any,
+) -> Any:
+    if return_lse is not False:
+        return_lse = _scalars.optional_flag(return_lse, "return_lse")
+    q, k, v, options = prepare(q, k, v, given, "attention")
+    wide = "sinks" in options and _buffers.needs_wide_out(q, out_dtype, options)
+    if wide:
+        out_dtype = torch.float32
+    if _dispatch.can_skip(q, k, v, options.values()):
+        results = _eager.attention(q, k, v, out_dtype, return_lse, options)
+    else:
+        out, lse = _ops.attention(q, k, v, out_dtype, options)
+        results = (out, lse) if return_lse else out
+    return _buffers.narrowed(results, q.dtype) if wide else results
+
+
+def _implemented_by(body: Callable[..., Any]) -> Callable[[Declaration], Declaration]:
+    """Gives `body` the declared name, signature and docstring, for help() and type checkers.
+
+    A body that takes **keywords spends time only on those that the caller gave.
+    """
+    return cast(Any, functools.partial(functools.update_wrapper, body))
+
+
+@_implemented_by(_attention)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -99,92 +132,6 @@ def attention(
         TypeError: An argument has the wrong type or dtype.
         ValueError: A shape, device or value is wrong, or the back end cannot serve the call.
     """
-    if return_lse is not False:
-        return_lse = _scalars.optional_flag(return_lse, "return_lse")
-    autocast = _torch.is_any_autocast_enabled()
-    if autocast:
-        q, k, v = _autocast.inputs(q, k, v, paged=page_table is not None)
-    # Every later step walks the options, so those at their defaults are left out.
-    options: Options = {"causal": causal}
-    if scale is not None:
-        options["scale"] = scale
-    if window is not None:
-        options["window"] = window
-    if type(align) is not str or align != "bottom_right":
-        options["align"] = align
-    if deterministic is not None:
-        options["deterministic"] = deterministic
-    if batch_invariant is not False:
-        options["batch_invariant"] = batch_invariant
-    if (backend := chosen_backend(q)) is not None:
-        options["backend"] = backend
-    if not (
-        cu_seqlens_q is None
-        and cu_seqlens_k is None
-        and max_seqlen_q is None
-        and max_seqlen_k is None
-        and page_table is None
-        and starts_k is None
-        and seqlens_q is None
-        and seqlens_k is None
-    ):
-        options.update(
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k=cu_seqlens_k,
-            max_seqlen_q=max_seqlen_q,
-            max_seqlen_k=max_seqlen_k,
-            page_table=page_table,
-            starts_k=starts_k,
-            seqlens_q=seqlens_q,
-            seqlens_k=seqlens_k,
-        )
-    if not (
-        column_mask is None
-        and mask is None
-        and softcap is None
-        and alibi_slopes is None
-        and alibi_distance == "linear"
-        and bias is None
-        and sinks is None
-        and k_scale is None
-        and v_scale is None
-        and rng_state is None
-        and type(dropout_p) is float
-        and dropout_p == 0
-    ):
-        _tensors.check_tensor(q, "q")
-        options.update(
-            column_mask=column_mask,
-            mask=mask,
-            softcap=softcap,
-            alibi_slopes=alibi_slopes,
-            alibi_distance=alibi_distance,
-            bias=bias,
-            sinks=sinks,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            dropout_p=dropout_p,
-            rng_state=rng_state,
-        )
-        options = _features.normalised(options, q)
-        if column_mask is not None:
-            _mask_fit.enforce(column_mask, q, k, options)
-        if autocast:
-            _autocast.widen_biases(options, q)
-        if _features.lacks_rng_state(options):
-            options["rng_state"] = _features.draw_rng_state(q)
-        if _buffers.needs_wide_out(q, out_dtype, options):
-            return _buffers.narrowed(_run(q, k, v, torch.float32, return_lse, options), q.dtype)
-    return _run(q, k, v, out_dtype, return_lse, options)
-
-
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
-) -> Any:
-    if _dispatch.can_skip(q, k, v, options.values()):
-        return _eager.attention(q, k, v, out_dtype, return_lse, options)
-    out, lse = _ops.attention(q, k, v, out_dtype, options)
-    return (out, lse) if return_lse else out
 
 
 @torch.enable_grad()
@@ -194,19 +141,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     It covers the backward too if an input requires grad. Nothing is compiled or run. The text is for people,
     and its format may change.
     """
-    known = attention.__kwdefaults__ or {}
-    if unknown := options.keys() - known.keys():
-        raise TypeError(
-            f"explain() got an unexpected keyword argument {min(unknown)!r}; it takes {list(known)}"
-        )
     for name, value in (("q", q), ("k", k), ("v", v)):
         _buffers.check_input(value, name)
     out_dtype = options.pop("out_dtype", None)
     return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
-    q, k, v = _autocast.inputs(q, k, v, paged=options.get("page_table") is not None)
-    column_mask = options.get("column_mask")
-    options = _features.for_planning({**options, "backend": chosen_backend(q)}, q)
-    if column_mask is not None:
-        _mask_fit.enforce(column_mask, q, k, options)
-    _autocast.widen_biases(options, q)
+    q, k, v, options = prepare(q, k, v, options, "explain", runs=False)
     return _calls.explain(q, k, v, out_dtype, return_lse, options)

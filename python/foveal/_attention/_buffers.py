@@ -36,7 +36,7 @@ def new_results(
         check_input(q, "q")
         check_input(v, "v")
         raise
-    # Slicing and splicing shapes costs as much as allocating, so the usual call does neither.
+    # Slicing and unpacking a shape costs as much as an allocation, so the usual call avoids both.
     if len(shape) == 4 and out is None and out_dtype is None:
         return (
             q.new_empty(shape[0], rows, heads, value_size),
@@ -57,7 +57,7 @@ def has_residual(out: Tensor) -> bool:
 
 
 def new_residual(out: Tensor) -> Tensor | None:
-    """Room for what rounding takes off `out`, without which a backward loses accuracy."""
+    """Room for the rounding error of `out`. The backward adds it back to compute an accurate delta."""
     if not has_residual(out):
         return None
     *rows, channels = out.shape
@@ -67,12 +67,12 @@ def new_residual(out: Tensor) -> Tensor | None:
 def needs_wide_out(q: Tensor, out_dtype: torch.dtype | None, options: Options) -> bool:
     """Whether the forward must keep a float32 `out` for the backward, and round only the caller's copy.
 
-    A sink's gradient is made from `out`, which a heavy sink takes below float16's range.
+    A sink's gradient is computed from `out`, and a large sink makes `out` underflow in float16.
     """
     return (
-        q.dtype is torch.float16
+        "sinks" in options
+        and q.dtype is torch.float16
         and out_dtype in (None, torch.float16)
-        and "sinks" in options
         and options["sinks"].requires_grad
         and torch.is_grad_enabled()
     )
@@ -91,7 +91,7 @@ def new_gradients(
     q: Tensor, k: Tensor, v: Tensor, options: Options, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     if options.get("page_table") is not None or k.dtype is torch.float8_e4m3fn:
-        # The core refuses this backward. Running out of memory for a second cache would hide the reason.
+        # The core refuses this backward. Allocating a cache-sized gradient could fail first, and hide why.
         k = v = q.new_empty(0)
     return new_gradient(q, dtype), new_gradient(k, dtype), new_gradient(v, dtype)
 

@@ -1,4 +1,4 @@
-"""Calls the extension module with PyTorch's tensors, allocator, stream and thread count."""
+"""Runs or explains a pass of attention, with PyTorch's allocator, stream, threads and global switches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +22,12 @@ def run(
     options: Options,
     workspace: Tensor | None = None,
 ) -> None:
-    """Runs `_native.forward` or `_native.backward`, whose tensors begin with q."""
+    """Runs the core's `forward` or `backward`, whose tensors begin with q."""
     q = tensors[0]
     get_workspace = _new_workspace if workspace is None else lambda q, size: workspace
     stream, threads = _tensors.stream_and_threads(q)
-    if q.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        options = {**options, "allow_tf32": True}  # The CPU ignores it.
+    if q.dtype is torch.float32:
+        options = _with_tf32(options)
     native_pass(tensors, options, _tensors.to_capsule, get_workspace, stream, threads)
 
 
@@ -38,13 +38,25 @@ def with_determinism(options: Options) -> Options:
     return options
 
 
+def _with_tf32(options: Options) -> Options:
+    """Lets PyTorch's switch decide for float32 inputs. The CPU ignores it."""
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return {**options, "allow_tf32": True}
+    return options
+
+
+def with_switches(options: Options, q: Tensor) -> Options:
+    """For planning: adds all that PyTorch's global switches add to a call that runs."""
+    return with_determinism(_with_tf32(options) if q.dtype is torch.float32 else options)
+
+
 def explain(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> str:
     """The core's account of the forward, and of the backward if anything requires grad."""
     with_backward = q.requires_grad or k.requires_grad or v.requires_grad or any(_buffers.learned(options))
     passes = _buffers.tensors_for_planning(q, k, v, out_dtype, return_lse, with_backward, options)
-    options = with_determinism(options)
+    options = with_switches(options, q)
     text = _native.explain_forward(passes[0], options, _tensors.to_capsule)
     if not with_backward:
         return text

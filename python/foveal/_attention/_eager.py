@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _native, _torch
+from foveal import _torch
 from foveal._attention import _buffers, _calls, _ops
 from foveal._attention._options import LEARNABLE, Options
-from foveal._runtime import _dispatch
+from foveal._runtime import _dispatch, _hook
 from foveal._torch._untraced import untraced
+
+_LEARNABLE_SET = frozenset(LEARNABLE)
+_NONE_WANTED = (False,) * len(LEARNABLE)
+_NO_GRADIENTS = (None,) * len(LEARNABLE)
 
 
 @untraced
@@ -18,12 +22,12 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, return_lse: bool, options: Options
 ) -> Tensor | tuple[Tensor, Tensor]:
     if torch.is_grad_enabled():
-        if ("bias" in options or "sinks" in options) and any(_buffers.learned(options)):
+        if not _LEARNABLE_SET.isdisjoint(options) and any(_buffers.learned(options)):
             return _apply((out_dtype, return_lse, options), q, k, v, *map(options.get, LEARNABLE))
         if q.requires_grad or k.requires_grad or v.requires_grad:
             return _apply((out_dtype, return_lse, options), q, k, v)
     out, lse, _ = _buffers.new_results(q, v, out_dtype, return_lse, False)
-    _calls.run(_native.forward, (q, k, v, out, lse, None, None), options)
+    _calls.run(_hook.core.forward, (q, k, v, out, lse, None, None), options)
     return out if lse is None else (out, lse)
 
 
@@ -47,7 +51,7 @@ class FovealAttention(torch.autograd.Function):
         out_dtype, return_lse, options = call
         out, lse, stats = _buffers.new_results(q, v, out_dtype, return_lse, True)
         residual = _buffers.new_residual(out)
-        _calls.run(_native.forward, (q, k, v, out, lse, stats, residual), options)
+        _calls.run(_hook.core.forward, (q, k, v, out, lse, stats, residual), options)
         _ops.save_for_backward(ctx, (q, k, v, out, stats, residual), options)
         if lse is None:
             return out
@@ -61,14 +65,14 @@ class FovealAttention(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         saved, grad_out, options = _ops.restore(ctx, grad_out)
         wanted = ctx.needs_input_grad[4:]
-        # Under create_graph the operator leaves a node behind that refuses a second derivative.
+        # Under create_graph the operator records an autograd node, which refuses a second derivative.
         if not _dispatch.backward_can_skip(grad_out, (grad_lse,)):
-            return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or (False,) * 3, options)
+            return None, *_ops.attention_backward(saved, grad_out, grad_lse, wanted or _NONE_WANTED, options)
         q, k, v, out, stats, residual = saved
-        option_grads = _buffers.new_option_gradients(options, wanted) if wanted else (None, None, None)
+        option_grads = _buffers.new_option_gradients(options, wanted) if wanted else _NO_GRADIENTS
         grads = *getattr(ctx, "new_gradients", _buffers.new_gradients)(q, k, v, options), *option_grads
         tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual)
-        _calls.run(_native.backward, tensors, _calls.with_determinism(options))
+        _calls.run(_hook.core.backward, tensors, _calls.with_determinism(options))
         return None, *grads
 
 

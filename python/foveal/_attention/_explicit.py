@@ -1,9 +1,8 @@
 """The two passes without autograd, for adapters, context parallelism and tests.
 
-`options` are those of `foveal.attention`, and also `origin=(batch, head, query, key)`, the place of this call
-within a larger one, and `two_batch_axes`, for tensors of shape [B, N, S, H, D]. `out`, `grads` and
-`workspace` (a uint8 vector) are optional buffers that the caller owns. So is `residual`, from
-`_buffers.new_residual`, which the forward fills and the backward reads. Dropout needs an `rng_state`.
+`options` are any in the option table, private ones included. `out`, `grads` and `workspace` (a uint8 vector)
+are optional buffers that the caller owns. So is `residual`, from `_buffers.new_residual`, which the forward
+fills and the backward reads. The passes ignore autocast, and dropout needs an `rng_state`.
 """
 
 from collections.abc import Sequence
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _buffers, _calls, _features
-from foveal._attention._options import Options
-from foveal._runtime import _tensors
+from foveal._attention import _buffers, _calls
+from foveal._attention._options import TABLE, Options, normalised
+from foveal._attention._prepare import prepare
+from foveal._runtime import _hook, _scalars, _tensors
 from foveal._runtime._backend import chosen_backend
 from foveal._runtime._kernels import Kernel, compile_all
 
@@ -35,7 +35,9 @@ def forward(
     if out is not None:
         _check_buffer(out, "out", out_dtype, "out_dtype")
     results = _buffers.new_results(q, v, out_dtype, with_lse=True, with_stats=True, out=out)
-    _calls.run(_native.forward, (q, k, v, *results, residual), _completed(options, q), workspace)
+    _calls.run(
+        _hook.core.forward, (q, k, v, *results, residual), _completed(options, q, "forward"), workspace
+    )
     return results
 
 
@@ -98,7 +100,7 @@ def backward(
         if other is not None:
             _check_buffer(other, name)
     tensors = (q, k, v, out, lse, stats, grad_out, grad_lse, *grads, *others.values(), residual)
-    _calls.run(_native.backward, tensors, _completed(options, q), workspace)
+    _calls.run(_hook.core.backward, tensors, _completed(options, q, "backward"), workspace)
     return grads[0], grads[1], grads[2]
 
 
@@ -115,20 +117,21 @@ def compile_kernels(
 ) -> list[Kernel]:
     """Compiles the kernels of the forward pass, or else the backward, for a GPU of that compute capability.
 
-    Needs no GPU: only the shapes, strides and dtypes of the tensors count, and whether a bias or the sinks
-    require grad.
+    Needs no GPU. It treats the arguments as `foveal.attention` does, but the kernels depend only on the
+    tensors' shapes, strides and dtypes, and on whether a bias or the sinks require grad.
     """
     _buffers.check_input(q, "q")
-    out_dtype, return_lse = options.pop("out_dtype", None), options.pop("return_lse", False)
-    options = _features.for_planning({"backend": chosen_backend(q), **options}, q)
+    out_dtype = options.pop("out_dtype", None)
+    return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
+    q, k, v, options = prepare(q, k, v, options, "compile_kernels", TABLE, runs=False)
     tensors = _buffers.tensors_for_planning(q, k, v, out_dtype, return_lse, backward, options, grad_dtype)
     list_sources = _native.backward_sources if backward else _native.forward_sources
-    sources = list_sources(tensors[-1], _calls.with_determinism(options), _tensors.to_capsule, capability)
+    sources = list_sources(tensors[-1], _calls.with_switches(options, q), _tensors.to_capsule, capability)
     return compile_all(sources, capability)
 
 
-def _completed(options: Options, q: Tensor) -> Options:
-    return _calls.with_determinism(_features.normalised({"backend": chosen_backend(q), **options}, q))
+def _completed(options: Options, q: Tensor, caller: str) -> Options:
+    return _calls.with_determinism(normalised({"backend": chosen_backend(q), **options}, q, caller, TABLE))
 
 
 def _check_buffer(buffer: Tensor, name: str, dtype: torch.dtype | None = None, dtype_name: str = "") -> None:

@@ -1,7 +1,7 @@
-"""Holds a call to the queries that its column mask was built for.
+"""Checks that a call has the queries that its column mask was built for.
 
-A mask's intervals count queries from the first. Beside other queries, they would give each one the row of
-another token.
+A mask's intervals count from its first query. With a different number of queries, each query would get the
+mask row of another token.
 """
 
 from typing import Any, NoReturn, TypeAlias
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal import _torch
-from foveal._attention._options import Options
+from foveal._attention._options import SEQUENCE_INDICES, Options
 from foveal._runtime import _dispatch, _indices
 from foveal.masks import ColumnMask
 
@@ -25,7 +25,7 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
     """
     if mask.query_length is None:
         return
-    indices = {name: options[name] for name in _indices.SEQUENCE_INDICES if name in options}
+    indices = {name: options[name] for name in SEQUENCE_INDICES if name in options}
     if _plainly_fits(mask, q, indices, rows) or not _core_accepts_shapes(mask, q, k, options, indices, rows):
         return
     query_rows, key_rows = (q.shape[-3], k.shape[-3]) if rows is None else (rows, rows)
@@ -33,7 +33,7 @@ def enforce(mask: ColumnMask, q: Tensor, k: Tensor, options: Options, rows: int 
         key_rows = key_rows * options["page_table"].shape[1]
     built, covered = mask._query_count(None), mask.hidden.shape[2]
     if mask.align == "top_left" and not isinstance(mask.query_length, str):
-        # Its queries are not among its keys, so as for a dense mask only the shape can be wrong.
+        # A cross-attention mask ties no query to a key, so, like a dense mask, it only needs the right shape.
         if "cu_seqlens_q" not in indices and query_rows != built:
             _refuse(mask, "the call", query_rows, key_rows)
         return
@@ -92,7 +92,7 @@ def _in_use(side: str, rows: int, indices: dict[str, Tensor]) -> Count:
 def _core_accepts_shapes(
     mask: ColumnMask, q: Tensor, k: Tensor, options: Options, indices: dict[str, Tensor], rows: int | None
 ) -> bool:
-    """Otherwise lengths cannot be worked out, and the core has the better error."""
+    """If it does not, lengths cannot be worked out here, and the core gives the clearer error."""
     for x, side in (q, "q"), (k, "k"):
         if (
             not isinstance(x, Tensor)

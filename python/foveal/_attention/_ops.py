@@ -4,103 +4,17 @@ They carry the calls that PyTorch must see: under torch.compile, tracing and dis
 and subclassed tensors. Their schemas are private.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from foveal import _native
 from foveal._attention import _buffers, _calls
 from foveal._attention._options import LEARNABLE, Options
-from foveal._runtime import _dispatch, _scalars, _tensors
+from foveal._attention._schema import ARGUMENT_TYPES, flatten, unflatten
+from foveal._runtime import _dispatch, _hook, _tensors
 from foveal._torch._untraced import untraced
-
-# The options as operator arguments. A schema has no pairs or unions, so `window` and `align` are spread out.
-# The learnable ones come first.
-_OPTION_TYPES = {
-    **dict.fromkeys(LEARNABLE, "Tensor"),
-    "scale": "float",
-    "cu_seqlens_q": "Tensor",
-    "cu_seqlens_k": "Tensor",
-    "max_seqlen_q": "SymInt",
-    "max_seqlen_k": "SymInt",
-    "page_table": "Tensor",
-    "starts_k": "Tensor",
-    "seqlens_q": "Tensor",
-    "seqlens_k": "Tensor",
-    "causal": "bool",
-    "window_left": "SymInt",
-    "window_right": "SymInt",
-    "align_corner": "str",
-    "align_diagonal": "SymInt",
-    "align": "Tensor",
-    "column_mask": "Tensor",
-    "column_causal": "bool",
-    "column_align": "str",
-    "mask": "Tensor",
-    "softcap": "float",
-    "alibi_slopes": "Tensor",
-    "alibi_distance": "str",
-    "k_scale": "Tensor",
-    "v_scale": "Tensor",
-    "dropout_p": "float",
-    "rng_state": "Tensor",
-    "deterministic": "bool",
-    "batch_invariant": "bool",
-    "backend": "str",
-    "two_batch_axes": "bool",
-}
-
-# Floating-point options that have no derivative.
-_CONSTANTS = ("alibi_slopes", "k_scale", "v_scale")
-
-
-_SCALAR_READERS: dict[str, Callable[[Any, str], Any]] = {
-    "float": _scalars.real,
-    "SymInt": _scalars.integer,
-    "bool": _scalars.flag,
-    "str": _scalars.text,
-}
-
-
-def _flatten(options: Options) -> list[Any]:
-    flat = dict(options)
-    window = flat.pop("window", None)
-    if window is not None:
-        wanted = "a pair (left, right), each an int or None"
-        if not isinstance(window, (tuple, list)):
-            _scalars.refuse(window, "window", wanted)
-        if len(window) != 2:
-            raise ValueError(f"window is {window!r}; it must be {wanted}")
-        for name, side in zip(("window_left", "window_right"), window, strict=True):
-            flat[name] = (
-                None if side is None else _scalars.integer(side, "a side of window", "an int or None")
-            )
-    align = flat.get("align")
-    if isinstance(align, str):
-        flat["align_corner"] = flat.pop("align")
-    elif align is not None and not isinstance(align, Tensor):
-        flat["align_diagonal"] = _scalars.integer(flat.pop("align"), "align", "a str, an int or a tensor")
-    return [_argument(flat.get(name), name) for name in _OPTION_TYPES]
-
-
-def _argument(value: Any, name: str) -> Any:
-    if value is None:
-        return None
-    if _OPTION_TYPES[name] != "Tensor":
-        return _SCALAR_READERS[_OPTION_TYPES[name]](value, name)
-    _tensors.check_tensor(value, name)
-    return value
-
-
-def _unflatten(values: Sequence[Any]) -> Options:
-    options = dict(zip(_OPTION_TYPES, values, strict=True))
-    options["window"] = options.pop("window_left"), options.pop("window_right")
-    for align in options.pop("align_corner"), options.pop("align_diagonal"):
-        if align is not None:
-            options["align"] = align
-    return options
 
 
 def attention(
@@ -110,10 +24,9 @@ def attention(
     for name, value in (("q", q), ("k", k), ("v", v)):
         _buffers.check_input(value, name)
     _tensors.check_result_dtype(out_dtype, "out_dtype", q)
-    _dispatch.refuse_transforms(
-        "foveal.attention", q, k, v, *[options.get(name) for name in (*LEARNABLE, *_CONSTANTS)]
-    )
-    flat = _flatten(options)
+    floating = [x for x in options.values() if isinstance(x, Tensor) and x.is_floating_point()]
+    _dispatch.refuse_transforms("foveal.attention", q, k, v, *floating)
+    flat = flatten(options)
     learnable = q, k, v, *flat[: len(LEARNABLE)]
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in learnable)
     out, lse, _, _ = torch.ops.foveal.attention.default(q, k, v, out_dtype, trains, *flat)
@@ -132,7 +45,7 @@ def attention_backward(
     `saved` is q, k, v, out, stats and any residual.
     """
     _dispatch.refuse_tangents("foveal.attention", grad_out, grad_lse)
-    return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *_flatten(options))
+    return torch.ops.foveal.attention_backward.default(*saved, grad_out, grad_lse, wanted, *flatten(options))
 
 
 def save_for_backward(ctx: Any, saved: tuple[Tensor | None, ...], options: Options) -> None:
@@ -164,7 +77,7 @@ def restore(ctx: Any, grad_out: Tensor | None) -> tuple[Sequence[Any], Tensor, O
 
 
 def _new_results(q: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool) -> tuple[Tensor, ...]:
-    """out, lse, stats and the residual. A schema has no optional result, so an empty vector is none."""
+    """out, lse, stats and the residual. A schema has no optional result, so an empty vector means None."""
     out, lse, stats = _buffers.new_results(q, v, out_dtype, with_lse=True, with_stats=True)
     residual = _buffers.new_residual(out) if trains else None
     return out, lse, stats, out.new_empty(0, dtype=torch.uint8) if residual is None else residual
@@ -179,7 +92,7 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool, *flat: Any
 ) -> tuple[Tensor, ...]:
     *results, residual = _new_results(q, v, out_dtype, trains)
-    _calls.run(_native.forward, (q, k, v, *results, _if_kept(residual)), _unflatten(flat))
+    _calls.run(_hook.core.forward, (q, k, v, *results, _if_kept(residual)), unflatten(flat))
     return *results, residual
 
 
@@ -187,7 +100,7 @@ def _fake_forward(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, trains: bool, *flat: Any
 ) -> tuple[Tensor, ...]:
     # One meta tensor among real ones also leads here, and must not yield an unwritten result.
-    for name, value in {"k": k, "v": v, **_unflatten(flat)}.items():
+    for name, value in {"k": k, "v": v, **unflatten(flat)}.items():
         if isinstance(value, Tensor) and value.device != q.device:
             raise ValueError(f"{name} is on {value.device}; it must be on q's device ({q.device})")
     return _new_results(q, v, out_dtype, trains)
@@ -206,15 +119,17 @@ def _backward(
     wanted: Sequence[bool],
     *flat: Any,
 ) -> tuple[Tensor | None, ...]:
-    options = _calls.with_determinism(_unflatten(flat))
+    options = _calls.with_determinism(unflatten(flat))
     grads = *_buffers.new_gradients(q, k, v, options), *_buffers.new_option_gradients(options, wanted)
-    _calls.run(_native.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual), options)
+    _calls.run(
+        _hook.core.backward, (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual), options
+    )
     return grads
 
 
 def _fake_backward(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor | None, ...]:
     _out, _stats, _residual, _grad_out, _grad_lse, wanted, *flat = others
-    return *map(_buffers.new_gradient, (q, k, v)), *_buffers.new_option_gradients(_unflatten(flat), wanted)
+    return *map(_buffers.new_gradient, (q, k, v)), *_buffers.new_option_gradients(unflatten(flat), wanted)
 
 
 @untraced
@@ -223,19 +138,19 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     out, _, stats, residual = output
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(stats, residual)
-    save_for_backward(ctx, (q, k, v, out, stats, _if_kept(residual)), _unflatten(flat))
+    save_for_backward(ctx, (q, k, v, out, stats, _if_kept(residual)), unflatten(flat))
 
 
 @untraced
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
     (q, k, v, out, stats, residual), grad_out, options = restore(ctx, grad_out)
     if residual is None and _buffers.has_residual(out):
-        # The call was traced where nothing required grad.
+        # Nothing required grad when the call was traced, so its forward saved no residual.
         with torch.no_grad():
-            residual = torch.ops.foveal.attention.default(q, k, v, None, True, *_flatten(options))[3]
-    wanted = ctx.needs_input_grad[5:8]
+            residual = torch.ops.foveal.attention.default(q, k, v, None, True, *flatten(options))[3]
+    wanted = ctx.needs_input_grad[5 : 5 + len(LEARNABLE)]
     grads = attention_backward((q, k, v, out, stats, residual), grad_out, grad_lse, wanted, options)
-    return *grads[:3], None, None, *grads[3:], *[None] * (len(_OPTION_TYPES) - len(wanted))
+    return *grads[:3], None, None, *grads[3:], *[None] * (len(ARGUMENT_TYPES) - len(wanted))
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
@@ -247,7 +162,7 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> NoReturn:
 def _define(
     name: str, arguments: str, results: str, real: Any, fake: Any, derivative: Any, setup_context: Any = None
 ) -> None:
-    options = ", ".join(f"{kind}? {option}" for option, kind in _OPTION_TYPES.items())
+    options = ", ".join(f"{kind}? {option}" for option, kind in ARGUMENT_TYPES.items())
     schema = f"({arguments}, {options}) -> {results}"
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
     torch.library.impl(name, "CompositeExplicitAutograd", real)
@@ -267,8 +182,8 @@ _define(
 _define(
     "foveal::attention_backward",
     "Tensor q, Tensor k, Tensor v, Tensor out, Tensor stats, Tensor? residual, Tensor grad_out, "
-    "Tensor? grad_lse, bool[3] wanted",
-    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"Tensor? grad_lse, bool[{len(LEARNABLE)}] wanted",
+    f"(Tensor, Tensor, Tensor{', Tensor' * len(LEARNABLE)})",
     _backward,
     _fake_backward,
     _refuse_second_derivative,

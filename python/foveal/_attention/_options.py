@@ -1,10 +1,135 @@
-"""The options of an attention call."""
+"""Every option of an attention call, declared once.
 
+The eager path, the operators, `explain`, the explicit passes and context parallelism all work from `TABLE`.
+A new keyword needs a row here and a place in the signature of `foveal.attention`. `out_dtype` and
+`return_lse` have no row, because they only choose the results to allocate.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
-# Keyword arguments by name, as src/python/options.cpp reads and checks them.
+from torch import Tensor
+
+from foveal._attention import _conversions
+from foveal._attention._spreads import ALIGN, WINDOW, Spread
+
+# Values by name. They are "normalised" once they are as the extension module reads them. It ignores a None,
+# which normalised options can still hold for an option that has no `convert`.
 Options: TypeAlias = dict[str, Any]
 
-BIASES = ("bias", "second_bias")
-# The options that have gradients, in the order in which those follow the gradients of q, k and v.
-LEARNABLE = (*BIASES, "sinks")
+
+class Shape(enum.Enum):
+    """The tensor shapes that generic code knows how to handle."""
+
+    SEQUENCE_INDEX = enum.auto()  # [B] or [B + 1], placing sequences among the rows
+    PER_HEAD = enum.auto()  # [..., Hq]
+    PER_SCORE = enum.auto()  # broadcastable to [B, Hq, Sq, Sk]
+
+
+class Treatment(enum.Enum):
+    """What a strategy of context parallelism does with an option, for one rank's part of the call."""
+
+    REFUSED = enum.auto()
+    UNCHANGED = enum.auto()
+    SLICED = enum.auto()  # according to its Shape
+    RESTATED = enum.auto()  # by code of its own, which the strategy lists in its RESTATED_OPTIONS
+
+
+SEQUENCE_INDEX, PER_HEAD, PER_SCORE = Shape
+REFUSED, UNCHANGED, SLICED, RESTATED = Treatment
+
+
+@dataclass(frozen=True)
+class Option:
+    # Its type in the operators' schemas: "Tensor", "float", "SymInt", "bool", "str" or a Spread. None if only
+    # the explicit passes take it.
+    schema: str | Spread | None
+    ring: Treatment = REFUSED
+    all_to_all: Treatment = REFUSED
+    _: KW_ONLY
+    # As in the signature. The core must treat it as it treats a missing option.
+    default: object = None
+    # One of `_conversions`. Without one, the value reaches the core as it was given.
+    convert: Callable[[Any, str, Tensor], Any] | None = None
+    shape: Shape | None = None
+    # Whether it gets a gradient. The extension module takes those in the order of the rows.
+    learnable: bool = False
+    # Whether ranks may give different values. If not, they compare scalars, the shapes of tensors, and the
+    # contents of integer and boolean tensors.
+    may_differ: bool = False
+    # Whether it is a keyword of `foveal.attention`.
+    public: bool = True
+
+    def is_default(self, value: object) -> bool:
+        """None stands for the default of every option."""
+        return value is None or (type(value) is type(self.default) and value == self.default)
+
+
+TABLE = {
+    # name: Option(schema, ring, all_to_all, ...)
+    "scale": Option("float", UNCHANGED, UNCHANGED),
+    # Sequences
+    "cu_seqlens_q": Option("Tensor", RESTATED, UNCHANGED, shape=SEQUENCE_INDEX),
+    "cu_seqlens_k": Option("Tensor", RESTATED, UNCHANGED, shape=SEQUENCE_INDEX),
+    "max_seqlen_q": Option("SymInt", RESTATED, UNCHANGED, may_differ=True),
+    "max_seqlen_k": Option("SymInt", RESTATED, UNCHANGED, may_differ=True),
+    "page_table": Option("Tensor", REFUSED, REFUSED),
+    "starts_k": Option("Tensor", RESTATED, UNCHANGED, shape=SEQUENCE_INDEX),
+    "seqlens_q": Option("Tensor", RESTATED, UNCHANGED, shape=SEQUENCE_INDEX),
+    "seqlens_k": Option("Tensor", RESTATED, UNCHANGED, shape=SEQUENCE_INDEX),
+    # Masks
+    "causal": Option("bool", RESTATED, UNCHANGED, default=False),
+    "window": Option(WINDOW, RESTATED, UNCHANGED),
+    "align": Option(ALIGN, RESTATED, UNCHANGED, default="bottom_right"),
+    "column_mask": Option("Tensor", RESTATED, RESTATED, convert=_conversions.column_mask),
+    "column_causal": Option("bool", RESTATED, RESTATED, public=False),
+    "column_align": Option("str", RESTATED, RESTATED, public=False),
+    "mask": Option("Tensor", SLICED, SLICED, convert=_conversions.tensor, shape=PER_SCORE),
+    # Score terms
+    "softcap": Option("float", UNCHANGED, UNCHANGED),
+    "alibi_slopes": Option("Tensor", REFUSED, SLICED, convert=_conversions.alibi_slopes, shape=PER_HEAD),
+    "alibi_distance": Option("str", UNCHANGED, UNCHANGED, default="linear"),
+    "bias": Option("Tensor", SLICED, SLICED, convert=_conversions.biases, shape=PER_SCORE, learnable=True),
+    "second_bias": Option("Tensor", SLICED, SLICED, shape=PER_SCORE, learnable=True, public=False),
+    "sinks": Option("Tensor", RESTATED, SLICED, convert=_conversions.float32, shape=PER_HEAD, learnable=True),
+    # fp8 caches
+    "k_scale": Option("Tensor", REFUSED, REFUSED, convert=_conversions.cache_scale),
+    "v_scale": Option("Tensor", REFUSED, REFUSED, convert=_conversions.cache_scale),
+    # Dropout
+    "dropout_p": Option("float", UNCHANGED, UNCHANGED, default=0.0),
+    "rng_state": Option("Tensor", UNCHANGED, UNCHANGED, convert=_conversions.rng_state, may_differ=True),
+    # (batch, head, query, key): where this call lies in a larger one, whose dropout pattern it continues.
+    "origin": Option(None, public=False),
+    # How the call runs
+    "deterministic": Option("bool", UNCHANGED, UNCHANGED, may_differ=True),
+    "batch_invariant": Option("bool", REFUSED, UNCHANGED, default=False),
+    "backend": Option("str", UNCHANGED, UNCHANGED, may_differ=True, public=False),
+    "allow_tf32": Option(None, public=False),
+    # q, k and v are [B, N, S, H, D], as in Evoformer attention.
+    "two_batch_axes": Option("bool", public=False),
+}
+
+PUBLIC = {name: option for name, option in TABLE.items() if option.public}
+LEARNABLE = tuple(name for name, option in TABLE.items() if option.learnable)
+BIASES = tuple(name for name in LEARNABLE if TABLE[name].shape is PER_SCORE)
+SEQUENCE_INDICES = tuple(name for name, option in TABLE.items() if option.shape is SEQUENCE_INDEX)
+
+
+def normalised(given: Options, q: Tensor, caller: str, accepted: Mapping[str, Option]) -> Options:
+    """Converts the `given` keywords, and leaves out those that are None."""
+    options: Options = {}
+    for name, value in given.items():
+        option = accepted.get(name)
+        if option is None:
+            raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}")
+        if value is None:
+            continue
+        if option.convert is None:
+            options[name] = value
+        elif type(converted := option.convert(value, name, q)) is dict:
+            options.update(converted)
+        else:
+            options[name] = converted
+    return options

@@ -7,14 +7,13 @@ import re
 import runpy
 import sys
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from foveal import _native
-from foveal._runtime import _kernels
+from foveal._runtime import _hook, _kernels
 
 _OLDEST_CAPABILITY = 80
 _DLPACK_CPU = 1
@@ -37,34 +36,41 @@ class Needs:
         self.sources: dict[int, set[tuple[str, str]]] = {capability: set() for capability in capabilities}
         self.refusals: set[str] = set()
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        # Every front end and adapter ends in these five functions, and ordinary calls pay for no hook.
-        passes = {name: self._noting_pass(name) for name in ("forward", "backward")}
-        others = {name: self._noting_call(name) for name in ("append_kv", "merge", "softmax")}
-        with mock.patch.multiple(_native, **passes, **others):
-            yield
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        return _hook.routed_to(self)
 
-    def _noting_pass(self, name: str) -> Any:
-        run, list_sources = getattr(_native, name), getattr(_native, f"{name}_sources")
+    def forward(self, *arguments: Any) -> None:
+        self._run_pass(_native.forward, _native.forward_sources, *arguments)
 
-        def run_and_note(tensors: Any, options: dict[str, Any], to_capsule: Any, *resources: Any) -> None:
-            # A program that asks for a GPU's back end must still run here.
-            on_cpu = tensors[0].__dlpack_device__()[0] == _DLPACK_CPU
-            run(tensors, options | {"backend": None} if on_cpu else options, to_capsule, *resources)
-            if options.get("backend") != "cpu":
-                self._note(list_sources, tensors, options, to_capsule)
+    def backward(self, *arguments: Any) -> None:
+        self._run_pass(_native.backward, _native.backward_sources, *arguments)
 
-        return run_and_note
+    def append_kv(self, call: Any, to_capsule: Any, *resources: Any) -> None:
+        _native.append_kv(call, to_capsule, *resources)
+        self._note(_native.append_kv_sources, call, to_capsule)
 
-    def _noting_call(self, name: str) -> Any:
-        run, list_sources = getattr(_native, name), getattr(_native, f"{name}_sources")
+    def merge(self, call: Any, to_capsule: Any, *resources: Any) -> None:
+        _native.merge(call, to_capsule, *resources)
+        self._note(_native.merge_sources, call, to_capsule)
 
-        def run_and_note(call: Any, to_capsule: Any, *resources: Any) -> None:
-            run(call, to_capsule, *resources)
-            self._note(list_sources, call, to_capsule)
+    def softmax(self, call: Any, to_capsule: Any, *resources: Any) -> None:
+        _native.softmax(call, to_capsule, *resources)
+        self._note(_native.softmax_sources, call, to_capsule)
 
-        return run_and_note
+    def _run_pass(
+        self,
+        run: Any,
+        list_sources: Any,
+        tensors: Any,
+        options: dict[str, Any],
+        to_capsule: Any,
+        *resources: Any,
+    ) -> None:
+        # A program that asks for a GPU's back end must still run here.
+        on_cpu = tensors[0].__dlpack_device__()[0] == _DLPACK_CPU
+        run(tensors, options | {"backend": None} if on_cpu else options, to_capsule, *resources)
+        if options.get("backend") != "cpu":
+            self._note(list_sources, tensors, options, to_capsule)
 
     def _note(self, list_sources: Callable[..., list[tuple[str, str]]], *arguments: Any) -> None:
         for capability, sources in self.sources.items():
@@ -82,18 +88,21 @@ class ProgramError(ValueError):
 def run_program(program: str, arguments: Sequence[str], *, is_module: bool) -> None:
     """As `python program` or `python -m program` would. A failure, by exception or exit status, passes on."""
     folder = Path.cwd() if is_module else Path(os.path.realpath(program)).parent
-    with mock.patch.multiple(sys, argv=[program, *arguments], path=[str(folder), *sys.path]):
-        try:
-            # Looking for a module imports its packages, which are part of the program.
-            if fault := _module_fault(program) if is_module else _file_fault(program):
-                raise ProgramError(f"PROGRAM was {program!r}, but {fault}")
-            if is_module:
-                runpy.run_module(program, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(program, run_name="__main__")
-        except SystemExit as end:
-            if end.code not in (None, 0):
-                raise
+    argv, path = sys.argv, sys.path
+    sys.argv, sys.path = [program, *arguments], [str(folder), *path]
+    try:
+        # Looking for a module imports its packages, which are part of the program.
+        if fault := _module_fault(program) if is_module else _file_fault(program):
+            raise ProgramError(f"PROGRAM was {program!r}, but {fault}")
+        if is_module:
+            runpy.run_module(program, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(program, run_name="__main__")
+    except SystemExit as end:
+        if end.code not in (None, 0):
+            raise
+    finally:
+        sys.argv, sys.path = argv, path
 
 
 def _module_fault(name: str) -> str | None:
@@ -150,7 +159,7 @@ def fill_cache(needs: Needs) -> None:
         missing = [source for source in sources if not _native.is_cached(*source, capability)]
         print(f"Compute capability {capability / 10}: compiling {len(missing)} of {len(sources)} kernels.")
         _kernels.compile_all(missing, capability)
-        # A call shrugs off a cache that cannot be written, but here it is the whole point.
+        # Compiling succeeds even if the cache cannot be written, so check that it was.
         if not all(_native.is_cached(*source, capability) for source in missing):
             raise RuntimeError(
                 f"the kernels could not be kept in {folder!r}; set FOVEAL_CACHE_DIR to a folder with room"

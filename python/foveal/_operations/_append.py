@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from foveal import _native, _torch
-from foveal._attention import _features
-from foveal._runtime import _dispatch, _tensors
+from foveal import _torch
+from foveal._attention import _conversions
+from foveal._runtime import _dispatch, _hook, _tensors
 from foveal._torch import _written_views
 from foveal._torch._untraced import untraced
 
@@ -143,7 +143,7 @@ def _scale(scale: Tensor | float | None, name: str, k_cache: Tensor) -> Tensor |
     if scale is None:
         return None
     _tensors.check_tensor(k_cache, "k_cache")
-    return _features.cache_scale(scale, name, k_cache)
+    return _conversions.cache_scale(scale, name, k_cache)
 
 
 def _refuse_gradients(tensors: tuple[Any, ...]) -> None:
@@ -175,7 +175,7 @@ def _to_capsule(value: Any, name: str) -> object:
 def _run(writes: _Writes, *call: Any) -> Tensor | None:
     q = call[_REQUIRED]
     rotated = None if q is None else _new_rotated(q)
-    _native.append_kv((*call, rotated, *writes), _to_capsule, *_tensors.stream_and_threads(call[0]))
+    _hook.core.append_kv((*call, rotated, *writes), _to_capsule, *_tensors.stream_and_threads(call[0]))
     _torch.increment_version(itertools.compress(call, writes))
     return rotated
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._runtime import _dispatch, _tensors
+from foveal._runtime import _dispatch, _hook, _tensors
 from foveal._torch._untraced import untraced
 
 _GROUP = _native.max_merge_parts
@@ -100,7 +100,7 @@ def _run(
         wide_outs, wide_lses = zip(*[_run(outs[at], lses[at], torch.float32) for at in groups], strict=True)
         return _run(wide_outs, wide_lses, dtype or outs[0].dtype)
     out, lse = _new_results(outs, lses, dtype)
-    _native.merge((outs, lses, out, lse), _tensors.to_capsule, *_tensors.stream_and_threads(out))
+    _hook.core.merge((outs, lses, out, lse), _tensors.to_capsule, *_tensors.stream_and_threads(out))
     return out, lse
 
 
@@ -123,8 +123,8 @@ def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[list[T
 
     wide_grad = grad_out.float()
     outs = [out.masked_fill(empty[part], 0) for part, out in enumerate(saved[:count])]
-    pulls = torch.stack([(wide_grad * out).sum(-1, keepdim=True) for out in outs])
-    grad_lses = weights * (pulls - (weights * pulls).sum(0) + grad_lse.mT.unsqueeze(-1))
+    grad_weights = torch.stack([(wide_grad * out).sum(-1, keepdim=True) for out in outs])
+    grad_lses = weights * (grad_weights - (weights * grad_weights).sum(0) + grad_lse.mT.unsqueeze(-1))
     grad_outs = [(weight * wide_grad).to(grad_out.dtype) for weight in weights]
     return (
         [grad.masked_fill(empty[part], 0) for part, grad in enumerate(grad_outs)],

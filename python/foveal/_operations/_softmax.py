@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal import _native, _torch
-from foveal._runtime import _dispatch, _scalars, _tensors
+from foveal._runtime import _dispatch, _hook, _scalars, _tensors
 from foveal._runtime._kernels import Kernel, compile_all
 from foveal._torch._untraced import untraced
 
@@ -87,7 +87,7 @@ def _run(
     """The forward of (x, hidden), or with no `hiding` the backward of (out, grad_out)."""
     result = _new_result(tensor)
     call = (tensor, partner, result, scale, causal, hiding)
-    _native.softmax(call, _tensors.to_capsule, *_tensors.stream_and_threads(result))
+    _hook.core.softmax(call, _tensors.to_capsule, *_tensors.stream_and_threads(result))
     return result
 
 

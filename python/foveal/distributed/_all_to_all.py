@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveal._attention import _explicit
 from foveal._attention._options import LEARNABLE, Options
-from foveal.distributed._heads import options_of_heads, share_heads, take_heads
+from foveal.distributed._heads import can_apply, options_of_heads, share_heads, take_heads
 from foveal.distributed._link import Arrival, Link, swap
 from foveal.distributed._parts import HEADS, ROWS, even_ranges, join, resized, take
 
@@ -20,7 +20,9 @@ class AllToAll:
         self.rows = even_ranges(length, link.size)
 
     def check(self, options: Options) -> None:
-        """Every option applies as it is."""
+        for name in options:
+            if not can_apply(name):
+                raise ValueError(f"the all_to_all strategy cannot apply {name}; strategy='ring' can")
 
     def forward(
         self,

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import _api, _autocast, _buffers, _features, _mask_fit, _ops
-from foveal._attention._options import LEARNABLE, Options
+from foveal._attention import _buffers, _ops
+from foveal._attention._options import LEARNABLE, PUBLIC, REFUSED, TABLE, Options
+from foveal._attention._prepare import prepare
 from foveal._runtime import _dispatch, _scalars, _tensors
-from foveal._runtime._backend import chosen_backend
 from foveal._torch._untraced import untraced
 from foveal.distributed._agreement import agree, sharing_refusals
 from foveal.distributed._digests import digests
@@ -19,10 +19,6 @@ from foveal.distributed._sharding import Sharding
 from foveal.distributed._whole_call import check_whole_call
 
 _NAME = "foveal.distributed.attention"
-_DEFAULTS = _api.attention.__kwdefaults__ or {}
-_CACHE_OPTIONS = ("page_table", "k_scale", "v_scale")
-# These change neither what is sent nor which scores count.
-_MAY_DIFFER = ("max_seqlen_q", "max_seqlen_k", "rng_state", "deterministic", "backend")
 
 
 @torch.compiler.disable
@@ -56,13 +52,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
     _tensors.check_tensor(q, "q")
     with sharing_refusals(sharding._link, q.device):
         _check_inputs(q, k, v, sharding, options)
-        q, k, v = _autocast.inputs(q, k, v)
         out_dtype = options.pop("out_dtype", None)
         return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
+        q, k, v, options = prepare(q, k, v, _without_defaults(options), _NAME, rows=sharding.length)
         _tensors.check_result_dtype(out_dtype, "out_dtype", q)
-        column_mask, options = options.get("column_mask"), _normalised(options, q)
-        if column_mask is not None:
-            _mask_fit.enforce(column_mask, q, k, options, sharding.length)
         inputs = q, k, v, *map(options.get, LEARNABLE)
         _dispatch.refuse_transforms(_NAME, *inputs)
         with_backward = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
@@ -75,16 +68,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
             name: f"{x.dtype} {resized(x, ROWS, sharding.length)}"
             for name, x in (("q", q), ("k", k), ("v", v))
         },
-        **{name: _describe(options[name]) for name in sorted(options) if name not in _MAY_DIFFER},
+        **{name: _describe(options[name]) for name in sorted(options) if not TABLE[name].may_differ},
         "out_dtype": out_dtype or q.dtype,
         "return_lse": return_lse,
         "requires_grad": with_backward,
         "sinks.requires_grad, under float16": wide,
     }
-    sound = agree(sharding._link, q.device, facts, digests(options, q.device))
-    if sound is not None and sharding.strategy == "ring":
-        valid = in_range(options, sharding.length, with_backward)
-        sound = sound if valid is None else sound & valid
+    valid = agree(sharding._link, q.device, facts, digests(options, q.device))
+    if valid is not None and sharding.strategy == "ring":
+        in_bounds = in_range(options, sharding.length, with_backward)
+        valid = valid if in_bounds is None else valid & in_bounds
     call = _Call(
         sharding,
         torch.float32 if wide else out_dtype,
@@ -92,18 +85,16 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
         with_backward,
         k.shape[HEADS],
         facts,
-        sound,
+        valid,
     )
     results = _ShardedAttention.apply(call, options, *inputs)
     return _buffers.narrowed(results, q.dtype) if wide else results
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, options: Options) -> None:
-    if unknown := options.keys() - _DEFAULTS.keys():
-        raise TypeError(f"{_NAME}() got an unexpected keyword argument {min(unknown)!r}")
-    for name in _CACHE_OPTIONS:
-        if options.get(name) is not None:
-            raise ValueError(f"{name} is given, but {_NAME} takes no paged or fp8 cache")
+    for name, option in PUBLIC.items():
+        if option.ring is option.all_to_all is REFUSED and not option.is_default(options.get(name)):
+            raise ValueError(f"{name} is given, but no strategy of {_NAME} can apply it")
     for name, x in (("q", q), ("k", k), ("v", v)):
         _buffers.check_input(x, name)
         _tensors.to_capsule(x, name)
@@ -112,18 +103,9 @@ def _check_inputs(q: Tensor, k: Tensor, v: Tensor, sharding: Sharding, options: 
         raise TypeError(f"k has dtype {k.dtype}, but {_NAME} takes no fp8 cache; convert it to q's dtype")
 
 
-def _normalised(options: Options, q: Tensor) -> Options:
-    """Leaves out the options that are at their defaults, so that giving one changes nothing."""
-    given = {
-        name: value
-        for name, value in options.items()
-        if not (type(value) is type(_DEFAULTS[name]) and value == _DEFAULTS[name])
-    }
-    flat = _features.normalised({**given, "backend": chosen_backend(q)}, q)
-    _autocast.widen_biases(flat, q)
-    if _features.lacks_rng_state(flat):
-        flat["rng_state"] = _features.draw_rng_state(q)
-    return flat
+def _without_defaults(given: Options) -> Options:
+    """A rank that spells out a default still agrees with one that does not."""
+    return {name: x for name, x in given.items() if name not in PUBLIC or not PUBLIC[name].is_default(x)}
 
 
 def _describe(option: object) -> object:
@@ -140,16 +122,16 @@ class _Call:
     trains: bool
     key_heads: int
     facts: dict[str, object]
-    # Whether the index values are usable, where only the device knows.
-    sound: Tensor | None
+    # Whether the ranks' index values agree and are in range. None if the host has checked that.
+    valid: Tensor | None
 
-    def spoil_if_unsound(self, *results: Tensor | None) -> None:
-        if self.sound is None:
+    def fill_nan_if_invalid(self, *results: Tensor | None) -> None:
+        if self.valid is None:
             return
-        unsound = ~self.sound
+        invalid = ~self.valid
         for result in results:
             if result is not None:
-                result.masked_fill_(unsound, torch.nan)
+                result.masked_fill_(invalid, torch.nan)
 
 
 class _ShardedAttention(torch.autograd.Function):
@@ -161,7 +143,7 @@ class _ShardedAttention(torch.autograd.Function):
         out, lse, saved = call.sharding._schedule.forward(
             q, k, v, call.out_dtype, call.return_lse, call.trains, options
         )
-        call.spoil_if_unsound(out, lse)
+        call.fill_nan_if_invalid(out, lse)
         ctx.call = call
         _ops.save_for_backward(ctx, saved, options)
         return out if lse is None else (out, lse)
@@ -179,5 +161,5 @@ class _ShardedAttention(torch.autograd.Function):
         agree(link, grad_out.device, call.facts | {"the call": "attention's backward"})
         wanted = ctx.needs_input_grad[5:]
         grads = call.sharding._schedule.backward(saved, grad_out, grad_lse, call.key_heads, wanted, options)
-        call.spoil_if_unsound(*grads)
+        call.fill_nan_if_invalid(*grads)
         return None, None, *grads

@@ -1,14 +1,18 @@
-"""Digests of the tensors that say which scores count. They are computed where the tensors are."""
+"""Digests of index tensors and masks, for ranks to compare. They are computed on the tensors' device."""
 
 import torch
 from torch import Tensor
 
-from foveal._attention._options import Options
-from foveal._runtime._indices import SEQUENCE_INDICES
+from foveal._attention._options import TABLE, Options
+from foveal._attention._spreads import Spread
 from foveal._runtime._strides import unexpanded
 
-# Floating-point options are left out, since ranks may round them differently.
-DIGESTED = (*SEQUENCE_INDICES, "align", "column_mask", "mask")
+# The options that can be tensors, and on which the ranks must agree.
+DIGESTED = tuple(
+    name
+    for name, option in TABLE.items()
+    if (option.schema == "Tensor" or isinstance(option.schema, Spread)) and not option.may_differ
+)
 
 # Arbitrary odd numbers. Products wrap round in 64 bits.
 _POSITION_STEP = 0x5C8F_3B17_A94D_62E5
@@ -16,8 +20,13 @@ _MULTIPLIERS = (0x6D2B_91F4_07C5_38AB, 0x4A71_E6D9_B32F_85C3)
 
 
 def digests(options: Options, device: torch.device) -> Tensor | None:
-    """int64, with an entry for each of DIGESTED; or None if none of those is a tensor."""
-    given = {at: x for at, name in enumerate(DIGESTED) if isinstance(x := options.get(name), Tensor)}
+    """int64, with an entry for each of DIGESTED; or None if there is nothing to digest."""
+    # Floating-point tensors are left out, since ranks may round them differently.
+    given = {
+        at: x
+        for at, name in enumerate(DIGESTED)
+        if isinstance(x := options.get(name), Tensor) and not x.is_floating_point()
+    }
     if not given:
         return None
     words = [_words(x) for x in given.values()]

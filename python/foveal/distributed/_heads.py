@@ -5,9 +5,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from foveal._attention._options import BIASES, Options
+from foveal._attention._options import (
+    PER_HEAD,
+    PER_SCORE,
+    RESTATED,
+    SLICED,
+    TABLE,
+    UNCHANGED,
+    Options,
+)
 from foveal.distributed._parts import even_ranges, take, take_unless_broadcast, with_four_axes
 from foveal.masks import ColumnMask
+
+RESTATED_OPTIONS = ("column_mask", "column_causal", "column_align")
+
+
+def can_apply(name: str) -> bool:
+    """Whether `options_of_heads` handles this option in the way that its row of the table declares."""
+    option = TABLE[name]
+    return (
+        option.all_to_all is UNCHANGED
+        or (option.all_to_all is SLICED and option.shape in (PER_HEAD, PER_SCORE))
+        or (option.all_to_all is RESTATED and name in RESTATED_OPTIONS)
+    )
 
 
 class HeadShares(NamedTuple):
@@ -18,7 +38,7 @@ class HeadShares(NamedTuple):
 
 
 def share_heads(query_heads: int, key_heads: int, ranks: int) -> HeadShares:
-    """A rank gets whole groups of query heads or part of one group, so that its share is one GQA call."""
+    """A rank gets whole GQA groups or part of one group, so that its share is a single call."""
     group = query_heads // max(key_heads, 1)
     if not 0 < key_heads < ranks:
         keys = even_ranges(key_heads, ranks)
@@ -32,17 +52,18 @@ def share_heads(query_heads: int, key_heads: int, ranks: int) -> HeadShares:
 
 
 def take_heads(name: str, option: Tensor, heads: range) -> Tensor:
-    """A view of what these query heads read of a tensor option, or of its gradient."""
-    if name in ("sinks", "alibi_slopes"):
+    """A view of what these query heads read of a SLICED option, or of its gradient."""
+    if TABLE[name].shape is PER_HEAD:
         return take(option, -1, heads)
-    if name in ("mask", *BIASES):
-        return take_unless_broadcast(with_four_axes(option), 1, heads)
-    return option
+    return take_unless_broadcast(with_four_axes(option), 1, heads)
 
 
 def options_of_heads(options: Options, heads: range, query_heads: int) -> Options:
     """`options` are normalised, and the result is for `_explicit`."""
-    own: Options = {name: take_heads(name, value, heads) for name, value in options.items()}
+    own: Options = {
+        name: take_heads(name, value, heads) if TABLE[name].all_to_all is SLICED else value
+        for name, value in options.items()
+    }
     if "column_mask" in options:
         hidden = options["column_mask"]
         if heads and hidden.shape[1] > 1:

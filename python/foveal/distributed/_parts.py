@@ -37,9 +37,9 @@ def join(pieces: Sequence[Tensor], dim: int, parts: Sequence[range]) -> Tensor:
     return whole
 
 
-def with_four_axes(grid: Tensor) -> Tensor:
+def with_four_axes(tensor: Tensor) -> Tensor:
     """A dense mask or a bias as [B, H, Sq, Sk], each of which may be 1."""
-    return grid[(None,) * (4 - grid.ndim)]
+    return tensor[(None,) * (4 - tensor.ndim)]
 
 
 def take_unless_broadcast(x: Tensor, dim: int, part: range) -> Tensor:

@@ -9,29 +9,29 @@ from torch import Tensor
 
 from foveal._attention import _explicit
 from foveal._attention._buffers import new_residual
-from foveal._attention._options import BIASES, LEARNABLE, Options
+from foveal._attention._options import BIASES, LEARNABLE, SLICED, TABLE, Options
 from foveal._operations._merge import merge
 from foveal.distributed._link import Link, pass_on
 from foveal.distributed._parts import HEADS, ROWS, resized, with_four_axes
-from foveal.distributed._stripes import GRIDS, STARTS, Stripes, has_fixed_width
+from foveal.distributed._stripes import STARTS, Stripes, can_apply, has_fixed_width
 
 # One rank's keys and values, or their gradients.
 Block = Sequence[Tensor]
 
 
 class _Partial(NamedTuple):
-    """Attention over some of the keys, in float32. As in `stats`, the LSE is reference + log_sum."""
+    """Attention over some of the keys, in float32. As in `stats`, the LSE is row_max + log_sum."""
 
     out: Tensor
-    reference: Tensor
+    row_max: Tensor
     log_sum: Tensor
 
     def merged(self, other: "_Partial") -> "_Partial":
-        reference = torch.maximum(self.reference, other.reference)
-        # LSEs that count from a common reference keep their small term, however large the scores are.
-        base = reference.clamp(min=torch.finfo(torch.float32).min)
-        out, log_sum = merge([self.out, other.out], [x.reference - base + x.log_sum for x in (self, other)])
-        return _Partial(out, reference, log_sum)
+        row_max = torch.maximum(self.row_max, other.row_max)
+        # Subtracting the common row max first keeps log_sum from being rounded away beside large scores.
+        base = row_max.clamp(min=torch.finfo(torch.float32).min)
+        out, log_sum = merge([self.out, other.out], [x.row_max - base + x.log_sum for x in (self, other)])
+        return _Partial(out, row_max, log_sum)
 
 
 class Ring:
@@ -66,7 +66,7 @@ class Ring:
         assert total is not None
         out = total.out.to(out_dtype or q.dtype)
         residual = _residual(total.out, out) if trains else None
-        stats = torch.stack([total.reference, total.log_sum.nan_to_num(math.nan, neginf=0)], -1)
+        stats = torch.stack([total.row_max, total.log_sum.nan_to_num(math.nan, neginf=0)], -1)
         return out, stats.sum(-1) if with_lse else None, (q, k, v, out, stats, residual)
 
     def backward(
@@ -111,7 +111,7 @@ class Ring:
             grad_q.add_(term)
             for name, grad in zip(BIASES, grad_bias, strict=True):
                 if grad is not None:
-                    stripes.take_grid(option_grads[name], owner).add_(grad)
+                    stripes.take_scores(option_grads[name], owner).add_(grad)
             return block_grads
 
         arriving_sums: Callable[[], Block] | None = None
@@ -150,16 +150,17 @@ class Ring:
         return Stripes(options, self._length, self._link.rank, self._link.size)
 
     def _obstacles(self, options: Options) -> Iterator[str]:
-        yield from (name for name in ("alibi_slopes", "batch_invariant") if name in options)
+        yield from (name for name in options if not can_apply(name))
         for start in STARTS:
-            if start in options and not options.keys().isdisjoint(GRIDS):
+            if start in options and any(TABLE[name].ring is SLICED for name in options):
                 yield f"a dense mask or a bias together with {start}"
         if not has_fixed_width(options):
             yield (
                 "a window with a left side beside a causal column_mask that is aligned otherwise, if either "
                 "diagonal may differ among sequences"
             )
-        # For a bias of one key, a GPU takes a short cut that holds only if the call has all of a row's keys.
+        # A bias that is broadcast along the keys has a cheaper gradient on a GPU, which is right only if the
+        # call sees all of a row's keys. A rank's slice of a single key would be taken for such a bias.
         least_keys = 2 * self._link.size
         for bias in (options[name] for name in BIASES if name in options):
             if bias.requires_grad and with_four_axes(bias).shape[3] < least_keys:

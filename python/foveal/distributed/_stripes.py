@@ -13,21 +13,33 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from foveal._attention._options import BIASES, Options
+from foveal._attention._options import PER_SCORE, RESTATED, SLICED, TABLE, UNCHANGED, Options
 from foveal.distributed._parts import take_unless_broadcast, with_four_axes
 from foveal.masks import ColumnMask
 from foveal.masks._arguments import NO_END
 
 Number: TypeAlias = Any  # an int or an int64 [B] tensor
 
-GRIDS = ("mask", *BIASES)
+RESTATED_OPTIONS = (
+    *("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "starts_k", "seqlens_q", "seqlens_k"),
+    *("causal", "window", "align", "column_mask", "column_causal", "column_align", "sinks"),
+)
 # The options that make a sequence start anywhere but in row 0.
 STARTS = ("cu_seqlens_q", "cu_seqlens_k", "starts_k")
 
 # Beyond any sequence, and yet a few of them add up within 64 bits.
 _FAR = 2**58
-_UNCHANGED = ("scale", "softcap", "dropout_p", "rng_state", "deterministic", "backend")
 _HIDES_ALL = {"causal": True, "align": -_FAR}
+
+
+def can_apply(name: str) -> bool:
+    """Whether `Stripes` handles this option in the way that its row of the table declares."""
+    option = TABLE[name]
+    return (
+        option.ring is UNCHANGED
+        or (option.ring is SLICED and option.shape is PER_SCORE)
+        or (option.ring is RESTATED and name in RESTATED_OPTIONS)
+    )
 
 
 class _Side:
@@ -88,9 +100,11 @@ class Stripes:
         first of those has the sinks.
         """
         options = self._options
-        shared = {name: options[name] for name in _UNCHANGED if name in options}
+        shared = {name: value for name, value in options.items() if TABLE[name].ring is UNCHANGED}
         shared |= self._query_options | self._keys.options_on(owner)
-        shared |= {name: self.take_grid(options[name], owner) for name in GRIDS if name in options}
+        shared |= {
+            name: self.take_scores(x, owner) for name, x in options.items() if TABLE[name].ring is SLICED
+        }
         if "column_mask" in options:
             shared["column_mask"] = self._column_mask(owner)
         # Dropout counts local positions, so each pair of ranks needs random streams of its own.
@@ -101,12 +115,12 @@ class Stripes:
             calls[0]["sinks"] = options.get("sinks")
         return calls
 
-    def take_grid(self, grid: Tensor, owner: int) -> Tensor:
-        """A view of a dense mask, a bias or its gradient. Sequences start in row 0."""
-        grid = with_four_axes(grid)
+    def take_scores(self, tensor: Tensor, owner: int) -> Tensor:
+        """The part of a dense mask, a bias or its gradient for `owner`'s keys. Sequences start in row 0."""
+        tensor = with_four_axes(tensor)
         for dim, rank in (2, self._rank), (3, owner):
-            grid = take_unless_broadcast(grid, dim, range(rank, self._length, self._ranks))
-        return grid
+            tensor = take_unless_broadcast(tensor, dim, range(rank, self._length, self._ranks))
+        return tensor
 
     def _diagonal(self, align: Any) -> Number:
         if isinstance(align, Tensor):
@@ -152,7 +166,7 @@ class Stripes:
         return [{"window": (0, width - 1), "align": first}, *bands] if width > 0 else bands
 
     def _column_mask(self, owner: int) -> ColumnMask:
-        """Its causal edge has gone into the band."""
+        """The local intervals. The result is not causal, because `_band` applies the mask's causal edge."""
         hidden, ranks = self._options["column_mask"], self._ranks
         key_phase, query_phase, keys = self._keys.phase(owner), self._query_phase, hidden.shape[2]
         if isinstance(key_phase, int):
@@ -178,7 +192,7 @@ def has_fixed_width(options: Options) -> bool:
 
 
 def _window(options: Options) -> tuple[int | None, int | None]:
-    """With the causal edges that follow the call's own diagonal."""
+    """The window, with a right side of 0 if the call, or a column mask aligned like it, is causal."""
     left, right = options.get("window", (None, None))
     causal = options.get("causal") or (options.get("column_causal") and not _has_second_edge(options))
     return left, 0 if causal else right

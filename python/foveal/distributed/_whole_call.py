@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveal import _native
 from foveal._attention import _explicit
-from foveal._attention._options import Options
+from foveal._attention._options import SEQUENCE_INDICES, Options
 from foveal._runtime import _indices, _tensors
 from foveal.distributed._heads import options_of_heads
 from foveal.distributed._parts import HEADS, ROWS, resized
@@ -21,7 +21,7 @@ def check_whole_call(
     out = _stand_in(q, resized(q, -1, v.shape[-1]))
     _native.explain_forward((q, k, v, out, None, None, None), options, _tensors.to_capsule)
 
-    if not options.keys().isdisjoint(_indices.SEQUENCE_INDICES) and _indices.host_checks(q.device):
+    if not options.keys().isdisjoint(SEQUENCE_INDICES) and _indices.host_checks(q.device):
         # With no heads, checking the indices is all that a call does.
         options = options_of_heads(options, range(0), q.shape[HEADS])
         q, k, v = (x.narrow(HEADS, 0, 0) for x in (q, k, v))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal._attention import _autocast, _features
+from foveal._attention import _autocast, _rng
 from foveal._attention._options import Options
 from foveal._runtime import _scalars
 from foveal._runtime._tensors import check_tensor
@@ -230,13 +230,17 @@ def _scores(
     slopes: Tensor | None,
 ) -> Options:
     softcap = number(softcap)
-    return {
-        "scale": number(scale),
-        "causal": flag(causal, "causal"),
-        "window": _window(window_size),
-        "softcap": None if softcap is None or softcap <= 0 else softcap,
-        "alibi_slopes": slopes.detach() if isinstance(slopes, Tensor) else slopes,
-    }
+    # Each keyword costs the host time, even one that is None.
+    options: Options = {"causal": flag(causal, "causal")}
+    if scale is not None:
+        options["scale"] = number(scale)
+    if (window := _window(window_size)) is not None:
+        options["window"] = window
+    if softcap is not None and not softcap <= 0:
+        options["softcap"] = softcap
+    if slopes is not None:
+        options["alibi_slopes"] = slopes.detach() if isinstance(slopes, Tensor) else slopes
+    return options
 
 
 def _window(window_size: Any) -> tuple[int | None, int | None] | None:
@@ -260,12 +264,14 @@ def _side(side: Any) -> int | None:
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, dropout_p: float, deterministic: bool, details: bool
 ) -> Any:
-    options.update(dropout_p=number(dropout_p), deterministic=flag(deterministic, "deterministic") or None)
+    options["dropout_p"] = number(dropout_p)
+    if flag(deterministic, "deterministic"):
+        options["deterministic"] = True
     if not flag(details, "return_attn_probs"):
         return _stacked.attention(q, k, v, **options)
     check_tensor(q, "q")
-    if _features.lacks_rng_state(options):
-        options["rng_state"] = _features.draw_rng_state(q)
+    if _rng.lacks_state(options):
+        options["rng_state"] = _rng.draw_state(q)
     out, lse = _stacked.attention(q, k, v, **options, return_lse=True)
     signed = _s_dmask.signed_exponentials(q, k, options) if options["dropout_p"] else out.new_empty(0)
     return out, _lse.with_empty_rows_high(lse), signed

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import _calls, _features
+from foveal._attention import _calls, _rng
 from foveal._attention._autocast import cast as autocast
 from foveal._attention._options import Options
 from foveal._runtime._backend import chosen_backend
@@ -23,7 +23,7 @@ def draw_rng_state(like: Tensor, rng_name: str) -> Tensor:
         raise ValueError(
             f"rng_name is {rng_name!r}, but PyTorch has no named generators; give fixed_seed_offset instead"
         )
-    return _features.draw_rng_state(like)
+    return _rng.draw_state(like)
 
 
 @torch.compiler.disable

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foveal import _native
+from foveal._runtime import _hook
 from foveal.compat.paddle._framework import Framework, Tensor
 
 
@@ -32,7 +33,7 @@ class Passes:
             channels = v.shape[-1] + -v.shape[-1] % _native.residual_alignment
             residual = q.new_empty([*batch, rows, heads, channels], dtype=self.framework.ops.uint8)
         results = out, self.lse, self._stats, residual
-        self.framework.run(_native.forward, (q, k, v, *results), self.options | {"bias": bias})
+        self.framework.run(_hook.core.forward, (q, k, v, *results), self.options | {"bias": bias})
         return [out] if residual is None else [out, residual]
 
     def backward(
@@ -48,7 +49,7 @@ class Passes:
         else:
             grads = [x.new_empty(x.shape) for x in (inputs if bias is None or wanted[-1] else inputs[:-1])]
             tensors = (q, k, v, out, None, self._stats, grad_out, None, *self._unpacked(grads), None, None)
-            self.framework.run(_native.backward, (*tensors, residual), self.options | {"bias": bias})
+            self.framework.run(_hook.core.backward, (*tensors, residual), self.options | {"bias": bias})
         return tuple(grads[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
 
     def signed_probabilities(self, inputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
@@ -64,7 +65,7 @@ class Passes:
         def by_scores(grad_out: Tensor, grad_lse: Tensor) -> Tensor:
             grad = zero_bias.new_empty(shape)
             given = (q, k, ones, zeros, None, self._stats, grad_out, grad_lse)
-            self.framework.run(_native.backward, (*given, *unused, grad, None, None, None), options)
+            self.framework.run(_hook.core.backward, (*given, *unused, grad, None, None, None), options)
             return grad
 
         # The LSE depends on every visible score. With values of 1 and an output of 0, only kept ones count.
@@ -75,7 +76,7 @@ class Passes:
             # For a lone key a GPU reads only the LSE's gradient. But then the output shows what is kept.
             out = zeros.new_empty(zeros.shape)
             self.framework.run(
-                _native.forward, (q, k, ones, out, None, None, None), self.options | {"bias": bias}
+                _hook.core.forward, (q, k, ones, out, None, None, None), self.options | {"bias": bias}
             )
             kept = by_scores(zeros, out[..., 0].transpose(-1, -2).float())
         return self.framework.ops.where((kept > 0) | (probabilities == 0), probabilities, -probabilities)

@@ -46,7 +46,9 @@ def attention(
         warnings.warn('foveal keeps no attention weights; use attn_implementation="eager"', stacklevel=2)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     mask = attention_mask
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout}
+    if s_aux is not None:
+        options["sinks"] = s_aux
     # A model's False is only its default, and must not overrule torch.use_deterministic_algorithms.
     options["deterministic"] = deterministic or None
     biases = [] if position_bias is None else [position_bias]

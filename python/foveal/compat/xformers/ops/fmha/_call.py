@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal._attention import _autocast, _explicit, _features
+from foveal._attention import _autocast, _explicit, _rng
 from foveal._attention._options import Options
 from foveal._runtime import _strides
 from foveal._runtime._strides import strides_may_change
@@ -110,7 +110,7 @@ class Call:
     def forward(self, packed_lse: bool) -> tuple[Tensor, Context]:
         """Autocast is off, since the backward may be called outside it with the same inputs."""
         inputs = self.inputs
-        state = _features.draw_rng_state(self.q) if _features.lacks_rng_state(self.options) else None
+        state = _rng.draw_state(self.q) if _rng.lacks_state(self.options) else None
         with _autocast.disabled(self.q):
             out, lse = self.attend(True, state)
         if not inputs.is_partial:

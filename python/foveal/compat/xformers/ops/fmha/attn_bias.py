@@ -39,8 +39,8 @@ class AttentionBias:
     ) -> Tensor:
         """The bias as a tensor of `shape`, for tests: 0 where a key is visible, and -inf elsewhere."""
         visible = self._visible(shape[-2], shape[-1], device)
-        grid = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
-        return grid.expand(*shape[:-2], -1, -1).contiguous()
+        bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+        return bias.expand(*shape[:-2], -1, -1).contiguous()
 
     def _band(self) -> Options:
         """`causal`, `window` and `align`."""

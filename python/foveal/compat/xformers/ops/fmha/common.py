@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foveal import _native
-from foveal._attention import _buffers, _features
+from foveal._attention import _buffers, _rng
+from foveal._attention._options import TABLE, normalised
 from foveal._runtime import _tensors
 from foveal.compat._flags import flag
 from foveal.compat.xformers.ops.fmha import _call, attn_bias
@@ -65,7 +66,9 @@ class AttentionOpBase:
             if reasons := cls._limits(d):
                 return reasons
             call = _call.Call(d)
-            options = _features.for_planning(call.options, call.q)
+            options = normalised(call.options, call.q, "not_supported_reasons", TABLE)
+            if _rng.lacks_state(options):
+                options["rng_state"] = _rng.placeholder_state(call.q)
             passes = _buffers.tensors_for_planning(
                 call.q, call.k, call.v, None, True, cls._is_backward, options
             )

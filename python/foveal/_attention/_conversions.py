@@ -1,0 +1,79 @@
+"""Turns what a caller may give for an option into what the extension module and the operators take.
+
+Each function takes the value, the option's name and q. It returns the new value, or a dict where one keyword
+becomes several options. These are torch operations outside our operator, so autograd and torch.compile see
+them. The core checks shapes and values.
+"""
+
+import torch
+from torch import Tensor
+
+from foveal._runtime import _scalars
+from foveal._runtime._tensors import check_tensor
+from foveal.masks import ColumnMask
+
+
+def tensor(value: Tensor, name: str, q: Tensor) -> Tensor:
+    check_tensor(value, name)
+    return value
+
+
+def float32(values: Tensor, name: str, q: Tensor) -> Tensor:
+    check_tensor(values, name)
+    if not values.is_floating_point():
+        raise TypeError(f"{name} has dtype {values.dtype}; it must be a floating-point tensor")
+    return values.float()
+
+
+def column_mask(mask: object, name: str, q: Tensor) -> dict[str, object]:
+    if not isinstance(mask, ColumnMask):
+        raise TypeError(f"{name} has type {type(mask).__name__}; it must be a foveal.masks.ColumnMask")
+    return {name: mask.hidden, "column_causal": mask.causal, "column_align": mask.align}
+
+
+def biases(bias: object, name: str, q: Tensor) -> object:
+    if not isinstance(bias, (tuple, list)):
+        check_tensor(bias, name)
+        return bias
+    if len(bias) not in (1, 2):
+        raise ValueError(f"{name} holds {len(bias)} entries; it must be a tensor, or hold one or two")
+    for index, entry in enumerate(bias):
+        check_tensor(entry, f"{name}[{index}]")
+    return bias[0] if len(bias) == 1 else {name: bias[0], "second_bias": bias[1]}
+
+
+def alibi_slopes(slopes: Tensor, name: str, q: Tensor) -> Tensor:
+    return _constant(slopes, name, q, "detach it, or learn a bias instead")
+
+
+def cache_scale(scale: object, name: str, q: Tensor) -> Tensor:
+    if isinstance(scale, Tensor):
+        return _constant(scale, name, q, "detach it")
+    scale = _scalars.real(scale, name, "a float or a torch.Tensor")
+    if not abs(scale) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} is {scale!r}; it must be finite in float32")
+    # A fill carries the number as a kernel argument. A copy from the host would synchronise.
+    return torch.full((), scale, dtype=torch.float32, device=q.device)
+
+
+def rng_state(pair: object, name: str, q: Tensor) -> Tensor:
+    if isinstance(pair, Tensor):
+        return pair
+    wanted = "it must be an int64 tensor of shape [2], or a pair (seed, offset) of ints that fit in 64 bits"
+    if not isinstance(pair, (tuple, list)):
+        raise TypeError(f"{name} has type {type(pair).__name__}; {wanted}")
+    pair = tuple(_scalars.integer(number, f"an entry of {name}") for number in pair)
+    if len(pair) != 2 or not all(-(2**63) <= number < 2**64 for number in pair):
+        raise ValueError(f"{name} is {pair!r}; {wanted}")
+    seed, offset = (number if number < 2**63 else number - 2**64 for number in pair)
+    # Fills carry the numbers as kernel arguments. A copy from the host would synchronise.
+    state = torch.full((2,), seed, dtype=torch.int64, device=q.device)
+    state[1:].fill_(offset)
+    return state
+
+
+def _constant(values: Tensor, name: str, q: Tensor, remedy: str) -> Tensor:
+    converted = float32(values, name, q)
+    if values.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires grad, but gets none; {remedy}")
+    return converted
