@@ -28,9 +28,12 @@ HOST_FLAGS = -idirafter$(shell $(CXX) -print-file-name=include) -Wno-deprecated-
 TIDY = xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {}
 
 # The tests of code that depends on the version of PyTorch or transformers. The longest file starts first.
-CURRENT_TESTS = $(patsubst %,tests/test_%.py,compat_transformers_sweep compat_transformers_packing compat_transformers \
-  distributed distributed_indices compile autograd call_paths explicit append evoformer_calls softmax merge \
-  mask_builders mask_fit refusals backend_choice compat_sdpa compat_flash_attn compat_xformers warm cli)
+CURRENT_TESTS = $(patsubst %,tests/compat/test_%.py,transformers_sweep transformers_packing transformers sdpa \
+  flash_attn xformers) \
+  $(patsubst %,tests/%.py,distributed/test_distributed distributed/test_distributed_indices pytorch/test_compile \
+  pytorch/test_autograd pytorch/test_call_paths api/test_explicit api/test_options api/test_refusals \
+  api/test_backend_choice caches/test_append operations/test_evoformer_calls operations/test_softmax \
+  operations/test_merge masks/test_mask_builders masks/test_mask_fit cli/test_warm cli/test_cli)
 
 .PHONY: build demo test test-quick test-python test-current test-cpp test-package lint lint-python lint-host \
   lint-device format

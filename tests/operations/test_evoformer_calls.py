@@ -331,6 +331,6 @@ def test_transforms_and_second_derivatives_are_refused():
 
 def test_the_example_in_the_guide(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    page, names = (Path(__file__).parents[1] / "docs/evoformer.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/evoformer.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert names["pair_bias"].grad.isfinite().all()

@@ -162,8 +162,8 @@ def load_in_a_context_that_ends():
 def test_kernels_outlive_the_context_that_first_used_them(loading):
     """Only in a new process is a kernel sure not to be loaded yet."""
     result = subprocess.run(
-        [sys.executable, "-c", "import test_contexts; test_contexts.load_in_a_context_that_ends()"],
-        cwd=Path(__file__).parent,
+        [sys.executable, "-c", "import pytorch.test_contexts as tests; tests.load_in_a_context_that_ends()"],
+        cwd=Path(__file__).parents[1],
         env=os.environ | {"CUDA_MODULE_LOADING": loading},
         capture_output=True,
         text=True,

@@ -21,7 +21,7 @@ from support.architectures import takes  # noqa: E402
 register()
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-GUIDE = Path(__file__).parents[1] / "docs" / "migration.md"
+GUIDE = Path(__file__).parents[2] / "docs" / "migration.md"
 REFUSAL = "which foveal does not apply|does not use transformers' attention interface|^'foveal'$"
 
 IDS = torch.randint(4, 50, (2, 13), generator=torch.Generator().manual_seed(0))

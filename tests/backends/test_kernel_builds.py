@@ -12,27 +12,13 @@ from cuda.bindings import nvrtc
 
 from foveal import _native
 from foveal._attention import _buffers, _explicit
-from foveal._cli.bench.cases.catalogue import CASES, select
 from foveal._runtime import _tensors
 from foveal._runtime._kernels import compile_all
 from support.backends import BF16, FP16, FP32
 from support.caches import FP8
+from support.compiler_logs import fail_for, serialised, spilled_bytes
 from support.features import visible_between
 from support.strides import STRIDES
-
-# ptxas reports lost asynchrony as mere information.
-SERIALISED = re.compile(r"Potential Performance Loss|is injected|\bC75\d\d\b")
-SPILLS = re.compile(r"(\d+) bytes spill (?:stores|loads)")
-
-
-def serialised(log):
-    return [line for line in log.splitlines() if SERIALISED.search(line)]
-
-
-def spilled_bytes(log):
-    counts = SPILLS.findall(log)
-    assert counts, f"the compiler's log says nothing of spills:\n{log}"
-    return sum(map(int, counts))
 
 
 def call(rows, heads, head_size, value_size=None, dtype=BF16, **options):
@@ -79,11 +65,6 @@ def compile_both_passes(shapes, dtype, options):
     assert forward
     assert backward
     return forward + backward
-
-
-def fail_for(kernels):
-    if kernels:
-        pytest.fail("\n".join(f"{kernel.source}\n{kernel.log}" for kernel in kernels), pytrace=False)
 
 
 BENCHMARKED = {
@@ -166,14 +147,6 @@ def test_evoformer_kernels_keep_their_tiles_in_registers(name):
     # ptxas parks a few of this kernel's addresses, which it needs once a step. Narrower chunks are slower.
     allowed = {"foveal_evoformer_backward_queries": 128}
     fail_for([kernel for kernel in kernels if spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", select(["decode/*", "prefill/*"]))
-def test_benchmarked_cache_kernels_neither_spill_nor_serialise(name):
-    kernels = CASES[name].workload.compile_kernels("fwd")
-    assert kernels
-    fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
 
 
 def cache(head_size, dtype=BF16, cached=None, queries=1):

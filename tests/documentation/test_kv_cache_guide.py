@@ -7,7 +7,7 @@ from support.cases import poisoned_allocations
 
 
 def test_each_example_gives_a_finite_result(backend):
-    page = (Path(__file__).parents[1] / "docs/kv-cache.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/kv-cache.md").read_text()
     page = page.replace('"cuda" if torch.cuda.is_available() else "cpu"', repr(backend.device.type))
     examples, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
     assert examples

@@ -1,4 +1,4 @@
-"""foveal.compat.cuequivariance. tests/test_compat_openfold.py runs it under a real model."""
+"""foveal.compat.cuequivariance. tests/compat/test_openfold.py runs it under a real model."""
 
 import pytest
 import torch

@@ -17,7 +17,7 @@ def python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *arguments],
         env=os.environ | environment,
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
         check=False,
@@ -69,21 +69,21 @@ def test_each_instruction_set(name):
     # The rest of the suite already runs on the one in use.
     if name != foveal._native.cpu_instruction_set():
         files = [
-            "tests/test_accuracy.py::test_every_head_size",
-            "tests/test_accuracy.py::test_dtypes",
-            "tests/test_accuracy.py::test_scores_that_keep_growing",
-            "tests/test_caches.py::test_every_fp8_number_is_read_exactly",
-            "tests/test_caches.py::test_an_fp8_nan_is_read_as_nan",
-            "tests/test_decode.py::test_every_count_of_rows",
-            "tests/test_decode.py::test_head_sizes",
-            "tests/test_decode.py::test_threads_that_share_a_sequence_change_no_bit",
-            "tests/test_extreme_scores.py",
-            "tests/test_properties.py",
-            "tests/test_score_terms.py::test_softcap",
-            "tests/test_biases.py::test_a_finite_bias_across_a_row_is_a_number",
-            "tests/test_softmax.py::test_every_short_length_and_alignment",
-            "tests/test_softmax.py::test_dtypes",
-            "tests/test_softmax.py::test_nan_spoils_only_the_visible_entries_of_its_row",
+            "tests/accuracy/test_accuracy.py::test_every_head_size",
+            "tests/accuracy/test_accuracy.py::test_dtypes",
+            "tests/accuracy/test_accuracy.py::test_scores_that_keep_growing",
+            "tests/caches/test_caches.py::test_every_fp8_number_is_read_exactly",
+            "tests/caches/test_caches.py::test_an_fp8_nan_is_read_as_nan",
+            "tests/caches/test_decode.py::test_every_count_of_rows",
+            "tests/caches/test_decode.py::test_head_sizes",
+            "tests/caches/test_decode.py::test_threads_that_share_a_sequence_change_no_bit",
+            "tests/accuracy/test_extreme_scores.py",
+            "tests/accuracy/test_properties.py",
+            "tests/scores/test_score_terms.py::test_softcap",
+            "tests/scores/test_biases.py::test_a_finite_bias_across_a_row_is_a_number",
+            "tests/operations/test_softmax.py::test_every_short_length_and_alignment",
+            "tests/operations/test_softmax.py::test_dtypes",
+            "tests/operations/test_softmax.py::test_nan_spoils_only_the_visible_entries_of_its_row",
         ]
         options = ["-q", "-x", "-m", "not gpu and not slow", "-p", "no:cacheprovider"]
         result = python("-m", "pytest", *options, *files, FOVEAL_CPU_ISA=name)

@@ -15,7 +15,7 @@ from support.evoformer import USUAL
 @pytest.fixture(scope="module")
 def example():
     return SimpleNamespace(
-        **runpy.run_path(str(Path(__file__).parents[1] / "examples/triangle_attention.py"))
+        **runpy.run_path(str(Path(__file__).parents[2] / "examples/triangle_attention.py"))
     )
 
 

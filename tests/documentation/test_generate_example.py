@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers"), pytest.
 def example():
     """Loaded here, so that collecting the tests does not wait for transformers."""
     pytest.importorskip("transformers")
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples/generate.py")))
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/generate.py")))
 
 
 def small_model(example):

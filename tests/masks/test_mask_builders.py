@@ -555,7 +555,7 @@ def test_one_global_window_serves_sequences_packed_by_offsets():
 
 
 def test_the_page_shows_what_the_code_prints():
-    page = (Path(__file__).parents[1] / "docs" / "masks.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "masks.md").read_text()
     examples = doctest.DocTestParser().get_doctest(page.replace("```", "\n"), {}, "masks.md", None, 0)
     report = io.StringIO()
     assert doctest.DocTestRunner().run(examples, out=report.write).failed == 0, report.getvalue()

@@ -104,7 +104,7 @@ def test_every_kind_of_call_counts_and_still_gives_its_result(program, cache):
 
 
 def test_the_manuals_example_warms_a_model(program, cache):
-    page = (Path(__file__).parents[1] / "docs/command-line.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert warm(program(example)) == 0
     assert kernel_names(cache) >= {"foveal_forward", "foveal_decode"}

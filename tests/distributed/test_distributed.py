@@ -22,7 +22,7 @@ from support.cases import differentiate
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gloo")]
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 each_size = pytest.mark.parametrize("size", [2, 3, 4])
 each_strategy = pytest.mark.parametrize("strategy", ["ring", "all_to_all"])
 

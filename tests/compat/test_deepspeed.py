@@ -1,4 +1,4 @@
-"""foveal.compat.deepspeed. tests/test_compat_openfold.py runs it under a real model."""
+"""foveal.compat.deepspeed. tests/compat/test_openfold.py runs it under a real model."""
 
 import math
 
