@@ -188,7 +188,7 @@ def flash_attn_with_kvcache(
     with torch.no_grad():
         cache = _cache.locate(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, block_table)
         if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
-            queries_advance = scores["causal"] or scores["window"] is not None
+            queries_advance = scores["causal"] or "window" in scores
             rotary = _cache.rotary(rotary_cos, rotary_sin, interleaved)
             q, cache = _cache.append(cache, q, k, v, rotary, queries_advance)
         results = foveal.attention(
