@@ -3,6 +3,7 @@
 
 #include "kernels/ptx/thread.cuh"
 #include "kernels/schedule/tile_numbers.h"
+#include "kernels/scores/attention.h"
 #include "rules/search.h"
 
 namespace foveal {

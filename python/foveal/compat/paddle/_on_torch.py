@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal import _calls, _features
-from foveal._autocast import cast as autocast
-from foveal._backend import chosen_backend
-from foveal._calls import check_tensor
-from foveal._untraced import untraced
+from foveal._attention import _calls, _rng
+from foveal._attention._autocast import cast as autocast
+from foveal._attention._options import Options
+from foveal._runtime._backend import chosen_backend
+from foveal._runtime._tensors import check_tensor
+from foveal._torch._untraced import untraced
 from foveal.compat.paddle._framework import flag_from_environment as flag
 
 __all__ = ["autocast", "check_tensor", "differentiate", "draw_rng_state", "flag", "ops", "run"]
@@ -22,11 +23,11 @@ def draw_rng_state(like: Tensor, rng_name: str) -> Tensor:
         raise ValueError(
             f"rng_name is {rng_name!r}, but PyTorch has no named generators; give fixed_seed_offset instead"
         )
-    return _features.draw_rng_state(like)
+    return _rng.draw_state(like)
 
 
 @torch.compiler.disable
-def run(native_pass: Any, tensors: tuple[Any, ...], options: _calls.Options) -> None:
+def run(native_pass: Any, tensors: tuple[Any, ...], options: Options) -> None:
     _calls.run(native_pass, tensors, _calls.with_determinism(options))
 
 

@@ -3,6 +3,7 @@
 
 #include "kernels/tiles/rows.h"
 #include "rules/append.h"
+#include "rules/score.h"
 
 namespace foveal::append {
 

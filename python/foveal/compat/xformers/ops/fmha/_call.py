@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from foveal import _autocast, _explicit, _features
-from foveal._calls import Options, check_tensor
-from foveal._features import strides_may_change
+from foveal._attention import _autocast, _explicit, _rng
+from foveal._attention._options import Options
+from foveal._runtime import _strides
+from foveal._runtime._strides import strides_may_change
+from foveal._runtime._tensors import check_tensor
 from foveal.compat import _lse, _stacked
 from foveal.compat._axes import check_axes
 from foveal.compat._numbers import number
@@ -108,7 +110,7 @@ class Call:
     def forward(self, packed_lse: bool) -> tuple[Tensor, Context]:
         """Autocast is off, since the backward may be called outside it with the same inputs."""
         inputs = self.inputs
-        state = _features.draw_rng_state(self.q) if _features.lacks_rng_state(self.options) else None
+        state = _rng.draw_state(self.q) if _rng.lacks_state(self.options) else None
         with _autocast.disabled(self.q):
             out, lse = self.attend(True, state)
         if not inputs.is_partial:
@@ -158,7 +160,7 @@ class Call:
             )
         if bias.dim() < 5:
             return bias.unsqueeze(1) if bias.dim() == 3 else bias
-        bias = bias if bias.requires_grad else _features.unexpanded(bias)
+        bias = bias if bias.requires_grad else _strides.unexpanded(bias)
         return (bias if bias.shape[1:3] == (1, 1) else bias.expand(-1, *full[1:3], -1, -1)).flatten(1, 2)
 
     def _pack(self, blocks: _Blocks) -> None:

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from foveal._calls import Options, check_tensor
+from foveal._attention._options import Options
+from foveal._runtime._tensors import check_tensor
 from foveal.compat._axes import check_axes
 from foveal.compat.xformers.ops.fmha._seqinfo import (
     Device,
@@ -38,8 +39,8 @@ class AttentionBias:
     ) -> Tensor:
         """The bias as a tensor of `shape`, for tests: 0 where a key is visible, and -inf elsewhere."""
         visible = self._visible(shape[-2], shape[-1], device)
-        grid = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
-        return grid.expand(*shape[:-2], -1, -1).contiguous()
+        bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf)
+        return bias.expand(*shape[:-2], -1, -1).contiguous()
 
     def _band(self) -> Options:
         """`causal`, `window` and `align`."""

@@ -1,0 +1,149 @@
+"""foveal.attention and foveal.explain."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from foveal._attention import _buffers, _calls, _eager, _ops
+from foveal._attention._prepare import prepare
+from foveal._runtime import _dispatch, _scalars
+from foveal.masks import ColumnMask
+
+Declaration = TypeVar("Declaration", bound=Callable[..., Any])
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    **given: Any,
+) -> Any:
+    if return_lse is not False:
+        return_lse = _scalars.optional_flag(return_lse, "return_lse")
+    q, k, v, options = prepare(q, k, v, given, "attention")
+    wide = "sinks" in options and _buffers.needs_wide_out(q, out_dtype, options)
+    if wide:
+        out_dtype = torch.float32
+    if _dispatch.can_skip(q, k, v, options.values()):
+        results = _eager.attention(q, k, v, out_dtype, return_lse, options)
+    else:
+        out, lse = _ops.attention(q, k, v, out_dtype, options)
+        results = (out, lse) if return_lse else out
+    return _buffers.narrowed(results, q.dtype) if wide else results
+
+
+def _implemented_by(body: Callable[..., Any]) -> Callable[[Declaration], Declaration]:
+    """Gives `body` the declared name, signature and docstring, for help() and type checkers.
+
+    A body that takes **keywords spends time only on those that the caller gave.
+    """
+    return cast(Any, functools.partial(functools.update_wrapper, body))
+
+
+@_implemented_by(_attention)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    starts_k: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
+    seqlens_k: Tensor | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    align: Literal["bottom_right", "top_left"] | int | Tensor = "bottom_right",
+    column_mask: ColumnMask | None = None,
+    mask: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    alibi_distance: Literal["linear", "sqrt"] = "linear",
+    bias: Tensor | Sequence[Tensor] | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
+    dropout_p: float = 0.0,
+    rng_state: Tensor | tuple[int, int] | None = None,
+    deterministic: bool | None = None,
+    batch_invariant: bool = False,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Exact attention, softmax(scale * q @ k^T) @ v, in memory linear in the sequence length.
+
+    In full, a score is (softcap(scale * q.k) + alibi + bias[0]) + bias[1], in float32. Any options combine,
+    and all masks that are given apply together. Positions i and j count from the start of their sequence.
+
+    Args:
+        q: [B, Sq, Hq, D], or [total_q, Hq, D] with `cu_seqlens_q`.
+        k: [B, Sk, Hk, D], or [total_k, Hk, D] with `cu_seqlens_k`, or [n_pages, page_size, Hk, D] with
+            `page_table`. Query head h reads head h // (Hq / Hk). In q's dtype, or float8_e4m3fn under 16-bit
+            queries.
+        v: Like k, with a head size Dv of its own.
+        scale: Multiplies the scores. Defaults to D ** -0.5.
+        cu_seqlens_q, cu_seqlens_k: [B + 1] rows at which packed sequences start.
+        max_seqlen_q, max_seqlen_k: Hints for the choice of tiles. The answer is right whatever they are.
+        page_table: [B, pages] each sequence's pages of k and v, in order. Those past its length are unread.
+        starts_k: [B] first key in use within each sequence (left padding).
+        seqlens_q, seqlens_k: [B] rows in use from each start. The rest is padding, and may hold anything.
+        causal: Query i sees key j only if j <= i + d.
+        window: (left, right). Query i sees key j only if i + d - left <= j <= i + d + right. None: no limit.
+        align: The diagonal d. "bottom_right" is Sk - Sq, from each sequence's lengths in use, and "top_left"
+            is 0. An int or a [B] tensor is d itself.
+        column_mask: Hides each key from up to two intervals of queries. See `foveal.masks`. With fewer
+            queries than keys, build it with `query_length`.
+        mask: bool, broadcastable to [B, Hq, Sq, Sk]. True is visible. For packed or paged sequences Sq and Sk
+            are any sizes that cover the longest one, here and in `bias` and `column_mask`.
+        softcap: Positive. Turns x = scale * q.k into softcap * tanh(x / softcap).
+        alibi_slopes: [Hq] or [B, Hq]. Adds -slope * f(|i + d - j|). Not differentiable.
+        alibi_distance: That f: "linear" or "sqrt".
+        bias: A tensor or two, each broadcastable to [B, Hq, Sq, Sk], in q's dtype or float32. Differentiable.
+        sinks: [Hq] logits that join the softmax's denominator, and so the lse. Differentiable.
+        k_scale, v_scale: What fp8 k and v are multiplied by: a float, or a tensor broadcastable to [B, Hk].
+        dropout_p: The share of probabilities to drop, from 0 to 1, in steps of 2 ** -16.
+        rng_state: (seed, offset), as an int64 tensor on q's device or as ints. The same state drops the same
+            positions. By default it is drawn from PyTorch's generator.
+        deterministic: Makes the backward bit-repeatable, as the forward always is. None follows
+            `torch.are_deterministic_algorithms_enabled()`.
+        batch_invariant: Gives a sequence's out and lse the same bits alone and in any batch.
+        out_dtype: q's dtype (the default) or torch.float32.
+        return_lse: Also return the natural log of each row's softmax denominator.
+
+    Index tensors are int32 or int64, on q's device. A paged or fp8 cache has no backward, nor has float32 on
+    the sm90 back end.
+
+    Returns:
+        out, [B, Sq, Hq, Dv] or [total_q, Hq, Dv]; with `return_lse`, (out, lse), where lse is float32,
+        [B, Hq, Sq] or [Hq, total_q]. Both are differentiable. A row that sees no key has out 0, and its lse
+        is -inf, or its sink.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: A shape, device or value is wrong, or the back end cannot serve the call.
+    """
+
+
+@torch.enable_grad()
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
+    """Says how `attention` would run with these arguments: back end, kernels, tiles and copies, and why.
+
+    It covers the backward too if an input requires grad. Nothing is compiled or run. The text is for people,
+    and its format may change.
+    """
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        _buffers.check_input(value, name)
+    out_dtype = options.pop("out_dtype", None)
+    return_lse = _scalars.optional_flag(options.pop("return_lse", None), "return_lse")
+    q, k, v, options = prepare(q, k, v, options, "explain", runs=False)
+    return _calls.explain(q, k, v, out_dtype, return_lse, options)

@@ -1,0 +1,395 @@
+"""GPU kernels compile, and the compiler has not quietly made them slow. No GPU is needed."""
+
+import collections
+import functools
+import itertools
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cuda.bindings import nvrtc
+
+from foveal import _native
+from foveal._attention import _buffers, _explicit
+from foveal._runtime import _tensors
+from foveal._runtime._kernels import compile_all
+from support.backends import BF16, FP16, FP32
+from support.caches import FP8
+from support.compiler_logs import fail_for, serialised, spilled_bytes
+from support.features import visible_between
+from support.strides import STRIDES
+
+
+def call(rows, heads, head_size, value_size=None, dtype=BF16, **options):
+    """Rows are (B, S), or (total,) for 16 packed sequences."""
+    if len(rows) == 1:
+        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), torch.empty(17, dtype=torch.int32))
+    shapes = [(heads[0], head_size), (heads[1], head_size), (heads[1], value_size or head_size)]
+    return [(*rows, *shape) for shape in shapes], dtype, options
+
+
+def grid(*shape, dtype=BF16, learned=False):
+    return torch.empty(shape, dtype=dtype, requires_grad=learned)
+
+
+def columns(length):
+    return visible_between(torch.arange(length), torch.tensor(length), causal=True)
+
+
+def evoformer(head_size=32, pair=BF16, **options):
+    biases = grid(1, 9, 1, 1, 300), pair and grid(1, 1, 4, 300, 300, dtype=pair, learned=True)
+    biases = tuple(bias for bias in biases if bias is not None)
+    return call((1, 9, 300), (4, 4), head_size, bias=biases, two_batch_axes=True, **options)
+
+
+def everything(length, head_size, value_size=None, **options):
+    features = {
+        "column_mask": columns(length),
+        "mask": grid(length, length, dtype=torch.bool),
+        "softcap": 30.0,
+        "alibi_slopes": grid(2, dtype=FP32),
+        "bias": (grid(2, length, length, learned=True), grid(2, 1, 1, length, dtype=FP32, learned=True)),
+        "sinks": grid(2, dtype=FP32, learned=True),
+        "dropout_p": 0.1,
+    }
+    return call((2, length), (2, 1), head_size, value_size, **features | options)
+
+
+def compile_both_passes(shapes, dtype, options):
+    tensors = [torch.empty(shape, dtype=dtype) for shape in shapes]
+    with ThreadPoolExecutor(2) as pool:
+        forward, backward = pool.map(
+            lambda backward: _explicit.compile_kernels(*tensors, backward=backward, **options), (False, True)
+        )
+    assert forward
+    assert backward
+    return forward + backward
+
+
+BENCHMARKED = {
+    **{
+        f"s{length}-d{size}-{'causal' if causal else 'full'}": call(
+            (16384 // length, length), (2048 // size,) * 2, size, causal=causal
+        )
+        for size in (64, 128, 256)
+        for length in (1024, 4096, 16384)
+        for causal in (False, True)
+    },
+    "grouped": call((2, 8192), (32, 8), 128, causal=True),
+    "short": call((256, 197), (12, 12), 64),
+    "d80": call((4, 4096), (16, 16), 80, causal=True),
+    "latent": call((4, 4096), (16, 16), 192, 128, causal=True),
+    "window": call((1, 16384), (16, 16), 128, causal=True, window=(1023, 0)),
+    "packed": call((32768,), (16, 16), 128, causal=True),
+    "packed-short": call((32768,), (16, 16), 128, causal=True, max_seqlen_q=1400, max_seqlen_k=1400),
+    "deterministic": call((4, 4096), (16, 16), 128, causal=True, deterministic=True),
+    "dropout": call((4, 4096), (16, 16), 128, causal=True, dropout_p=0.1),
+    "alibi": call((4, 4096), (16, 16), 128, causal=True, alibi_slopes=grid(16, dtype=FP32)),
+    "bias": call((4, 4096), (16, 16), 128, bias=grid(1, 16, 4096, 4096)),
+    "column-mask": call((1, 16384), (16, 16), 128, column_mask=columns(16384)),
+}
+OTHERS = {
+    "d16-fp16": call((2, 300), (2, 2), 16, dtype=FP16),
+    "d33-deterministic": call((2, 300), (2, 1), 33, deterministic=True),
+    "d64-negative-scale": call((2, 300), (2, 2), 64, scale=-1.0),
+    "d80-packed": call((600,), (2, 2), 80, causal=True),
+    "d96-fp32-output": call((2, 300), (2, 2), 96, out_dtype=FP32),
+    "d160-fp16": call((2, 300), (2, 2), 160, dtype=FP16),
+    "d64v256": call((2, 300), (2, 2), 64, 256),
+    "d224": call((2, 300), (2, 2), 224),
+    "d256-deterministic": call((2, 300), (2, 2), 256, deterministic=True),
+    # With those above, each count of 64-channel panels comes full and partly filled, on either side.
+    "d112": call((2, 300), (2, 2), 112),
+    "d192": call((2, 300), (2, 2), 192),
+    "d128v48": call((2, 300), (2, 2), 128, 48),
+    "d256v64": call((2, 300), (2, 2), 256, 64),
+    "d64-everything": everything(4096, 64),
+    "d128-everything": everything(300, 128),
+    "d128-everything-deterministic": everything(300, 128, deterministic=True, alibi_distance="sqrt"),
+    "d192v128-everything": everything(300, 192, 128),
+    "d256-everything": everything(300, 256),
+    "d64-softcap": call((2, 300), (2, 2), 64, dtype=FP16, softcap=30.0),
+    "d128-dense-mask": call((2, 300), (2, 2), 128, mask=grid(300, 300, dtype=torch.bool)),
+    "d128-learned-fp32-bias": call((2, 300), (2, 2), 128, bias=grid(2, 300, 300, dtype=FP32, learned=True)),
+    "d32-row-and-head-biases": call(
+        (2, 300), (2, 2), 32, bias=(grid(300, 1, learned=True), grid(2, 1, 1, learned=True))
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_benchmarked_kernels_neither_spill_nor_serialise(name):
+    kernels = compile_both_passes(*BENCHMARKED[name])
+    fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_kernels_do_not_serialise(name):
+    fail_for([kernel for kernel in compile_both_passes(*OTHERS[name]) if serialised(kernel.log)])
+
+
+EVOFORMER = {
+    "d32": evoformer(),
+    "d8-deterministic": evoformer(8, deterministic=True),
+    "d48-no-pair-bias": evoformer(48, None),
+    "d64-fp32-pair-bias": evoformer(64, FP32),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EVOFORMER)
+def test_evoformer_kernels_keep_their_tiles_in_registers(name):
+    kernels = compile_both_passes(*EVOFORMER[name])
+    assert sum("evoformer" in kernel.entry for kernel in kernels) == 3
+    # ptxas parks a few of this kernel's addresses, which it needs once a step. Narrower chunks are slower.
+    allowed = {"foveal_evoformer_backward_dq": 128}
+    fail_for([kernel for kernel in kernels if spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)])
+
+
+def cache(head_size, dtype=BF16, cached=None, queries=1):
+    """Compiles one step against a paged cache."""
+    q, pool = grid(2, queries, 8, head_size, dtype=dtype), grid(9, 16, 2, head_size, dtype=cached or dtype)
+    indices = {"page_table": grid(2, 64, dtype=torch.int32), "seqlens_k": grid(2, dtype=torch.int32)}
+    return functools.partial(_explicit.compile_kernels, q, pool, pool, causal=True, **indices)
+
+
+def both_passes(shapes, dtype, options):
+    return lambda **target: compile_both_passes(shapes, dtype, options | target)
+
+
+# Between them, these use every instruction and every way of fitting shared memory.
+PORTABLE = {
+    "fused": both_passes(*call((2, 300), (2, 2), 64, causal=True)),
+    "wide": both_passes(*call((2, 300), (2, 2), 192, 128)),
+    "deterministic": both_passes(*call((2, 300), (2, 2), 32, deterministic=True)),
+    "everything": both_passes(*everything(300, 128)),
+    "fp32": both_passes(*call((600,), (2, 2), 24, dtype=FP32)),
+    "evoformer": both_passes(*evoformer(64, FP32)),
+    "fp8-cache": cache(128, cached=FP8),
+}
+LARGEST = {
+    "d512": both_passes(*call((2, 300), (2, 2), 512)),
+    "d512-fp32": both_passes(*call((2, 300), (2, 2), 512, dtype=FP32)),
+    "d256-prefill": cache(256, queries=300),
+    "d512-fp32-cache": cache(512, FP32),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [*itertools.product(PORTABLE, (80, 86, 89, 100, 120)), *itertools.product(LARGEST, [86])],
+)
+def test_sm80_kernels_compile_and_fit_the_device(name, capability):
+    kernels = (PORTABLE | LARGEST)[name](backend="sm80", capability=capability)
+    # Each kernel asserts that its tiles fit the bytes that it is launched with.
+    launched = [
+        int(size) for kernel in kernels for size in re.findall(r"kSharedBytes = (\d+)", kernel.source)
+    ]
+    assert max(launched) <= {80: 163, 100: 227}.get(capability, 99) << 10
+
+
+@pytest.mark.parametrize(("trains", "kernel"), [(True, "foveal_forward"), (False, "foveal_decode")])
+def test_padded_keys_with_odd_strides_count_as_a_cache_only_without_a_backward(trains, kernel):
+    q, keys = grid(2, 140, 2, 64), STRIDES["misaligned"](grid(2, 200, 2, 64))
+    options = {"seqlens_k": grid(2, dtype=torch.int32)}
+    tensors = _buffers.tensors_for_planning(q, keys, keys, None, False, trains, options)[0]
+    entries = [entry for entry, _ in _native.forward_sources(tensors, options, _tensors.to_capsule, 90)]
+    assert kernel in entries
+    assert ("foveal_copy_rows" in entries) == trains
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "key_heads", "kernel"),
+    [
+        (8, 64, 16, "foveal_forward"),
+        (8, 33, 16, "foveal_forward"),
+        (8, 32, 16, "foveal_decode"),
+        (2, 64, 16, "foveal_decode"),
+        (8, 16, 4, "foveal_decode"),
+    ],
+)
+def test_few_queries_are_decoded_unless_unshared_heads_fill_the_gpu(batch, queries, key_heads, kernel):
+    q, keys = grid(batch, queries, 16, 64), grid(batch, 500, key_heads, 64)
+    tensors = _buffers.tensors_for_planning(q, keys, keys, None, False, False, {})[0]
+    assert _native.forward_sources(tensors, {}, _tensors.to_capsule, 90)[0][0] == kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batch", "options", "helpers"),
+    [
+        (1, {}, {"foveal_merge_parts"}),
+        (1, {"seqlens_k": grid(1, dtype=torch.int32)}, {"foveal_merge_parts", "foveal_count_steps"}),
+        (16, {}, set()),
+    ],
+    ids=["few", "few-ragged", "many"],
+)
+def test_only_few_key_tiles_are_split_and_only_ragged_ones_surveyed(batch, options, helpers):
+    kernels = compile_both_passes(*call((batch, 2048), (32, 8), 64, causal=True, **options))
+    assert {kernel.entry for kernel in kernels} & {"foveal_merge_parts", "foveal_count_steps"} == helpers
+
+
+def test_a_gpu_newer_than_the_nvrtc_gets_kernels_of_its_major_version():
+    kernels = cache(64)(backend="sm80", capability=129)
+    assert kernels
+    assert all(re.search(r"for 'sm_12[0-8]'", kernel.log) for kernel in kernels)
+
+
+def test_an_nvrtc_that_does_not_know_the_gpu_says_so():
+    with pytest.raises(RuntimeError, match=r"NVRTC .* compute capability 99\.0; install"):
+        cache(64)(backend="sm80", capability=990)
+
+
+@pytest.mark.slow
+def test_lengths_and_batch_sizes_choose_among_few_kernels():
+    kernels = {
+        (kernel.entry, kernel.source)
+        for batch in (1, 3, 20, 70)
+        for length in (1, 77, 128, 333, 640, 1000, 1025, 2048, 3000, 5001)
+        for kernel in compile_both_passes(*call((batch, length), (2, 2), 64, causal=True))
+    }
+    counts = collections.Counter(entry for entry, _ in kernels)
+    # Three heights of tile; and dQ left to another kernel, added up, or added up with chores.
+    assert counts == {
+        "foveal_forward": 3,
+        "foveal_backward_dkdv": 3,
+        "foveal_backward_dq": 1,
+        "foveal_preprocess": 1,
+        "foveal_postprocess_dq": 1,
+        "foveal_plan_work": 1,
+        "foveal_merge_parts": 1,
+    }
+
+
+@pytest.mark.slow
+def test_only_the_kind_of_a_feature_chooses_kernels():
+    def sources(*arguments):
+        return {kernel.source for kernel in compile_both_passes(*arguments)}
+
+    other = everything(
+        301, 128, softcap=2.0, dropout_p=0.013, window=(9, 9), alibi_slopes=grid(2, 2, dtype=FP32), sinks=None
+    )
+    assert sources(*other) <= sources(*everything(300, 128))
+
+
+def check_builds_without_local_memory(list_sources, arguments, capability):
+    ((_, source, log),) = compile_all(list_sources(arguments, _tensors.to_capsule, capability), capability)
+    assert spilled_bytes(log) == 0, source
+    assert " 0 bytes stack frame" in log, source
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "cached", "head_size", "interleaved", "capability"),
+    [
+        (BF16, BF16, 128, None, 90),
+        (BF16, BF16, 128, False, 90),
+        (FP16, FP8, 128, True, 90),
+        (FP32, FP32, 128, False, 80),
+        (BF16, FP8, 36, False, 80),
+        (FP32, FP16, 36, True, 120),
+    ],
+)
+def test_append_kv_builds(dtype, cached, head_size, interleaved, capability):
+    caches = grid(2, 4, 64, 2, head_size, dtype=cached)
+    k, v, q, rotated = grid(4, 4, 1, 2, head_size, dtype=dtype)
+    cos, sin = grid(2, 64, head_size // 2, dtype=FP32)
+    if interleaved is None:
+        q = rotated = cos = sin = None
+    arguments = (*caches, k, v, grid(4, dtype=torch.int32), q, *[None] * 4, cos, sin, interleaved, rotated)
+    check_builds_without_local_memory(_native.append_kv_sources, (*arguments, True, True), capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "result", "parts", "head_size", "capability"),
+    [
+        (BF16, BF16, 2, 128, 90),
+        (FP16, FP32, 16, 128, 90),
+        (FP32, FP32, 16, 128, 80),
+        (FP32, FP16, 1, 36, 120),
+    ],
+)
+def test_merge_builds(dtype, result, parts, head_size, capability):
+    outs, (lse, *lses) = grid(parts, 9, 4, head_size, dtype=dtype), grid(parts + 1, 4, 9, dtype=FP32)
+    arguments = (outs.unbind(), lses, grid(9, 4, head_size, dtype=result), lse)
+    check_builds_without_local_memory(_native.merge_sources, arguments, capability)
+
+
+def softmax(shape, dtype=BF16, *, masked=True, causal=False, hiding="exact", layout=lambda x: x):
+    """The arguments of both passes. Nothing is read, so the tensors' pages are never touched."""
+    x, result = layout(grid(*shape, dtype=dtype)), grid(*shape, dtype=dtype)
+    hidden = grid(shape[0], 1, *shape[2:], dtype=torch.uint8) if masked else None
+    return (x, hidden, result, 1.0, causal, hiding), (torch.empty_like(result), x, result, 1.0, causal, None)
+
+
+SOFTMAX = {
+    "512": lambda: softmax((64, 16, 512, 512)),
+    "2048": lambda: softmax((4, 16, 2048, 2048)),
+    "1001": lambda: softmax((8, 16, 1000, 1001)),
+    "8192": lambda: softmax((1, 16, 2048, 8192)),
+    "32768": lambda: softmax((1, 8, 1024, 32768)),
+    "one-key": lambda: softmax((2, 3, 5, 1), FP32),
+    "short-megatron": lambda: softmax((2, 3, 5, 24), FP16, hiding="megatron"),
+    "generic-megatron": lambda: softmax((2, 3, 5, 1203), hiding="megatron_generic"),
+    "causal": lambda: softmax((2, 3, 5, 4096), FP16, masked=False, causal=True),
+    "misaligned": lambda: softmax((2, 3, 5, 1001), FP32, causal=True, layout=STRIDES["misaligned"]),
+    "strided": lambda: softmax((2, 3, 5, 1000), layout=STRIDES["channels-first"]),
+    "largest-cluster": lambda: softmax((1, 1, 2, 262_144)),
+    "a-million": lambda: softmax((1, 1, 2, 1_000_003), causal=True),
+    "rows-past-2-31": lambda: softmax((2**25 + 1, 1, 64, 1), masked=False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("name", SOFTMAX)
+def test_softmax_builds(name, capability):
+    for arguments in SOFTMAX[name]():
+        check_builds_without_local_memory(_native.softmax_sources, arguments, capability)
+
+
+PRODUCT_IN_FLIGHT = r"""
+extern "C" __global__ void kernel(float* out, unsigned long long a, unsigned long long b) {
+  float d[4] = {};
+  asm volatile("wgmma.fence.sync.aligned;");
+  asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %5, 1, 1, 1, 0, 0;"
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(a), "l"(b));
+  asm volatile("wgmma.commit_group.sync.aligned;");
+  BEFORE_THE_WAIT
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]));
+  out[threadIdx.x] = d[0] + d[1] + d[2] + d[3];
+}
+"""
+TOO_MANY_LIVE_VALUES = r"""
+extern "C" __global__ void __launch_bounds__(1024, 2) kernel(volatile float* data) {
+  float values[100];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) values[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) data[i] = values[99 - i];
+}
+"""
+
+
+def compiler_log(source):
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    options = [b"--gpu-architecture=sm_90a", b"--ptxas-options=--verbose"]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    return log.decode()
+
+
+@pytest.mark.slow
+def test_the_detectors_detect():
+    sound = compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", ""))
+    assert (serialised(sound), spilled_bytes(sound)) == ([], 0)
+    assert serialised(compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", "out[999] = d[0];")))
+    assert spilled_bytes(compiler_log(TOO_MANY_LIVE_VALUES)) > 0
