@@ -18,8 +18,12 @@ struct DropoutTerms {
 
   [[nodiscard]] FOVEAL_PORTABLE bool given() const { return threshold != 0; }
 
+  [[nodiscard]] FOVEAL_PORTABLE constexpr float keep_rate() const {
+    return static_cast<float>(kLevels - threshold) / kLevels;
+  }
+
   /// What kept probabilities are multiplied by.
-  [[nodiscard]] FOVEAL_PORTABLE float gain() const {
+  [[nodiscard]] FOVEAL_PORTABLE constexpr float gain() const {
     return threshold == kLevels ? 0 : kLevels / static_cast<float>(kLevels - threshold);
   }
 

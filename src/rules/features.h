@@ -10,7 +10,7 @@
 namespace foveal {
 
 /// A set. Each name is the set of that one feature.
-enum class Features : u32 {
+enum class Features : u32 {  // NOLINT(performance-enum-size): there is room for more
   none = 0,
 
   /// Index tensors say where the sequences start or end.

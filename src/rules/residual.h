@@ -4,7 +4,7 @@
 // nearly cancel, and the rounding of O would be all that is left. With its residual, O has 8 more bits.
 #pragma once
 
-#include "rules/portable.h"
+#include "rules/dropout.h"
 
 namespace foveal::rules {
 
@@ -24,6 +24,14 @@ struct Residual {
 
   FOVEAL_PORTABLE static constexpr u32 restore(u32 rounded, int residual) {
     return rounded + (static_cast<u32>(residual) << kShift);
+  }
+
+  /// With dropout, a row that sees one key has O = gain * V, which has too many bits to be restored exactly.
+  /// Its gradients must still cancel. So O / gain is rounded to one bit fewer, which brings V back.
+  FOVEAL_PORTABLE static constexpr float regain(float restored, const DropoutTerms& dropout) {
+    const float bare = restored * dropout.keep_rate();
+    const u32 bits = (__builtin_bit_cast(u32, bare) + (1U << kShift)) & ~((2U << kShift) - 1);
+    return bare != bare ? bare : __builtin_bit_cast(float, bits) * dropout.gain();
   }
 };
 

@@ -48,6 +48,14 @@ def test_beside_other_features(backend, features):
     check(with_features(heavy(backend), features))
 
 
+@on(CPU_BF16, CPU_FP16, GPU, D128)
+@pytest.mark.parametrize("p", [0.013, 0.1, 0.25, 0.6])
+def test_rows_of_one_key_with_dropout(backend, p):
+    """The true dQ and dK are 0, and so are plain PyTorch's."""
+    state = backend.indices([12, 34], torch.int64)
+    check(backend.case((8, 200), (8, 1), dropout_p=p, rng_state=state))
+
+
 @in_bf16
 @each_input
 def test_sinks(backend, harden):

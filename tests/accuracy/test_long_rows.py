@@ -53,19 +53,18 @@ def test_a_cache_that_one_block_walks_alone(backend):
 @pytest.mark.parametrize("heads", [1, 16], ids=["one-head", "grouped"])
 def test_key_gradients_over_many_queries(backend, heads):
     """Scores are 0, so P = 1 / keys. Half of the values are 1 and half are -1, so dS = +-P * dO."""
-    rows, keys = ((1 << 20) // heads, 40_000) if backend.is_gpu else ((1 << 17) // heads, 64)
+    rows, keys = ((1 << 20) // heads, 1 << 15) if backend.is_gpu else ((1 << 17) // heads, 64)
     case = backend.case((1, 1), (1, keys), heads=(1, 1), scale=1.0)
     q = torch.zeros(1, rows, heads, backend.head_size, dtype=backend.dtype, device=backend.device)
     grad_out = q.clone()
     q[..., 0], case.k[..., 0] = 1 + normal(backend, rows, 0, heads)[..., 0].abs(), 0
-    grad_out[..., 0] = (1 + normal(backend, rows, 1, heads)[..., 0].abs()) * keys / 2**12
+    grad_out[..., 0] = (1 + normal(backend, rows, 1, heads)[..., 0].abs()) * (keys / 2**12)
     case.v[:, ::2, :, 0], case.v[:, 1::2, :, 0] = 1, -1
     results = differentiate(case.but(q=q, grad_out=grad_out))
 
     terms = grad_out[..., 0].double() / keys
-    # P is the same number throughout, so its rounding counts in full.
-    assert_near(results["dv"][..., 0], terms.sum(), FP16, roundings=3)
-    assert_near(results["dk"][..., 0].abs(), (terms * q[..., 0]).sum(), FP16, roundings=3)
+    assert_near(results["dv"][..., 0], terms.sum(), FP16, roundings=2)
+    assert_near(results["dk"][..., 0].abs(), (terms * q[..., 0]).sum(), FP16, roundings=2)
 
 
 @on(CPU_FP16, GPU, GPU_TILINGS[4])

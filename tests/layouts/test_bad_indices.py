@@ -227,7 +227,7 @@ def test_unchecked_overlapping_queries_give_nan(backend, sinks):
 def test_unchecked_lengths_beyond_the_tensor_give_nan(backend, fault):
     def results(indices):
         wide = {name: backend.indices(values, torch.int64) for name, values in indices.items()}
-        return run(with_sinks(backend.case((4, 300), (4, 200), causal=True, **wide)))
+        return run(with_sinks(backend.case((4, 300), (4, 200), causal=True)).but(**wide))
 
     wild, tame = results(fault), results({name: values[1:2] * 4 for name, values in fault.items()})
     assert_spoilt(wild, tame, [1, 0, 1, 1], FORWARD + GRADIENTS)

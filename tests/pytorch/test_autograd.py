@@ -74,7 +74,8 @@ def test_what_is_saved_is_linear_in_the_length(backend):
     ):
         foveal.attention(*leaves(case))
     assert max(sizes) == case.q.numel()
-    assert sum(sizes) <= 4 * case.q.numel() + 2 * 1000
+    # q, k, v, the output and its residual, and two numbers for each query
+    assert sum(sizes) <= 5 * case.q.numel() + 2 * 1000
 
 
 def test_results_are_freed_without_the_cycle_collector(backend):

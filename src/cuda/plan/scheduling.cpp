@@ -34,15 +34,14 @@ i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
                        TileCounts::kLeastPartLimit);
 }
 
-/// Into how many equal parts, up to `most`, each of that many tiles of keys is best split. Splitting takes
-/// that many more `launches`.
+/// Into how many equal parts, up to `most`, each of that many tiles of keys is best split.
 int best_parts(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape, i64 tiles,
-               i64 most, int launches) {
-  // Starting and ending a part take as long as four steps, and so does a launch.
+               i64 most) {
+  // Starting and ending a part take as long as four steps, and so does the launch that merges them.
   const int overhead = 4 * shape.queries;
   const auto load = [&](int parts) {
     return busiest_load(problem, device, {Owner::keys, shape.keys, overhead, parts}) +
-           (parts > 1 ? launches * overhead : 0);
+           (parts > 1 ? overhead : 0);
   };
   const i64 room = i64{TileCounts::kPartsPerBlock} * device.sm_count / tiles;
   const auto limit = static_cast<int>(greater<i64>(lesser(most, room), 1));
@@ -132,12 +131,13 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
   const bool regular =
       !sequences.ragged() && !sequences.diagonals.given() && !problem.is_sparse() && !reduction_groups;
   if (regular) {
-    planned.schedule.make_regular(sequences, best_parts(problem, device, shape, items, parts, 1));
+    planned.schedule.make_regular(sequences, best_parts(problem, device, shape, items, parts));
     planned.blocks = lesser(planned.schedule.regular.items, device.sm_count);
   }
-  // Unlike sequences are split by the counts of their steps, which takes three launches with the merge.
+  // Unlike sequences are split by the counts of their steps. That takes two more launches, which only a tile
+  // of many steps repays.
   const bool counted =
-      problem.is_sparse() || (!regular && best_parts(problem, device, shape, items, parts, 3) > 1);
+      problem.is_sparse() || (!regular && parts > 4 && best_parts(problem, device, shape, items, parts) > 1);
   if (!sequences.ragged() && !counted && !uneven) return planned;
 
   planned.state = plan.reserve(sizeof(ScheduleState));

@@ -1,4 +1,4 @@
-// dO . O, from which a query's terms are made.
+// delta = rowsum(dO * O), which the backward subtracts from every dP of a query.
 #pragma once
 
 #include "kernels/backward/workspace.h"
@@ -32,19 +32,22 @@ struct EightOutputs {
   EightChannels<Out> rounded;
   Vector<u32, 2> residuals;
 
-  template <class Element>
-  FOVEAL_DEVICE void add_products(const EightChannels<Element>& grad_out, float& sum) const {
+  /// sum += dO . O
+  template <bool kDropout, class Element>
+  FOVEAL_DEVICE void add_products(const EightChannels<Element>& grad_out, const rules::DropoutTerms& dropout, float& sum) const {
     FOVEAL_UNROLL
-    for (int i = 0; i < 8; ++i)
-      sum += restored<Out>(rounded[i], residuals.values[i / 4], i % 4) * grad_out[i];
+    for (int i = 0; i < 8; ++i) {
+      float out = restored<Out>(rounded[i], residuals.values[i / 4], i % 4);
+      if constexpr (kDropout && !kSame<Out, float>) out = ResidualOf<Out>::regain(out, dropout);
+      sum += out * grad_out[i];
+    }
   }
 };
 
-/// The products of kRows queries, 8 apart from `query` on, which the lanes of a quad work out together. Their
+/// The deltas of kRows queries, 8 apart from `query` on, which the lanes of a quad work out together. Their
 /// loads in flight fill about kRegisters.
 template <class Config, int kRegisters, int kRows>
-FOVEAL_DEVICE void compute_deltas(float (&products)[kRows], const TermSources& sources,
-                                  const rules::Sequence& sequence, int head, int query) {
+FOVEAL_DEVICE void compute_deltas(float (&deltas)[kRows], const TermSources& sources, const rules::DropoutTerms& dropout, const rules::Sequence& sequence, int head, int query) {
   using Out = typename Config::Out;
   using Element = typename Config::Element;
   constexpr int kQuadChannels = 4 * 8;
@@ -59,8 +62,8 @@ FOVEAL_DEVICE void compute_deltas(float (&products)[kRows], const TermSources& s
   const Element* grad_rows[kRows];
   FOVEAL_UNROLL
   for (int i = 0; i < kRows; ++i) {
-    products[i] = 0;
-    // The terms of padding ignore the product.
+    deltas[i] = 0;
+    // The terms of padding ignore delta.
     const int row = sequence.queries.start + lesser(query + 8 * i, sequence.queries.length - 1);
     out_rows[i] = sources.out.row<Out>(sequence, head, row) + own_channel;
     residual_rows[i] = sources.residual.row<unsigned char>(sequence, head, row) + own_channel;
@@ -81,10 +84,10 @@ FOVEAL_DEVICE void compute_deltas(float (&products)[kRows], const TermSources& s
       grad_out[i].load(grad_rows[i / kRounds] + channel);
     }
     FOVEAL_UNROLL
-    for (int i = 0; i < kRows * kRounds; ++i) out[i].add_products(grad_out[i], products[i / kRounds]);
+    for (int i = 0; i < kRows * kRounds; ++i) out[i].template add_products<Config::kDropout>(grad_out[i], dropout, deltas[i / kRounds]);
   }
   FOVEAL_UNROLL
-  for (int i = 0; i < kRows; ++i) products[i] = quad_sum(products[i]);
+  for (int i = 0; i < kRows; ++i) deltas[i] = quad_sum(deltas[i]);
 }
 
 /// A warp starts bringing `count` rows of a tensor into L2.
@@ -99,15 +102,6 @@ FOVEAL_DEVICE void prefetch_rows(const Rows& tensor, const rules::Sequence& sequ
     for (int channel = 0; channel < tensor.width; channel += ptx::kPrefetchedBytes / sizeof(Element))
       ptx::prefetch(row + channel);
   }
-}
-
-/// The same for all that `compute_deltas` reads.
-template <class Config>
-FOVEAL_DEVICE void prefetch_delta_inputs(const TermSources& sources, const rules::Sequence& sequence,
-                                         int head, int first_query, int count) {
-  prefetch_rows<typename Config::Out>(sources.out, sequence, head, first_query, count);
-  prefetch_rows<unsigned char>(sources.residual, sequence, head, first_query, count);
-  prefetch_rows<typename Config::Element>(sources.grad_out, sequence, head, first_query, count);
 }
 
 }  // namespace foveal

@@ -33,7 +33,7 @@ struct Preprocess {
                                      : QueryStats{};
     float products[kRows] = {};
     if (first < kQueries)
-      compute_deltas<Config, 40>(products, params.sources, place.sequence, place.head,
+      compute_deltas<Config, 40>(products, params.sources, params.attention.dropout, place.sequence, place.head,
                                  place.first_row + first);
     if (params.workspace.grad_q_sums != nullptr)
       clear(params.workspace.grad_q_sums + i64{record} * Config::kGradQSums);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
+#include "kernels/scores/attention.h"
 #include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/store.cuh"
 

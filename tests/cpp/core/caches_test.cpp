@@ -158,9 +158,9 @@ TEST_F(Caches, NeitherKindHasABackward) {
 }
 
 TEST_F(Caches, BatchInvarianceIsOffUnlessAskedFor) {
-  EXPECT_FALSE(forward().batch_invariant);
+  EXPECT_FALSE(forward().has(Features::batch_invariant));
   options_.batch_invariant = true;
-  EXPECT_TRUE(forward().batch_invariant);
+  EXPECT_TRUE(forward().has(Features::batch_invariant));
 }
 
 }  // namespace

@@ -34,6 +34,30 @@ TEST(Residual, GivesEightMoreBits) {
   check_restoring<10>();
 }
 
+template <int kFractionBits>
+void check_regaining() {
+  using Rule = Residual<kFractionBits>;
+  std::mt19937 random(0);
+  std::normal_distribution<float> normal;
+  for (int trial = 0; trial < 100'000; ++trial) {
+    const DropoutTerms dropout{.threshold = 1 + trial % (DropoutTerms::kLevels - 1)};
+    const auto value = std::bit_cast<float>(rounded_to(kFractionBits, std::bit_cast<u32>(normal(random))));
+    const auto exact = std::bit_cast<u32>(value * dropout.gain());
+    const u32 rounded = rounded_to(kFractionBits, exact);
+    const int residual = Rule::of(exact, rounded);
+    // The largest residual may have been clamped.
+    if (residual == 127) continue;
+    const float regained = Rule::regain(std::bit_cast<float>(Rule::restore(rounded, residual)), dropout);
+    ASSERT_EQ(regained, value * dropout.gain()) << value << " with threshold " << dropout.threshold;
+  }
+  EXPECT_TRUE(std::isnan(Rule::regain(std::bit_cast<float>(0x7fffffffU), {.threshold = 1})));
+}
+
+TEST(Residual, RestoresOneValueTimesDropoutsGain) {
+  check_regaining<7>();
+  check_regaining<10>();
+}
+
 /// fp16 rounds more coarsely below its normal range.
 TEST(Residual, StaysInAByteWhereRoundingTookMore) {
   const auto bits = [](float value) { return std::bit_cast<u32>(value); };

@@ -113,7 +113,7 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
   const InputHead residual = query_rows(problem.residual, sequence, head);
   for (int row = 0; residual.given() && row < rows.size(); ++row)
     add_residuals(problem.out.dtype, {to.at(row), channels},
-                  residual.at<const std::int8_t>(rows.begin + row));
+                  residual.at<const std::int8_t>(rows.begin + row), problem.dropout);
 }
 
 /// Transposes a panel's `rows` into its `columns`. Lanes without a query become zero.

@@ -41,6 +41,7 @@ void BackwardPass::prepare(std::optional<int> preprocessed_groups) {
   config.type("Element", problem_.q.dtype)
       .type("Out", problem_.out.dtype)
       .number("kValueSize", static_cast<int>(std::bit_ceil(greater<u32>(problem_.value_size, 32))))
+      .flag("kDropout", problem_.has(Features::dropout))
       .number("kTileQueries", tile_queries_)
       .number("kGradQSums", GradQSums::in_record(problem_.head_size));
   launch_pass(plan_, kPreprocess, config, records,

@@ -126,7 +126,7 @@ struct BackwardDq {
       const int row = work.first_row + coords.row();
       const auto stats = QueryStats::read_in_quad<2>(params.term_sources, sequence, work.head, row);
       float products[2];
-      compute_deltas<Config, 160>(products, params.term_sources, sequence, work.head, row);
+      compute_deltas<Config, 160>(products, params.term_sources, params.attention.dropout, sequence, work.head, row);
       Terms terms;
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) terms.set(half, stats.of_lane_in_quad(half).terms(products[half]));

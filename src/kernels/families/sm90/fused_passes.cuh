@@ -103,8 +103,6 @@ class FusedPasses {
 
   FOVEAL_DEVICE void prepare(const Task& task) const {
     const TermSources& sources = params_.term_sources;
-    // So few registers hold too little to cover the latency of memory.
-    prefetch_delta_inputs<Config>(sources, task.sequence, task.head, task.first_row, kQueries);
     auto* sums =
         reinterpret_cast<Vector<float, 4>*>(&params_.workspace.grad_q_sums[task.record]) + ptx::lane();
 #pragma unroll 8
@@ -118,7 +116,7 @@ class FusedPasses {
       FOVEAL_NO_UNROLL
       for (int turn = 0; turn < 4; ++turn) {
         float products[1];
-        compute_deltas<Config, kRegisters>(products, sources, task.sequence, task.head,
+        compute_deltas<Config, kRegisters>(products, sources, attention_.dropout, task.sequence, task.head,
                                            task.first_row + first + 8 * turn + row_in_warp());
         if (turn == lane_in_quad()) product = products[0];
       }
