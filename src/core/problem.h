@@ -98,7 +98,7 @@ struct Problem {
   [[nodiscard]] int group_size() const { return key_heads == 0 ? 1 : query_heads / key_heads; }
 };
 
-/// A row's stats are (row_max, log of the sum of exp(score - row_max)). The row_max is one of the row's
+/// A row's stats are (m, log of the sum of exp(score - m)). The row max m is one of the row's
 /// scores or its sink, at most 6 below the largest. The sum includes the sink and ignores dropout. An empty
 /// or padding row has (sink, 0), or (-inf, 0).
 struct ForwardProblem : Problem {

@@ -172,7 +172,7 @@ void bind(nb::module_& module) {
       .def_ro("index", &cuda::DeviceInfo::index)
       .def_ro("name", &cuda::DeviceInfo::name)
       .def_ro("capability", &cuda::DeviceInfo::capability)
-      .def_ro("multiprocessors", &cuda::DeviceInfo::sm_count);
+      .def_ro("sm_count", &cuda::DeviceInfo::sm_count);
   module.def("devices", devices);
   module.def("nvrtc_for", nvrtc_for);
   module.def("cache_directory", [] { return cuda::cache_directory().string(); });

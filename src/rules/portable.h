@@ -14,6 +14,11 @@ using i64 = long long;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
+// NOLINTBEGIN(modernize-use-std-numbers)
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+// NOLINTEND(modernize-use-std-numbers)
+
 template <class T>
 FOVEAL_PORTABLE constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -19,19 +19,30 @@ struct Residual {
 
   /// From -128 to 127.
   FOVEAL_PORTABLE static constexpr int of(u32 exact, u32 rounded) {
-    return clamped(static_cast<int>(exact - rounded + (1U << kShift) / 2) >> kShift, -128, 127);
+    return unshifted(exact, rounded) >> kShift;
+  }
+
+  FOVEAL_PORTABLE static constexpr int unshifted(u32 exact, u32 rounded) {
+    const int distance = lesser(static_cast<int>(exact - rounded + (1U << kShift) / 2), (128 << kShift) - 1);
+    // Only fp16 has numbers below its normal range, where rounding takes more.
+    return kFractionBits == 7 ? distance : greater(distance, -(128 << kShift));
   }
 
   FOVEAL_PORTABLE static constexpr u32 restore(u32 rounded, int residual) {
     return rounded + (static_cast<u32>(residual) << kShift);
   }
 
-  /// With dropout, a row that sees one key has O = gain * V, which has too many bits to be restored exactly.
-  /// Its gradients must still cancel. So O / gain is rounded to one bit fewer, which brings V back.
-  FOVEAL_PORTABLE static constexpr float regain(float restored, const DropoutTerms& dropout) {
+  /// O / gain, for delta = gain * dO . (O / gain). With dropout, a row that sees one key has O = gain * V,
+  /// which has too many bits to be restored exactly. Its gradients must still cancel. So where O / gain is
+  /// within a residual's error of a 16-bit number, that number is taken for V.
+  FOVEAL_PORTABLE static constexpr float without_gain(float restored, const DropoutTerms& dropout) {
+    constexpr u32 kSpacing = 256U << kShift;
+    // The error is at most one step of O's residual, which is up to two of these.
+    constexpr u32 kError = (5U << kShift) / 2;
     const float bare = restored * dropout.keep_rate();
-    const u32 bits = (__builtin_bit_cast(u32, bare) + (1U << kShift)) & ~((2U << kShift) - 1);
-    return bare != bare ? bare : __builtin_bit_cast(float, bits) * dropout.gain();
+    const u32 above = __builtin_bit_cast(u32, bare) + kError;
+    const bool is_nan = bare != bare;
+    return above % kSpacing < 2 * kError && !is_nan ? __builtin_bit_cast(float, above & -kSpacing) : bare;
   }
 };
 

@@ -134,7 +134,7 @@ def test_grouped_heads(backend, heads):
 )
 @pytest.mark.one_gpu_case_in(2)
 def test_blocks_take_several_tiles_each(backend, rows, heads, fewer_heads, options):
-    """There are about twice as many tiles as an H100 has multiprocessors, or more."""
+    """There are about twice as many tiles as an H100 has SMs, or more."""
     check(backend.case(rows, rows, heads if backend.head_size < 256 else fewer_heads, **options))
 
 

@@ -60,7 +60,7 @@ def test_repeated_calls_with_features_agree(backend, features):
 
 @on_kernels(EVERYTHING, cpu=[], where=lambda backend: backend.deterministic)
 def test_other_work_on_the_gpu_changes_nothing(backend):
-    """With the multiprocessors shared, blocks that waited for one another could wait for ever."""
+    """With the SMs shared, blocks that waited for one another could wait for ever."""
     case = with_features(backend.case((6, 700), (6, 704), heads=(8, 2)), EVERYTHING)
     case = with_sinks(with_biases(case, EVERYTHING.biases, ["1H", "11"]))
     alone = run(case)

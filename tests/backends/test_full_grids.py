@@ -13,8 +13,8 @@ from support.features import D64, D128, FULL_BIAS, with_biases, with_sinks
 each_fused_backward = on(D64, D128)
 
 
-def check_with_chores(case):
-    """On Hopper, the backward kernel's spare warps must do the chores."""
+def check_with_fused_passes(case):
+    """On Hopper, the backward kernel's spare warps must preprocess and postprocess."""
     __tracebackhide__ = True
     text = foveal.explain(*case.with_leaves().inputs, **case.options)
     assert ("spare warps" in text) == (GPU.name == "sm90")
@@ -25,48 +25,48 @@ def check_with_chores(case):
 
 
 @on(D64, D128, D128.but(head_size=72))
-def test_chores(backend):
+def test_fused_passes(backend):
     case = backend.case((22, 530), (22, 1100), heads=(8, 4), lse_gradient=True)
-    check_with_chores(with_sinks(case))
+    check_with_fused_passes(with_sinks(case))
 
 
 @each_fused_backward
-def test_chores_with_sequences_that_see_little_or_nothing(backend):
+def test_fused_passes_with_sequences_that_see_little_or_nothing(backend):
     diagonals = [1000, 1000, 0, -2000, 500, -2000, -1000, -2000, 7]
-    check_with_chores(backend.case((9, 1100), (9, 2100), heads=(6, 6), causal=True, align=diagonals))
+    check_with_fused_passes(backend.case((9, 1100), (9, 2100), heads=(6, 6), causal=True, align=diagonals))
 
 
 @on(D128)
-def test_chores_with_an_fp32_output(backend):
-    check_with_chores(backend.case((16, 520), (16, 1030), heads=(6, 6), out_dtype=FP32))
+def test_fused_passes_with_an_fp32_output(backend):
+    check_with_fused_passes(backend.case((16, 520), (16, 1030), heads=(6, 6), out_dtype=FP32))
 
 
 @on(D128)
-def test_chores_with_a_learned_bias(backend):
+def test_fused_passes_with_a_learned_bias(backend):
     case = backend.case((16, 520), (16, 1030), heads=(6, 6))
-    check_with_chores(with_biases(case, FULL_BIAS.biases, ["1H"]))
+    check_with_fused_passes(with_biases(case, FULL_BIAS.biases, ["1H"]))
 
 
 @on(D128)
-def test_chores_with_two_batch_axes(backend):
+def test_fused_passes_with_two_batch_axes(backend):
     evoformer.check(evoformer.rows_case(backend, [], (4, 4), (520, 1030), 6))
 
 
 @on(D64)
-def test_no_query_heads_leave_no_chores(backend):
+def test_no_query_heads_leave_no_fused_passes(backend):
     results = run(backend.case((16, 520), (16, 1030), heads=(0, 6)))
     assert not results["dk"].any()
     assert not results["dv"].any()
 
 
 @on(D128)
-def test_chores_with_huge_scores(backend):
+def test_fused_passes_with_huge_scores(backend):
     """Every score is exact in fp32."""
     case = backend.case((16, 520), (16, 1030), heads=(6, 6), scale=0.25)
     q, k = (case.q * 1.5).round(), (case.k * 1.5).round()
     q[..., 0] = 32 * (torch.arange(520, device=backend.device) % 150 == 149)[:, None]
     k[..., 0] = 2**11
-    check_with_chores(case.but(q=q, k=k))
+    check_with_fused_passes(case.but(q=q, k=k))
 
 
 @on(D64, D128)

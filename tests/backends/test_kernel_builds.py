@@ -228,7 +228,7 @@ def test_few_queries_are_decoded_unless_unshared_heads_fill_the_gpu(batch, queri
     ],
     ids=["few", "few-ragged", "many"],
 )
-def test_only_few_key_tiles_are_split_and_only_ragged_ones_surveyed(batch, options, helpers):
+def test_only_few_key_tiles_are_split_and_only_ragged_ones_counted(batch, options, helpers):
     kernels = compile_both_passes(*call((batch, 2048), (32, 8), 64, causal=True, **options))
     assert {kernel.entry for kernel in kernels} & {"foveal_merge_parts", "foveal_count_steps"} == helpers
 
@@ -253,7 +253,7 @@ def test_lengths_and_batch_sizes_choose_among_few_kernels():
         for kernel in compile_both_passes(*call((batch, length), (2, 2), 64, causal=True))
     }
     counts = collections.Counter(entry for entry, _ in kernels)
-    # Three heights of tile; and dQ left to another kernel, added up, or added up with chores.
+    # Three heights of tile; and dQ left to another kernel, added up, or added up with fused passes.
     assert counts == {
         "foveal_forward": 3,
         "foveal_backward_dkdv": 3,

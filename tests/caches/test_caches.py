@@ -51,7 +51,7 @@ def test_page_sizes(backend, step, page_size):
 @on(*GPU_TILINGS[:3], GPU_BF16.but(head_size=192, value_size=128), GPU_BF16.but(head_size=80))
 @pytest.mark.parametrize("options", [{}, {"causal": False, "window": (300, 20)}], ids=["causal", "window"])
 def test_long_paged_prefill(backend, options):
-    """There are more tiles than an H100 has multiprocessors."""
+    """There are more tiles than an H100 has SMs."""
     check(paged(cached(backend, 700, [1100, 700, 901], heads=(12, 4), **options)))
 
 

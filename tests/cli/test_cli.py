@@ -66,7 +66,7 @@ def test_info_describes_the_installation(capsys, monkeypatch, tmp_path):
     ("capability", "sm90"), [(90, "ready"), (86, "needs a Hopper GPU (compute capability 9.0)")]
 )
 def test_info_says_whether_the_gpu_is_supported(capability, sm90, capsys, monkeypatch):
-    device = SimpleNamespace(index=0, name="Card", capability=capability, multiprocessors=7)
+    device = SimpleNamespace(index=0, name="Card", capability=capability, sm_count=7)
     monkeypatch.setattr(_native, "devices", lambda: [device])
     monkeypatch.setattr(_native, "nvrtc_for", lambda capability: ("13.0", capability))
     lines = info(capsys)
@@ -90,7 +90,7 @@ def test_info_asks_for_an_nvrtc_for_each_gpu(capsys, monkeypatch):
         return "12.8", capability // 10 * 10
 
     def lines_with(*capabilities):
-        devices = [SimpleNamespace(index=0, name="", capability=x, multiprocessors=7) for x in capabilities]
+        devices = [SimpleNamespace(index=0, name="", capability=x, sm_count=7) for x in capabilities]
         monkeypatch.setattr(_native, "devices", lambda: devices)
         return info(capsys)
 

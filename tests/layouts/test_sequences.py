@@ -170,7 +170,7 @@ def test_many_short_sequences(backend, count):
 @on(*GPU_TILINGS)
 @pytest.mark.parametrize("mask", ["full", "causal", "window"])
 @pytest.mark.one_gpu_case_in(2)
-def test_ragged_batch_with_more_tiles_than_multiprocessors(backend, mask):
+def test_ragged_batch_with_more_tiles_than_sms(backend, mask):
     lengths = [1100, 17, 0, 640, 1025, 900]
     check(
         backend.packed(lengths, lengths, heads=(12, 4) if backend.head_size < 256 else (8, 2), **MASKS[mask])

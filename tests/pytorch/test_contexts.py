@@ -22,9 +22,9 @@ DELAY_CYCLES = 100_000_000
 each_entry = pytest.mark.parametrize("entry", ["context", "stream"])
 
 
-def new_green_context(multiprocessors=16):
+def new_green_context(sms=16):
     torch.cuda.synchronize()
-    return torch.cuda.green_contexts.GreenContext.create(num_sms=multiprocessors, device_id=0)
+    return torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
 
 
 # These are kept, since PyTorch's allocator remembers their streams.

@@ -109,7 +109,7 @@ FAMILIES = {
     "d192v128": lambda backend: dense(backend.but(value_size=128), 192, 400),
     "d256": lambda backend: dense(backend, 256, 400),
     "d256-deterministic": lambda backend: dense(backend, 256, 400, deterministic=True),
-    "chores": lambda backend: attention(backend.case((16, 520), (16, 1030), (6, 6))),
+    "fused-passes": lambda backend: attention(backend.case((16, 520), (16, 1030), (6, 6))),
     "three-groups": lambda backend: tall(backend, 380),
     "four-groups": lambda backend: tall(backend, 250),
     "no-turns": lambda backend: tall(backend.but(head_size=128), 520),
@@ -153,7 +153,7 @@ def test_bare(backend, family, monkeypatch):
     forward = _native.forward
 
     def forward_into_zeros(tensors, *rest):
-        """initcheck does not see what Hopper's copy engine stores."""
+        """initcheck does not see what Hopper's TMA stores."""
         tensors[3].zero_()
         forward(tensors, *rest)
 
@@ -182,7 +182,7 @@ def bytes_of(tensor):
 
 
 def competing_work():
-    """Each step queues a kernel on another stream, which holds a few multiprocessors or all of them."""
+    """Each step queues a kernel on another stream, which holds a few SMs or all of them."""
     streams = [torch.cuda.Stream(priority=priority) for priority in (0, -1)]
     matrices = [torch.ones(size, size, dtype=BF16, device="cuda") for size in (512, 2048, 4096)]
     torch.cuda.synchronize()

@@ -41,7 +41,7 @@ def _hardware() -> Iterator[tuple[str, str]]:
         devices = []
         yield "GPU", f"none: {error}"
     for device in devices:
-        size = f"{device.multiprocessors} multiprocessors"
+        size = f"{device.sm_count} multiprocessors"
         yield f"GPU {device.index}", f"{device.name}, {_named(device.capability)}, {size}"
     present = {device.capability for device in devices if device.capability >= OLDEST_CAPABILITY}
     compilers = {capability: _nvrtc(capability) for capability in sorted(present) or [OLDEST_CAPABILITY]}

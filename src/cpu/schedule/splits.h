@@ -51,7 +51,7 @@ struct DecodeTask {
   i64 kept_at = -1;
 };
 
-/// The floats in which one row sums a split: a line for its weights, one for its largest score, and the
+/// The floats in which one row sums a split: a line for its row sum, one for its row max, and the
 /// values.
 constexpr int split_sums_pitch(int value_size) { return pitch_for(2 * kCacheLineFloats + value_size); }
 

@@ -119,12 +119,12 @@ class Backward {
     }
   }
 
-  /// Sums in the same order as dP, so that dS is exactly 0 where one key has all the weight.
+  /// delta = rowsum(dO * O), summed in the same order as dP, so that dS is exactly 0 where one key has P = 1.
   void compute_delta(const Panel& panel) {
     const int channels = problem_.value_size;
     const Matrix out{scratch_.out.data(), kPanelQueries};
     const Matrix grad = grad_out(panel);
-    load_out_rows(problem_, sequence_, head_, panel.queries, staging());
+    const float gain = load_out_rows(problem_, sequence_, head_, panel.queries, staging());
     rows_to_columns(staging(), panel, channels, out);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
       Vector delta{};
@@ -135,7 +135,7 @@ class Backward {
         }
         delta += chain;
       }
-      store(&scratch_.delta[panel.offset + lane], delta);
+      store(&scratch_.delta[panel.offset + lane], delta * gain);
     }
   }
 
@@ -172,7 +172,7 @@ class Backward {
   }
 
   /// For one vector of queries.
-  [[nodiscard]] Vector sink_weights(int slot) const {
+  [[nodiscard]] Vector sink_probabilities(int slot) const {
     if (!problem_.sinks.given()) return Vector{};
     const float sink = problem_.sinks.at(sequence_.batch, head_);
     return exp(sink - load(&scratch_.row_max[slot])) * load(&scratch_.normaliser[slot]);
@@ -181,7 +181,7 @@ class Backward {
   [[nodiscard]] float grad_sink() const {
     Vector sums{};
     for (int slot = 0; slot < block_.size(); slot += kLanes)
-      sums -= sink_weights(slot) * load(&scratch_.delta[slot]);
+      sums -= sink_probabilities(slot) * load(&scratch_.delta[slot]);
     return sum_of_lanes(sums);
   }
 
@@ -193,9 +193,11 @@ class Backward {
 
   /// Leaves the panel's dS behind, and its P after dropout.
   void compute_grad_scores(const Panel& panel, Interval keys, TileClasses classes) {
+    // S^T = K Q^T
     multiply(Upright(scratch_.k.matrix()), q(panel),
              {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()},
              Assign{probabilities(panel.offset)}, lookahead_);
+    // dP^T = V dO^T
     multiply(Upright(scratch_.v.matrix()), grad_out(panel),
              {.rows = keys.size(), .depth = problem_.value_size, .columns = panel.lanes()},
              Assign{grad_scores(panel.offset)}, lookahead_);
@@ -233,7 +235,7 @@ class Backward {
       if (sums.bias[bias].data == nullptr || !is_key_constant(bias)) continue;
       const Matrix row = grad_scores(panel.offset);
       for (int lane = 0; lane < panel.lanes(); lane += kLanes)
-        store(row.at(0, lane), sink_weights(panel.offset + lane));
+        store(row.at(0, lane), sink_probabilities(panel.offset + lane));
       for (int lane = 0; lane < panel.lanes(); ++lane) {
         const int slot = panel.offset + lane;
         float& value = *row.at(0, lane);
@@ -247,12 +249,13 @@ class Backward {
   /// Leaves the gradients of the dot products in place of dS, for add_to_key_sums.
   void add_to_grad_q(const Panel& panel, Interval keys) {
     scores_.chain_to_dots(grad_scores(panel.offset), panel, keys);
+    // dQ^T += K^T dS^T
     multiply(Transposed(scratch_.k.matrix()), grad_scores(panel.offset),
              {.rows = problem_.head_size, .depth = keys.size(), .columns = panel.lanes()}, Add{grad_q(panel)},
              lookahead_);
   }
 
-  /// Turns scores into P, and dP into dS, for one vector of queries.
+  /// P = exp(S - LSE) and dS = P * (dP - delta), in place, for one vector of queries.
   void softmax_gradient(int slot, Interval keys, float factor) {
     const Matrix scores = probabilities(slot);
     const Matrix grads = grad_scores(slot);
@@ -270,9 +273,11 @@ class Backward {
   void add_to_key_sums(Interval panels, Interval keys, const KeySums& sums) {
     const int first = panels.begin * kPanelQueries;
     const int queries = lesser(panels.end * kPanelQueries, block_.size()) - first;
+    // dV += P^T dO
     multiply(Upright(probabilities(first)), grad_out_rows(first),
              {.rows = keys.size(), .depth = queries, .columns = problem_.value_size},
              Add{{sums.grad_v(keys.begin), sums.pitch()}}, lookahead_);
+    // dK += dS^T Q
     multiply(Upright(grad_scores(first)), q_rows(first),
              {.rows = keys.size(), .depth = queries, .columns = problem_.head_size},
              Add{{sums.grad_k(keys.begin), sums.pitch()}}, lookahead_);

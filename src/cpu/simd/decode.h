@@ -32,8 +32,8 @@ struct DecodeScratch {
   using Rows = Floats<std::size_t{kMaxDecodeRows} * KeyRows::kPitch>;
 
   Rows q;
-  /// First dot products, then scores, then weights.
-  Rows weights;
+  /// First dot products, then S, then P.
+  Rows p;
   /// First K as [channel, key], then V as [key, channel], so that it stays in the first-level cache.
   Floats<std::size_t{kTileKeys} * KeyRows::kPitch> tile;
   Floats<std::size_t{kLanes} * KeyRows::kPitch> staging;
@@ -122,16 +122,18 @@ class SplitWalk {
     const int first_row = rows_.first_of(step.heads.begin);
     const int rows = rows_.first_of(step.heads.end) - first_row;
     const int keys = tile.rows().size();
-    const Matrix weights{scratch_.weights.data(), KeyRows::kPitch};
+    const Matrix p{scratch_.p.data(), KeyRows::kPitch};
 
     const Matrix k = load_keys(tile.k(key_head), keys);
+    // S = Q K^T
     multiply(Upright(q(step.heads.begin)), k, {.rows = rows, .depth = problem_.head_size, .columns = keys},
-             Assign{weights}, lookahead_);
+             Assign{p}, lookahead_);
     for (int head = step.heads.begin; head < step.heads.end; ++head) {
-      weigh(head, step, weights.from(rows_.first_of(head) - first_row), sums);
+      make_probabilities(head, step, p.from(rows_.first_of(head) - first_row), sums);
     }
     const Matrix v = load_values(tile.v(key_head), keys);
-    multiply(Upright(weights), v, {.rows = rows, .depth = keys, .columns = problem_.value_size},
+    // O += P V
+    multiply(Upright(p), v, {.rows = rows, .depth = keys, .columns = problem_.value_size},
              Add{sums.values(first_row)}, lookahead_);
   }
 
@@ -161,8 +163,8 @@ class SplitWalk {
     return rows;
   }
 
-  /// Turns one head's dot products into weights.
-  void weigh(int head, Step step, Matrix tile, const SplitSums& sums) {
+  /// Turns one head's dot products into P = exp(S - m).
+  void make_probabilities(int head, Step step, Matrix tile, const SplitSums& sums) {
     const Interval keys = keys_of(step);
     const float factor = Scores(problem_, rows_.sequence, head, mask(head), scratch_.scores)
                              .make(tile, rows_.strip, keys, classify(head, step.tile));
@@ -183,9 +185,9 @@ class SplitWalk {
     const float row_max = sums.admit(row, largest_lane(largest));
     Vector totals{};
     for (int key = 0; key < keys; key += kLanes) {
-      const Vector weights = exp(load(scores + key) - row_max);
-      store(scores + key, weights);
-      totals += weights;
+      const Vector p = exp(load(scores + key) - row_max);
+      store(scores + key, p);
+      totals += p;
     }
     store(sums.totals(row), load(sums.totals(row)) + totals);
   }

@@ -24,17 +24,17 @@ namespace foveal::cpu::FOVEAL_SIMD_NAME {
 
 struct ForwardScratch {
   QueryPanels q;
-  /// The sum of weight * value, where weight = exp(score - largest).
+  /// O, before it is divided by the row sum.
   QueryPanels out;
-  /// Each query's largest score and sum of weights so far.
-  PerQuery largest;
-  PerQuery total;
-  /// What the current tile's change of `largest` multiplies earlier weights by.
+  /// The online softmax's m and l.
+  PerQuery row_max;
+  PerQuery row_sum;
+  /// exp(m_before - m), for the current tile.
   PerQuery rescale;
   KeyRows k;
   KeyRows v;
-  /// First dot products, then scores, then weights.
-  PanelTile weights;
+  /// First dot products, then S, then P.
+  PanelTile p;
   Floats<std::size_t{kPanelQueries} * KeyRows::kPitch> staging;
   ScoreScratch scores;
 };
@@ -79,7 +79,7 @@ class Forward {
   [[nodiscard]] Group group() const { return {sequence_.batch, key_head_}; }
   Matrix q(const Panel& panel) { return scratch_.q.panel(panel.index, problem_.head_size); }
   Matrix out(const Panel& panel) { return scratch_.out.panel(panel.index, problem_.value_size); }
-  Matrix weights() { return scratch_.weights.matrix(); }
+  Matrix p() { return scratch_.p.matrix(); }
   Matrix staging() { return {scratch_.staging.data(), KeyRows::kPitch}; }
 
   void start(const Panel& panel) {
@@ -87,8 +87,8 @@ class Forward {
     apply_cache_scale(problem_.k_scale, group(), q(panel), problem_.head_size, panel.lanes());
     // A sink is a first key whose value is zero.
     const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head_) : -kInfinity;
-    std::fill_n(&scratch_.largest[panel.offset], kPanelQueries, sink);
-    std::fill_n(&scratch_.total[panel.offset], kPanelQueries, sink == -kInfinity ? 0.F : 1.F);
+    std::fill_n(&scratch_.row_max[panel.offset], kPanelQueries, sink);
+    std::fill_n(&scratch_.row_sum[panel.offset], kPanelQueries, sink == -kInfinity ? 0.F : 1.F);
   }
 
   void load_keys(Interval keys) {
@@ -98,24 +98,27 @@ class Forward {
   }
 
   void attend(const Panel& panel, Interval keys, TileClasses classes) {
+    // S^T = K Q^T
     multiply(Upright(scratch_.k.matrix()), q(panel),
-             {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()}, Assign{weights()},
+             {.rows = keys.size(), .depth = problem_.head_size, .columns = panel.lanes()}, Assign{p()},
              lookahead_);
-    const float factor = scores_.make(weights(), panel, keys, classes);
+    const float factor = scores_.make(p(), panel, keys, classes);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) softmax_step(panel, lane, keys, factor);
     dropout_.draw(panel, keys);
-    dropout_.apply(weights(), panel, keys);
-    multiply(Transposed(scratch_.v.matrix()), weights(),
+    dropout_.apply(p(), panel, keys);
+    // O^T = exp(m_before - m) * O^T + V^T P^T
+    multiply(Transposed(scratch_.v.matrix()), p(),
              {.rows = problem_.value_size, .depth = keys.size(), .columns = panel.lanes()},
              RescaleAndAdd{out(panel), &scratch_.rescale[panel.offset]}, lookahead_);
   }
 
-  /// One step of the online softmax for one vector of queries: turns their scores into weights.
+  /// One step of the online softmax for one vector of queries: P = exp(S - m), l = exp(m_before - m) * l +
+  /// sum(P).
   void softmax_step(const Panel& panel, int lane, Interval keys, float factor) {
-    const Matrix column = weights().from(0, lane);
+    const Matrix column = p().from(0, lane);
     const int slot = panel.offset + lane;
 
-    const Vector earlier = load(&scratch_.largest[slot]);
+    const Vector earlier = load(&scratch_.row_max[slot]);
     Vector largest = earlier;
     for (int row = 0; row < keys.size(); ++row) {
       const Vector scores = load(column.at(row)) * factor;
@@ -127,23 +130,24 @@ class Forward {
     const Vector row_max = largest == -kInfinity ? Vector{} : largest;
     Vector total{};
     for (int row = 0; row < keys.size(); ++row) {
-      const Vector weight = exp(load(column.at(row)) - row_max);
-      total += weight;
-      store(column.at(row), weight);
+      const Vector probability = exp(load(column.at(row)) - row_max);
+      total += probability;
+      store(column.at(row), probability);
     }
 
     const Vector rescale = exp(earlier - row_max);
     store(&scratch_.rescale[slot], rescale);
-    store(&scratch_.largest[slot], largest);
-    store(&scratch_.total[slot], multiply_add(load(&scratch_.total[slot]), rescale, total));
+    store(&scratch_.row_max[slot], largest);
+    store(&scratch_.row_sum[slot], multiply_add(load(&scratch_.row_sum[slot]), rescale, total));
   }
 
+  /// O /= l
   void store_out(const Panel& panel) {
     const Matrix sums = out(panel);
     const int channels = problem_.value_size;
     apply_cache_scale(problem_.v_scale, group(), sums, channels, panel.lanes());
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
-      const Vector total = load(&scratch_.total[panel.offset + lane]);
+      const Vector total = load(&scratch_.row_sum[panel.offset + lane]);
       for (int channel = 0; channel < channels; ++channel) {
         store(sums.at(channel, lane), total == 0 ? Vector{} : load(sums.at(channel, lane)) / total);
       }
@@ -155,7 +159,7 @@ class Forward {
   void store_stats(const Panel& panel) {
     for (int query = panel.queries.begin; query < panel.queries.end; ++query) {
       const int slot = query - block_.begin;
-      store_row_stats(problem_, sequence_, head_, query, scratch_.largest[slot], scratch_.total[slot]);
+      store_row_stats(problem_, sequence_, head_, query, scratch_.row_max[slot], scratch_.row_sum[slot]);
     }
   }
 

@@ -30,7 +30,7 @@ class SplitMerge {
     for (int head = rows.heads.begin; head < rows.heads.end; ++head) {
       const float sink = problem.sinks.at(rows.sequence.batch, head);
       for (int row = rows.first_of(head); row < rows.first_of(head + 1); ++row) {
-        sums_.largest(row) = sink;
+        sums_.row_max(row) = sink;
         *sums_.totals(row) = sink == -kInfinity ? 0 : 1;
       }
     }
@@ -46,7 +46,7 @@ class SplitMerge {
                         sums_.values(first), queries.size(), problem_.value_size);
       for (int query = 0; query < queries.size(); ++query) {
         const float total = sums_.normalise(first + query);
-        store_row_stats(problem_, rows_.sequence, head, query, sums_.largest(first + query), total);
+        store_row_stats(problem_, rows_.sequence, head, query, sums_.row_max(first + query), total);
       }
       store_out_rows(sums_.values(first), problem_, rows_.sequence, head, queries);
     }

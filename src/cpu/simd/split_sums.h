@@ -26,7 +26,7 @@ struct DecodeRows {
   Strip strip;
 };
 
-/// In memory owned elsewhere. A weight is exp(score - largest).
+/// The online softmax's m, l and O for some rows, in memory owned elsewhere.
 class SplitSums {
  public:
   using Storage = Floats<std::size_t{kMaxDecodeRows} * split_sums_pitch(core::kMaxHeadSize)>;
@@ -37,41 +37,41 @@ class SplitSums {
   /// The sums that follow these in memory.
   [[nodiscard]] SplitSums next() const { return {floats_.at(rows_), rows_, channels_}; }
 
-  /// A vector, whose lanes add up to the sum of the weights.
+  /// A vector, whose lanes add up to l.
   [[nodiscard]] float* totals(int row) const { return floats_.at(row); }
-  [[nodiscard]] float& largest(int row) const { return *floats_.at(row, kCacheLineFloats); }
-  /// The sums of weight * value.
+  [[nodiscard]] float& row_max(int row) const { return *floats_.at(row, kCacheLineFloats); }
+  /// O, before it is divided by l.
   [[nodiscard]] Matrix values(int first_row) const { return floats_.from(first_row, 2 * kCacheLineFloats); }
 
   void clear() const {
     std::fill(floats_.at(0), floats_.at(rows_), 0.F);
-    for (int row = 0; row < rows_; ++row) largest(row) = -kInfinity;
+    for (int row = 0; row < rows_; ++row) row_max(row) = -kInfinity;
   }
 
   /// Makes a row ready for scores up to `score`, and returns what to subtract from them.
   [[nodiscard]] float admit(int row, float score) const {
-    if (score > largest(row)) {
+    if (score > row_max(row)) {
       // Until there is a score, there is nothing but 0 or NaN to rescale.
-      if (largest(row) != -kInfinity) rescale(row, exp(broadcast(largest(row) - score)));
-      largest(row) = score;
+      if (row_max(row) != -kInfinity) rescale(row, exp(broadcast(row_max(row) - score)));
+      row_max(row) = score;
     }
     // A row that has seen no key yet would compute -inf - -inf.
-    return largest(row) == -kInfinity ? 0 : largest(row);
+    return row_max(row) == -kInfinity ? 0 : row_max(row);
   }
 
   void add(const SplitSums& other) const {
     for (int row = 0; row < rows_; ++row) {
-      const Vector weight = exp(broadcast(other.largest(row) - admit(row, other.largest(row))));
-      store(totals(row), multiply_add(load(other.totals(row)), weight, load(totals(row))));
+      const Vector factor = exp(broadcast(other.row_max(row) - admit(row, other.row_max(row))));
+      store(totals(row), multiply_add(load(other.totals(row)), factor, load(totals(row))));
       float* const to = values(row).data;
       const float* const from = other.values(row).data;
       for (int at = 0; at < channels_; at += kLanes) {
-        store(to + at, multiply_add(load(from + at), weight, load(to + at)));
+        store(to + at, multiply_add(load(from + at), factor, load(to + at)));
       }
     }
   }
 
-  /// Divides a row's values by its sum of weights, and returns that.
+  /// O /= l. Returns l.
   [[nodiscard]] float normalise(int row) const {
     const float total = sum_of_lanes(load(totals(row)));
     float* const sums = values(row).data;

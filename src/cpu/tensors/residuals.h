@@ -29,14 +29,14 @@ template <class Function>
   });
 }
 
-/// `values` is a row of the output, widened from `out`.
+/// `values` is a row of the output, widened from `out`. It becomes O / gain.
 [[gnu::always_inline]] inline void add_residuals(DType out, std::span<float> values, const std::int8_t* row,
- const rules::DropoutTerms& dropout) {
+                                                 const rules::DropoutTerms& dropout) {
   with_residual(out, [&]<class Element, class Residual>(Element, Residual) {
     for (const std::int8_t* from = row; float& value : values)
       value = std::bit_cast<float>(Residual::restore(std::bit_cast<u32>(value), *from++));
     if (!dropout.given()) return;
-    for (float& value : values) value = Residual::regain(value, dropout);
+    for (float& value : values) value = Residual::without_gain(value, dropout);
   });
 }
 

@@ -27,11 +27,11 @@ int piece_width(const core::AppendProblem& problem) {
 
 /// A thread for each piece is quickest for a few tokens. Once they fill the GPU several times over, a thread
 /// takes up to eight pieces, and so finds its token's place less often.
-int team_bits(int tokens, int pieces, const DeviceInfo& gpu) {
+int log2_token_threads(int tokens, int pieces, const DeviceInfo& gpu) {
   const i64 plenty = i64{gpu.sm_count} * 8192;
   const i64 share = clamped<i64>(i64{tokens} * pieces / plenty, 1, 8);
-  const auto team = static_cast<u32>(greater<i64>(ceil_div<i64>(pieces, share), lesser(pieces, 32)));
-  return std::countr_zero(std::bit_ceil(team));
+  const auto threads = static_cast<u32>(greater<i64>(ceil_div<i64>(pieces, share), lesser(pieces, 32)));
+  return std::countr_zero(std::bit_ceil(threads));
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ void plan_append(LaunchPlan& plan, const core::AppendProblem& problem, const Dev
   const int tokens = problem.tokens.count();
   const int pieces = (problem.k.channels() + problem.v.channels() + problem.q.channels()) / width;
   const append::Params params{.tokens = problem.tokens,
-                              .team_bits = team_bits(tokens, pieces, gpu),
+                              .log2_token_threads = log2_token_threads(tokens, pieces, gpu),
                               .k = transfer(problem.k),
                               .v = transfer(problem.v),
                               .q = transfer(problem.q),
@@ -65,7 +65,7 @@ void plan_append(LaunchPlan& plan, const core::AppendProblem& problem, const Dev
       .flag("kRotates", problem.rotation.pairs > 0)
       .flag("kInterleaved", problem.rotation.interleaved);
   plan.launch(config.instantiate(kAppendKv, append::kThreads),
-              {.blocks = ceil_div<i64>(i64{tokens} << params.team_bits, append::kThreads),
+              {.blocks = ceil_div<i64>(i64{tokens} << params.log2_token_threads, append::kThreads),
                .threads = append::kThreads},
               [params](void* /*workspace*/) { return params; });
 }

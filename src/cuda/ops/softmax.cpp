@@ -65,7 +65,7 @@ Access access_of(const SoftmaxProblem& problem) {
 }
 
 /// Who holds a row.
-struct Team {
+struct RowTiling {
   int vectors = 0;
   int row_threads = 0;
   int block_threads = 0;
@@ -77,7 +77,7 @@ struct Team {
 
 /// A thread's share is the same in bytes whatever the row's length: enough loads in flight to hide their
 /// latency, in few enough registers for a full SM.
-Team team_for(int keys, int width, const DeviceInfo& gpu) {
+RowTiling choose_tiling(int keys, int width, const DeviceInfo& gpu) {
   const int most_vectors = width == 1 ? 8 : 4;
   const int row_vectors = std::max(keys / width, 1);
   const int most_blocks = gpu.capability >= 90 ? kMaxClusterBlocks : 1;
@@ -125,7 +125,7 @@ const char* name_of(rules::Hiding hiding) {
   return hiding == rules::Hiding::megatron ? "rules::Hiding::megatron" : "rules::Hiding::megatron_generic";
 }
 
-KernelConfig config_of(const SoftmaxProblem& problem, const Access& access, const Team& team) {
+KernelConfig config_of(const SoftmaxProblem& problem, const Access& access, const RowTiling& tiling) {
   const bool few_rows = static_cast<u64>(problem.rows) <= softmax::Divisor::kNarrowLimit - kMaxBlockThreads;
   KernelConfig config;
   config.type("Element", problem.dtype)
@@ -133,13 +133,13 @@ KernelConfig config_of(const SoftmaxProblem& problem, const Access& access, cons
       .type("Index", few_rows ? "u32" : "u64")
       .flag("kCausal", problem.causal)
       .number("kWidth", access.width)
-      .number("kFringe", access.has_fringe ? std::min(team.row_threads, kSectorVectors * access.width) : 0)
+      .number("kFringe", access.has_fringe ? std::min(tiling.row_threads, kSectorVectors * access.width) : 0)
       .flag("kInputShifted", access.input_shifted)
       .flag("kPartnerShifted", access.partner_shifted)
-      .number("kVectors", team.vectors)
-      .number("kRowThreads", team.row_threads)
-      .number("kThreads", team.block_threads)
-      .flag("kRereads", team.rereads);
+      .number("kVectors", tiling.vectors)
+      .number("kRowThreads", tiling.row_threads)
+      .number("kThreads", tiling.block_threads)
+      .flag("kRereads", tiling.rereads);
   if (!problem.backward) {
     config.flag("kMasked", problem.partner != nullptr).constant("kHiding", name_of(problem.hiding));
   }
@@ -150,7 +150,7 @@ KernelConfig config_of(const SoftmaxProblem& problem, const Access& access, cons
 
 void plan_softmax(LaunchPlan& plan, const SoftmaxProblem& problem, const DeviceInfo& gpu) {
   const Access access = access_of(problem);
-  const Team team = team_for(problem.keys, access.width, gpu);
+  const RowTiling tiling = choose_tiling(problem.keys, access.width, gpu);
   softmax::Params params{.input = problem.input,
                          .partner = problem.partner,
                          .result = problem.result,
@@ -161,13 +161,14 @@ void plan_softmax(LaunchPlan& plan, const SoftmaxProblem& problem, const DeviceI
                          .key_step = problem.key_step};
   order_axes(problem, params);
 
-  const int resident_blocks = kMaxBlockThreads / team.block_threads;
-  plan.launch(config_of(problem, access, team)
-                  .instantiate(problem.backward ? kBackward : kForward, team.block_threads, resident_blocks),
-              {.blocks = ceil_div<i64>(problem.rows, team.rows_in_block()) * team.blocks(),
-               .threads = team.block_threads,
-               .cluster_blocks = team.blocks()},
-              [params](void* /*workspace*/) { return params; });
+  const int resident_blocks = kMaxBlockThreads / tiling.block_threads;
+  plan.launch(
+      config_of(problem, access, tiling)
+          .instantiate(problem.backward ? kBackward : kForward, tiling.block_threads, resident_blocks),
+      {.blocks = ceil_div<i64>(problem.rows, tiling.rows_in_block()) * tiling.blocks(),
+       .threads = tiling.block_threads,
+       .cluster_blocks = tiling.blocks()},
+      [params](void* /*workspace*/) { return params; });
 }
 
 }  // namespace foveal::cuda

@@ -26,11 +26,13 @@ bool folds_scale(const core::Problem& problem) {
 }
 
 Attention attention_of(const core::Problem& problem) {
+  const float scale = problem.score.scale;
   return {.sequences = problem.sequences,
           .query_heads = problem.query_heads,
           .group_size = problem.group_size(),
           .mask = problem.mask,
           .score = problem.score,
+          .logit_unit = folds_scale(problem) ? LogitUnit{scale, scale * kLog2E, 1 / scale} : LogitUnit{},
           .bias = {broadcast_tensor(problem.bias[0]), broadcast_tensor(problem.bias[1])},
           .sinks = problem.sinks,
           .dropout = problem.dropout,

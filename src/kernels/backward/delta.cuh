@@ -7,6 +7,14 @@
 
 namespace foveal {
 
+template <class Config>
+concept DeltaConfig = requires {
+  typename Config::Element;  // dO's dtype.
+  typename Config::Out;      // O's dtype.
+  int{Config::kValueSize};   // Their head size, rounded up.
+  bool{Config::kDropout};    // The call has dropout.
+};
+
 /// Eight channels, loaded 16 bytes at a time.
 template <class Element>
 struct EightChannels {
@@ -32,13 +40,14 @@ struct EightOutputs {
   EightChannels<Out> rounded;
   Vector<u32, 2> residuals;
 
-  /// sum += dO . O
-  template <bool kDropout, class Element>
-  FOVEAL_DEVICE void add_products(const EightChannels<Element>& grad_out, const rules::DropoutTerms& dropout, float& sum) const {
+  /// sum += dO . O, or with kWithoutGain, dO . (O / gain)
+  template <bool kWithoutGain, class Element>
+  FOVEAL_DEVICE void add_products(const EightChannels<Element>& grad_out, const rules::DropoutTerms& dropout,
+                                  float& sum) const {
     FOVEAL_UNROLL
     for (int i = 0; i < 8; ++i) {
       float out = restored<Out>(rounded[i], residuals.values[i / 4], i % 4);
-      if constexpr (kDropout && !kSame<Out, float>) out = ResidualOf<Out>::regain(out, dropout);
+      if constexpr (kWithoutGain) out = ResidualOf<Out>::without_gain(out, dropout);
       sum += out * grad_out[i];
     }
   }
@@ -46,10 +55,13 @@ struct EightOutputs {
 
 /// The deltas of kRows queries, 8 apart from `query` on, which the lanes of a quad work out together. Their
 /// loads in flight fill about kRegisters.
-template <class Config, int kRegisters, int kRows>
-FOVEAL_DEVICE void compute_deltas(float (&deltas)[kRows], const TermSources& sources, const rules::DropoutTerms& dropout, const rules::Sequence& sequence, int head, int query) {
+template <DeltaConfig Config, int kRegisters, int kRows>
+FOVEAL_DEVICE void compute_deltas(float (&deltas)[kRows], const TermSources& sources,
+                                  const rules::DropoutTerms& dropout, const rules::Sequence& sequence,
+                                  int head, int query) {
   using Out = typename Config::Out;
   using Element = typename Config::Element;
+  constexpr bool kWithoutGain = Config::kDropout && !kSame<Out, float>;
   constexpr int kQuadChannels = 4 * 8;
   constexpr int kRoundRegisters =
       kRows * (EightOutputs<Out>::kRegisters + sizeof(EightChannels<Element>) / 4);
@@ -84,10 +96,11 @@ FOVEAL_DEVICE void compute_deltas(float (&deltas)[kRows], const TermSources& sou
       grad_out[i].load(grad_rows[i / kRounds] + channel);
     }
     FOVEAL_UNROLL
-    for (int i = 0; i < kRows * kRounds; ++i) out[i].template add_products<Config::kDropout>(grad_out[i], dropout, deltas[i / kRounds]);
+    for (int i = 0; i < kRows * kRounds; ++i)
+      out[i].template add_products<kWithoutGain>(grad_out[i], dropout, deltas[i / kRounds]);
   }
   FOVEAL_UNROLL
-  for (int i = 0; i < kRows; ++i) deltas[i] = quad_sum(deltas[i]);
+  for (int i = 0; i < kRows; ++i) deltas[i] = quad_sum(deltas[i]) * (kWithoutGain ? dropout.gain() : 1);
 }
 
 /// A warp starts bringing `count` rows of a tensor into L2.

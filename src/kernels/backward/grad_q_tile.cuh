@@ -1,4 +1,4 @@
-// From dQ's fp32 sums to the result.
+// The dQ postprocess: dQ = scale * its fp32 sums, in the result's dtype and layout.
 #pragma once
 
 #include "kernels/backward/workspace.h"
@@ -22,7 +22,7 @@ class GradQTile {
 
   /// A warp scales and stores `sums.warps[strip]`, kColumns at a time.
   template <int kColumns>
-  FOVEAL_DEVICE void deliver(const GradQSums& sums, int strip, float scale) const {
+  FOVEAL_DEVICE void store(const GradQSums& sums, int strip, float scale) const {
     const int block = strip / 4;
     const int row = GradQSums::first_row(Config::kTileQueries, block) + strip % 4 * kWarpRows + row_in_warp();
     FOVEAL_NO_UNROLL

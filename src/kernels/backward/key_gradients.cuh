@@ -1,4 +1,4 @@
-// Stores what a block that owns keys has added up.
+// The epilogue of a dK/dV kernel.
 #pragma once
 
 #include "kernels/backward/workspace.h"

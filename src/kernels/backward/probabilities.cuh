@@ -62,7 +62,7 @@ class RowTerms {
     row_max_[half] = terms.row_max;
   }
 
-  /// Leaves the warp's strip of terms in the workspace, for the kernels that own keys. All lanes take part.
+  /// Leaves the warp's strip of terms in the workspace, for the dK/dV kernels. All lanes take part.
   FOVEAL_DEVICE void share(const Attention& attention, const BackwardWorkspace& workspace,
                            const rules::Sequence& sequence, int head, u32 row) const {
     const bool huge = any_huge();
@@ -94,35 +94,35 @@ class RowTerms {
   float row_max_[2] = {};
 };
 
-/// score - row_max. One unit in the last place of a huge score is enough to overflow, so the probability is
-/// capped just above 1, where it leaves the other rows' bits alone.
+/// S - m. One unit in the last place of a huge score is enough to overflow, so P is capped at about 1.
 template <class Terms>
 FOVEAL_DEVICE float excess(float score, const Terms& terms, int half, int slot) {
   return lesser(score - terms.row_max(half, slot), terms.scaled_lse(half, slot) * kLn2 + 0x1p-11F);
 }
 
-/// Subtracts the row_maxes, which only huge rows have. Scores are logits times `unit`.
+/// S -= m, in the rows whose m is huge. The terms of the other rows have 0 for it.
 template <int kColumns, class Terms>
-FOVEAL_DEVICE void subtract_row_max(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
-  const float per_unit = ptx::reciprocal(unit);
+FOVEAL_DEVICE void subtract_row_max(Accumulator<kColumns>& logits, LogitUnit unit, const Terms& terms) {
+  // The host's reciprocal makes this rare path longer, and a select in place of the `if` spills.
+  const float per_unit = ptx::reciprocal(unit.value);
   logits.for_each([&](float& logit, int half, int slot) {
     if (terms.row_max(half, slot) == 0) return;
-    logit = excess(ptx::rounded_product(logit, unit), terms, half, slot) * per_unit;
+    logit = excess(ptx::rounded_product(logit, unit.value), terms, half, slot) * per_unit;
   });
 }
 
-/// P = exp2(score * log2(e) - scaled_lse)
+/// P = exp(S - LSE) = exp2(S * log2(e) - scaled_lse)
 template <int kColumns, class Terms>
-FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, float unit, const Terms& terms) {
+FOVEAL_DEVICE void exponentiate(Accumulator<kColumns>& logits, LogitUnit unit, const Terms& terms) {
   logits.for_each([&](float& logit, int half, int slot) {
-    logit = ptx::exp2(logit * (unit * kLog2E) - terms.scaled_lse(half, slot));
+    logit = ptx::exp2(logit * unit.times_log2e - terms.scaled_lse(half, slot));
   });
 }
 
 /// Turns logits into probabilities in place, in kStrips tiles that have the same terms. One branch serves
 /// all, so that the next product can overlap every exponential.
 template <int kStrips = 1, int kColumns, class Terms>
-FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>* logits, float unit, const Terms& terms) {
+FOVEAL_DEVICE void make_probabilities(Accumulator<kColumns>* logits, LogitUnit unit, const Terms& terms) {
   if (terms.any_huge()) {
     FOVEAL_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) subtract_row_max(logits[strip], unit, terms);

@@ -46,11 +46,11 @@ struct QueryStats {
 
   [[nodiscard]] FOVEAL_DEVICE bool is_huge() const { return !is_empty() && ptx::abs(row_max) > kHugeScore; }
 
-  /// `product` is dO . O.
-  [[nodiscard]] FOVEAL_DEVICE OneQueryTerms terms(float product) const {
+  /// `delta` is dO . O.
+  [[nodiscard]] FOVEAL_DEVICE OneQueryTerms terms(float delta) const {
     if (is_empty()) return {.scaled_lse = ptx::infinity(), .delta = 0, .row_max = 0};
     return {.scaled_lse = (log_sum + (is_huge() ? 0 : row_max)) * kLog2E,
-            .delta = product - grad_lse,
+            .delta = delta - grad_lse,
             .row_max = is_huge() ? row_max : 0};
   }
 

@@ -1,5 +1,5 @@
 // The sum of dS along each row, which is the gradient of a bias that is the same for all keys. Only beside a
-// sink is it added up; see support/row_gradient.cuh.
+// sink is it added up; see passes/row_gradient.cuh.
 #pragma once
 
 #include "kernels/backward/workspace.h"
@@ -7,7 +7,7 @@
 
 namespace foveal {
 
-/// For a thread of a kernel that owns queries. It does nothing unless Config::kSumsRows.
+/// For a thread of a dQ kernel. It does nothing unless Config::kSumsRows.
 template <class Config>
 class RowSums {
  public:

@@ -7,13 +7,14 @@
 
 namespace foveal {
 
-/// A probability is exp2((score - row_max) * log2(e) - scaled_lse). The row_max is folded into the
-/// scaled_lse, and so is 0, unless it is huge. Padding and empty rows have scaled_lse +inf.
+/// What the backward needs to know of a query: P = exp2((S - row_max) * log2(e) - scaled_lse), and
+/// dS = P * (dP - delta).
 struct OneQueryTerms {
+  /// (LSE - row_max) * log2(e). It is +inf for padding and for empty rows, whose P is then 0.
   float scaled_lse;
-  /// The probability-weighted delta of the probabilities' gradient, which equals dO . O, less the LSE's
-  /// gradient.
+  /// dO . O - dLSE
   float delta;
+  /// 0 unless it is huge; see kHugeScore.
   float row_max;
 };
 
@@ -26,7 +27,7 @@ struct alignas(16) QueryTerms {
   float delta[kQueries];
   float row_max[kQueries];
   /// A byte for each strip of 16 queries, since different warps may write them, and then zeros. It is 0
-  /// unless the strip has a row_max that is not.
+  /// unless the strip has a huge row max.
   u32 huge_strips[4];
 
   [[nodiscard]] FOVEAL_PORTABLE bool any_huge() const {
@@ -81,7 +82,7 @@ struct GradQSums {
   }
 };
 
-/// Where a block that owns keys stores.
+/// Where a dK/dV kernel stores.
 struct KeyGradients {
   Rows k{};
   Rows v{};
@@ -100,21 +101,21 @@ struct TermSources {
   Rows grad_lse{};
 };
 
-/// Lets the kernel that adds up dQ prepare and deliver most records itself; see sm90/chores.cuh. A group is
-/// one key head of one sequence.
+/// Lets the kernel that adds up dQ preprocess and postprocess most records itself; see
+/// families/sm90/fused_passes.cuh. A group is one key head of one sequence.
 struct FusedPassState {
   struct Group {
     int preprocessed_records;
     int finished_warps;
   };
 
-  /// Null if there are no fused_passes.
+  /// Null if the passes are not fused.
   Group* groups = nullptr;
-  /// How many chores have been claimed.
+  /// How many records' tasks have been claimed.
   int* claimed = nullptr;
   /// For each record, whether its dQ is in the result.
   int* postprocessed = nullptr;
-  /// The first groups are needed at once, so the pre-pass prepares them.
+  /// The first groups are needed at once, so the preprocess kernel does them.
   int preprocessed_groups = 0;
 
   [[nodiscard]] FOVEAL_PORTABLE static int group(int key_heads, int batch, int key_head) {
@@ -124,7 +125,7 @@ struct FusedPassState {
 
 struct BackwardWorkspace {
   void* terms = nullptr;
-  /// Null unless the kernel that owns the keys computes dQ too.
+  /// Null unless the dK/dV kernel computes dQ too.
   GradQSums* grad_q_sums = nullptr;
   BiasSums bias_sums[2] = {};
   /// One for each query of each record, or null; see row_sums.cuh.

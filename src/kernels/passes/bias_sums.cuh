@@ -8,7 +8,7 @@
 namespace foveal::passes {
 
 /// One thread clears four sums. The workspace's alignment leaves room for the last four.
-template <class Config>
+template <class /*EmptyConfig*/>
 struct ClearBiasSums {
   using Params = BiasSums;
 
@@ -19,8 +19,13 @@ struct ClearBiasSums {
   }
 };
 
-/// One thread adds the partial sums of one element, in order, and stores it.
 template <class Config>
+concept FinishBiasGradientConfig = requires {
+  typename Config::Result;  // The gradient's dtype.
+};
+
+/// One thread adds the partial sums of one element, in order, and stores it.
+template <FinishBiasGradientConfig Config>
 struct FinishBiasGradient {
   using Params = FinishBiasGradientParams;
   using Result = typename Config::Result;

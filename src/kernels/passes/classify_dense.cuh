@@ -7,7 +7,7 @@
 
 namespace foveal::passes {
 
-template <class Config>
+template <class /*EmptyConfig*/>
 struct ClassifyDense {
   using Params = ClassifyDenseParams;
 

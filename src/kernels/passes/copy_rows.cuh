@@ -8,6 +8,12 @@
 namespace foveal::passes {
 
 template <class Config>
+concept CopyRowsConfig = requires {
+  typename Config::Source;       // The dtype that it reads.
+  typename Config::Destination;  // The dtype that it writes.
+};
+
+template <CopyRowsConfig Config>
 struct CopyRows {
   using Params = CopyRowsParams;
   using Source = typename Config::Source;

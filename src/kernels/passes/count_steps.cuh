@@ -1,5 +1,5 @@
-// Counts the steps of every tile, by the walk that the attention kernel will take. One warp
-// takes one tile.
+// The tile-count pre-pass counts the steps of every tile, by the walk that the attention kernel will take.
+// One warp takes one tile.
 #pragma once
 
 #include "kernels/passes/params.h"
@@ -8,7 +8,7 @@
 
 namespace foveal::passes {
 
-template <class Config>
+template <MaskConfig Config>
 struct CountSteps {
   using Params = PlanWorkParams;
 

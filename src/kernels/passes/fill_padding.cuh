@@ -11,6 +11,11 @@
 namespace foveal::passes {
 
 template <class Config>
+concept FillPaddingConfig = requires {
+  typename Config::Result;  // The dtype of the tensors that it fills.
+};
+
+template <FillPaddingConfig Config>
 struct FillPadding {
   using Params = FillPaddingParams;
   using Result = typename Config::Result;

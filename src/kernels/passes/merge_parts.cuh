@@ -7,6 +7,11 @@
 namespace foveal::passes {
 
 template <class Config>
+concept MergePartsConfig = requires {
+  typename Config::Result;  // The dtype of dK and dV.
+};
+
+template <MergePartsConfig Config>
 struct MergeParts {
   using Params = MergePartsParams;
   using Result = typename Config::Result;

@@ -8,7 +8,7 @@
 
 namespace foveal::passes {
 
-template <class Config>
+template <class /*EmptyConfig*/>
 struct PlanWork {
   using Params = PlanWorkParams;
 

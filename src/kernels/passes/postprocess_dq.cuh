@@ -1,4 +1,5 @@
-// Each block scales one GradQSums and stores it as rows of the result, unless that was done as a task.
+// The dQ postprocess. Each block scales one GradQSums and stores it as rows of dQ, unless the dK/dV kernel
+// has already done so.
 #pragma once
 
 #include "kernels/backward/grad_q_tile.cuh"
@@ -8,6 +9,13 @@
 namespace foveal::passes {
 
 template <class Config>
+concept PostprocessDqConfig = requires {
+  typename Config::Result;    // dQ's dtype.
+  int{Config::kTileQueries};  // The queries in a record of the backward workspace.
+  int{Config::kGradQSums};    // The GradQSums in a record.
+};
+
+template <PostprocessDqConfig Config>
 struct PostprocessDq {
   using Params = PostprocessDqParams;
 
@@ -28,8 +36,8 @@ struct PostprocessDq {
                                  index % Config::kGradQSums * GradQSums::kChannels);
     ptx::await_previous_kernel();
     if (!place.exists()) return;
-    tile.template deliver<GradQSums::kColumns>(params.workspace.grad_q_sums[index], ptx::warp_index(),
-                                               params.attention.score.scale);
+    tile.template store<GradQSums::kColumns>(params.workspace.grad_q_sums[index], ptx::warp_index(),
+                                             params.attention.score.scale);
   }
 };
 

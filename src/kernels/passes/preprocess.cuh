@@ -1,5 +1,5 @@
-// Fills in one record of the backward workspace for each block: the queries' terms, and zeros for the dQ
-// sums.
+// The backward's preprocess. Each block fills in one record of the workspace: delta = rowsum(dO * O) and the
+// scaled LSE of each query, and zeros for the sums of dQ.
 #pragma once
 
 #include "kernels/backward/delta.cuh"
@@ -10,6 +10,12 @@
 namespace foveal::passes {
 
 template <class Config>
+concept PreprocessConfig = DeltaConfig<Config> && requires {
+  int{Config::kTileQueries};  // The queries in a record of the backward workspace.
+  int{Config::kGradQSums};    // The GradQSums in a record.
+};
+
+template <PreprocessConfig Config>
 struct Preprocess {
   using Params = PreprocessParams;
 
@@ -31,14 +37,14 @@ struct Preprocess {
     const QueryStats stats = has_row ? QueryStats::read_in_quad<kRows>(params.sources, place.sequence,
                                                                        place.head, place.first_row + first)
                                      : QueryStats{};
-    float products[kRows] = {};
+    float deltas[kRows] = {};
     if (first < kQueries)
-      compute_deltas<Config, 40>(products, params.sources, params.attention.dropout, place.sequence, place.head,
+      compute_deltas<Config, 40>(deltas, params.sources, params.attention.dropout, place.sequence, place.head,
                                  place.first_row + first);
     if (params.workspace.grad_q_sums != nullptr)
       clear(params.workspace.grad_q_sums + i64{record} * Config::kGradQSums);
 
-    if (has_row) terms.set(own, stats.terms(lane_in_quad() == 0 ? products[0] : products[kRows - 1]));
+    if (has_row) terms.set(own, stats.terms(lane_in_quad() == 0 ? deltas[0] : deltas[kRows - 1]));
     const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
     if (ptx::thread_index() == 0) terms.set_any_huge(any_huge != 0);
   }
@@ -47,18 +53,19 @@ struct Preprocess {
   static constexpr int kRows = ceil_div(kQueries, 8 * kWarps);
   static_assert(kRows <= 2 && kQueries % (8 * kRows) == 0);
 
-  /// Clears this record's share of the board, and tells whether it is left to the fused_passes.
+  /// Clears this record's share of the FusedPassState, and tells whether the record is left to the fused
+  /// preprocess.
   FOVEAL_DEVICE static bool set_up_fused_passes(const Params& params, const Place& place, int record) {
     const Attention& attention = params.attention;
-    const FusedPassState& board = params.workspace.fused_passes;
+    const FusedPassState& state = params.workspace.fused_passes;
     const int group = FusedPassState::group(attention.query_heads / attention.group_size,
                                             place.sequence.batch, place.head / attention.group_size);
     if (ptx::thread_index() == 0) {
-      board.postprocessed[record] = 0;
-      if (place.first_row == 0 && place.head % attention.group_size == 0) board.groups[group] = {};
-      if (record == 0) *board.claimed = 0;
+      state.postprocessed[record] = 0;
+      if (place.first_row == 0 && place.head % attention.group_size == 0) state.groups[group] = {};
+      if (record == 0) *state.claimed = 0;
     }
-    return group >= board.preprocessed_groups;
+    return group >= state.preprocessed_groups;
   }
 
   FOVEAL_DEVICE static void clear(GradQSums* sums) {

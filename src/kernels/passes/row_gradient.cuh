@@ -13,6 +13,13 @@
 namespace foveal::passes {
 
 template <class Config>
+concept RowGradientConfig = requires {
+  typename Config::Result;    // The gradient's dtype.
+  int{Config::kThreads};      // In a block.
+  int{Config::kTileQueries};  // The queries in a record of the backward workspace.
+};
+
+template <RowGradientConfig Config>
 struct RowGradient {
   using Params = RowGradientParams;
   using Result = typename Config::Result;
@@ -27,13 +34,14 @@ struct RowGradient {
     const int inner = unravel(shape.inner);
     const int outer = unravel(shape.outer);
 
-    // What this element is broadcast over. A team of threads takes the rows of one such member.
+    // What this element is broadcast over. `together` threads take the rows of one such member.
     const int heads = params.attention.query_heads / shape.heads;
     const int inners = sequences.inner_size / shape.inner;
     const i64 members = i64{heads} * inners * (sequences.batch_size / sequences.inner_size / shape.outer);
-    const int team = shape.queries > 1 ? 1 : members >= kTeams ? ptx::kWarpSize : Config::kThreads;
+    const int together = shape.queries > 1 ? 1 : members >= kWarpCount ? ptx::kWarpSize : Config::kThreads;
     float sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
-    for (i64 member = ptx::thread_index() / team; member < members; member += Config::kThreads / team) {
+    for (i64 member = ptx::thread_index() / together; member < members;
+         member += Config::kThreads / together) {
       Unravel<u64> offset{static_cast<u64>(member)};
       const int member_head = head + offset(heads);
       const int member_inner = inner + offset(inners);
@@ -42,7 +50,7 @@ struct RowGradient {
       const int end =
           shape.queries == 1 ? sequence.queries.length : lesser(query + 1, sequence.queries.length);
 #pragma unroll 4
-      for (int row = query + ptx::thread_index() % team; row < end; row += team) {
+      for (int row = query + ptx::thread_index() % together; row < end; row += together) {
         sum += gradient_of_row(params, sequence, member_head, row);
       }
     }
@@ -56,7 +64,7 @@ struct RowGradient {
 
  private:
   static constexpr int kQueries = Config::kTileQueries;
-  static constexpr int kTeams = Config::kThreads / ptx::kWarpSize;
+  static constexpr int kWarpCount = Config::kThreads / ptx::kWarpSize;
 
   FOVEAL_DEVICE static float gradient_of_row(const Params& params, const rules::Sequence& sequence, int head,
                                              int row) {
@@ -67,16 +75,15 @@ struct RowGradient {
     const int position = QueryTerms<kQueries>::position(row % kQueries);
     const float scaled_lse = terms.scaled_lse[position];
     const float delta = terms.delta[position];
-    // Rounded as the scaled_lse was, so that the sink of a row with no keys weighs exactly 1.
+    // Rounded as the scaled LSE was, so that P is exactly 1 for the sink of a row with no keys.
     const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
-    const float sink_weight =
-        ptx::exp2(ptx::rounded_product(sink - terms.row_max[position], kLog2E) - scaled_lse);
-    if (params.of_sinks) return -sink_weight * delta;
+    const float sink_p = ptx::exp2(ptx::rounded_product(sink - terms.row_max[position], kLog2E) - scaled_lse);
+    if (params.of_sinks) return -sink_p * delta;
 
     if (scaled_lse == ptx::infinity()) return 0;
     const Rows& grad_lse = params.grad_lse;
     return rules::key_constant_gradient(
-        sink_weight, delta,
+        sink_p, delta,
         grad_lse.data == nullptr ? 0 : *grad_lse.row<float>(sequence, head, sequence.queries.start + row),
         workspace.row_sums == nullptr ? 0 : workspace.row_sum<kQueries>(attention, sequence, head, row));
   }
@@ -88,11 +95,11 @@ struct RowGradient {
   }
 
   FOVEAL_DEVICE static float block_sum(float value) {
-    __shared__ float warp_sums[kTeams];
+    __shared__ float warp_sums[kWarpCount];
     value = warp_sum(value);
     if (ptx::lane() == 0) warp_sums[ptx::thread_index() / ptx::kWarpSize] = value;
     __syncthreads();
-    return warp_sum(ptx::lane() < kTeams ? warp_sums[ptx::lane()] : 0);
+    return warp_sum(ptx::lane() < kWarpCount ? warp_sums[ptx::lane()] : 0);
   }
 };
 

@@ -6,7 +6,7 @@
 
 namespace foveal::passes {
 
-template <class Config>
+template <class /*EmptyConfig*/>
 struct SummariseColumns {
   using Params = SummariseColumnsParams;
 

@@ -31,9 +31,6 @@ struct alignas(sizeof(T) * kCount) Vector {
 
 using FourWords = Vector<u32, 4>;
 
-inline constexpr float kLog2E = 1.4426950408889634F;
-inline constexpr float kLn2 = 0.6931471805599453F;
-
 }  // namespace foveal
 
 namespace foveal::ptx {
@@ -76,8 +73,10 @@ FOVEAL_DEVICE float max(float a, float b) {
   return a;
 }
 
-/// Whether either has its sign bit set.
-FOVEAL_DEVICE bool has_sign(float a, float b) { return (__float_as_int(a) | __float_as_int(b)) < 0; }
+/// In one instruction, since negative floats are the largest unsigned integers. NaN also becomes infinity.
+FOVEAL_DEVICE float infinity_if_negative(float x) {
+  return as_float(lesser(as_bits(x), as_bits(infinity())));
+}
 
 /// The greatest of three floats, if that is not negative, and otherwise some negative one. Compared as
 /// integers, they take one instruction on Hopper.

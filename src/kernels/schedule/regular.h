@@ -31,8 +31,8 @@ struct TileOrder {
   }
 };
 
-/// For sequences that are all alike, with nothing ordered_reduction or counted. A block's first loads wait
-/// for its first item, so the host works out all that it can.
+/// For sequences that are all alike, with no ordered reduction and no tile-count pre-pass. A block's first
+/// loads wait for its first item, so the host works out all that it can.
 struct RegularSchedule {
   /// Counts every part. 0 if the schedule is not regular.
   int items = 0;

@@ -14,8 +14,10 @@ struct TileNumbers {
   /// The number of a sequence's tile 0.
   [[nodiscard]] FOVEAL_PORTABLE i64 first(const rules::Layout& layout, int batch, int start) const {
     // No sequence has more tiles than rows, which bounds the gaps that empty ones leave.
-    return layout.packed() ? lesser<i64>(i64{start / tile_rows} + batch, start)
-                           : i64{batch} * ceil_div(layout.rows, tile_rows);
+    const int whole_tiles = start / tile_rows;
+    const int if_packed = whole_tiles + lesser(batch, start - whole_tiles);
+    const i64 if_padded = i64{batch} * ceil_div(layout.rows, tile_rows);
+    return layout.packed() ? if_packed : if_padded;
   }
 
   [[nodiscard]] FOVEAL_PORTABLE i64 count(const rules::Layout& layout, int batch_size) const {

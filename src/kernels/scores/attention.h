@@ -32,6 +32,14 @@ struct MaskTables {
   BroadcastTensor classes{};
 };
 
+/// What a logit is multiplied by to make a score; see logit_unit. The host works out the other two, so that a
+/// main loop can take them straight from constant memory.
+struct LogitUnit {
+  float value = 1;
+  float times_log2e = kLog2E;
+  float reciprocal = 1;
+};
+
 /// The part of the problem that says what to compute, apart from q, k and v.
 struct Attention {
   rules::Sequences sequences{};
@@ -41,6 +49,7 @@ struct Attention {
   rules::MaskTerms mask{};
   MaskTables mask_tables{};
   rules::ScoreTerms score{};
+  LogitUnit logit_unit{};
   BroadcastTensor bias[2] = {};
   rules::HeadValues sinks{};
   rules::DropoutTerms dropout{};
@@ -64,8 +73,8 @@ FOVEAL_PORTABLE rules::BandMask band_of(const Attention& attention, const rules:
   }
 }
 
-/// A natural-log score above which exp2(score * log2(e) - shift) is no longer safe as one fused multiply-add:
-/// the rounding error of the shift grows with it. Such rows subtract first.
+/// A natural-log score above which exp2(S * log2(e) - m * log2(e)) is no longer safe as one fused
+/// multiply-add, because the rounding error of its second term grows with m. Such rows subtract m first.
 inline constexpr float kHugeScore = 512;
 
 }  // namespace foveal

@@ -9,19 +9,24 @@
 
 namespace foveal {
 
-/// The members after the first three exist only where they mean something.
 template <class Bias>
-concept BiasConfig = requires {
+concept GivenBias = requires {
+  typename Bias::Element;      // Its dtype.
+  bool{Bias::kVariesByQuery};  // False if it is broadcast along the queries.
+  bool{Bias::kVariesByKey};    // False if it is broadcast along the keys.
+};
+
+template <class Bias>
+concept SummedBias = requires {
+  bool{Bias::kSumsByQuery};  // Its gradient has a row for each query.
+};
+
+template <class Bias>
+concept BiasConfig = (!Bias::kGiven || GivenBias<Bias>) && (!Bias::kSummed || SummedBias<Bias>) && requires {
   bool{Bias::kGiven};   // The call has this bias.
   bool{Bias::kStaged};  // The kernel brings it through shared memory. Otherwise threads read it in place.
   bool{Bias::kSummed};  // The kernel adds up its gradient.
-} && (!Bias::kGiven || requires {
-                       typename Bias::Element;      // Its dtype.
-                       bool{Bias::kVariesByQuery};  // False if it is broadcast along the queries.
-                       bool{Bias::kVariesByKey};    // False if it is broadcast along the keys.
-                     }) && (!Bias::kSummed || requires {
-                       bool{Bias::kSumsByQuery};  // Its gradient has a row for each query.
-                     });
+};
 
 template <class Config>
 concept ScoreConfig = requires {

@@ -42,8 +42,8 @@ struct ScoreMath {
 
 /// A score is a logit times this. Leaving a plain scale to the softmax saves a multiplication for each score.
 template <class Config>
-FOVEAL_DEVICE float logit_unit(const Attention& attention) {
-  return Config::kFoldsScale ? attention.score.scale : 1;
+FOVEAL_DEVICE LogitUnit logit_unit(const Attention& attention) {
+  return Config::kFoldsScale ? attention.logit_unit : LogitUnit{};
 }
 
 /// rules::Score, in units of logits.
@@ -56,7 +56,7 @@ class Logit {
 
   FOVEAL_DEVICE Logit(const Attention& attention, const rules::Sequence& sequence, int head)
       : score_(Config::kTerms, attention.score, sequence, head),
-        unscaled_alibi_factor_(score_.alibi_factor() * ptx::reciprocal(attention.score.scale)) {}
+        unscaled_alibi_factor_(score_.alibi_factor() * attention.logit_unit.reciprocal) {}
 
   [[nodiscard]] FOVEAL_DEVICE float apply(float dot, const rules::Position<int, float>& at,
                                           float& derivative) const {

@@ -5,7 +5,7 @@
 
 namespace foveal {
 
-/// One turn of a main loop: the tile that it streams.
+/// One step of a main loop: the tile that it streams.
 struct alignas(16) Step {
   int first_row;
   /// The query head. A block that owns keys takes every head of their GQA group.

@@ -37,10 +37,14 @@ class TileRules {
   FOVEAL_DEVICE void prepare(Step step) {
     place_.column = step.first_row;
     partial_ = step.partial != 0;
-    if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
     visible_ = partial_ ? TileMask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
                         : VisibleSlots{};
+    // After the mask's branch, or ptxas would spread this among the instructions of the product before.
+    if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
   }
+
+  /// Whether the latest step's tile may have hidden pairs.
+  [[nodiscard]] FOVEAL_DEVICE bool is_partial() const { return partial_; }
 
   /// Where the latest step's tile begins.
   [[nodiscard]] FOVEAL_DEVICE int first_column() const { return place_.column; }
@@ -68,7 +72,7 @@ class TileRules {
     if constexpr (Config::kDropout) kept_.drop(tile);
   }
 
-  /// Turns the gradient of the weights into that of the scores, in place.
+  /// dS = P * (dP - delta), in place of dP. Dropout applies to dP as it did to P.
   template <class Terms>
   FOVEAL_DEVICE void differentiate_softmax(Tile& gradient, const Tile& probabilities,
                                            const Terms& terms) const {
@@ -79,7 +83,7 @@ class TileRules {
     });
   }
 
-  /// A bias's gradient is that of the scores.
+  /// dBias += dS
   FOVEAL_DEVICE void add_bias_gradients(const Tile& gradient, const BiasSums (&sums)[2]) const {
     using First = typename Config::FirstBias;
     using Second = typename Config::SecondBias;
@@ -87,7 +91,7 @@ class TileRules {
     if constexpr (Second::kSummed) add_bias_gradient<Second>(gradient, sums[1], sequence_, head_, place_);
   }
 
-  /// Turns the gradient of the scores into that of the dot products, less the scale.
+  /// dS *= the derivative of the score terms, which leaves the gradient of scale * Q K^T.
   FOVEAL_DEVICE void differentiate_score(Tile& gradient) const {
     if constexpr (Logit<Config>::kHasDerivative) {
       gradient.for_each([&](float& value, int half, int slot) { value *= derivatives_(half, slot); });

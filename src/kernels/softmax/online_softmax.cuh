@@ -1,4 +1,12 @@
-// The softmax of rows that arrive one tile at a time.
+// The online softmax of FlashAttention, with a lazy row max. For each tile of scores S:
+//
+//   m' = max(m, rowmax(S)), but only if that exceeds m by kSlack
+//   P  = exp(S - m')
+//   l' = exp(m - m') * l + rowsum(P)
+//   O' = exp(m - m') * O + P V
+//
+// The result is O / l, and LSE = m + log(l). Any m near the maximum gives the same result, so most tiles keep
+// theirs, and need no shuffle and no rescaling of O.
 #pragma once
 
 #include "kernels/ptx/mma.cuh"
@@ -8,15 +16,13 @@
 
 namespace foveal {
 
-/// Tracks a thread's two rows. Weights are exp(score - row_max). The row_max need not be the maximum,
-/// only near it, so it stays put until a score outgrows it by kSlack. Most tiles then need no shuffle and no
-/// rescaling of the output.
+/// Tracks a thread's two rows. A peak is the largest logit in this thread's part of a row of one tile.
 ///
 /// A warp takes each branch together, but no branch changes the bits of a row that did not need it.
 ///
-/// The product with V rounds the weights to `P`. In a peaked row, the rounding of one weight would be an
-/// error of the whole output. So the output is divided by a sum that has each thread's heaviest weight in
-/// each tile as it was rounded. The LSE has the exact sum.
+/// P is rounded to the type `P` before it meets V. In a peaked row, the rounding of one element would be an
+/// error of the whole output. So O is divided by a sum that has each peak's element as it was rounded. The
+/// LSE has the exact sum.
 template <class P>
 class OnlineSoftmax {
  public:
@@ -24,86 +30,90 @@ class OnlineSoftmax {
   /// from numbers that are nearly equal to it if V has a mean, so the output needs more bits than it keeps.
   static constexpr int kChunkKeys = kSame<P, f16> ? 1024 : 4096;
 
-  /// Scores are logits times `unit`, which is positive.
-  FOVEAL_DEVICE explicit OnlineSoftmax(float unit = 1) : unit_(unit) {}
+  FOVEAL_DEVICE explicit OnlineSoftmax(LogitUnit unit = {}) : unit_(unit) {}
 
-  /// This thread's sums of one tile's weights.
+  /// This thread's part of rowsum(P) for one tile.
   using Sums = Vector<float, 2>;
 
-  /// Turns logits into weights in place.
+  /// Turns logits into P in place. `rescale` must follow.
   template <int kColumns>
   FOVEAL_DEVICE Sums step(Accumulator<kColumns>& logits) {
-    float peaks[2] = {own_peak(logits, 0), own_peak(logits, 1)};
-    return step(logits, peaks);
+    Peaks peaks = find_peaks(logits);
+    moved_ = ptx::any_lane(is_outgrown(peaks));
+    if (moved_) move_row_max(logits, peaks);
+    return exponentiate(logits, peaks, {offset(0), offset(1)});
   }
 
-  /// The same for Hopper, which finds a peak in half the instructions unless it is negative. Once one has
-  /// been, the warp stops trying.
+  /// The same for Hopper, which compares three integers in one instruction. That finds a peak unless it is
+  /// negative, so a warp gives up after its first negative peak, and does not try in a `masked` tile.
   template <int kColumns>
-  FOVEAL_DEVICE Sums step_by_bits(Accumulator<kColumns>& logits) {
-    float peaks[2] = {};
-    if (negative_lanes_ == 0) {
+  FOVEAL_DEVICE Sums step_by_bits(Accumulator<kColumns>& logits, bool masked) {
+    Peaks peaks;
+    if (masked || negative_lanes_ != 0) {
+      peaks = find_peaks(logits);
+    } else {
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) peaks[half] = fold_row(logits, half, ptx::max_if_positive);
-      negative_lanes_ = ptx::lanes_where(ptx::has_sign(peaks[0], peaks[1]));
+      for (int half = 0; half < 2; ++half)
+        peaks.values[half] = ptx::infinity_if_negative(fold_row(logits, half, ptx::max_if_positive));
     }
-    if (negative_lanes_ != 0) peaks[0] = own_peak(logits, 0), peaks[1] = own_peak(logits, 1);
-    return step(logits, peaks);
+    moved_ = ptx::any_lane(peaks.values[0] > limit_[0] || peaks.values[1] > limit_[1]);
+    if (moved_) {
+      const u32 negative = ptx::lanes_where(ptx::max(peaks.values[0], peaks.values[1]) == ptx::infinity());
+      if (negative != 0) peaks = find_peaks(logits), negative_lanes_ = negative;
+      move_row_max(logits, peaks);
+    }
+    return exponentiate(logits, peaks, offset_);
   }
 
-  /// `step` and `rescale` for all of a warp's strips. Its branches come first, so that the compiler can
+  /// `step` and `rescale` for all of a warp's strips. The one branch comes first, so that the compiler can
   /// overlap the exponentials with a product that follows.
   template <int kStrips, int kColumns, class Out>
   FOVEAL_DEVICE static void step_and_rescale(OnlineSoftmax (&strips)[kStrips],
                                              Accumulator<kColumns> (&logits)[kStrips], Out (&out)[kStrips]) {
-    float peaks[kStrips][2];
-    bool unusual = false;
+    Peaks peaks[kStrips];
+    bool outgrown = false;
     FOVEAL_UNROLL
-    for (int i = 0; i < kStrips; ++i) {
-      peaks[i][0] = own_peak(logits[i], 0), peaks[i][1] = own_peak(logits[i], 1);
-      unusual |= strips[i].is_outgrown(peaks[i]) || strips[i].huge_lanes_ != 0;
-    }
-    if (ptx::any_lane(unusual)) {
+    for (int i = 0; i < kStrips; ++i)
+      peaks[i] = find_peaks(logits[i]), outgrown |= strips[i].is_outgrown(peaks[i]);
+    if (ptx::any_lane(outgrown)) {
       FOVEAL_UNROLL
       for (int i = 0; i < kStrips; ++i) {
-        strips[i].move_row_max(peaks[i]);
+        strips[i].move_row_max(logits[i], peaks[i]);
         out[i].scale_rows(strips[i].shrink_);
-        strips[i].make_exponents(logits[i], peaks[i]);
       }
-    } else {
-      FOVEAL_UNROLL
-      for (int i = 0; i < kStrips; ++i) strips[i].template make_exponents<false>(logits[i], peaks[i]);
     }
     FOVEAL_UNROLL
-    for (int i = 0; i < kStrips; ++i) strips[i].exponentiate(logits[i], peaks[i]);
+    for (int i = 0; i < kStrips; ++i)
+      strips[i].exponentiate(logits[i], peaks[i], {strips[i].offset(0), strips[i].offset(1)});
   }
 
-  /// A shortcut that finds no maximum. It weighs by the row_maxes as they stand, and the tile's `sums`
-  /// betray a score that comes near to outgrowing one. If it returns true in all lanes, `accept` those;
-  /// otherwise start again from the logits with `step`, which gives the other rows the same bits.
+  /// A shortcut that finds no peaks. It computes P with the row max as it stands, and the tile's `sums`
+  /// betray a score that comes near to outgrowing it. If it returns true in all lanes, `accept` those sums.
+  /// Otherwise start again from the logits with `step`, which gives the other rows the same bits.
   template <int kColumns>
   [[nodiscard]] FOVEAL_DEVICE bool try_step(Accumulator<kColumns>& logits, Sums& sums) const {
     static_assert(kSame<P, float>, "with no peaks, the caller must use count_rounding");
-    logits.for_each([&](float& logit, int half, int /*slot*/) { logit = usual_exponent(logit, half); });
+    make_exponents(logits,
+                   {ptx::rounded_product(row_max_[0], -kLog2E), ptx::rounded_product(row_max_[1], -kLog2E)});
     sums = exp2_and_sum(logits);
     return sums.values[0] + sums.values[1] <= kLargestP / 2;
   }
 
+  /// l += rowsum(P)
   FOVEAL_DEVICE void accept(const Sums& sums) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) sum_[half] = ptx::rounded_sum(sum_[half], sums.values[half]);
   }
 
-  /// Counts what rounding added to all of a tile's weights. A product with ones sums them as they were
-  /// rounded.
+  /// Counts what rounding added to all of a tile's P. A product with ones sums the rounded elements.
   template <class Element, int kColumns>
-  FOVEAL_DEVICE void count_rounding(const Operand<Element, kColumns>& weights, const Sums& sums) {
-    static_assert(kSame<P, float>, "otherwise the heaviest weights would count twice");
+  FOVEAL_DEVICE void count_rounding(const Operand<Element, kColumns>& p, const Sums& sums) {
+    static_assert(kSame<P, float>, "otherwise the peaks would count twice");
     // Each lane of a quad gets the whole row's sum, and answers for a quarter of it.
     const u32 quarters = kSame<Element, bf16> ? 0x3e803e80 : 0x34003400;
     Accumulator<8> rounded{};
     FOVEAL_UNROLL
-    for (const auto& block : weights.blocks) ptx::mma<Element>(rounded.values, block, quarters, quarters);
+    for (const auto& block : p.blocks) ptx::mma<Element>(rounded.values, block, quarters, quarters);
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half)
       rounding_[half] = ptx::rounded_sum(rounding_[half], rounded(half, 0) - sums.values[half]);
@@ -114,10 +124,10 @@ class OnlineSoftmax {
     return ptx::max(ptx::abs(row_max_[0]), ptx::abs(row_max_[1])) <= kHugeScore;
   }
 
-  /// Whether the latest tile moved a row_max in this warp.
+  /// Whether the latest tile may have moved a row max in this warp.
   [[nodiscard]] FOVEAL_DEVICE bool has_moved() const { return moved_; }
 
-  /// Brings a sum of earlier tiles' weighted values into line with the latest weights.
+  /// O *= exp(m - m')
   template <int kColumns>
   FOVEAL_DEVICE void rescale(Accumulator<kColumns>& out) const {
     if (moved_) out.scale_rows(shrink_);
@@ -145,11 +155,10 @@ class OnlineSoftmax {
     }
   }
 
-  /// The sum of a row's weights so far. All lanes take part.
+  /// l, the sum of a row's P so far. All lanes take part.
   [[nodiscard]] FOVEAL_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
-  /// What turns a row's output into one whose weights add up to `sum`, although they were rounded. All lanes
-  /// take part.
+  /// l / (l + what rounding added to P), which corrects O for that rounding. All lanes take part.
   [[nodiscard]] FOVEAL_DEVICE float rounding_gain(int half, float sum) const {
     const float rounding = quad_sum(rounding_[half]);
     return rounding == 0 ? 1 : 1 - rounding * ptx::reciprocal(sum + rounding);
@@ -157,7 +166,7 @@ class OnlineSoftmax {
 
   [[nodiscard]] FOVEAL_DEVICE float row_max(int half) const { return row_max_[half]; }
 
-  /// Completes the row sums, adds the sink (-inf for none) and divides by them. An empty row stays zero.
+  /// O *= gain / (l + exp(sink - m)), where a sink of -inf is none. An empty row stays zero.
   template <int kColumns>
   FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, float sink, float gain) {
     float factors[2];
@@ -185,21 +194,16 @@ class OnlineSoftmax {
   }
 
  private:
-  /// Weights stay under 2^8, well inside fp16's range.
+  using Peaks = Vector<float, 2>;
+
+  /// Well inside fp16's range.
   static constexpr float kLargestP = 256;
   static constexpr float kSlack = 8 * kLn2;
 
   template <int kColumns>
-  FOVEAL_DEVICE Sums step(Accumulator<kColumns>& logits, float (&peaks)[2]) {
-    moved_ = ptx::any_lane(is_outgrown(peaks));
-    if (moved_) move_row_max(peaks);
-    make_exponents(logits, peaks);
-    return exponentiate(logits, peaks);
-  }
-
-  template <int kColumns>
-  [[nodiscard]] FOVEAL_DEVICE static float own_peak(const Accumulator<kColumns>& logits, int half) {
-    return fold_row(logits, half, [](float a, float b, float c) { return ptx::max(a, ptx::max(b, c)); });
+  [[nodiscard]] FOVEAL_DEVICE static Peaks find_peaks(const Accumulator<kColumns>& logits) {
+    const auto greatest = [](float a, float b, float c) { return ptx::max(a, ptx::max(b, c)); };
+    return {{fold_row(logits, 0, greatest), fold_row(logits, 1, greatest)}};
   }
 
   /// Reduces this thread's part of a row, three numbers at a time.
@@ -215,67 +219,68 @@ class OnlineSoftmax {
     return choose(choose(chains[0], logits(half, kLast - 1), logits(half, kLast)), chains[1], chains[1]);
   }
 
-  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown(int half, float peak) const {
-    return ptx::rounded_product(peak, unit_) - row_max_[half] > kSlack;
+  /// m + kSlack, as a logit. A huge m has no slack: every key counts as outgrowing it.
+  [[nodiscard]] FOVEAL_DEVICE float limit(int half) const {
+    const float usual = ptx::rounded_product(row_max_[half] + kSlack, unit_.reciprocal);
+    return ptx::abs(row_max_[half]) > kHugeScore ? -ptx::infinity() : usual;
   }
 
-  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown(const float (&peaks)[2]) const {
-    return is_outgrown(0, peaks[0]) || is_outgrown(1, peaks[1]);
+  [[nodiscard]] FOVEAL_DEVICE bool is_outgrown(const Peaks& peaks) const {
+    const float limits[] = {limit(0), limit(1)};
+    return peaks.values[0] > limits[0] || peaks.values[1] > limits[1];
   }
 
-  FOVEAL_DEVICE void move_row_max(const float (&peaks)[2]) {
+  /// m' = max(m, rowmax(S)) and l *= exp(m - m'), in the rows that have outgrown m.
+  template <int kColumns>
+  FOVEAL_DEVICE void move_row_max(Accumulator<kColumns>& logits, Peaks& peaks) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float previous = row_max_[half];
-      const float peak = quad_max(peaks[half]);
-      if (is_outgrown(half, peak)) row_max_[half] = ptx::rounded_product(peak, unit_);
+      const float peak = quad_max(peaks.values[half]);
+      if (peak > limit(half)) row_max_[half] = ptx::max(previous, ptx::rounded_product(peak, unit_.value));
+      limit_[half] = limit(half);
+      offset_[half] = offset(half);
       shrink_[half] = shrink_from(previous, half);
       sum_[half] *= shrink_[half];
       rounding_[half] *= shrink_[half];
     }
-    huge_lanes_ = ptx::lanes_where(is_huge(0) || is_huge(1));
+    if (ptx::any_lane(is_huge(0) || is_huge(1))) subtract_huge_row_max(logits, peaks);
   }
 
-  /// A row that has seen no key must not compute inf - inf.
-  [[nodiscard]] FOVEAL_DEVICE float scaled_max(int half) const {
-    return ptx::rounded_product(ptx::max(row_max_[half], -kHugeScore), -kLog2E);
-  }
-
-  /// (score - row_max) * log2(e), in one instruction.
-  [[nodiscard]] FOVEAL_DEVICE float usual_exponent(float logit, int half) const {
-    return ptx::fused(logit, unit_ * kLog2E, scaled_max(half));
-  }
-
-  /// Turns logits and their peaks into exponents. The branch also keeps ptxas from putting these
-  /// multiplications after the wait for a product that should hide them, which costs 3 to 5%.
-  template <bool kMayBeHuge = true, int kColumns>
-  FOVEAL_DEVICE void make_exponents(Accumulator<kColumns>& logits, float (&peaks)[2]) const {
-    const auto apply = [&](auto exponent) {
-      logits.for_each([&](float& logit, int half, int /*slot*/) { logit = exponent(logit, half); });
-      peaks[0] = exponent(peaks[0], 0), peaks[1] = exponent(peaks[1], 1);
-    };
-    if (kMayBeHuge && huge_lanes_ != 0) {
-      // A huge row_max is subtracted first, or its product would leave a residue. Other rows subtract 0.
-      float units[2], row_maxes[2], factors[2], addends[2];
+  /// S -= m in the rows whose m is huge; see kHugeScore. The other rows subtract 0.
+  template <int kColumns>
+  FOVEAL_DEVICE void subtract_huge_row_max(Accumulator<kColumns>& logits, Peaks& peaks) const {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const bool huge = is_huge(half);
+      const float unit = huge ? unit_.value : 1;
+      const float per_unit = huge ? unit_.reciprocal : 1;
+      const float row_max = huge ? row_max_[half] : 0;
+      const auto subtract = [&](float& logit) {
+        logit = ptx::rounded_product(ptx::rounded_product(logit, unit) - row_max, per_unit);
+      };
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const bool huge = is_huge(half);
-        units[half] = huge ? unit_ : 1, row_maxes[half] = huge ? row_max_[half] : 0;
-        factors[half] = huge ? kLog2E : unit_ * kLog2E, addends[half] = huge ? 0 : scaled_max(half);
-      }
-      apply([&](float logit, int half) {
-        const float excess = ptx::rounded_product(logit, units[half]) - row_maxes[half];
-        return ptx::fused(excess, factors[half], addends[half]);
-      });
-    } else {
-      apply([&](float logit, int half) { return usual_exponent(logit, half); });
+      for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) subtract(logits(half, slot));
+      subtract(peaks.values[half]);
     }
   }
 
-  /// P = exp2(exponent), and this thread's sums of it.
+  /// -m * log2(e), or 0 if m has been subtracted already or the row has seen no key.
+  [[nodiscard]] FOVEAL_DEVICE float offset(int half) const {
+    return ptx::abs(row_max_[half]) > kHugeScore ? 0 : ptx::rounded_product(row_max_[half], -kLog2E);
+  }
+
+  /// (S - m) * log2(e)
+  template <int kColumns>
+  FOVEAL_DEVICE void make_exponents(Accumulator<kColumns>& logits, const float (&offsets)[2]) const {
+    logits.for_each([&](float& logit, int half, int /*slot*/) {
+      logit = ptx::fused(logit, unit_.times_log2e, offsets[half]);
+    });
+  }
+
   template <int kColumns>
   FOVEAL_DEVICE static Sums exp2_and_sum(Accumulator<kColumns>& exponents) {
-    Sums sums;
+    Sums sums{};
     exponents.for_each([&](float& value, int half, int slot) {
       value = ptx::exp2(value);
       sums.values[half] = slot == 0 ? value : sums.values[half] + value;
@@ -283,23 +288,27 @@ class OnlineSoftmax {
     return sums;
   }
 
+  /// P = exp(S - m)
   template <int kColumns>
-  FOVEAL_DEVICE Sums exponentiate(Accumulator<kColumns>& exponents, const float (&peaks)[2]) {
+  FOVEAL_DEVICE Sums exponentiate(Accumulator<kColumns>& logits, const Peaks& peaks,
+                                  const float (&offsets)[2]) {
+    make_exponents(logits, offsets);
     if constexpr (!kSame<P, float>) {
-      const float heaviest[] = {ptx::exp2(peaks[0]), ptx::exp2(peaks[1])};
-      const u32 rounded = ptx::pack<P>(heaviest[0], heaviest[1]);
+      const auto at_peak = [&](int half) {
+        return ptx::exp2(ptx::fused(peaks.values[half], unit_.times_log2e, offsets[half]));
+      };
+      const float exact[] = {at_peak(0), at_peak(1)};
+      const u32 rounded = ptx::pack<P>(exact[0], exact[1]);
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const float added = ptx::unpack<P>(rounded, half) - heaviest[half];
-        rounding_[half] = ptx::rounded_sum(rounding_[half], added);
-      }
+      for (int half = 0; half < 2; ++half)
+        rounding_[half] = ptx::rounded_sum(rounding_[half], ptx::unpack<P>(rounded, half) - exact[half]);
     }
-    const Sums sums = exp2_and_sum(exponents);
+    const Sums sums = exp2_and_sum(logits);
     accept(sums);
     return sums;
   }
 
-  /// exp(earlier - row_max). A row that has seen no key yet must not compute -inf - -inf.
+  /// exp(earlier - m). A row that has seen no key yet must not compute -inf - -inf.
   [[nodiscard]] FOVEAL_DEVICE float shrink_from(float earlier, int half) const {
     return ptx::exp2((earlier - (row_max_[half] == -ptx::infinity() ? 0 : row_max_[half])) * kLog2E);
   }
@@ -308,16 +317,19 @@ class OnlineSoftmax {
     return ptx::abs(row_max_[half]) > kHugeScore && row_max_[half] != -ptx::infinity();
   }
 
-  float unit_;
+  LogitUnit unit_;
   float row_max_[2] = {-ptx::infinity(), -ptx::infinity()};
+  /// Copies of `limit` and `offset`, which save `step_by_bits` 3%. The other steps have no registers for
+  /// them.
+  float limit_[2] = {-ptx::infinity(), -ptx::infinity()};
+  float offset_[2] = {};
   /// This thread's columns only, until `normalise`.
   float sum_[2] = {};
-  /// What rounding has added to this thread's heaviest weights.
+  /// What rounding has added to the elements of P at this thread's peaks.
   float rounding_[2] = {};
   float shrink_[2] = {};
   /// The same in every lane of a warp.
   bool moved_ = false;
-  u32 huge_lanes_ = 0;
   u32 negative_lanes_ = 0;
 };
 

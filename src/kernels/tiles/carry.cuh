@@ -28,10 +28,10 @@ struct Progress {
   /// The steps whose products are not yet in the accumulator.
   int left;
 
+  /// A cheaper test than `ends_chunk`, for a main loop to ask first.
+  [[nodiscard]] FOVEAL_DEVICE bool may_end_chunk() const { return left % kChunkSteps == 0; }
   /// A loop of one chunk has nothing to carry.
-  [[nodiscard]] FOVEAL_DEVICE bool ends_chunk() const {
-    return left % kChunkSteps == 0 && steps > int{kChunkSteps};
-  }
+  [[nodiscard]] FOVEAL_DEVICE bool ends_chunk() const { return may_end_chunk() && steps > int{kChunkSteps}; }
   /// At the end of a chunk: whether one came before it, and whether one follows.
   [[nodiscard]] FOVEAL_DEVICE bool has_carry() const { return steps - left > int{kChunkSteps}; }
   [[nodiscard]] FOVEAL_DEVICE bool goes_on() const { return left > 0; }

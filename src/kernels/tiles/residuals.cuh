@@ -14,10 +14,13 @@ using ResidualOf = Either<kSame<Result, bf16>, rules::BFloat16Residual, rules::F
 template <class Result>
 FOVEAL_DEVICE u32 pack_residuals(float first, float second) {
   const u32 rounded = ptx::pack<Result>(first, second);
+  using Rule = ResidualOf<Result>;
+  // The shift leaves a residual in its word's second byte, where bf16's is already.
   const auto residual = [&](float exact, int index) {
-    return ResidualOf<Result>::of(ptx::as_bits(exact), ptx::as_bits(ptx::unpack<Result>(rounded, index)));
+    return Rule::unshifted(ptx::as_bits(exact), ptx::as_bits(ptx::unpack<Result>(rounded, index)))
+           << (8 - Rule::kShift);
   };
-  return ptx::pick_bytes(residual(first, 0), residual(second, 1), 0x40);
+  return ptx::pick_bytes(residual(first, 0), residual(second, 1), 0x51);
 }
 
 /// An element of the output, with the residual that is byte `index` of `residuals`.

@@ -35,7 +35,7 @@ TEST(Residual, GivesEightMoreBits) {
 }
 
 template <int kFractionBits>
-void check_regaining() {
+void check_without_gain() {
   using Rule = Residual<kFractionBits>;
   std::mt19937 random(0);
   std::normal_distribution<float> normal;
@@ -44,18 +44,16 @@ void check_regaining() {
     const auto value = std::bit_cast<float>(rounded_to(kFractionBits, std::bit_cast<u32>(normal(random))));
     const auto exact = std::bit_cast<u32>(value * dropout.gain());
     const u32 rounded = rounded_to(kFractionBits, exact);
-    const int residual = Rule::of(exact, rounded);
-    // The largest residual may have been clamped.
-    if (residual == 127) continue;
-    const float regained = Rule::regain(std::bit_cast<float>(Rule::restore(rounded, residual)), dropout);
-    ASSERT_EQ(regained, value * dropout.gain()) << value << " with threshold " << dropout.threshold;
+    const auto restored = std::bit_cast<float>(Rule::restore(rounded, Rule::of(exact, rounded)));
+    ASSERT_EQ(Rule::without_gain(restored, dropout), value) << value << ", " << dropout.threshold;
   }
-  EXPECT_TRUE(std::isnan(Rule::regain(std::bit_cast<float>(0x7fffffffU), {.threshold = 1})));
+  EXPECT_EQ(Rule::without_gain(2.0005F, {.threshold = DropoutTerms::kLevels / 2}), 1.00025F);
+  EXPECT_TRUE(std::isnan(Rule::without_gain(std::bit_cast<float>(0x7fffffffU), {.threshold = 1})));
 }
 
 TEST(Residual, RestoresOneValueTimesDropoutsGain) {
-  check_regaining<7>();
-  check_regaining<10>();
+  check_without_gain<7>();
+  check_without_gain<10>();
 }
 
 /// fp16 rounds more coarsely below its normal range.

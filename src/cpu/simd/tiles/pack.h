@@ -71,7 +71,7 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
                [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
 }
 
-/// Rows out of use become zero: their weights are 0, but 0 times NaN is NaN.
+/// Rows out of use become zero: their P is 0, but 0 times NaN is NaN.
 [[gnu::noinline]] inline void load_rows(const TileRows& from, Interval rows, int channels, Matrix to) {
   const Interval used{clamped(from.in_use.begin, rows.begin, rows.end),
                       clamped(from.in_use.end, rows.begin, rows.end)};
@@ -104,16 +104,18 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
     store_residuals(problem.out.dtype, {from.at(row), channels}, residual.at<std::int8_t>(rows.begin + row));
 }
 
-/// Loads rows of the output, with their residuals if those are given.
-[[gnu::noinline]] inline void load_out_rows(const core::BackwardProblem& problem,
-                                            const rules::Sequence& sequence, int head, Interval rows,
-                                            Matrix to) {
+/// Loads rows of the output, with their residuals if those are given. Returns what they must be multiplied
+/// by.
+[[gnu::noinline]] inline float load_out_rows(const core::BackwardProblem& problem,
+                                             const rules::Sequence& sequence, int head, Interval rows,
+                                             Matrix to) {
   const auto channels = static_cast<std::size_t>(problem.value_size);
   load_rows(query_rows(problem.out, sequence, head), rows, problem.value_size, to);
   const InputHead residual = query_rows(problem.residual, sequence, head);
   for (int row = 0; residual.given() && row < rows.size(); ++row)
-    add_residuals(problem.out.dtype, {to.at(row), channels},
-                  residual.at<const std::int8_t>(rows.begin + row), problem.dropout);
+    add_residuals(problem.out.dtype, {to.at(row), channels}, residual.at<const std::int8_t>(rows.begin + row),
+                  problem.dropout);
+  return residual.given() ? problem.dropout.gain() : 1;
 }
 
 /// Transposes a panel's `rows` into its `columns`. Lanes without a query become zero.

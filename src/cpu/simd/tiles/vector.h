@@ -94,7 +94,6 @@ inline Vector sqrt(Vector x) {
 /// e^x = power * (1 + rest * series), for x from -87 to 88.
 struct Exponential {
   [[gnu::always_inline]] explicit Exponential(Vector x) {
-    constexpr float kLog2E = 1.442695F;
     // ln 2 in two parts. The first is so short that its product with n is exact.
     constexpr float kLn2High = 0x1.62ep-1F;
     constexpr float kLn2Low = 3.1946183e-5F;

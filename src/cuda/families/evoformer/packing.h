@@ -24,7 +24,7 @@ struct Planned {
 
 struct PackedBiases {
   Planned<foveal::evoformer::PackedKeyBias> key;
-  /// For a kernel that owns queries, and for one that owns keys.
+  /// For the forward or the dQ kernel, and for the dK/dV kernel.
   std::array<Planned<foveal::evoformer::PackedPairs>, 2> pairs;
   Planned<foveal::evoformer::PackedPairs> pair_sums;
 };

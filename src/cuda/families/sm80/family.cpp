@@ -101,7 +101,7 @@ class BackwardPlanner {
         pass_(plan, problem, device, tiling_.keys, !tiling_.queries) {}
 
   void plan_kernels() {
-    pass_.prepare();
+    pass_.preprocess();
     if (!tiling_.queries || holds_both_gradients(problem_)) {
       own_keys({0, problem_.head_size}, {0, problem_.value_size});
     } else {

@@ -27,7 +27,7 @@ struct Tiling : TileShape {
 
 struct BackwardTiling {
   Tiling keys{};
-  /// Without it, the kernel that owns keys adds up dQ.
+  /// Without it, the dK/dV kernel adds up dQ.
   std::optional<Tiling> queries{};
 };
 

@@ -30,7 +30,7 @@ class BackwardPlanner {
     if (tiling_.grad_q) {
       own_queries(*tiling_.grad_q);
     } else {
-      pass_.prepare(tiling_.preprocessed_groups);
+      pass_.preprocess(tiling_.preprocessed_groups);
     }
     pass_.finish(own_keys(tiling_.grad_k).state);
   }

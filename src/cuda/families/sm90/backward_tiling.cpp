@@ -29,8 +29,8 @@ bool is_short(const core::Problem& problem, const DeviceInfo& device, int tile_q
   return 2 * queries * keys <= longest_square * (queries + keys);
 }
 
-/// See FusedPassState. FusedPasses need sequences that are worked through in order, and products that outlast
-/// them.
+/// See FusedPassState. The fused passes need sequences that are worked through in order, and products that
+/// outlast them.
 std::optional<int> groups_preprocessed_first(const core::Problem& problem, const DeviceInfo& device,
                                              int tile_keys) {
   if (problem.sequences.ragged() || problem.is_sparse() || problem.query_heads == 0) return std::nullopt;

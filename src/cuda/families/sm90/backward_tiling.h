@@ -7,16 +7,16 @@
 namespace foveal::cuda::sm90 {
 
 struct BackwardTiling {
-  /// The kernel that owns keys. It computes dQ too, unless that has a kernel of its own.
+  /// The dK/dV kernel. It computes dQ too, unless that has a kernel of its own.
   Tiling grad_k{};
   std::optional<Tiling> grad_q{};
-  /// Whether the warpgroups that own keys have the same ones, with dV in one and dK in the other.
+  /// Whether its warpgroups have the same keys, with dV in one and dK in the other.
   bool pairs_groups = false;
-  /// Whether the kernel that owns keys takes its exponentials under its own next product, or after it.
+  /// Whether the dK/dV kernel takes its exponentials under its own next product, or after it.
   bool overlaps_exponentials = false;
   /// Where it has registers to spare; see early_terms.cuh.
   bool early_terms = false;
-  /// Given if it does the fused_passes; see FusedPassState.
+  /// Given if it also preprocesses and postprocesses; see FusedPassState.
   std::optional<int> preprocessed_groups{};
   const char* reason = "";
 };

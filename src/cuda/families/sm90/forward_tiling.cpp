@@ -48,7 +48,7 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
 
   ForwardTiling tiling;
   tiling.queries = groups * kWarpgroupRows;
-  // A key costs half a register for its score and a quarter for its weight.
+  // A key costs half a register for its score and a quarter for its P.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, 128) / 16 * 16;
   const bool tailored = fills_gpu_with_equal_rows(problem, device);
   if (tailored) tiling.keys = even_tile(problem.likely_keys, tiling.keys);

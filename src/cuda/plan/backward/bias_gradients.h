@@ -23,7 +23,7 @@ class PlannedBiasSums {
   [[nodiscard]] std::optional<rules::BroadcastShape> shape(int bias) const;
   [[nodiscard]] BiasSums in(void* workspace, int bias) const;
 
-  /// Adds the kernels that turn the sums into gradients. `state` is the key-owning kernel's ScheduleState.
+  /// Adds the kernels that turn the sums into gradients. `state` is the dK/dV kernel's ScheduleState.
   void finish(LaunchPlan& plan, const core::BackwardProblem& problem, Address state) const;
 
  private:
@@ -36,7 +36,7 @@ class PlannedBiasSums {
 void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradient, const BiasSums& layout,
                           Address sums, Address state);
 
-/// Whether a kernel that owns queries must sum dS along its rows; see kernels/passes/row_gradient.cuh.
+/// Whether the dQ kernel must sum dS along its rows; see kernels/passes/row_gradient.cuh.
 bool needs_row_sums(const core::BackwardProblem& problem);
 
 }  // namespace foveal::cuda

@@ -10,8 +10,8 @@ namespace {
 
 constexpr KernelTemplate kPreprocess{"foveal_preprocess", "kernels/passes/preprocess.cuh",
                                      "passes::Preprocess"};
-constexpr KernelTemplate kFinish{"foveal_postprocess_dq", "kernels/passes/postprocess_dq.cuh",
-                                 "passes::PostprocessDq"};
+constexpr KernelTemplate kPostprocessDq{"foveal_postprocess_dq", "kernels/passes/postprocess_dq.cuh",
+                                        "passes::PostprocessDq"};
 constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/passes/row_gradient.cuh",
                                       "passes::RowGradient"};
 
@@ -29,7 +29,7 @@ BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& proble
     workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
 }
 
-void BackwardPass::prepare(std::optional<int> preprocessed_groups) {
+void BackwardPass::preprocess(std::optional<int> preprocessed_groups) {
   const i64 records = workspace_.records.count;
   if (preprocessed_groups) {
     const i64 groups = i64{problem_.sequences.batch_size} * problem_.key_heads;
@@ -73,7 +73,7 @@ void BackwardPass::postprocess_dq() const {
   config.type("Result", problem_.grad_q.dtype)
       .number("kTileQueries", tile_queries_)
       .number("kGradQSums", in_record);
-  launch_pass(plan_, kFinish, config, workspace_.records.count * in_record,
+  launch_pass(plan_, kPostprocessDq, config, workspace_.records.count * in_record,
               [attention = attention_of(problem_), arrays = workspace_,
                grad_q = tensors_.grad_q.target()](void* workspace) {
                 return passes::PostprocessDqParams{attention, arrays.in(workspace), grad_q.in(workspace)};

@@ -37,18 +37,18 @@ struct PlannedWorkspace {
 
 class BackwardPass {
  public:
-  /// `shape` is that of the kernels that own keys. With `sums_grad_q`, one of them adds up dQ too.
+  /// `shape` is that of the dK/dV kernels. With `sums_grad_q`, one of them adds up dQ too.
   BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
                const TileShape& shape, bool sums_grad_q);
 
   [[nodiscard]] const StagedBackward& tensors() const { return tensors_; }
   [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }
 
-  /// Adds the kernel that fills in the records. Given `preprocessed_groups`, it leaves the rest to
-  /// fused_passes.
-  void prepare(std::optional<int> preprocessed_groups = std::nullopt);
+  /// Adds the kernel that fills in the records. Given `preprocessed_groups`, it leaves the other groups to
+  /// the fused preprocess.
+  void preprocess(std::optional<int> preprocessed_groups = std::nullopt);
 
-  /// `state` is the ScheduleState of a kernel that owns keys.
+  /// `state` is the ScheduleState of a dK/dV kernel.
   void finish(Address state) const;
 
  private:

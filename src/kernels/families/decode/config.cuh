@@ -10,8 +10,7 @@ template <class Config>
 concept SplitKvConfig = requires {
   typename Config::Result;    // O's dtype.
   typename Config::Position;  // Numbers the steps of the whole batch: int or i64.
-  bool{Config::kPlainBatch};  // No window, and no index tensors but cu_seqlens_q and seqlens_k; see
-                              // sequence_at.
+  bool{Config::kPlainBatch};  // No window, and no index tensors but cu_seqlens_q and seqlens_k.
   bool{Config::kInvariant};   // A sequence is split by its own length alone, for batch_invariant.
   Features{Config::kMasks};   // The call's kMaskKinds but the band.
   int{Config::kValueSize};    // V's head size, rounded up.

@@ -1,6 +1,7 @@
-// Attention for few queries and many keys, where only the speed of memory matters. A block streams one key
-// head's part of the cache through a ring of shared tiles. Its warps take 16 rows each; if there are not rows
-// enough for all, they divide each tile's keys as well, and add up their sums at the end.
+// Split-KV attention (flash-decoding) for few queries and many keys, where only the speed of memory matters.
+// A block streams one key head's part of the cache through a ring of shared tiles. Its warps take 16 rows
+// each; if there are not rows enough for all, they divide each tile's keys as well, and add up their sums at
+// the end.
 #pragma once
 
 #include "kernels/families/decode/config.cuh"
@@ -114,15 +115,16 @@ class Decode {
     run_copy_ring<Config::kStages>(split_.steps(), load, [&](int step, int stage) {
       if (!has_rows) return;
       const int first_key = split_.first_key() + step * Config::kTileKeys + warp_key;
+      // S = Q K^T
       auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
       scores.for_each([&](float& score, int half, int slot) {
         score = rules[half].logit(score, first_key + column_of(slot));
       });
-      softmax.step(scores);
-      if (step > 0) softmax.rescale(out);
+      softmax.step(scores);                // P = exp(S - m)
+      if (step > 0) softmax.rescale(out);  // O *= exp(m_before - m)
       if constexpr (Config::kDropout)
         rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
-      Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);
+      Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);  // O += P V
       const Progress<kWarpKeys, Softmax::kChunkKeys> progress{split_.steps(), split_.steps() - 1 - step};
       softmax.carry_over(carry, carried_sums, out, progress);
     });

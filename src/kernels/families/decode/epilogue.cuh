@@ -1,4 +1,4 @@
-// Turns a row's complete sums into its results.
+// The epilogue, for a row whose sums are complete: O /= l, and LSE = m + log(l).
 #pragma once
 
 #include "kernels/families/decode/part_sum.cuh"

@@ -1,5 +1,5 @@
-// Finishes the rows whose keys were slots among several blocks. Parts are added in a fixed order, so the bits
-// repeat. A block finds its work from the lengths, before it waits for the parts.
+// Split-KV's second kernel finishes the rows whose keys were split among several blocks. Parts are added in a
+// fixed order, so the bits repeat. A block finds its work from the lengths, before it waits for the parts.
 #pragma once
 
 #include "kernels/families/decode/config.cuh"

@@ -15,7 +15,7 @@ inline constexpr int kMergingWarps = 4;
 /// Floats between the rows of the partial sums that warps trade, so that their stores meet in no bank.
 inline constexpr int kTradedRowPadding = 8;
 
-/// A row's softmax over some of its keys: the sum of exp(score - row_max).
+/// A row's softmax over some of its keys: m, and l = sum(exp(S - m)).
 struct alignas(8) PartStats {
   float row_max;
   float sum;
@@ -29,7 +29,7 @@ struct SplitKv {
   Interval query_counts{};
   /// A worker has one block for each key head.
   int workers = 0;
-  /// Not 0: sequences are splits by their own lengths alone, into this many parts at most.
+  /// Not 0: sequences are split by their own lengths alone, into this many parts at most.
   int invariant_parts = 0;
 
   /// Where a sequence's slots begin under `invariant_parts`. Those with no queries need none.

@@ -1,5 +1,7 @@
 // Adds up the partial results of a row: first those of a block's warps, then those of the blocks that shared
 // it.
+//
+//   m = max(m_i)      l = sum(exp(m_i - m) * l_i)      O = sum(exp(m_i - m) * O_i)
 #pragma once
 
 #include "kernels/families/decode/params.h"
@@ -51,10 +53,10 @@ struct PartSum {
  private:
   FOVEAL_DEVICE void include(const PartSum& part) {
     const float row_max = stats.row_max == -ptx::infinity() ? 0 : stats.row_max;
-    const float weight = ptx::exp2((part.stats.row_max - row_max) * kLog2E);
-    stats.sum += weight * part.stats.sum;
+    const float factor = ptx::exp2((part.stats.row_max - row_max) * kLog2E);
+    stats.sum += factor * part.stats.sum;
     FOVEAL_UNROLL
-    for (int i = 0; i < kChannelsInThread; ++i) channels.values[i] += weight * part.channels.values[i];
+    for (int i = 0; i < kChannelsInThread; ++i) channels.values[i] += factor * part.channels.values[i];
   }
 };
 

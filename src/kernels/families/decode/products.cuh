@@ -1,8 +1,8 @@
 // The two products of one warp's 16 rows, for each type of cache.
 //
-//   dot(q, first_row, k, first_key)        the rows' dot products with kKeys keys
-//   add_values(out, weights, v, first_key) out += weights V
-//   channel_of(slot)                       the channel that an element of `out` stands for
+//   dot(q, first_row, k, first_key)    S = Q K^T, for kKeys keys
+//   add_values(out, p, v, first_key)   O += P V
+//   channel_of(slot)                   the channel that an element of `out` stands for
 #pragma once
 
 #include "kernels/tiles/warp_product.cuh"
@@ -32,9 +32,9 @@ struct Products {
   }
 
   template <int kTileKeys, int kWidth>
-  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& p,
                                        const SharedTile<Cached, kTileKeys, kWidth>& v, int first_key) {
-    const Operand<Element, kKeys> strips[1] = {to_operand<Element>(weights)};
+    const Operand<Element, kKeys> strips[1] = {to_operand<Element>(p)};
     add_product_with_columns(&out, strips, v, first_key, 0);
   }
 
@@ -74,11 +74,11 @@ struct Products<Element, e4m3, kKeys> {
     return dots;
   }
 
-  /// In fp16 whatever the queries are: it holds weights and values alike, and takes one instruction to reach.
+  /// In fp16 whatever the queries are: it holds P and V alike, and takes one instruction to reach.
   template <int kTileKeys, int kWidth>
-  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& p,
                                        const SharedTile<e4m3, kTileKeys, kWidth>& v, int first_key) {
-    const auto operand = to_operand<f16>(weights);
+    const auto operand = to_operand<f16>(p);
     FOVEAL_UNROLL
     for (int key = 0; key < kKeys; key += 16) {
       FOVEAL_UNROLL
@@ -125,18 +125,17 @@ struct Products<float, float, kKeys> {
   }
 
   template <int kTileKeys, int kWidth>
-  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& weights,
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& p,
                                        const SharedTile<float, kTileKeys, kWidth>& v, int first_key) {
     FOVEAL_NO_UNROLL
     for (int neighbour = 0; neighbour < 4; ++neighbour) {
       FOVEAL_UNROLL
       for (int key_slot = 0; key_slot < Accumulator<kKeys>::kSlots; ++key_slot) {
         const int key = first_key + key_slot / 2 * 8 + 2 * (lane_in_quad() ^ neighbour) + key_slot % 2;
-        const float weight[2] = {ptx::exchange(weights(0, key_slot), neighbour),
-                                 ptx::exchange(weights(1, key_slot), neighbour)};
+        const float own_p[2] = {ptx::exchange(p(0, key_slot), neighbour),
+                                ptx::exchange(p(1, key_slot), neighbour)};
         out.for_each([&](float& sum, int half, int slot) {
-          sum +=
-              weight[half] * v.template at<Vector<float, 2>>(key, column_of(slot / 2 * 2)).values[slot % 2];
+          sum += own_p[half] * v.template at<Vector<float, 2>>(key, column_of(slot / 2 * 2)).values[slot % 2];
         });
       }
     }

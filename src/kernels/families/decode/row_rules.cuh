@@ -53,15 +53,15 @@ class RowRules {
     return masked(key) ? -ptx::infinity() : logit;
   }
 
-  /// Zeroes the weights that are dropped from row `half` of a tile.
+  /// Zeroes the elements of P that are dropped from row `half` of a tile.
   template <int kKeys>
-  FOVEAL_DEVICE void drop(Accumulator<kKeys>& weights, int half, int first_key) const {
+  FOVEAL_DEVICE void drop(Accumulator<kKeys>& p, int half, int first_key) const {
     u32 kept = 0;
     FOVEAL_UNROLL
     for (int slot = 0; slot < Accumulator<kKeys>::kSlots; ++slot) {
       const int key = first_key + column_of(slot);
       if (slot % 4 == 0) kept = dropout_.word(place_.query, key);
-      if ((kept >> rules::Dropout::bit_of(place_.query, key) & 1) == 0) weights(half, slot) = 0;
+      if ((kept >> rules::Dropout::bit_of(place_.query, key) & 1) == 0) p(half, slot) = 0;
     }
   }
 

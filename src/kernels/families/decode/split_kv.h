@@ -1,6 +1,6 @@
-// How the work of a batch is shared out. The steps of all row tiles are laid end to end on one line, and each
-// worker takes an equal stretch of it, whatever the lengths are. A worker's blocks read the same keys of
-// different heads at the same time, which keeps their reads close together in memory.
+// The split-KV scheduler, in the manner of stream-K. The steps of all row tiles are laid end to end on one
+// line, and each worker takes an equal stretch of it, whatever the lengths are. A worker's blocks read the
+// same keys of different heads at the same time, which keeps their reads close together in memory.
 #pragma once
 
 #include "kernels/families/decode/params.h"
@@ -33,7 +33,7 @@ struct SplitSlots {
   }
 };
 
-/// A tile of rows on a line that is splits at equal intervals, and one of those intervals.
+/// A tile of rows on a line that is cut at equal intervals, and one of those intervals.
 template <class Position>
 struct TileSplits {
   Position tile_start = 0;

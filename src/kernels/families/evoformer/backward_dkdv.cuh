@@ -1,5 +1,5 @@
-// dK, dV and the key bias's gradient. A block owns keys and streams queries and dO, so scores are transposed,
-// and a key's gradient is the sum of its row.
+// The dK/dV kernel, which also sums the key bias's gradient. A block owns keys and streams queries and dO, so
+// scores are transposed, and a key's gradient is the sum of its row.
 #pragma once
 
 #include "kernels/families/evoformer/config.cuh"
@@ -70,24 +70,25 @@ struct BackwardDkDv {
       const auto& tile = chunk.stage.tiles[block.stage_slot(index)];
       Scores scores[kStrips] = {};
       Scores grad_p[kStrips] = {};
-      add_product_with_rows(scores, k, tile, chunk.column, 0);
-      add_product_with_rows(grad_p, v, tile, chunk.column, Config::kWidth);
+      add_product_with_rows(scores, k, tile, chunk.column, 0);               // S^T = K Q^T
+      add_product_with_rows(grad_p, v, tile, chunk.column, Config::kWidth);  // dP^T = V dO^T
       Scores pair_bias[kStrips];
       block.read_pair_bias(pair_bias, chunk);
 
-      Operand<Element, Config::kChunkColumns> weights[kStrips];
-      Operand<Element, Config::kChunkColumns> grad_dots[kStrips];
+      Operand<Element, Config::kChunkColumns> p[kStrips];
+      Operand<Element, Config::kChunkColumns> grad_s[kStrips];
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         block.make_logits(scores[strip], pair_bias[strip],
                           [&](int half, int /*slot*/) { return bias[strip][half]; });
+        // P^T = exp(S^T - LSE), dS^T = P^T * (dP^T - delta)
         Scores grad_scores = differentiate_softmax<kHuge>(scores[strip], grad_p[strip], terms);
         grad_scores.for_each([&](float value, int half, int /*slot*/) { grad_bias[strip][half] += value; });
-        weights[strip] = to_operand<Element>(scores[strip]);
-        grad_dots[strip] = to_operand<Element>(grad_scores);
+        p[strip] = to_operand<Element>(scores[strip]);
+        grad_s[strip] = to_operand<Element>(grad_scores);
       }
-      add_product_with_columns(grad_v, weights, tile, chunk.column, Config::kWidth);
-      add_product_with_columns(grad_k, grad_dots, tile, chunk.column, 0);
+      add_product_with_columns(grad_v, p, tile, chunk.column, Config::kWidth);  // dV += P^T dO
+      add_product_with_columns(grad_k, grad_s, tile, chunk.column, 0);          // dK += dS^T Q
     }
 
     FOVEAL_DEVICE void store(const Params& params, const Block& block, int index, int strip) {

@@ -1,7 +1,8 @@
-// dQ and the pair bias's gradient. A block owns queries and streams keys and values. Each warp adds up dS
-// over its sequences in registers, which divides the traffic of the atomic sums by their number.
+// The dQ kernel, which also sums the pair bias's gradient. A block owns queries and streams keys and values.
+// Each warp adds up dS over its sequences in registers, which divides the traffic of the atomic sums by their
+// number.
 //
-// This kernel runs first. It holds dO anyway, so it also makes the queries' terms.
+// This kernel runs first. It holds dO anyway, so it also computes delta = rowsum(dO * O).
 #pragma once
 
 #include "kernels/backward/query_stats.cuh"
@@ -79,15 +80,15 @@ class BackwardDq {
     Block::for_each_strip([&](int i, int strip) {
       FOVEAL_UNROLL
       for (int half = 0; half < 2; ++half) {
-        float product = 0;
+        float delta = 0;
         FOVEAL_UNROLL
         for (int slot = 0; slot < Config::kWidth / 4; ++slot) {
           const int pair = slot / 2 * 2 + half;
           const float rounded = ptx::element_of<Out>(out[i][strip][pair], slot % 2);
-          product +=
+          delta +=
               grad_out_[i][strip](half, slot) * restored<Out>(rounded, residuals[i][strip][pair], slot % 2);
         }
-        terms_[i][strip].set(half, stats.of_lane_in_quad(2 * i + half).terms(quad_sum(product)));
+        terms_[i][strip].set(half, stats.of_lane_in_quad(2 * i + half).terms(quad_sum(delta)));
       }
       any_huge_ |= terms_[i][strip].any_huge();
       terms_[i][strip].share(params_.attention, params_.workspace, block_.sequence(i), block_.head(),
@@ -105,23 +106,24 @@ class BackwardDq {
     for (int i = 0; i < kSequences; ++i) {
       const auto& tile = chunk.stage.tiles[block_.stage_slot(i)];
       Scores scores[kStrips];
-      block_.compute_logits(scores, q_[i], pair_bias, chunk, i);
+      block_.compute_logits(scores, q_[i], pair_bias, chunk, i);  // S = scale * Q K^T + biases
       Scores grad_p[kStrips] = {};
-      add_product_with_rows(grad_p, grad_out_[i], tile, chunk.column, Config::kWidth);
+      add_product_with_rows(grad_p, grad_out_[i], tile, chunk.column, Config::kWidth);  // dP = dO V^T
 
-      Operand<Element, Config::kChunkColumns> grad_dots[kStrips];
+      Operand<Element, Config::kChunkColumns> grad_s[kStrips];
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
+        // P = exp(S - LSE), dS = P * (dP - delta)
         const Scores grad_scores =
             differentiate_softmax<kHuge>(scores[strip], grad_p[strip], terms_[i][strip]);
         grad_pairs[strip].for_each([&](float& sum, int half, int slot) {
           sum = i == 0 ? grad_scores(half, slot) : sum + grad_scores(half, slot);
         });
-        grad_dots[strip] = to_operand<Element>(grad_scores);
+        grad_s[strip] = to_operand<Element>(grad_scores);
       }
-      add_product_with_columns(grad_q_[i], grad_dots, tile, chunk.column, 0);
+      add_product_with_columns(grad_q_[i], grad_s, tile, chunk.column, 0);  // dQ += dS K
     }
-    if constexpr (Config::kBiasGradient) add(sums, grad_pairs);
+    if constexpr (Config::kBiasGradient) add(sums, grad_pairs);  // dBias += dS
   }
 
   FOVEAL_DEVICE static void add(PairSquare<float>* squares, const Scores (&gradient)[kStrips]) {

@@ -36,7 +36,7 @@ struct Forward {
 
     Block::for_each_strip([&](int i, int strip) {
       Softmax& softmax = queries[i].softmax[strip];
-      softmax.normalise(queries[i].out[strip], -ptx::infinity(), 1);
+      softmax.normalise(queries[i].out[strip], -ptx::infinity(), 1);  // O /= l
       block.store_owned(params.out, i, strip, queries[i].out[strip]);
       store_residuals<typename Config::Result>(params.residual, block.sequence(i), block.head(),
                                                block.row(strip), queries[i].out[strip]);
@@ -49,8 +49,8 @@ struct Forward {
   using Chunk = typename Block::Chunk;
   using Scores = typename Block::Scores;
   using Element = typename Config::Element;
-  using Weights = Operand<Element, Config::kChunkColumns>;
-  /// Most chunks find no peaks, so the rounding of all weights is counted here.
+  using P = Operand<Element, Config::kChunkColumns>;
+  /// Most chunks find no peaks, so the rounding of all of P is counted here.
   using Softmax = OnlineSoftmax<float>;
   using Sums = Softmax::Sums;
 
@@ -65,17 +65,18 @@ struct Forward {
     bool settled = false;
 
     FOVEAL_DEVICE void attend(const Block& block, const Chunk& chunk, int index) {
-      Weights weights[kStrips];
+      P p[kStrips];
       Sums sums[kStrips];
-      if (!settled || !try_step(weights, sums, block, chunk, index)) step(weights, sums, block, chunk, index);
+      // S = scale * Q K^T + biases, P = exp(S - m)
+      if (!settled || !try_step(p, sums, block, chunk, index)) step(p, sums, block, chunk, index);
       FOVEAL_UNROLL
-      for (int strip = 0; strip < kStrips; ++strip)
-        softmax[strip].count_rounding(weights[strip], sums[strip]);
-      add_product_with_columns(out, weights, chunk.stage.tiles[block.stage_slot(index)], chunk.column,
+      for (int strip = 0; strip < kStrips; ++strip) softmax[strip].count_rounding(p[strip], sums[strip]);
+      // O += P V
+      add_product_with_columns(out, p, chunk.stage.tiles[block.stage_slot(index)], chunk.column,
                                Config::kWidth);
     }
 
-    FOVEAL_DEVICE bool try_step(Weights (&weights)[kStrips], Sums (&sums)[kStrips], const Block& block,
+    FOVEAL_DEVICE bool try_step(P (&p)[kStrips], Sums (&sums)[kStrips], const Block& block,
                                 const Chunk& chunk, int index) {
       Scores scores[kStrips];
       block.compute_logits(scores, q, chunk, index);
@@ -83,7 +84,7 @@ struct Forward {
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         served &= softmax[strip].try_step(scores[strip], sums[strip]);
-        weights[strip] = to_operand<Element>(scores[strip]);
+        p[strip] = to_operand<Element>(scores[strip]);
       }
       if (ptx::any_lane(!served)) return false;
       FOVEAL_UNROLL
@@ -91,17 +92,17 @@ struct Forward {
       return true;
     }
 
-    FOVEAL_DEVICE void step(Weights (&weights)[kStrips], Sums (&sums)[kStrips], const Block& block,
-                            const Chunk& chunk, int index) {
+    FOVEAL_DEVICE void step(P (&p)[kStrips], Sums (&sums)[kStrips], const Block& block, const Chunk& chunk,
+                            int index) {
       Scores scores[kStrips];
       block.compute_logits(scores, q, chunk, index);
       bool all_settled = true;
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         sums[strip] = softmax[strip].step(scores[strip]);
-        softmax[strip].rescale(out[strip]);
+        softmax[strip].rescale(out[strip]);  // O *= exp(m_before - m)
         all_settled &= softmax[strip].is_settled();
-        weights[strip] = to_operand<Element>(scores[strip]);
+        p[strip] = to_operand<Element>(scores[strip]);
       }
       settled = !ptx::any_lane(!all_settled);
     }

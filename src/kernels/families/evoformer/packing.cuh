@@ -47,6 +47,12 @@ struct SquarePlace {
 };
 
 template <class Config>
+concept PackBiasesConfig = requires {
+  typename Config::KeyBias;   // The key bias's dtype.
+  typename Config::PairBias;  // The pair bias's dtype.
+};
+
+template <PackBiasesConfig Config>
 struct PackBiases {
   using Params = PackParams;
   using Pair = typename Config::PairBias;
@@ -98,8 +104,13 @@ struct PackBiases {
   }
 };
 
-/// A warp adds up one square's partial sums, in order, and stores it.
 template <class Config>
+concept UnpackPairGradientConfig = requires {
+  typename Config::Result;  // The gradient's dtype.
+};
+
+/// A warp adds up one square's partial sums, in order, and stores it.
+template <UnpackPairGradientConfig Config>
 struct UnpackPairGradient {
   using Params = UnpackParams;
   using Result = typename Config::Result;

@@ -79,7 +79,7 @@ struct PackParams {
   BroadcastTensor key_bias{};
   BroadcastTensor pair_bias{};
   PackedKeyBias packed_key_bias{};
-  /// For the kernels that own queries, and for the one that owns keys. Either may have no steps.
+  /// For the forward or the dQ kernel, and for the dK/dV kernel. Either may have no steps.
   PackedPairs packed_pairs[2] = {};
   /// Cleared.
   PackedPairs pair_sums{};
@@ -110,7 +110,7 @@ struct Params {
   Rows stats{};
 
   TermSources term_sources{};
-  /// The kernel that owns queries leaves their terms here, for the one that owns keys.
+  /// The dQ kernel leaves each query's LSE and delta here, for the dK/dV kernel.
   BackwardWorkspace workspace{};
   Rows grad_q{};
   Rows grad_k{};

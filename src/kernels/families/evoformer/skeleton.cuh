@@ -276,21 +276,21 @@ class Skeleton {
   int inner_size_;
 };
 
-/// Turns logits into probabilities in place, and returns the scores' gradient. kHuge is Terms::any_huge().
+/// P = exp(S - LSE) in place of the logits. Returns dS = P * (dP - delta). kHuge is Terms::any_huge().
 template <bool kHuge, int kColumns, class Terms>
 FOVEAL_DEVICE Accumulator<kColumns> differentiate_softmax(Accumulator<kColumns>& logits,
                                                           Accumulator<kColumns> gradient,
                                                           const Terms& terms) {
   if constexpr (kHuge)
     logits.for_each([&](float& logit, int half, int slot) { logit = excess(logit, terms, half, slot); });
-  exponentiate(logits, 1, terms);
+  exponentiate(logits, LogitUnit{}, terms);
   gradient.for_each([&](float& value, int half, int slot) {
     value = logits(half, slot) * (value - terms.delta(half, slot));
   });
   return gradient;
 }
 
-/// The skeleton of a kernel that owns queries and streams K and V.
+/// The skeleton of the forward and of the dQ kernel, which own queries and stream K and V.
 template <class Config>
 struct QuerySkeleton : Skeleton<Config, KeyBias> {
   using Base = Skeleton<Config, KeyBias>;

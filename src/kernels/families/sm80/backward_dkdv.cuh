@@ -1,6 +1,7 @@
-// dK and dV, or some channels of one where all would not fit in registers, for the calls that
-// backward_fused.cuh cannot take. A block owns a tile of keys and streams the queries that see them, for
-// every query head of the group. It may add its share of the biases' gradients to sums in global memory.
+// The dK/dV kernel, for the calls that backward_fused.cuh cannot take. Where dK and dV would not fit in
+// registers, a launch computes some channels of one. A block owns a tile of keys and streams the queries that
+// see them, for every query head of the group. It may add its share of the biases' gradients to sums in
+// global memory.
 //
 // Scores are computed transposed (keys are rows), which leaves P^T and dS^T in registers in just the layout
 // that dV += P^T dO and dK += dS^T Q need.
@@ -26,6 +27,7 @@ class BackwardDkDv {
     Skeleton<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
       BackwardDkDv item(params, memory);
       if (work.steps > 0) item.accumulate();
+      // Epilogue: dK *= scale, dV /= 1 - dropout_p
       item.grad_k_.scale(params.attention.score.scale);
       item.grad_v_.scale(dropout_gain<Config>(params.attention));
       store_key_gradients<Config>(params.key_gradients, work, item.row_in_tile_, item.grad_k_, item.grad_v_);
@@ -40,7 +42,7 @@ class BackwardDkDv {
   static_assert(Config::kStrips == 1);
 
   using Scores = Accumulator<kQueries>;
-  using Weights = typename Multiply::template Weights<kQueries>;
+  using OperandA = typename Multiply::template OperandA<kQueries>;
 
   struct Memory : OwnedTile<Config, 0, Config::kHeadSize>,
                   IfPresent<Config::kGradK, OwnedTile<Config, 1, Config::kValueSize>> {
@@ -64,26 +66,26 @@ class BackwardDkDv {
       TileRules<Config, true> rules(attention, work_.sequence, step.head, work_.first_row + row_in_tile_);
       rules.prepare(step);
       Scores scores{};
-      Multiply::add_dots(&scores, k, memory_.q[stage]);
+      Multiply::mma_abt(&scores, k, memory_.q[stage]);  // S^T = K Q^T
       rules.make_logits(scores);
-      make_probabilities(&scores, logit_unit<Config>(attention), terms);
+      make_probabilities(&scores, logit_unit<Config>(attention), terms);  // P^T = exp(S^T - LSE)
 
-      Weights grad_dots[1];
+      OperandA grad_s[1];
       if constexpr (Config::kGradK) {
-        Scores grad_scores{};
-        Multiply::add_dots(&grad_scores, v, memory_.grad_out[stage]);
-        rules.differentiate_softmax(grad_scores, scores, terms);
-        rules.add_bias_gradients(grad_scores, params_.workspace.bias_sums);
-        rules.differentiate_score(grad_scores);
-        grad_dots[0] = Multiply::weights(grad_scores);
+        Scores grad_p{};
+        Multiply::mma_abt(&grad_p, v, memory_.grad_out[stage]);  // dP^T = V dO^T
+        rules.differentiate_softmax(grad_p, scores, terms);      // dS^T = P^T * (dP^T - delta), in place
+        rules.add_bias_gradients(grad_p, params_.workspace.bias_sums);
+        rules.differentiate_score(grad_p);
+        grad_s[0] = Multiply::operand_a(grad_p);
       }
       if constexpr (Config::kGradV) {
         rules.drop(scores);
-        const Weights weights[] = {Multiply::weights(scores)};
-        Multiply::add_weighted(&grad_v_, weights, memory_.grad_out[stage], Config::kFirstChannel);
+        const OperandA p[] = {Multiply::operand_a(scores)};
+        Multiply::mma_ab(&grad_v_, p, memory_.grad_out[stage], Config::kFirstChannel);  // dV += P^T dO
       }
       if constexpr (Config::kGradK)
-        Multiply::add_weighted(&grad_k_, grad_dots, memory_.q[stage], Config::kFirstChannel);
+        Multiply::mma_ab(&grad_k_, grad_s, memory_.q[stage], Config::kFirstChannel);  // dK += dS^T Q
       const Progress<kQueries> progress{work_.steps, left};
       if constexpr (Config::kGradK) carry_over(carry_k, grad_k_, progress);
       if constexpr (Config::kGradV) carry_over(carry_v, grad_v_, progress);

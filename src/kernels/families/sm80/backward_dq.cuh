@@ -1,5 +1,5 @@
-// Config::kChannels of dQ, from a block that owns a tile of queries. It repeats two of the products that dK
-// needs, but it sums in registers and in a fixed order, with no fp32 buffer.
+// The dQ kernel, for Config::kChannels of dQ. A block owns a tile of queries. It repeats two products of the
+// dK/dV kernel, but it sums in registers and in a fixed order, with no fp32 buffer.
 #pragma once
 
 #include "kernels/backward/probabilities.cuh"
@@ -24,6 +24,7 @@ class BackwardDq {
       RowSums<Config> row_sums;
       if (work.steps > 0) accumulate(params, memory, row, grad_q, row_sums);
       row_sums.store(params.attention, params.workspace, work.sequence, work.head, row);
+      // Epilogue: dQ *= scale
       grad_q.scale(params.attention.score.scale);
       store_rows<typename Config::Result>(params.grad_q, work.sequence, work.sequence.queries, work.head, row,
                                           grad_q);
@@ -52,18 +53,17 @@ class BackwardDq {
       TileRules<Config, false> rules(attention, work.sequence, work.head, row);
       rules.prepare(step);
       Accumulator<Config::kTileKeys> scores{};
-      Multiply::add_dots(&scores, q, k);
+      Multiply::mma_abt(&scores, q, k);  // S = Q K^T
       rules.make_logits(scores);
-      make_probabilities(&scores, logit_unit<Config>(attention), terms);
+      make_probabilities(&scores, logit_unit<Config>(attention), terms);  // P = exp(S - LSE)
 
-      Accumulator<Config::kTileKeys> grad_scores{};
-      Multiply::add_dots(&grad_scores, grad_out, v);
-      rules.differentiate_softmax(grad_scores, scores, terms);
-      row_sums.add(grad_scores);
-      rules.differentiate_score(grad_scores);
-      const typename Multiply::template Weights<Config::kTileKeys> grad_dots[] = {
-          Multiply::weights(grad_scores)};
-      Multiply::add_weighted(&grad_q, grad_dots, k, Config::kFirstChannel);
+      Accumulator<Config::kTileKeys> grad_p{};
+      Multiply::mma_abt(&grad_p, grad_out, v);             // dP = dO V^T
+      rules.differentiate_softmax(grad_p, scores, terms);  // dS = P * (dP - delta), in place
+      row_sums.add(grad_p);
+      rules.differentiate_score(grad_p);
+      const typename Multiply::template OperandA<Config::kTileKeys> grad_s[] = {Multiply::operand_a(grad_p)};
+      Multiply::mma_ab(&grad_q, grad_s, k, Config::kFirstChannel);  // dQ += dS K
       carry_over(carry, grad_q, Progress<Config::kTileKeys>{work.steps, left});
     });
   }

@@ -30,7 +30,7 @@ class BackwardFused {
     Skeleton<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
       BackwardFused item(params, memory);
       if (work.steps > 0) item.accumulate();
-      item.store();
+      item.epilogue();
     });
   }
 
@@ -52,14 +52,14 @@ class BackwardFused {
   template <int kSize>
   static constexpr int kSliceChannels = round_up(kSize, 16 * kSlices) / kSlices;
   template <int kColumns>
-  using Weights = typename Multiply::template Weights<kColumns>;
+  using OperandA = typename Multiply::template OperandA<kColumns>;
   using KTile = OwnedTile<Config, 0, Config::kHeadSize>;
   using ScoreTile = SharedTile<Element, kKeys, kQueries>;
   using Rules = TileRules<Config, true, kWarpQueries>;
 
   struct Memory : KTile, OwnedTile<Config, 1, Config::kValueSize> {
-    ScoreTile weights;
-    ScoreTile grad_dots;
+    ScoreTile p;
+    ScoreTile grad_s;
     SharedTile<Element, kQueries, Config::kHeadSize> q[Config::kStages];
     SharedTile<Element, kQueries, Config::kValueSize> grad_out[Config::kStages];
     QueryTerms<kQueries> terms[Config::kStages];
@@ -74,20 +74,23 @@ class BackwardFused {
     const auto load = [&](Step step, int stage) { load_queries<Config>(memory_, params_, step, stage); };
     Carry<kSliceChannels<Config::kHeadSize>> carry_k[2];
     Carry<kSliceChannels<Config::kValueSize>> carry_v[2];
-    const auto use = [&](Step step, int stage, int left) {
+    const auto use = [&](Step step, int stage, int /*left*/) {
       share_scores(k, v, step, stage);
       __syncthreads();
-      add_slice(grad_v_, memory_.weights, memory_.grad_out[stage]);
-      add_slice(grad_k_, memory_.grad_dots, memory_.q[stage]);
+      add_slice(grad_v_, memory_.p, memory_.grad_out[stage]);  // dV += P^T dO
+      add_slice(grad_k_, memory_.grad_s, memory_.q[stage]);    // dK += dS^T Q
+    };
+    const auto finish = [&](Step step, int left) {
+      add_grad_q(step);
       const Progress<kQueries> progress{work_.steps, left};
+      if (!progress.may_end_chunk()) return;
       FOVEAL_UNROLL
       for (int strip = 0; strip < 2; ++strip) {
         carry_over(carry_k[strip], grad_k_[strip], progress);
         carry_over(carry_v[strip], grad_v_[strip], progress);
       }
     };
-    Skeleton<Config>::stream(memory_.control, params_.attention, load, use,
-                             [&](Step step) { add_grad_q(step); });
+    Skeleton<Config>::stream(memory_.control, params_.attention, load, use, finish);
   }
 
   template <class K, class V>
@@ -98,29 +101,30 @@ class BackwardFused {
     step.first_row += first_query;
 
     Accumulator<kWarpQueries> scores[Config::kStrips] = {};
-    Multiply::add_dots(scores, k, memory_.q[stage], first_query);
+    Multiply::mma_abt(scores, k, memory_.q[stage], first_query);  // S^T = K Q^T
     auto rules = Skeleton<Config>::for_each_strip([&](int strip) {
       Rules own(attention, work_.sequence, step.head, work_.first_row + strip_row(strip) + row_in_warp());
       own.prepare(step);
       own.make_logits(scores[strip]);
       return own;
     });
-    make_probabilities<Config::kStrips>(scores, logit_unit<Config>(attention), terms);
+    make_probabilities<Config::kStrips>(scores, logit_unit<Config>(attention),
+                                        terms);  // P^T = exp(S^T - LSE)
 
-    Accumulator<kWarpQueries> grad_scores[Config::kStrips] = {};
-    Multiply::add_dots(grad_scores, v, memory_.grad_out[stage], first_query);
+    Accumulator<kWarpQueries> grad_p[Config::kStrips] = {};
+    Multiply::mma_abt(grad_p, v, memory_.grad_out[stage], first_query);  // dP^T = V dO^T
     FOVEAL_UNROLL
     for (int strip = 0; strip < Config::kStrips; ++strip) {
       const Rules& own = rules.strips[strip];
-      own.differentiate_softmax(grad_scores[strip], scores[strip], terms);
-      own.add_bias_gradients(grad_scores[strip], params_.workspace.bias_sums);
-      own.differentiate_score(grad_scores[strip]);
+      own.differentiate_softmax(grad_p[strip], scores[strip], terms);  // dS^T = P^T * (dP^T - delta)
+      own.add_bias_gradients(grad_p[strip], params_.workspace.bias_sums);
+      own.differentiate_score(grad_p[strip]);
       own.drop(scores[strip]);
     }
     FOVEAL_UNROLL
     for (int strip = 0; strip < Config::kStrips; ++strip) {
-      Multiply::write(memory_.weights, strip_row(strip), first_query, scores[strip]);
-      Multiply::write(memory_.grad_dots, strip_row(strip), first_query, grad_scores[strip]);
+      Multiply::write(memory_.p, strip_row(strip), first_query, scores[strip]);
+      Multiply::write(memory_.grad_s, strip_row(strip), first_query, grad_p[strip]);
     }
   }
 
@@ -130,26 +134,27 @@ class BackwardFused {
   FOVEAL_DEVICE void add_slice(Accumulator<kChannels> (&sums)[2], ScoreTile& scores,
                                const SharedTile<Element, kQueries, kSize>& tile) const {
     if ((kSlices - 1) * kChannels >= kSize && slice_ * kChannels >= kSize) return;
-    const Weights<kQueries> rows[] = {Multiply::read_rows(scores, first_key_),
-                                      Multiply::read_rows(scores, first_key_ + kWarpRows)};
-    Multiply::add_weighted(sums, rows, tile, slice_ * kChannels);
+    const OperandA<kQueries> rows[] = {Multiply::read_rows(scores, first_key_),
+                                       Multiply::read_rows(scores, first_key_ + kWarpRows)};
+    Multiply::mma_ab(sums, rows, tile, slice_ * kChannels);
   }
 
+  /// dQ += dS K
   FOVEAL_DEVICE void add_grad_q(Step step) const {
     constexpr int kBands = kQueries / kBand;
     constexpr int kChannels = 32;
     constexpr int kStride = kChannels * kWarps / kBands;
     const int first_query = warp_ % kBands * kBand;
     const int first_channel = warp_ / kBands * kChannels;
-    const Weights<kKeys> grad_dots[] = {Multiply::read_columns(memory_.grad_dots, first_query),
-                                        Multiply::read_columns(memory_.grad_dots, first_query + kWarpRows)};
+    const OperandA<kKeys> grad_s[] = {Multiply::read_columns(memory_.grad_s, first_query),
+                                      Multiply::read_columns(memory_.grad_s, first_query + kWarpRows)};
     GradQSums* sums = params_.workspace.grad_q_sums + i64{record_of<Config>(memory_, params_, step)} *
                                                           GradQSums::in_record(Config::kHeadSize);
     FOVEAL_UNROLL
     for (int passed = 0; passed < Config::kHeadSize; passed += kStride, ++sums) {
       if (passed + kStride > Config::kHeadSize && passed + first_channel >= Config::kHeadSize) return;
       Accumulator<kChannels> grad_q[2] = {};
-      Multiply::add_weighted(grad_q, grad_dots, static_cast<KTile&>(memory_).tile, passed + first_channel);
+      Multiply::mma_ab(grad_q, grad_s, static_cast<KTile&>(memory_).tile, passed + first_channel);
       GradQSums::WarpRows* rows = sums->warps + GradQSums::warp_at(first_query, first_channel);
       FOVEAL_UNROLL
       for (int strip = 0; strip < 2; ++strip) {
@@ -161,7 +166,8 @@ class BackwardFused {
     }
   }
 
-  FOVEAL_DEVICE void store() {
+  /// dK *= scale, dV /= 1 - dropout_p
+  FOVEAL_DEVICE void epilogue() {
     FOVEAL_UNROLL
     for (int strip = 0; strip < 2; ++strip) {
       grad_k_[strip].scale(params_.attention.score.scale);

@@ -13,11 +13,11 @@ template <class Config>
 class FloatProducts {
  public:
   template <int kColumns>
-  using Weights = Accumulator<kColumns>;
+  using OperandA = Accumulator<kColumns>;
 
   template <int kColumns, class Owned, class Tile>
-  FOVEAL_DEVICE static void add_dots(Accumulator<kColumns>* scores, const Owned& owned, const Tile& tile,
-                                     int first_row = 0) {
+  FOVEAL_DEVICE static void mma_abt(Accumulator<kColumns>* scores, const Owned& owned, const Tile& tile,
+                                    int first_row = 0) {
     static_assert(Config::kStrips == 1);
     constexpr int kGroups = lesser(kColumns, 32) / 8;
 #pragma unroll 2
@@ -45,16 +45,15 @@ class FloatProducts {
   }
 
   template <int kColumns>
-  FOVEAL_DEVICE static Weights<kColumns> weights(const Accumulator<kColumns>& scores) {
+  FOVEAL_DEVICE static OperandA<kColumns> operand_a(const Accumulator<kColumns>& scores) {
     return scores;
   }
 
-  /// A lane holds the weights of two adjacent rows of the tile, where the product expects rows four apart.
-  /// The order of a sum is free, so the tile is read to match.
+  /// A lane holds the elements of A for two adjacent rows of the tile, where the product expects rows four
+  /// apart. The order of a sum is free, so the tile is read to match.
   template <int kWidth, int kColumns, int kStrips, class Tile>
-  FOVEAL_DEVICE static void add_weighted(Accumulator<kWidth>* sums,
-                                         const Weights<kColumns> (&weights)[kStrips], const Tile& tile,
-                                         int first_channel) {
+  FOVEAL_DEVICE static void mma_ab(Accumulator<kWidth>* sums, const OperandA<kColumns> (&left)[kStrips],
+                                   const Tile& tile, int first_channel) {
     constexpr int kGroups = kWidth % 32 == 0 ? 4 : 2;
     FOVEAL_UNROLL
     for (int row = 0; row < kColumns; row += 16) {
@@ -63,7 +62,7 @@ class FloatProducts {
       for (int strip = 0; strip < kStrips; ++strip) {
         a[strip] = Left([&](float* values, int half) {
           FOVEAL_UNROLL
-          for (int i = 0; i < 4; ++i) values[i] = weights[strip](i % 2, row / 4 + 2 * half + i / 2);
+          for (int i = 0; i < 4; ++i) values[i] = left[strip](i % 2, row / 4 + 2 * half + i / 2);
         });
       }
       FOVEAL_UNROLL
@@ -89,24 +88,24 @@ class FloatProducts {
   }
 
   template <int kRows, int kColumns>
-  FOVEAL_DEVICE static Weights<kColumns> read_rows(SharedTile<float, kRows, kColumns>& tile, int first) {
-    Weights<kColumns> weights;
+  FOVEAL_DEVICE static OperandA<kColumns> read_rows(SharedTile<float, kRows, kColumns>& tile, int first) {
+    OperandA<kColumns> a;
     FOVEAL_UNROLL
     for (int i = 0; i < kColumns / 4; ++i) {
       const Vector<float, 2> pair = pair_at(tile, first + i % 2 * 8, i / 2 * 8);
-      weights.values[2 * i] = pair.values[0], weights.values[2 * i + 1] = pair.values[1];
+      a.values[2 * i] = pair.values[0], a.values[2 * i + 1] = pair.values[1];
     }
-    return weights;
+    return a;
   }
 
   template <int kRows, int kColumns>
-  FOVEAL_DEVICE static Weights<kRows> read_columns(const SharedTile<float, kRows, kColumns>& tile,
-                                                   int first) {
-    Weights<kRows> weights;
-    weights.for_each([&](float& weight, int half, int slot) {
-      weight = read_transposed(tile, slot / 2 * 8, first + 8 * half, slot % 2);
+  FOVEAL_DEVICE static OperandA<kRows> read_columns(const SharedTile<float, kRows, kColumns>& tile,
+                                                    int first) {
+    OperandA<kRows> a;
+    a.for_each([&](float& value, int half, int slot) {
+      value = read_transposed(tile, slot / 2 * 8, first + 8 * half, slot % 2);
     });
-    return weights;
+    return a;
   }
 
  private:

@@ -18,7 +18,7 @@ class Forward {
     Skeleton<Config>::template for_each_item<Memory>(params, [&](Memory& memory, const Work& work) {
       Forward item(params, work);
       if (work.steps > 0) item.attend(memory);
-      item.store();
+      item.epilogue();
     });
   }
 
@@ -45,7 +45,7 @@ class Forward {
     memory.keys.for_each_step(
         params_, memory.control, [&](Step step, const auto& k, const auto& v, int left) {
           Accumulator<Config::kTileKeys> scores[kStrips] = {};
-          Multiply::add_dots(scores, q, k);
+          Multiply::mma_abt(scores, q, k);  // S = Q K^T
 
           const auto rules = Skeleton<Config>::for_each_strip([&](int strip) {
             TileRules<Config, false> own(params_.attention, work_.sequence, work_.head, row(strip));
@@ -53,15 +53,15 @@ class Forward {
             own.make_logits(scores[strip]);
             return own;
           });
-          Softmax::step_and_rescale(softmax_, scores, out_);
+          Softmax::step_and_rescale(softmax_, scores, out_);  // P = exp(S - m), O *= exp(m_before - m)
 
-          typename Multiply::template Weights<Config::kTileKeys> weights[kStrips];
+          typename Multiply::template OperandA<Config::kTileKeys> p[kStrips];
           FOVEAL_UNROLL
           for (int strip = 0; strip < kStrips; ++strip) {
             rules.strips[strip].drop(scores[strip]);
-            weights[strip] = Multiply::weights(scores[strip]);
+            p[strip] = Multiply::operand_a(scores[strip]);
           }
-          Multiply::add_weighted(out_, weights, v, 0);
+          Multiply::mma_ab(out_, p, v, 0);  // O += P V
           const Progress<Config::kTileKeys, Softmax::kChunkKeys> progress{work_.steps, left};
           FOVEAL_UNROLL
           for (int i = 0; i < kStrips; ++i)
@@ -69,14 +69,14 @@ class Forward {
         });
   }
 
-  FOVEAL_DEVICE void store() {
+  FOVEAL_DEVICE void epilogue() {
     const Attention& attention = params_.attention;
     const rules::Sequence sequence = work_.sequence;
     const int head = work_.head;
     const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
     FOVEAL_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
-      softmax_[strip].normalise(out_[strip], sink, dropout_gain<Config>(attention));
+      softmax_[strip].normalise(out_[strip], sink, dropout_gain<Config>(attention));  // O /= l
       store_rows<typename Config::Result>(params_.out, sequence, sequence.queries, head, row(strip),
                                           out_[strip]);
       store_residuals<typename Config::Result>(params_.residual, sequence, head, row(strip), out_[strip]);

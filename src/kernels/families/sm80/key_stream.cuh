@@ -1,4 +1,4 @@
-// The keys and values that a block which owns queries streams.
+// The keys and values that the forward and the dQ kernel stream.
 #pragma once
 
 #include "kernels/families/sm80/rows.cuh"

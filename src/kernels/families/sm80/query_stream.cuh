@@ -1,4 +1,4 @@
-// How a block that owns keys brings in the queries that see them. Its Memory has the members `q`, `grad_out`,
+// How a dK/dV kernel brings in the queries that see its keys. Its Memory has the members `q`, `grad_out`,
 // `terms` and `control`. In a common base class, NVRTC would no longer see that they are in shared memory.
 #pragma once
 

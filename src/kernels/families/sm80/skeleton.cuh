@@ -115,10 +115,10 @@ struct Skeleton {
   /// must be a step.
   template <class Load, class Use>
   FOVEAL_DEVICE static void stream(Control& control, const Attention& attention, Load load, Use use) {
-    stream(control, attention, load, use, [](Step) {});
+    stream(control, attention, load, use, [](Step, int) {});
   }
 
-  /// finish(step) comes last and must not read the stage, so it hides the wait even with one.
+  /// finish(step, steps left) comes last and must not read the stage, so it hides the wait even with one.
   template <class Load, class Use, class Finish>
   FOVEAL_DEVICE static void stream(Control& control, const Attention& attention, Load load, Use use,
                                    Finish finish) {
@@ -141,7 +141,7 @@ struct Skeleton {
         __syncthreads();
         load_next();
       }
-      if (index >= 0) finish(control.steps[index]);
+      if (index >= 0) finish(control.steps[index], steps - next);
     }
   }
 };

@@ -1,5 +1,9 @@
-// dQ from a block that owns a tile of queries and streams the keys and values that they see. It repeats two
-// of the products that dK needs, but it sums in registers and in a fixed order, with no fp32 buffer.
+// The dQ kernel. A block owns a tile of queries and streams the keys and values that they see:
+//
+//   S = Q K^T      P = exp(S - LSE)      dP = dO V^T      dS = P * (dP - delta)      dQ += dS K
+//
+// It repeats two products of the dK/dV kernel, but it sums in registers and in a fixed order, with no fp32
+// buffer.
 #pragma once
 
 #include "kernels/backward/delta.cuh"
@@ -112,6 +116,7 @@ struct BackwardDq {
       if (work.steps > 0) accumulate(work, terms, grad_q, row_sums);
       row_sums.store(params.attention, params.workspace, work.sequence, work.head,
                      work.first_row + coords.row());
+      // Epilogue: dQ *= scale
       grad_q.scale(params.attention.score.scale);
       store_rows<typename Config::Result>(params.grad_q, work.sequence, work.sequence.queries, work.head,
                                           work.first_row + coords.row(), grad_q);
@@ -120,16 +125,17 @@ struct BackwardDq {
     FOVEAL_DEVICE void retire() const {}
 
    private:
-    /// This kernel runs first, so that no pass of its own need read the output.
+    /// delta = rowsum(dO * O). This kernel runs first and shares it, which saves the preprocess kernel.
     FOVEAL_DEVICE Terms find_terms(const Work& work) const {
       const rules::Sequence sequence = work.sequence;
       const int row = work.first_row + coords.row();
       const auto stats = QueryStats::read_in_quad<2>(params.term_sources, sequence, work.head, row);
-      float products[2];
-      compute_deltas<Config, 160>(products, params.term_sources, params.attention.dropout, sequence, work.head, row);
+      float deltas[2];
+      compute_deltas<Config, 160>(deltas, params.term_sources, params.attention.dropout, sequence, work.head,
+                                  row);
       Terms terms;
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) terms.set(half, stats.of_lane_in_quad(half).terms(products[half]));
+      for (int half = 0; half < 2; ++half) terms.set(half, stats.of_lane_in_quad(half).terms(deltas[half]));
       terms.share(params.attention, params.workspace, sequence, work.head, row);
       // Records that do not divide a tile may reach past the last one. Those rows get the terms of padding.
       if (Config::kTileQueries % Config::kTermsQueries != 0 &&
@@ -152,25 +158,25 @@ struct BackwardDq {
           clear_unused_keys(work, steps[k.index()].first_row, k.stage(), v.stage());
         }
         Accumulator<Config::kTileKeys> scores;
-        Accumulator<Config::kTileKeys> grad_scores;
-        mma_async(scores, rows_of(mine.q, coords.group_row()), rows_of(k.wait()));
+        Accumulator<Config::kTileKeys> grad_p;
+        mma_async(scores, rows_of(mine.q, coords.group_row()), rows_of(k.wait()));  // S = Q K^T
         const Step step = steps[k.index()];
-        mma_async(grad_scores, rows_of(mine.grad_out, coords.group_row()), rows_of(v.wait()));
+        mma_async(grad_p, rows_of(mine.grad_out, coords.group_row()), rows_of(v.wait()));  // dP = dO V^T
         rules.prepare(step);
 
         mma_wait<1>(scores);
         rules.make_logits(scores, bias.reader(coords));
         bias.release();
-        make_probabilities(&scores, logit_unit<Config>(params.attention), terms);
+        make_probabilities(&scores, logit_unit<Config>(params.attention), terms);  // P = exp(S - LSE)
 
-        mma_wait(grad_scores);
+        mma_wait(grad_p);
         v.release();
         if (steps_left == 1) owned.release();
-        rules.differentiate_softmax(grad_scores, scores, terms);
-        row_sums.add(grad_scores);
-        rules.differentiate_score(grad_scores);
-        auto grad_dots = to_operand<Element>(grad_scores);
-        mma_accumulate_async(grad_q, grad_dots, columns_of(k.stage()));
+        rules.differentiate_softmax(grad_p, scores, terms);  // dS = P * (dP - delta), in place
+        row_sums.add(grad_p);
+        rules.differentiate_score(grad_p);
+        auto grad_s = to_operand<Element>(grad_p);
+        mma_accumulate_async(grad_q, grad_s, columns_of(k.stage()));  // dQ += dS K
         mma_wait(grad_q);
         k.release();
         carry_over(carry, grad_q, Progress<Config::kTileKeys>{work.steps, steps_left - 1});

@@ -1,14 +1,14 @@
 // The Config of each Hopper kernel; see scores/config.cuh. cuda/families/sm90 chooses the values.
 #pragma once
 
+#include "kernels/backward/delta.cuh"
 #include "kernels/schedule/config.cuh"
 
 namespace foveal::sm90 {
 
 template <class Config>
 concept SharedConfig = TileKernelConfig<Config> && requires {
-  int{Config::kOwnedStages};  // Buffers for the tile that a block owns. With two, the next item's loads
-                              // early.
+  int{Config::kOwnedStages};  // Buffers for the owned tile. With two, the next item loads early.
   int{Config::kBiasStages};   // Buffers for the staged bias; 0 if there is none.
   int{Config::kBoxKeys};      // The keys in one TMA copy, which must not cross the end of a page.
 };
@@ -23,19 +23,15 @@ concept ForwardConfig = SharedConfig<Config> && requires {
 };
 
 template <class Config>
-concept DkDvConfig = SharedConfig<Config> && requires {
+concept DkDvConfig = SharedConfig<Config> && (!Config::kFusedPasses || DeltaConfig<Config>) && requires {
   bool{Config::kGradQ};                 // It also adds its share of dQ to fp32 sums.
   bool{Config::kPaired};                // Both warpgroups have the same keys: one makes dV, and the other dK.
   bool{Config::kOverlapsExponentials};  // P = exp(S - LSE) is forced to run under dP = dO V^T.
   bool{Config::kEarlyTerms};   // The LSEs go into registers before the first product; see early_terms.cuh.
   bool{Config::kFusedPasses};  // Spare warps preprocess and postprocess; see fused_passes.cuh.
-} && (!Config::kFusedPasses || requires {
-                       typename Config::Out;  // O's dtype.
-                     });
+};
 
 template <class Config>
-concept DqConfig = SharedConfig<Config> && DqKernelConfig<Config> && requires {
-  typename Config::Out;  // O's dtype. This kernel also computes delta.
-};
+concept DqConfig = SharedConfig<Config> && DqKernelConfig<Config> && DeltaConfig<Config>;
 
 }  // namespace foveal::sm90

@@ -56,6 +56,7 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
       for (int left = work.steps - 1; left >= 0; --left) {
         step(sums);
         const Progress<Config::kTileQueries> progress{work.steps, left};
+        if (!progress.may_end_chunk()) continue;
         if constexpr (kGradK) carry_over(carry_k, sums.k, progress);
         if constexpr (kGradV) carry_over(carry_v, sums.v, progress);
       }
@@ -67,7 +68,7 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
     store_key_gradients<Config, kGradK, kGradV>(params.key_gradients, work, coords.row(), sums.k, sums.v);
   }
 
-  /// Starts S^T = K Q^T. Early terms must be read before it, and the others had better wait; see
+  /// Starts S^T = K Q^T. With kEarlyTerms the LSEs are read before it starts, and otherwise after; see
   /// early_terms.cuh.
   FOVEAL_DEVICE StepTerms start_scores(Scores& scores, const Work& work) {
     const auto queries = rows_of(q.wait());

@@ -1,5 +1,5 @@
-// A warp's accesses to shared memory queue behind the products that it has started. What the exponentials
-// need is therefore read before those, or they could not run under them.
+// A warp's reads of shared memory queue behind the products that it has started. P = exp(S - LSE) can run
+// under a product only if the LSEs were read before that product began.
 #pragma once
 
 #include "kernels/backward/probabilities.cuh"

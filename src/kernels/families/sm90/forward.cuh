@@ -1,4 +1,10 @@
-// The forward pass. A block owns a tile of queries and streams the keys and values that they see.
+// The forward pass. A block owns a tile of queries and streams the keys and values that they see:
+//
+//   S = Q K^T      P = exp(S - m)      O = exp(m_before - m) * O + P V      and at the end O /= l
+//
+// softmax/online_softmax.cuh keeps the row max m and the row sum l. The main loop is pipelined in two ways.
+// Within a warpgroup, the softmax of tile j begins while the tensor cores work on P V of tile j - 1. Between
+// warpgroups, ping-pong puts the softmax of one under the products of another.
 #pragma once
 
 #include "kernels/families/sm90/config.cuh"
@@ -100,8 +106,8 @@ struct Forward {
       Out out{};
       const int own_steps = work.steps - skip_unseen_steps(work);
       if (own_steps > 0) attend(work, own_steps, softmax, out);
-      softmax.normalise(out, sink, dropout_gain<Config>(attention));
-      store(work, softmax, out);
+      softmax.normalise(out, sink, dropout_gain<Config>(attention));  // O /= l
+      epilogue(work, softmax, out);
     }
 
     FOVEAL_DEVICE void retire() {
@@ -110,7 +116,6 @@ struct Forward {
     }
 
    private:
-    /// The softmax of one key tile runs while the tensor cores multiply the previous tile's weights by V.
     FOVEAL_DEVICE void attend(const Work& work, int own_steps, Softmax& softmax, Out& out) {
       // Steps whose scores are not yet begun.
       int steps_left = own_steps - 1;
@@ -123,49 +128,49 @@ struct Forward {
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(coords));
         bias.release();
-        // The first tile is often partly hidden, and beside dropout the second pass over a tile spills.
-        first || Config::kDropout ? softmax.step(scores) : softmax.step_by_bits(scores);
+        first ? softmax.step(scores) : softmax.step_by_bits(scores, rules.is_partial());
         rules.drop(scores);
       };
       Carry<Config::kValueSize> local_carry;
       LocalPieces<1> carried_sums;
       auto& carry = result.room_for_carry(local_carry);
 
-      mma_async(scores, queries, rows_of(k.wait()));
+      // Prologue: the first tile has no product to overlap with.
+      mma_async(scores, queries, rows_of(k.wait()));  // S = Q K^T
       rules.prepare(steps[k.index()]);
       mma_wait(scores);
-      // Releasing them as soon as they were read would take a fence.
+      // Releasing Q as soon as it was read would take a fence.
       if (Config::kQueriesInRegisters) q.release();
-      softmax_step(true);
-      auto weights = to_operand<Element>(scores);
+      softmax_step(true);  // P = exp(S - m)
+      auto p = to_operand<Element>(scores);
       FOVEAL_NO_UNROLL
       while (steps_left > 0) {
         k.wait();
         const Step step = steps[k.index()];
-        // Random bits take so long to draw that they had better fill the wait for the turn.
+        // Random bits take long to draw, so they fill the wait for the ping-pong.
         if constexpr (Config::kDropout) rules.prepare(step);
         --steps_left;
         ping_pong_wait();
-        mma_async(scores, queries, rows_of(k.stage()));
-        mma_accumulate_async(out, weights, columns_of(v.wait()));
+        mma_async(scores, queries, rows_of(k.stage()));      // S = Q K^T
+        mma_accumulate_async(out, p, columns_of(v.wait()));  // O += P V, of the tile before
         ping_pong_signal();
         if constexpr (!Config::kDropout) rules.prepare(step);
         mma_wait<1>(scores);
-        softmax_step(false);
+        softmax_step(false);  // P = exp(S - m)
         fence_operand(scores);
         mma_wait(out);
         v.release();
-        weights = to_operand<Element>(scores);
+        p = to_operand<Element>(scores);
         // One branch for two rare events, since a second costs 1% at small head sizes.
         const Progress<Config::kTileKeys, Softmax::kChunkKeys> progress{own_steps - 1, steps_left};
-        if (softmax.has_moved() || progress.ends_chunk()) {
-          softmax.rescale(out);
+        if (softmax.has_moved() || progress.may_end_chunk()) {
+          softmax.rescale(out);  // O *= exp(m_before - m)
           softmax.carry_over(carry, carried_sums, out, progress);
         }
       }
       // Tiles come last to first, so only this one can begin with keys that are not in use.
       clear_unused_keys(work, rules.first_column(), v.wait());
-      mma_accumulate_async(out, weights, columns_of(v.stage()));
+      mma_accumulate_async(out, p, columns_of(v.stage()));  // O += P V
       mma_wait(out);
       v.release();
     }
@@ -183,7 +188,7 @@ struct Forward {
         FOVEAL_NO_UNROLL
         for (int step = 1; step <= unseen; ++step) {
           k.skip();
-          // As in `attend`, an item takes one turn fewer than it has steps, and releases Q once.
+          // As in `attend`, an item has one ping-pong fewer than it has steps, and releases Q once.
           if (step < work.steps) {
             ping_pong_wait(), ping_pong_signal();
           } else {
@@ -204,7 +209,7 @@ struct Forward {
       }
     }
 
-    /// Warpgroups take turns to start their products, which puts one's softmax under another's products.
+    /// Ping-pong: the warpgroups start their products in a fixed order, each waiting for the one before it.
     FOVEAL_DEVICE void ping_pong_wait() const {
       if constexpr (Config::kPingPong) ptx::sync_threads(1 + coords.group(), 2 * ptx::kWarpgroupSize);
     }
@@ -214,7 +219,7 @@ struct Forward {
       if constexpr (Config::kPingPong) ptx::arrive_threads(1 + next, 2 * ptx::kWarpgroupSize);
     }
 
-    FOVEAL_DEVICE void store(const Work& work, const Softmax& softmax, const Out& out) const {
+    FOVEAL_DEVICE void epilogue(const Work& work, const Softmax& softmax, const Out& out) const {
       const rules::Sequence sequence = work.sequence;
       const int head = work.head;
       const int row = work.first_row + coords.row();

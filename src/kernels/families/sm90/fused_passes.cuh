@@ -1,12 +1,12 @@
-// The passes before and after a backward kernel only move memory, and the kernel itself moves little. So its
-// two spare warps do most of their work meanwhile:
+// The fused preprocess and dQ postprocess. As kernels of their own, these passes only move memory, while the
+// dK/dV kernel moves little. So its two spare warps do most of their work under its products:
 //
-//   preparing    makes a record's terms and clears its sums of dQ, ahead of the blocks that need them
-//   delivering   turns the sums into dQ, once every tile of keys has added to them
+//   preprocess    delta = rowsum(dO * O), and zeros for the sums of dQ, ahead of the blocks that need them
+//   postprocess   dQ = scale * its sums, once every tile of keys has added to them
 //
 // This cannot deadlock if some blocks are not running, as when the GPU is shared. Only a running warp claims
-// a task, and it prepares without waiting, so a producer's records will come, from its own block if need be.
-// A block that has no items left stops delivering, and leaves the rest to the post-pass.
+// a task, and preprocessing never waits, so a producer's records will come, from its own block if need be.
+// A block that has no items left stops postprocessing, and leaves the rest to passes/postprocess_dq.cuh.
 #pragma once
 
 #include "kernels/backward/delta.cuh"
@@ -17,26 +17,26 @@
 
 namespace foveal::sm90 {
 
-/// For sequences of equal lengths. FusedPasses are numbered group by group, as the schedule's items are.
+/// For sequences of equal lengths. Tasks are numbered group by group, as the schedule's items are.
 template <class Config>
 class FusedPasses {
  public:
   FOVEAL_DEVICE explicit FusedPasses(const BackwardParams& params)
-      : params_(params), attention_(params.attention), board_(params.workspace.fused_passes) {}
+      : params_(params), attention_(params.attention), state_(params.workspace.fused_passes) {}
 
-  /// A spare warp's life. All preparing comes first. `retired` ends its first phase when the block has no
+  /// A spare warp's life. All preprocessing comes first. `retired` ends its first phase when the block has no
   /// work left.
   FOVEAL_DEVICE void run(const ptx::Mbarrier& retired) const {
     const int records = attention_.sequences.batch_size * attention_.query_heads * tiles();
     for (;;) {
-      const int claimed = ptx::value_of_lane(ptx::lane() == 0 ? atomicAdd(board_.claimed, 1) : 0, 0);
-      const int number = board_.preprocessed_groups * records_in_group() + claimed;
-      const bool prepares = number < records;
-      if (!prepares && number - records >= records) return;
-      const Task task = find(prepares ? number : number - records);
-      if (prepares) {
-        prepare(task);
-      } else if (!deliver(task, retired)) {
+      const int claimed = ptx::value_of_lane(ptx::lane() == 0 ? atomicAdd(state_.claimed, 1) : 0, 0);
+      const int number = state_.preprocessed_groups * records_in_group() + claimed;
+      const bool preprocesses = number < records;
+      if (!preprocesses && number - records >= records) return;
+      const Task task = find(preprocesses ? number : number - records);
+      if (preprocesses) {
+        preprocess(task);
+      } else if (!postprocess(task, retired)) {
         return;
       }
     }
@@ -45,11 +45,12 @@ class FusedPasses {
   /// The producer calls this before an item's first step.
   FOVEAL_DEVICE void await_preprocessed(const Work& work) const { await_preprocessed(group_of(work)); }
 
-  /// Each consumer warp calls this after each item. A group with a split tile is left to the post-pass.
+  /// Each consumer warp calls this after each item. A group with a split tile is left to the postprocess
+  /// kernel.
   FOVEAL_DEVICE void report_finished(const Work& work) const {
     if (work.part.count > 1) return;
     ptx::wait_stores();
-    if (ptx::elect_one()) ptx::count_up(&board_.groups[group_of(work)].finished_warps);
+    if (ptx::elect_one()) ptx::count_up(&state_.groups[group_of(work)].finished_warps);
   }
 
  private:
@@ -57,7 +58,7 @@ class FusedPasses {
   static_assert(kQueries % ptx::kWarpSize == 0);
   /// What a spare warp has for data in flight.
   static constexpr int kRegisters = 10;
-  static constexpr int kDeliveredColumns = 32;
+  static constexpr int kStoredColumns = 32;
   /// Nanoseconds between looks at a counter.
   static constexpr u32 kPause = 1000;
 
@@ -95,13 +96,13 @@ class FusedPasses {
   }
 
   FOVEAL_DEVICE void await_preprocessed(int group) const {
-    if (group < board_.preprocessed_groups) return;
-    while (ptx::any_lane(ptx::read_count(&board_.groups[group].preprocessed_records) < records_in_group()))
+    if (group < state_.preprocessed_groups) return;
+    while (ptx::any_lane(ptx::read_count(&state_.groups[group].preprocessed_records) < records_in_group()))
       ptx::sleep(kPause);
     ptx::fence_global_async_proxy();
   }
 
-  FOVEAL_DEVICE void prepare(const Task& task) const {
+  FOVEAL_DEVICE void preprocess(const Task& task) const {
     const TermSources& sources = params_.term_sources;
     auto* sums =
         reinterpret_cast<Vector<float, 4>*>(&params_.workspace.grad_q_sums[task.record]) + ptx::lane();
@@ -112,18 +113,18 @@ class FusedPasses {
     FOVEAL_NO_UNROLL
     for (int first = 0; first < kQueries; first += ptx::kWarpSize) {
       // A quad multiplies four rows in turn, and each of its lanes keeps one.
-      float product = 0;
+      float delta = 0;
       FOVEAL_NO_UNROLL
-      for (int turn = 0; turn < 4; ++turn) {
-        float products[1];
-        compute_deltas<Config, kRegisters>(products, sources, attention_.dropout, task.sequence, task.head,
-                                           task.first_row + first + 8 * turn + row_in_warp());
-        if (turn == lane_in_quad()) product = products[0];
+      for (int row = 0; row < 4; ++row) {
+        float deltas[1];
+        compute_deltas<Config, kRegisters>(deltas, sources, attention_.dropout, task.sequence, task.head,
+                                           task.first_row + first + 8 * row + row_in_warp());
+        if (row == lane_in_quad()) delta = deltas[0];
       }
       const int query = first + 8 * lane_in_quad() + row_in_warp();
       const auto stats = QueryStats::read_in_quad<4>(sources, task.sequence, task.head,
                                                      task.first_row + first + row_in_warp());
-      params_.workspace.query_terms<kQueries>(task.record).set(query, stats.terms(product));
+      params_.workspace.query_terms<kQueries>(task.record).set(query, stats.terms(delta));
       huge |= stats.is_huge();
     }
     params_.workspace.query_terms<kQueries>(task.record).set_any_huge(ptx::any_lane(huge));
@@ -131,14 +132,14 @@ class FusedPasses {
     // TMA is the next to touch all this.
     ptx::fence_global_async_proxy();
     ptx::sync_warp();
-    if (ptx::elect_one()) ptx::count_up(&board_.groups[task.group].preprocessed_records);
+    if (ptx::elect_one()) ptx::count_up(&state_.groups[task.group].preprocessed_records);
   }
 
   /// Returns false if it gave up, so as not to keep the block waiting.
-  [[nodiscard]] FOVEAL_DEVICE bool deliver(const Task& task, const ptx::Mbarrier& retired) const {
+  [[nodiscard]] FOVEAL_DEVICE bool postprocess(const Task& task, const ptx::Mbarrier& retired) const {
     const auto is_too_late = [&] { return ptx::any_lane(retired.has_ended(0)); };
     const int warps_in_group = params_.schedule.tiles * GradQSums::kWarps;
-    while (ptx::any_lane(ptx::read_count(&board_.groups[task.group].finished_warps) < warps_in_group)) {
+    while (ptx::any_lane(ptx::read_count(&state_.groups[task.group].finished_warps) < warps_in_group)) {
       if (is_too_late()) return false;
       ptx::sleep(kPause);
     }
@@ -149,15 +150,15 @@ class FusedPasses {
     FOVEAL_NO_UNROLL
     for (int strip = 0; strip < GradQSums::kWarps; ++strip) {
       if (is_too_late()) return false;
-      tile.template deliver<kDeliveredColumns>(sums, strip, attention_.score.scale);
+      tile.template store<kStoredColumns>(sums, strip, attention_.score.scale);
     }
-    board_.postprocessed[task.record] = 1;
+    state_.postprocessed[task.record] = 1;
     return true;
   }
 
   const BackwardParams& params_;
   const Attention& attention_;
-  const FusedPassState& board_;
+  const FusedPassState& state_;
 };
 
 }  // namespace foveal::sm90

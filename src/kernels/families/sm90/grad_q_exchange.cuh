@@ -1,4 +1,4 @@
-// dQ = dS K inside the kernel that owns the keys. Each warpgroup holds dS for half of the keys, so they meet
+// dQ = dS K inside the dK/dV kernel. Each warpgroup holds dS for half of the keys, so they meet
 // in shared memory, and each then multiplies all of it for half of the dQ tile.
 //
 // A step's product is started during the next step. The warpgroups thus never wait for each other, and settle

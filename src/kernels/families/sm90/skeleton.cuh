@@ -1,11 +1,11 @@
-// The skeleton that every Hopper attention kernel runs in: one block for each SM, which takes one
-// item of work after another. Its warps have three roles:
+// The skeleton that every Hopper attention kernel runs in. It is persistent and warp-specialised: one block
+// for each SM takes one item of work after another, and its warps have three roles.
 //
 //   scheduler   one warp      claims the next item and works out where it lies
-//   producer      one warp      walks the mask and keeps the rings of tiles filled, ahead into the next item
-//   consumers   warpgroups    do the arithmetic, 64 rows each
+//   producer    one warp      walks the mask and keeps the rings of tiles filled by TMA, ahead into the next
+//   item consumers   warpgroups    do the arithmetic, 64 rows each
 //
-// Two more warps are spare, and a kernel may give them fused_passes.
+// Two more warps are spare. The dK/dV kernel uses them; see fused_passes.cuh.
 //
 // Each role waits for the previous kernel as late as it can, since getting to the first load takes
 // microseconds.

@@ -1,5 +1,5 @@
-// The forward's result leaves through shared memory and TMA where there is room, and otherwise
-// straight from registers.
+// The forward's epilogue stores O through shared memory and TMA where there is room, and otherwise straight
+// from registers.
 #pragma once
 
 #include "kernels/families/sm90/skeleton.cuh"

@@ -31,7 +31,7 @@ FOVEAL_DEVICE void clear_unused_keys(const Work& work, int first_key, Tiles&... 
   };
   (clear(tiles), ...);
   ptx::fence_async_proxy();
-  // The forward's turns have the barriers before these.
+  // The forward's ping-pong has the barriers before these.
   constexpr int kFirstBarrier = 8;
   ptx::sync_threads(kFirstBarrier + thread / ptx::kWarpgroupSize, ptx::kWarpgroupSize);
 }

@@ -9,6 +9,18 @@
 namespace foveal::append {
 
 template <class Config>
+concept AppendKvConfig = requires {
+  typename Config::Key;        // The new keys' dtype.
+  typename Config::Value;      // The new values' dtype.
+  typename Config::Query;      // The queries' dtype.
+  typename Config::Cached;     // The cache's dtype.
+  typename Config::Table;      // The dtype of the cosines and sines.
+  int{Config::kWidth};         // The channels that a thread moves at once.
+  bool{Config::kRotates};      // It applies the rotary embedding.
+  bool{Config::kInterleaved};  // A rotary pair is two adjacent channels.
+};
+
+template <AppendKvConfig Config>
 class AppendKv {
  public:
   using Params = append::Params;
@@ -16,16 +28,16 @@ class AppendKv {
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
     const i64 thread = i64{ptx::block_index()} * kThreads + ptx::thread_index();
-    const i64 index = thread >> params.team_bits;
+    const i64 index = thread >> params.log2_token_threads;
     if (index >= params.tokens.count()) return;
     const rules::NewToken token = params.tokens[static_cast<int>(index)];
 
-    const int team = 1 << params.team_bits;
+    const int threads = 1 << params.log2_token_threads;
     const int first_value = params.k.pieces;
     const int first_query = first_value + params.v.pieces;
     const int end = first_query + params.q.pieces;
     FOVEAL_NO_UNROLL
-    for (auto piece = static_cast<int>(thread & (team - 1)); piece < end; piece += team) {
+    for (auto piece = static_cast<int>(thread & (threads - 1)); piece < end; piece += threads) {
       if (piece < first_value) {
         cache<typename Config::Key, Config::kRotates>(params, params.k, token, piece);
       } else if (piece < first_query) {

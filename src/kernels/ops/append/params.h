@@ -20,8 +20,8 @@ struct Transfer {
 
 struct Params {
   rules::NewTokens tokens{};
-  /// Each token is moved by a team of 2^team_bits threads.
-  int team_bits = 0;
+  /// Each token is moved by 2^log2_token_threads threads.
+  int log2_token_threads = 0;
   Transfer k{};
   Transfer v{};
   Transfer q{};

@@ -9,6 +9,14 @@
 namespace foveal::merging {
 
 template <class Config>
+concept MergeConfig = requires {
+  typename Config::Element;  // The dtype of the parts' outputs.
+  typename Config::Result;   // The merged output's dtype.
+  int{Config::kParts};       // How many results it joins.
+  int{Config::kWidth};       // The channels that a thread takes.
+};
+
+template <MergeConfig Config>
 class Merge {
  public:
   using Params = merging::Params;

@@ -77,7 +77,7 @@ class BackwardPass {
   Dot own_ = Dot::nothing();
 };
 
-template <class Config>
+template <RowConfig Config>
 using Backward = RowKernel<Config, BackwardPass<Config>>;
 
 }  // namespace foveal::softmax

@@ -104,7 +104,7 @@ class ForwardPass {
   Weights own_ = Weights::nothing();
 };
 
-template <class Config>
+template <ForwardConfig Config>
 using Forward = RowKernel<Config, ForwardPass<Config>>;
 
 }  // namespace foveal::softmax

@@ -4,6 +4,7 @@
 // is `kRereads`: it goes through the registers in chunks, once for the summary and once to be written.
 #pragma once
 
+#include "kernels/ops/softmax/config.cuh"
 #include "kernels/ops/softmax/row.cuh"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/cluster.cuh"
