@@ -79,6 +79,7 @@ class Score {
       factor = terms_.softcap;
       derivative = derivative * (1.0F - value * value);
     }
+    // Additive terms come last.
     if (!has(Features::alibi)) return Math::product(value, factor);
     return Math::fused(value, factor, Math::product(alibi_distance(at.distance), negated_slope_));
   }

@@ -4,34 +4,35 @@
 
 namespace foveal::cuda {
 
-template <class Format, class... Arguments>
-KernelConfig& KernelConfig::add(const Format& format, const Arguments&... arguments) {
-  fmt::format_to(fmt::appender(members_), format, arguments...);
+KernelConfig& KernelConfig::number(std::string_view name, int value) {
+  fmt::format_to(fmt::appender(members_), FMT_COMPILE("  static constexpr int {} = {};\n"), name, value);
   return *this;
 }
 
-KernelConfig& KernelConfig::number(std::string_view name, int value) {
-  return add(FMT_COMPILE("  static constexpr int {} = {};\n"), name, value);
-}
-
 KernelConfig& KernelConfig::flag(std::string_view name, bool value) {
-  return add(FMT_COMPILE("  static constexpr bool {} = {};\n"), name, value);
+  fmt::format_to(fmt::appender(members_), FMT_COMPILE("  static constexpr bool {} = {};\n"), name, value);
+  return *this;
 }
 
 KernelConfig& KernelConfig::constant(std::string_view name, std::string_view value) {
-  return add(FMT_COMPILE("  static constexpr auto {} = {};\n"), name, value);
+  fmt::format_to(fmt::appender(members_), FMT_COMPILE("  static constexpr auto {} = {};\n"), name, value);
+  return *this;
 }
 
 KernelConfig& KernelConfig::features(std::string_view name, Features value) {
-  return add(FMT_COMPILE("  static constexpr Features {}{{{}}};\n"), name, static_cast<u32>(value));
+  fmt::format_to(fmt::appender(members_), FMT_COMPILE("  static constexpr Features {}{{{}}};\n"), name,
+                 static_cast<u32>(value));
+  return *this;
 }
 
 KernelConfig& KernelConfig::nested(std::string_view name, const KernelConfig& members) {
-  return add(FMT_COMPILE("  struct {} {{\n{}  }};\n"), name, members.text());
+  fmt::format_to(fmt::appender(members_), FMT_COMPILE("  struct {} {{\n{}  }};\n"), name, members.text());
+  return *this;
 }
 
 KernelConfig& KernelConfig::type(std::string_view name, std::string_view value) {
-  return add(FMT_COMPILE("  using {} = {};\n"), name, value);
+  fmt::format_to(fmt::appender(members_), FMT_COMPILE("  using {} = {};\n"), name, value);
+  return *this;
 }
 
 KernelConfig& KernelConfig::type(std::string_view name, DType value) {
@@ -42,14 +43,15 @@ KernelConfig& KernelConfig::type(std::string_view name, DType value) {
 
 KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads, int resident_blocks) const {
   KernelConfig source;
-  source.add(FMT_COMPILE("#include \"{}\"\n"
-                         "using namespace foveal;\n"
-                         "struct Config {{\n{}}};\n"
-                         "using Kernel = {}<Config>;\n"
-                         "extern \"C\" __global__ __launch_bounds__({}, {})\n"
-                         "void {}(const __grid_constant__ Kernel::Params params) {{\n"
-                         "  Kernel::run(params);\n}}\n"),
-             kernel.header, text(), kernel.name, threads, resident_blocks, kernel.entry);
+  fmt::format_to(fmt::appender(source.members_),
+                 FMT_COMPILE("#include \"{}\"\n"
+                             "using namespace foveal;\n"
+                             "struct Config {{\n{}}};\n"
+                             "using Kernel = {}<Config>;\n"
+                             "extern \"C\" __global__ __launch_bounds__({}, {})\n"
+                             "void {}(const __grid_constant__ Kernel::Params params) {{\n"
+                             "  Kernel::run(params);\n}}\n"),
+                 kernel.header, text(), kernel.name, threads, resident_blocks, kernel.entry);
   return {.entry = std::string(kernel.entry), .text = std::string(source.text())};
 }
 

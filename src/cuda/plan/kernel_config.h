@@ -34,12 +34,9 @@ class KernelConfig {
                                          int resident_blocks = 1) const;
 
  private:
-  /// Every warm call writes its configuration, so the format is compiled and the text stays off the heap.
-  template <class Format, class... Arguments>
-  KernelConfig& add(const Format& format, const Arguments&... arguments);
-
   [[nodiscard]] std::string_view text() const { return {members_.data(), members_.size()}; }
 
+  /// Every warm call writes its configuration, so the formats are compiled and the text stays off the heap.
   fmt::basic_memory_buffer<char, 2048> members_;
 };
 

@@ -28,6 +28,7 @@ void LaunchPlan::add(KernelSource source, const Geometry& geometry, Step step) {
 
 std::vector<std::string> LaunchPlan::notes() const {
   std::vector<std::string> lines;
+  lines.reserve(notes_.size());
   for (const auto& note : notes_) lines.push_back(note());
   return lines;
 }

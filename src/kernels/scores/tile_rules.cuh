@@ -100,9 +100,10 @@ class TileRules {
 
  private:
   /// The softcap's derivative lies in [0, 1], so fp16 holds it as well as 16-bit inputs need, in half the
-  /// registers.
+  /// registers. Any other term's may not.
   FOVEAL_DEVICE static auto keep(const Tile& derivatives) {
-    if constexpr (kSame<typename Config::Element, float>) {
+    if constexpr (kSame<typename Config::Element, float> ||
+                  !has_only(Config::kTerms, kAdditiveTerms | Features::softcap)) {
       return derivatives;
     } else {
       return to_operand<f16>(derivatives);

@@ -118,12 +118,12 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
 }  // namespace
 
-const Family kFamily{.name = "decode",
-                     .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                 Features::fp8_cache | Features::gqa | Features::two_batch_axes |
-                                 Features::bias | Features::sinks | Features::dropout |
-                                 Features::deterministic | Features::batch_invariant,
-                     .forward = plan_forward};
+constexpr Family kFamily{.name = "decode",
+                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
+                                     Features::fp8_cache | Features::gqa | Features::two_batch_axes |
+                                     Features::bias | Features::sinks | Features::dropout |
+                                     Features::deterministic | Features::batch_invariant,
+                         .forward = plan_forward};
 
 int sharing_heads(const core::Problem& problem) {
   const bool expanded = problem.k.strides.head == 0 && problem.v.strides.head == 0;

@@ -179,12 +179,12 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
 
 }  // namespace
 
-const Family kFamily{.name = "sm80",
-                     .backend = Backend::sm80,
-                     .features = kMaskKinds | kScoreTerms | Features::ragged | Features::gqa |
-                                 Features::two_batch_axes | Features::bias | Features::sinks |
-                                 Features::dropout | Features::deterministic | Features::batch_invariant,
-                     .forward = plan_forward,
-                     .backward = plan_backward};
+constexpr Family kFamily{.name = "sm80",
+                         .backend = Backend::sm80,
+                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::gqa |
+                                     Features::two_batch_axes | Features::bias | Features::sinks |
+                                     Features::dropout | Features::deterministic | Features::batch_invariant,
+                         .forward = plan_forward,
+                         .backward = plan_backward};
 
 }  // namespace foveal::cuda::sm80

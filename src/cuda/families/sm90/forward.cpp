@@ -45,13 +45,14 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
 }  // namespace
 
-const Family kFamily{.name = "sm90",
-                     .backend = Backend::sm90,
-                     .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                 Features::gqa | Features::two_batch_axes | Features::bias | Features::sinks |
-                                 Features::dropout | Features::deterministic | Features::batch_invariant,
-                     .obstacle = find_obstacle,
-                     .forward = plan_forward,
-                     .backward = plan_backward};
+constexpr Family kFamily{.name = "sm90",
+                         .backend = Backend::sm90,
+                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
+                                     Features::gqa | Features::two_batch_axes | Features::bias |
+                                     Features::sinks | Features::dropout | Features::deterministic |
+                                     Features::batch_invariant,
+                         .obstacle = find_obstacle,
+                         .forward = plan_forward,
+                         .backward = plan_backward};
 
 }  // namespace foveal::cuda::sm90
