@@ -53,6 +53,12 @@ struct EightOutputs {
   }
 };
 
+/// factor * quad_sum(value), rounded once. Where dP and delta cancel, each rounding of delta is left over.
+FOVEAL_DEVICE float scaled_quad_sum(float value, float factor) {
+  const auto other = [&](int lane_bits) { return double{ptx::exchange(value, lane_bits)}; };
+  return static_cast<float>(((value + other(1)) + (other(2) + other(3))) * factor);
+}
+
 /// The deltas of kRows queries, 8 apart from `query` on, which the lanes of a quad work out together. Their
 /// loads in flight fill about kRegisters.
 template <DeltaConfig Config, int kRegisters, int kRows>
@@ -100,7 +106,8 @@ FOVEAL_DEVICE void compute_deltas(float (&deltas)[kRows], const TermSources& sou
       out[i].template add_products<kWithoutGain>(grad_out[i], dropout, deltas[i / kRounds]);
   }
   FOVEAL_UNROLL
-  for (int i = 0; i < kRows; ++i) deltas[i] = quad_sum(deltas[i]) * (kWithoutGain ? dropout.gain() : 1);
+  for (int i = 0; i < kRows; ++i)
+    deltas[i] = kWithoutGain ? scaled_quad_sum(deltas[i], dropout.gain()) : quad_sum(deltas[i]);
 }
 
 /// A warp starts bringing `count` rows of a tensor into L2.
