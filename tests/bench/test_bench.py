@@ -11,7 +11,7 @@ from foveal._attention import _explicit
 from foveal._cli._main import main
 from foveal._cli.bench import command
 from foveal._cli.bench.cases.case import PHASES, Row
-from foveal._cli.bench.cases.catalogue import CASES, dense, select
+from foveal._cli.bench.cases.catalogue import CASES, select
 from foveal._cli.bench.cases.host import FirstCall, WarmCall
 from foveal._cli.bench.cases.memory import PeakMemory
 from foveal._cli.bench.cases.throughput import Throughput
@@ -20,7 +20,7 @@ from foveal._cli.bench.measuring.check import Reference, WrongResultError
 from foveal._cli.bench.measuring.contenders import CONTENDERS, bind
 from foveal._cli.bench.precompile import precompile
 from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
-from foveal._cli.bench.workloads.workload import ragged_lengths
+from foveal._cli.bench.workloads.workload import dense, ragged_lengths
 
 CAUSAL = replace(dense(2, 48, 4, 2, 16, causal=True), dtype=torch.float32, device="cpu")
 WORKLOADS = {
@@ -31,6 +31,7 @@ WORKLOADS = {
     "wide-window": replace(CAUSAL, window=100),
     "packed": replace(CAUSAL, lengths=(5, 40, 17), packed=True),
     "packed-full": replace(CAUSAL, lengths=(5, 40, 17), packed=True, causal=False),
+    "packed-with-empties": replace(CAUSAL, lengths=(5, 40, 0, 0), packed=True, hint=1),
     "dropout": replace(CAUSAL, dropout=0.1),
     "packed-dropout": replace(CAUSAL, lengths=(5, 40, 17), packed=True, dropout=0.1),
     "alibi": replace(CAUSAL, alibi=True),

@@ -6,8 +6,8 @@ import torch
 
 from foveal._cli.bench.cases import ring
 from foveal._cli.bench.cases.case import PHASES
-from foveal._cli.bench.cases.catalogue import dense
 from foveal._cli.bench.cases.ring import RingShares, Split
+from foveal._cli.bench.workloads.workload import dense
 from foveal.distributed._stripes import Stripes
 
 SMALL = Split(replace(dense(1, 256, 4, 2, 32, causal=True), dtype=torch.float16, device="cpu"), 4)

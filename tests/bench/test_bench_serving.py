@@ -10,7 +10,7 @@ from foveal._cli.bench.cases.case import PHASES
 from foveal._cli.bench.cases.catalogue import CASES, select
 from foveal._cli.bench.cases.serving import Serving
 from foveal._cli.bench.measuring import timing
-from foveal._cli.bench.workloads.step import Step
+from foveal._cli.bench.workloads.step import Step, draft_parents
 
 DECODE = Step(
     queries=(1, 1, 1),
@@ -32,6 +32,14 @@ STEPS = {
     "fp8": replace(DECODE, fp8=True, dtype=torch.bfloat16),
     "paged-fp8": replace(PAGED, fp8=True, dtype=torch.bfloat16),
     "batch-invariant": replace(DECODE, batch_invariant=True),
+    "no-hint": replace(DECODE, queries=(4, 4, 4), always_packed=True, hint=0),
+    "idle-lanes": replace(PAGED, queries=(20, 0, 0)),
+    "window": replace(PAGED, queries=(20, 3, 1), window=16),
+    "tree": replace(PAGED, queries=(12, 12, 12), lengths=(33, 70, 12), tree=True),
+    "padded-tree": replace(DECODE, queries=(12, 12, 12), tree=True),
+    "sinks": replace(PAGED, sinks=True),
+    "softcap": replace(PAGED, softcap=1.5),
+    "shared-prefix": replace(PAGED, lengths=(33, 70, 48), shared_pages=2),
 }
 
 
@@ -61,6 +69,10 @@ def test_there_is_no_backward_row():
         ("paged", "page_table", torch.zeros_like),
         ("fp8", "k_scale", lambda scale: scale.flip(0)),
         ("fp8", "v_scale", lambda scale: scale.flip(0)),
+        ("window", "window", lambda _: (16, 0)),
+        ("tree", "column_mask", lambda _: None),
+        ("sinks", "sinks", lambda sinks: sinks.flip(0)),
+        ("softcap", "softcap", lambda _: None),
     ],
 )
 def test_the_check_notices_an_option_that_is_misread(name, option, change, monkeypatch):
@@ -78,6 +90,9 @@ def test_the_check_notices_an_option_that_is_misread(name, option, change, monke
     [
         ("paged", "GB/s", 2 * 103 * 2 * 16 * 4 / 1e3),
         ("paged-fp8", "GB/s", 2 * 103 * 2 * 16 / 1e3),
+        ("idle-lanes", "GB/s", 2 * 33 * 2 * 16 * 4 / 1e3),
+        ("window", "GB/s", 2 * (33 + 18) * 2 * 16 * 4 / 1e3),
+        ("shared-prefix", "GB/s", 2 * (32 + 1 + 38 + 16) * 2 * 16 * 4 / 1e3),
         ("mixed", "TFLOP/s", 4 * 16 * 4 * (sum(range(14, 34)) + 70) / 1e6),
         ("mixed", "µs", 1),
     ],
@@ -88,6 +103,25 @@ def test_a_figure_counts_only_what_is_in_use(name, unit, figure, monkeypatch):
     )
     [row] = Serving(STEPS[name], unit).measure(name, PHASES, [])
     assert (row.unit, row.values) == (unit, {"foveal": pytest.approx(figure)})
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_scores_counted_are_those_that_foveal_weighs(name):
+    """With equal scores and no sink, a row's LSE is the logarithm of the number of keys that it sees."""
+    step = replace(STEPS[name], sinks=False)
+    q, k, v = step.inputs()
+    _, lse = foveal.attention(torch.zeros_like(q), k, v, return_lse=True, **step.options())
+    assert step.scores() == lse.exp().round().sum()
+
+
+def test_a_draft_tree_branches():
+    parents = draft_parents(16)
+    assert 4 <= len(set(range(16)) - set(parents)) <= 12
+
+
+@pytest.mark.parametrize(("hint", "given"), [(None, 20), (0, None), (1, 1)])
+def test_the_hint_is_the_true_one_unless_another_is_asked_for(hint, given):
+    assert replace(STEPS["mixed"], hint=hint).options()["max_seqlen_q"] == given
 
 
 def test_pages_are_shuffled_and_each_is_used_once():

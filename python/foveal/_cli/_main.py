@@ -8,7 +8,12 @@ from pathlib import Path
 
 import foveal
 
-REQUIRED_PACKAGES = {"info": (), "demo": ("torch", "tqdm"), "bench": ("torch", "matplotlib"), "warm": ()}
+REQUIRED_PACKAGES = {
+    "info": (),
+    "demo": ("torch", "tqdm"),
+    "bench": ("torch", "matplotlib", "tqdm"),
+    "warm": (),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,6 +49,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="glob over case names, such as 'dense/*' (default: all GPU cases, or 'cpu/*' with no GPU)",
     )
+    bench.add_argument(
+        "--random",
+        type=int,
+        metavar="N",
+        help="draw N calls as models and engines make them, and compare each with its roofline",
+    )
+    bench.add_argument("--seed", type=int, help="of those draws (default: 0)")
     bench.add_argument("--list", action="store_true", help="print the names of the cases and run nothing")
     bench.add_argument("--pass", dest="phase", choices=("fwd", "bwd"), help="default: both")
     bench.add_argument(
@@ -97,18 +109,27 @@ def _info(_arguments: argparse.Namespace) -> int:
 
 def _bench(arguments: argparse.Namespace) -> int:
     from foveal._cli.bench import command
+    from foveal._cli.bench.sweep import command as sweep
 
+    is_sweep = arguments.random is not None
+    if arguments.seed is not None and not is_sweep:
+        arguments.parser.error("--seed needs --random")
+    if arguments.peers is not None and is_sweep:
+        arguments.parser.error("--random compares with the roofline, so it takes no --peers")
     try:
+        among = sweep.drawn_cases(arguments.random, arguments.seed or 0) if is_sweep else command.CASES
         if arguments.list:
-            command.list_cases(arguments.patterns)
+            command.list_cases(arguments.patterns, among)
             return 0
         peers = command.choose_peers(arguments.peers)
-        cases = command.choose_cases(arguments.patterns, arguments.backend)
+        cases = command.choose_cases(arguments.patterns or ["*"] * is_sweep, arguments.backend, among)
         arguments.out.mkdir(parents=True, exist_ok=True)
     except ValueError as error:
         arguments.parser.error(str(error))
     except OSError as error:
         arguments.parser.error(f"--out must be a folder that can be written: {error}")
+    if is_sweep:
+        return 0 if sweep.run(cases, arguments.phase, arguments.out, arguments.backend) else 1
     return 0 if command.run(cases, arguments.phase, peers, arguments.out, arguments.backend) else 1
 
 

@@ -1,24 +1,27 @@
 """Runs the chosen cases, printing each row as it comes, and writes the reports."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from foveal._cli._gpu_support import why_no_gpu
 from foveal._cli.bench.backend import GpuBackend, mismatch, using
 from foveal._cli.bench.cases.case import PHASES, Case, Row
 from foveal._cli.bench.cases.catalogue import CASES, select
+from foveal._cli.bench.cases.neighbours import NEIGHBOUR, Neighbours
 from foveal._cli.bench.measuring.contenders import DEFAULT_PEERS, FORMULA_PEERS, OURS, PEERS, PEERS_ON
 from foveal._cli.bench.plot import write_plot
 from foveal._cli.bench.precompile import precompile
 from foveal._cli.bench.report import Table, caption, describe_machine, write_json, write_markdown
 
 
-def list_cases(patterns: Sequence[str]) -> None:
-    print(*select(patterns or ["*"]), sep="\n")
+def list_cases(patterns: Sequence[str], among: Mapping[str, Case] = CASES) -> None:
+    print(*select(patterns or ["*"], among), sep="\n")
 
 
-def choose_cases(patterns: Sequence[str], backend: GpuBackend | None = None) -> dict[str, Case]:
+def choose_cases(
+    patterns: Sequence[str], backend: GpuBackend | None = None, among: Mapping[str, Case] = CASES
+) -> dict[str, Case]:
     """With no pattern: every GPU case that suits the back end, or the CPU cases if there is no GPU to use."""
     with using(backend):
         obstacle = why_no_gpu()
@@ -30,10 +33,10 @@ def choose_cases(patterns: Sequence[str], backend: GpuBackend | None = None) -> 
         device = "cpu" if obstacle else "cuda"
         return {
             name: case
-            for name, case in CASES.items()
+            for name, case in among.items()
             if case.workload.device == device and not mismatch(name, case, backend)
         }
-    cases = select(patterns)
+    cases = select(patterns, among)
     for name, case in cases.items():
         if obstacle and case.workload.device == "cuda":
             raise ValueError(f"{name} needs a GPU, but {obstacle}; the cases 'cpu/*' run without one")
@@ -51,6 +54,19 @@ def choose_peers(listed: str | None) -> list[str]:
     return peers
 
 
+def measure(
+    cases: Mapping[str, Case], phase: str | None, peers: Sequence[str], backend: GpuBackend | None
+) -> Iterator[Row]:
+    phases = [phase] if phase else PHASES
+    precompile((case.workload for case in cases.values() if case.workload.device == "cuda"), phases, backend)
+    with using(backend):
+        for name, case in cases.items():
+            for row in case.measure(name, phases, peers):
+                yield row
+                if row.error:
+                    print(f"error: {name} {row.phase}: {row.error}", file=sys.stderr)
+
+
 def run(
     cases: Mapping[str, Case],
     phase: str | None,
@@ -60,21 +76,16 @@ def run(
 ) -> bool:
     """Returns whether foveal ran every case correctly. An interrupted run still writes the rows it has."""
     devices = {case.workload.device for case in cases.values()}
-    machine = describe_machine(devices) | ({"back end": backend} if backend else {})
+    machine = describe_machine(devices, backend)
     columns = [name for name in peers if "cuda" in devices or name in (*PEERS_ON["cpu"], *FORMULA_PEERS)]
+    columns += [NEIGHBOUR] * any(isinstance(case, Neighbours) for case in cases.values())
     table = Table(list(cases), [OURS, *columns])
     print(caption(machine), table.header(), sep="\n", flush=True)
-    phases = [phase] if phase else PHASES
-    precompile((case.workload for case in cases.values() if case.workload.device == "cuda"), phases, backend)
     rows: list[Row] = []
     try:
-        with using(backend):
-            for name, case in cases.items():
-                for row in case.measure(name, phases, peers):
-                    rows.append(row)
-                    print(table.line(row), flush=True)
-                    if row.error:
-                        print(f"error: {name} {row.phase}: {row.error}", file=sys.stderr)
+        for row in measure(cases, phase, peers, backend):
+            rows.append(row)
+            print(table.line(row), flush=True)
     finally:
         write_json(folder / "bench.json", rows, machine)
         write_markdown(folder / "bench.md", table, rows, machine)

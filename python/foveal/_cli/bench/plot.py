@@ -8,12 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from foveal._cli.bench.cases.case import Row
+from foveal._cli.bench.cases.neighbours import NEIGHBOUR
 from foveal._cli.bench.measuring.contenders import OURS
 from foveal._cli.bench.report import caption, format_figure
 
 # Colour and legend of each contender, in drawing order.
 STYLES = {
     OURS: ("#d9480f", "foveal"),
+    NEIGHBOUR: ("#f0a982", "its neighbour"),
     "cudnn": ("#35618f", "cuDNN"),
     "fa3": ("#2b8a6e", "FlashAttention-3"),
     "flash": ("#8fb3d6", "PyTorch flash"),

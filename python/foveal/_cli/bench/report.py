@@ -14,7 +14,7 @@ from foveal._cli.bench.cases.case import Row
 from foveal._cli.bench.measuring.contenders import OURS
 
 
-def describe_machine(devices: set[str]) -> dict[str, str]:
+def describe_machine(devices: set[str], backend: str | None) -> dict[str, str]:
     machine = {}
     if "cuda" in devices:
         machine["GPU"] = torch.cuda.get_device_name()
@@ -23,7 +23,8 @@ def describe_machine(devices: set[str]) -> dict[str, str]:
     if "cpu" in devices:
         threads = torch.get_num_threads()
         machine["CPU"] = f"{platform.machine()} {_native.cpu_instruction_set()}, {threads} threads"
-    return machine | {"PyTorch": torch.__version__, "foveal": foveal.__version__}
+    machine |= {"PyTorch": torch.__version__, "foveal": foveal.__version__}
+    return machine | ({"back end": backend} if backend else {})
 
 
 def caption(machine: dict[str, str]) -> str:

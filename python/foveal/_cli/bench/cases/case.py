@@ -2,14 +2,18 @@
 
 import contextlib
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from foveal._cli.bench.measuring.contenders import OURS
+from foveal._cli.bench.measuring.timing import Call
 from foveal._runtime._kernels import Kernel
 
 PHASES = ("fwd", "bwd")
+
+# (phase, contender) -> that pass as a call, once its results have passed the check
+CheckedCalls = Callable[[str, str], Call]
 
 
 @dataclass

@@ -2,12 +2,13 @@
 
 import fnmatch
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
 from foveal._cli.bench.cases.case import Case
+from foveal._cli.bench.cases.cliffs import cliffs
 from foveal._cli.bench.cases.evoformer import RowMemory, Rows, RowThroughput
 from foveal._cli.bench.cases.host import FirstCall, WarmCall
 from foveal._cli.bench.cases.memory import PeakMemory
@@ -16,15 +17,10 @@ from foveal._cli.bench.cases.serving import Serving
 from foveal._cli.bench.cases.softmax import Bandwidth, Scores
 from foveal._cli.bench.cases.throughput import Throughput
 from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
-from foveal._cli.bench.workloads.step import Step
-from foveal._cli.bench.workloads.workload import Workload, ragged_lengths
+from foveal._cli.bench.workloads.step import Step, decoding
+from foveal._cli.bench.workloads.workload import Workload, dense, ragged_lengths
 
 Group = Iterator[tuple[str, Case]]
-
-
-def dense(batch: int, length: int, heads: int, kv_heads: int, head_size: int, *, causal: bool) -> Workload:
-    lengths = (length,) * batch
-    return Workload(lengths=lengths, heads=heads, kv_heads=kv_heads, head_size=head_size, causal=causal)
 
 
 def _named_by_shape(group: str, w: Workload) -> tuple[str, Case]:
@@ -94,10 +90,6 @@ def _mask() -> Group:
     yield "mask/shared-question", Throughput(replace(base, mask=SharedQuestions(documents)))
     yield "mask/sink-window", Throughput(replace(base, mask=SinkWindow(sinks=128, window=1024)))
     yield "mask/prefix-lm-document", Throughput(replace(base, mask=PrefixDocuments(documents)))
-
-
-def decoding(lengths: Sequence[int]) -> Step:
-    return Step(queries=(1,) * len(lengths), lengths=tuple(lengths))
 
 
 def _paged_and_ragged(batch: int) -> Step:
@@ -207,6 +199,7 @@ CASES: dict[str, Case] = dict(
         _decode(),
         _prefill(),
         _mixed(),
+        cliffs(),
         _evo(),
         _softmax(),
         _ring(),
@@ -217,13 +210,13 @@ CASES: dict[str, Case] = dict(
 )
 
 
-def select(patterns: Sequence[str]) -> dict[str, Case]:
+def select(patterns: Sequence[str], cases: Mapping[str, Case] = CASES) -> dict[str, Case]:
     """The cases whose names match a glob pattern, in the order of the patterns."""
     selected: dict[str, Case] = {}
     for pattern in patterns:
-        names = [name for name in CASES if fnmatch.fnmatchcase(name, pattern)]
+        names = [name for name in cases if fnmatch.fnmatchcase(name, pattern)]
         if not names:
-            groups = ", ".join(dict.fromkeys(f"'{name.partition('/')[0]}/*'" for name in CASES))
+            groups = ", ".join(dict.fromkeys(f"'{name.partition('/')[0]}/*'" for name in cases))
             raise ValueError(f"no case matches {pattern!r}; try {groups}, or --list to see every name")
-        selected |= {name: CASES[name] for name in names}
+        selected |= {name: cases[name] for name in names}
     return selected

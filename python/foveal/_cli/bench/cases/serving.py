@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal._cli.bench.cases.case import Row
+from foveal._cli.bench.cases.case import CheckedCalls, Row
 from foveal._cli.bench.measuring.check import check_close, check_finite, samples
 from foveal._cli.bench.measuring.contenders import OURS, Attend, UnableError, contenders_on
 from foveal._cli.bench.measuring.race import race
@@ -17,14 +18,14 @@ from foveal._cli.bench.measuring.timing import Call
 from foveal._cli.bench.workloads.step import Step, StepInputs
 from foveal._torch import _benchmarking
 
-
-def _visible(queries: int, keys: int, device: str) -> Tensor:
-    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+CASCADE = "cascade"
 
 
 def _require_plain_tensors(step: Step) -> None:
     if step.page_size or step.fp8 or step.packed or len(set(step.lengths)) > 1:
         raise UnableError("this peer takes no pages, fp8 or unequal lengths")
+    if step.window or step.tree or step.sinks or step.softcap:
+        raise UnableError("this peer takes no window, tree, sinks or softcap")
     if step.batch_invariant:
         raise UnableError("this peer has no batch-invariant mode")
 
@@ -33,11 +34,26 @@ def _foveal(step: Step) -> Attend:
     return functools.partial(foveal.attention, **step.options())
 
 
+def _cascade(step: Step) -> Attend:
+    """One query for each sequence. All attend to the shared prefix as one sequence, which reads it once."""
+    options = step.options()
+    prefix, own = options["page_table"].tensor_split([step.shared_pages], 1)
+    prefix, own = prefix[:1].contiguous(), own.contiguous()
+    own_keys = options["seqlens_k"] - step.shared_pages * (step.page_size or 0)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, lse = foveal.attention(q, k, v, page_table=own, seqlens_k=own_keys, return_lse=True)
+        shared, shared_lse = foveal.attention(q.transpose(0, 1), k, v, page_table=prefix, return_lse=True)
+        return foveal.merge([out, shared.transpose(0, 1)], [lse, shared_lse.transpose(0, 2)])[0]
+
+    return attend
+
+
 def _sdpa(backend: SDPBackend, step: Step) -> Attend:
     _require_plain_tensors(step)
     queries, keys = step.queries[0], step.lengths[0]
     # SDPA's own causal mask starts at the top left.
-    mask = _visible(queries, keys, step.device) if 1 < queries < keys else None
+    mask = step.visible(0) if 1 < queries < keys else None
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
@@ -70,6 +86,7 @@ def _flash(step: Step) -> Attend:
 
 CONTENDERS: dict[str, Callable[[Step], Attend]] = {
     OURS: _foveal,
+    CASCADE: _cascade,
     "cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
     "flash": _flash,
     "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
@@ -79,8 +96,16 @@ CONTENDERS: dict[str, Callable[[Step], Attend]] = {
 def _plain_attention(step: Step, inputs: StepInputs, sequence: int, kv_head: int) -> Tensor:
     q = step.cut_queries(inputs.q, sequence, kv_head).float()
     k, v = step.cut_cache(inputs, sequence, kv_head)
-    scores = step.head_size**-0.5 * q @ k.T
-    return scores.where(_visible(q.shape[1], len(k), step.device), -torch.inf).softmax(-1) @ v
+    visible, out = step.visible(sequence), torch.empty_like(q)
+    sinks = step.sink_logits().view(step.kv_heads, -1)[kv_head]
+    for head in range(len(q)):
+        scores = step.head_size**-0.5 * q[head] @ k.T
+        if step.softcap is not None:
+            scores = step.softcap * (scores / step.softcap).tanh()
+        scores = scores.where(visible, -torch.inf)
+        lse = scores.logsumexp(-1, keepdim=True)
+        out[head] = (scores - (lse.logaddexp(sinks[head]) if step.sinks else lse)).exp() @ v
+    return out
 
 
 @dataclass(frozen=True)
@@ -89,17 +114,16 @@ class Serving:
 
     workload: Step
     unit: str = "GB/s"
+    phases: ClassVar[Sequence[str]] = ("fwd",)
 
-    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
-        if "fwd" not in phases:
-            return
+    def checked_calls(self) -> CheckedCalls:
         step = self.workload
         inputs = step.inputs()
         expected = {
             sample: _plain_attention(step, inputs, *sample) for sample in samples(step.lengths, step.kv_heads)
         }
 
-        def checked_call(contender: str) -> Call:
+        def checked_call(_phase: str, contender: str) -> Call:
             call = functools.partial(CONTENDERS[contender](step), *inputs)
             out = call()
             check_finite("out", out)
@@ -108,6 +132,12 @@ class Serving:
                 check_close(f"out of sequence {sequence}, key head {kv_head}", part, right)
             return call
 
+        return checked_call
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        if "fwd" not in phases:
+            return
+        step, checked_call = self.workload, functools.partial(self.checked_calls(), "fwd")
         contenders = [peer for peer in contenders_on(step.device, peers) if peer in CONTENDERS]
         amount = step.bytes_in_use() if self.unit == "GB/s" else step.flops()
         yield race(Row(name, "fwd", self.unit), step.device, contenders, checked_call, amount)

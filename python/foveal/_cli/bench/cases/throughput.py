@@ -4,11 +4,11 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from foveal._cli.bench.cases.case import Row
+from foveal._cli.bench.cases.case import PHASES, CheckedCalls, Row
 from foveal._cli.bench.measuring.check import Reference
 from foveal._cli.bench.measuring.contenders import CONTENDERS, bind, contenders_on
 from foveal._cli.bench.measuring.dropout import SEED, read_probabilities
@@ -20,11 +20,10 @@ from foveal._cli.bench.workloads.workload import Workload
 @dataclass(frozen=True)
 class Throughput:
     workload: Workload
+    phases: ClassVar[Sequence[str]] = PHASES
 
-    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
-        workload = self.workload
-        unit = "TFLOP/s" if workload.device == "cuda" else "GFLOP/s"
-        contenders, inputs = contenders_on(workload.device, peers), workload.inputs()
+    def checked_calls(self) -> CheckedCalls:
+        workload, inputs = self.workload, self.workload.inputs()
         shared_reference = None if workload.dropout else Reference(workload, inputs)
 
         def checked_call(phase: str, contender: str) -> Call:
@@ -37,6 +36,12 @@ class Throughput:
             reference.check(phase, call())
             return call
 
+        return checked_call
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        workload, checked_call = self.workload, self.checked_calls()
+        unit = "TFLOP/s" if workload.device == "cuda" else "GFLOP/s"
+        contenders = contenders_on(workload.device, peers)
         for phase in phases:
             row, calls = Row(name, phase, unit), functools.partial(checked_call, phase)
             with _deterministic_peers() if workload.deterministic else contextlib.nullcontext():

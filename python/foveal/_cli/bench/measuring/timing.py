@@ -17,6 +17,7 @@ CALLS_PER_ROUND = 5
 PAUSE_SECONDS = 0.03
 FLUSH_BYTES = 256 << 20
 SLEEP_CYCLES = (1_000_000, 4_000_000, 16_000_000)
+HOLD_CYCLES = 40_000_000  # outlasts the longest sleep and a call of 10 ms
 CALLS_PER_HOST_SAMPLE = 100  # few enough that the launch queue never fills and blocks the host
 
 
@@ -36,10 +37,24 @@ def device_seconds(call: Call) -> float:
         end.record()
         # Had the GPU already started, it may have waited for the host: try again with a longer sleep.
         host_ran_ahead = not start.query()
-        end.synchronize()
+        torch.cuda.synchronize()
         if host_ran_ahead:
             break
     return start.elapsed_time(end) / 1e3
+
+
+def crowded(call: Call, sms: int) -> Call:
+    """`call` while other streams hold that many SMs, as NCCL's kernels do."""
+    streams = [torch.cuda.Stream() for _ in range(sms)]
+
+    def run() -> object:
+        # These start at once, while the stream that is timed still sleeps.
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                _benchmarking.spin_gpu(HOLD_CYCLES)
+        return call()
+
+    return run
 
 
 def wall_seconds(call: Call) -> float:

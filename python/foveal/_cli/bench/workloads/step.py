@@ -1,6 +1,9 @@
 """What one step of an inference engine computes: causal attention of new tokens to a KV cache."""
 
 import itertools
+import math
+import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,7 +11,9 @@ import torch
 from torch import Tensor
 
 from foveal._attention import _explicit
+from foveal._cli.bench.workloads.workload import causal_pairs, max_seqlen
 from foveal._runtime._kernels import Kernel
+from foveal.masks import token_tree
 
 
 class StepInputs(NamedTuple):
@@ -19,22 +24,29 @@ class StepInputs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """Queries are packed unless all sequences have equally many. Each is one of its sequence's last keys."""
+    """Each query is one of its sequence's last keys."""
 
     queries: tuple[int, ...]  # one count for each sequence
     lengths: tuple[int, ...]  # keys in use; 0 is an empty lane
     heads: int = 32
     kv_heads: int = 8
     head_size: int = 128
+    always_packed: bool = False  # otherwise the queries are packed only if their counts differ
+    hint: int | None = None  # a `max_seqlen_q` other than the true one; 0 to give none
     page_size: int | None = None  # None: a padded cache, [B,longest,Hk,D]
+    shared_pages: int = 0  # a prefix that all sequences have in common
     fp8: bool = False
+    window: int | None = None  # keys that a query sees, its own included
+    tree: bool = False  # each sequence's queries are a draft tree; not with packing or a window
+    sinks: bool = False
+    softcap: float | None = None
     batch_invariant: bool = False
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
 
     @property
     def packed(self) -> bool:
-        return len(set(self.queries)) > 1
+        return self.always_packed or len(set(self.queries)) > 1
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -51,17 +63,24 @@ class Step:
     def cache_shape(self) -> tuple[int, ...]:
         if self.page_size is None:
             return len(self.lengths), max(self.lengths), self.kv_heads, self.head_size
-        return sum(self._page_counts(self.page_size)), self.page_size, self.kv_heads, self.head_size
+        pages = self.shared_pages + sum(self._own_pages(self.page_size))
+        return pages, self.page_size, self.kv_heads, self.head_size
 
-    def _page_counts(self, page_size: int) -> list[int]:
-        return [-(-length // page_size) for length in self.lengths]
+    def _own_pages(self, page_size: int) -> list[int]:
+        return [-(-length // page_size) - self.shared_pages for length in self.lengths]
 
     def _page_table(self, page_size: int) -> Tensor:
-        """Each page of the pool once, in a seeded order."""
-        counts = torch.tensor(self._page_counts(page_size))
-        pages = torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
+        """The pages of the pool in a seeded order. Only the shared ones appear twice."""
+        counts = torch.tensor(self._own_pages(page_size))
+        pages = torch.randperm(self.cache_shape()[0], generator=torch.Generator().manual_seed(0)).int()
         in_use = torch.arange(int(counts.max())) < counts[:, None]
-        return torch.zeros_like(in_use, dtype=torch.int32).masked_scatter(in_use, pages.int()).to(self.device)
+        own = torch.zeros_like(in_use, dtype=torch.int32).masked_scatter(in_use, pages[self.shared_pages :])
+        return torch.cat([pages[: self.shared_pages].expand(len(counts), -1), own], 1).to(self.device)
+
+    def sink_logits(self) -> Tensor:
+        """Each takes about as much weight as a sequence's keys, so that a check sees it."""
+        keys = min(self.window or math.inf, max(self.lengths))
+        return torch.linspace(-1, 1, self.heads, device=self.device) + math.log(keys)
 
     def _scales(self) -> Tensor:
         """[2,Hk], for K and for V. They differ, so that a check sees which one was applied."""
@@ -86,9 +105,22 @@ class Step:
         options: dict[str, Any] = {"causal": True, "seqlens_k": lengths}
         if self.packed:
             options["cu_seqlens_q"] = lengths.new_tensor(self.query_starts)
-            options["max_seqlen_q"] = max(self.queries)
+            options["max_seqlen_q"] = max_seqlen(self.queries, self.hint)
+        capacity = max(self.lengths)
         if self.page_size is not None:
             options["page_table"] = self._page_table(self.page_size)
+            capacity = options["page_table"].shape[1] * self.page_size
+        if self.window is not None:
+            options["window"] = (self.window - 1, 0)
+        if self.tree:
+            parents = lengths.new_tensor(draft_parents(self.queries[0]))
+            cached = lengths - self.queries[0]
+            options["column_mask"] = token_tree(parents, cached_tokens=cached, key_length=capacity)
+            del options["causal"]
+        if self.sinks:
+            options["sinks"] = self.sink_logits()
+        if self.softcap is not None:
+            options["softcap"] = self.softcap
         if self.fp8:
             options["k_scale"], options["v_scale"] = self._scales()
         if self.batch_invariant:
@@ -110,16 +142,42 @@ class Step:
         k_scale, v_scale = self._scales()[:, kv_head]
         return (k * k_scale, v * v_scale) if self.fp8 else (k, v)
 
-    def bytes_in_use(self) -> int:
-        return 2 * sum(self.lengths) * self.kv_heads * self.head_size * self.cache_dtype.itemsize
+    def visible(self, sequence: int) -> Tensor:
+        """[queries, keys]."""
+        queries, keys = self.queries[sequence], self.lengths[sequence]
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=self.device).tril(keys - queries)
+        if self.tree:
+            seen[:, keys - queries :] = _ancestry(queries)
+        return seen if self.window is None else seen.triu(keys - queries - self.window + 1)
 
-    def flops(self) -> int:
+    def bytes_in_use(self) -> int:
+        """Of the keys and values that some query sees."""
+        keys = sum(
+            min(keys, queries - 1 + (self.window or keys))
+            for queries, keys in zip(self.queries, self.lengths, strict=True)
+            if queries
+        )
+        keys -= (len(self.lengths) - 1) * self.shared_pages * (self.page_size or 0)
+        return 2 * keys * self.kv_heads * self.head_size * self.cache_dtype.itemsize
+
+    def bytes_moved(self, phase: str = "fwd") -> int:
+        """The cache in use, q and the output."""
+        return self.bytes_in_use() + 2 * math.prod(self.query_shape()) * self.dtype.itemsize
+
+    def flops(self, phase: str = "fwd") -> int:
+        return 4 * self.head_size * self.scores()
+
+    def scores(self) -> int:
+        """How many are visible."""
         pairs = sum(
-            queries * keys - queries * (queries - 1) // 2
+            causal_pairs(keys, self.window) - causal_pairs(keys - queries, self.window)
             for queries, keys in zip(self.queries, self.lengths, strict=True)
             if keys
         )
-        return 4 * self.head_size * self.heads * pairs
+        if self.tree:
+            other_branches = causal_pairs(self.queries[0], None) - int(_ancestry(self.queries[0]).sum())
+            pairs -= len(self.queries) * other_branches
+        return self.heads * pairs
 
     def family(self) -> "Step":
         return replace(self, queries=(max(self.queries),), lengths=())
@@ -130,3 +188,25 @@ class Step:
         q = torch.empty(self.query_shape(), dtype=self.dtype)
         cache = torch.empty(self.cache_shape(), dtype=self.cache_dtype)
         return _explicit.compile_kernels(q, cache, cache, **replace(self, device="cpu").options())
+
+
+def decoding(lengths: Sequence[int]) -> Step:
+    return Step(queries=(1,) * len(lengths), lengths=tuple(lengths))
+
+
+def draft_parents(tokens: int) -> list[int]:
+    """A seeded tree in depth-first order: each token hangs from the path that leads to the one before it."""
+    generator, parents, path = random.Random(0), [-1], [0]
+    for token in range(1, tokens):
+        del path[max(1, len(path) - generator.choice((0, 0, 1, 2))) :]
+        parents.append(path[-1])
+        path.append(token)
+    return parents
+
+
+def _ancestry(tokens: int) -> Tensor:
+    """[tokens, tokens]: whether the second is the first or an ancestor of it."""
+    seen = torch.eye(tokens, dtype=torch.bool)
+    for token, parent in enumerate(draft_parents(tokens)[1:], 1):
+        seen[token] |= seen[parent]
+    return seen

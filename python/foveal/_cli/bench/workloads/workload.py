@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -37,6 +37,7 @@ class Workload:
     value_size: int | None = None  # if not the head size
     key_length: int | None = None  # of cross-attention, which takes none of the features below
     packed: bool = False
+    hint: int | None = None  # a `max_seqlen` other than the true one; 0 to give none
     causal: bool = False
     window: int | None = None  # keys that a causal query sees, its own included
     mask: Pattern | None = None  # in place of packed, causal and window
@@ -103,7 +104,7 @@ class Workload:
             options["window"] = (self.window - 1, 0)
         if self.packed:
             options["cu_seqlens_q"] = options["cu_seqlens_k"] = self.cu_seqlens()
-            options["max_seqlen_q"] = options["max_seqlen_k"] = max(self.lengths)
+            options["max_seqlen_q"] = options["max_seqlen_k"] = max_seqlen(self.lengths, self.hint)
         if self.mask is not None:
             indices = self.mask.flashmask_indices(self.lengths[0], self.device)
             options["column_mask"] = from_flashmask(indices, causal=self.mask.causal)
@@ -154,7 +155,15 @@ class Workload:
     def flops(self, phase: str) -> float:
         over_keys, over_values = PRODUCTS[phase]
         channels = over_keys * self.head_size + over_values * self.out_size
-        return 2 * channels * self.heads * sum(map(self._visible_pairs, self.lengths))
+        return 2 * channels * self.scores()
+
+    def scores(self) -> float:
+        """How many are visible."""
+        return self.heads * sum(map(self._visible_pairs, self.lengths))
+
+    def bytes_moved(self, phase: str) -> int:
+        """q, k, v and the output once each, and in the backward their gradients too."""
+        return sum(map(math.prod, self.shapes())) * self.dtype.itemsize * (1 if phase == "fwd" else 2)
 
     def _visible_pairs(self, length: int) -> float:
         if self.mask is not None:
@@ -163,8 +172,21 @@ class Workload:
             return length * (self.key_length or length)
         if self.window is None and not self.packed:
             return length**2 / 2  # the convention of published figures, which leaves out half the diagonal
-        keys = min(self.window or length, length)
-        return keys * length - keys * (keys - 1) / 2
+        return causal_pairs(length, self.window)
+
+
+def dense(batch: int, length: int, heads: int, kv_heads: int, head_size: int, *, causal: bool) -> Workload:
+    lengths = (length,) * batch
+    return Workload(lengths=lengths, heads=heads, kv_heads=kv_heads, head_size=head_size, causal=causal)
+
+
+def causal_pairs(length: int, window: int | None) -> int:
+    keys = min(window or length, length)
+    return keys * length - keys * (keys - 1) // 2
+
+
+def max_seqlen(lengths: Sequence[int], hint: int | None) -> int | None:
+    return max(lengths) if hint is None else hint or None
 
 
 def ragged_lengths(total: int, mean: float, shortest: int = 16) -> tuple[int, ...]:

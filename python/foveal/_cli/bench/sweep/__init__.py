@@ -1,0 +1,1 @@
+"""`foveal bench --random`: calls that nobody tuned for, each against its roofline."""
