@@ -79,6 +79,11 @@ def test_the_cascade_equals_the_plain_call():
     assert (row.failures, list(row.values)) == ({}, ["foveal", "neighbour"])
 
 
+def test_a_wrong_hint_is_for_the_queries_alone():
+    options = CASES["cliff/hint-of-1"].ours.case.workload.options("cpu")
+    assert (options["max_seqlen_q"], options["max_seqlen_k"]) == (1, 2048)
+
+
 def test_every_cliff_differs_from_its_neighbour():
     assert all(case.ours != case.neighbour for case in select(["cliff/*"]).values())
 

@@ -37,7 +37,7 @@ class Workload:
     value_size: int | None = None  # if not the head size
     key_length: int | None = None  # of cross-attention, which takes none of the features below
     packed: bool = False
-    hint: int | None = None  # a `max_seqlen` other than the true one; 0 to give none
+    hint: int | None = None  # a `max_seqlen_q` other than the true one; 0 to give no hints
     causal: bool = False
     window: int | None = None  # keys that a causal query sees, its own included
     mask: Pattern | None = None  # in place of packed, causal and window
@@ -104,7 +104,8 @@ class Workload:
             options["window"] = (self.window - 1, 0)
         if self.packed:
             options["cu_seqlens_q"] = options["cu_seqlens_k"] = self.cu_seqlens()
-            options["max_seqlen_q"] = options["max_seqlen_k"] = max_seqlen(self.lengths, self.hint)
+            options["max_seqlen_q"] = max_seqlen(self.lengths, self.hint)
+            options["max_seqlen_k"] = options["max_seqlen_q"] and max(self.lengths)
         if self.mask is not None:
             indices = self.mask.flashmask_indices(self.lengths[0], self.device)
             options["column_mask"] = from_flashmask(indices, causal=self.mask.causal)
