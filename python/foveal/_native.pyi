@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-# Forward: q, k, v, out, lse, stats. The backward adds grad_out, grad_lse, and the gradients of q, k, v, both
-# biases and the sinks.
+# Forward: q, k, v, out, lse, stats, residual. Before the residual, the backward adds grad_out, grad_lse, and
+# the gradients of q, k, v, both biases and the sinks.
 _Tensors: TypeAlias = tuple[Any, ...]
 _Options: TypeAlias = dict[str, Any]
 # (tensor, its name) -> a DLPack capsule

@@ -16,7 +16,7 @@ FILL = 0xFF
 
 # Which of the tensors in each function's first argument it may write.
 WRITTEN = {
-    "forward": range(3, 6),
+    "forward": range(3, 7),
     "backward": range(8, 14),
     "softmax": [2],
     "merge": [2, 3],
