@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from foveal._cli.bench.cases.neighbours import Neighbours, Side
-from foveal._cli.bench.cases.serving import CASCADE, Serving
-from foveal._cli.bench.cases.throughput import Throughput
+from foveal._cli.bench.cases.neighbours import Neighbours, Side, case_of
+from foveal._cli.bench.cases.serving import CASCADE
 from foveal._cli.bench.measuring.contenders import OURS
 from foveal._cli.bench.workloads.step import Step
 from foveal._cli.bench.workloads.workload import Workload, dense
@@ -20,9 +19,7 @@ def cliffs() -> Named:
 
 
 def _side(workload: Step | Workload, contender: str = OURS, held_sms: int = 0) -> Side:
-    return Side(
-        Serving(workload) if isinstance(workload, Step) else Throughput(workload), contender, held_sms
-    )
+    return Side(case_of(workload), contender, held_sms)
 
 
 def _changed(neighbour: Any, **changes: Any) -> Neighbours:

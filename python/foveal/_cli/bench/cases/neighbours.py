@@ -10,9 +10,16 @@ from foveal._cli.bench.cases.throughput import Throughput
 from foveal._cli.bench.measuring.contenders import OURS, PEERS
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call, crowded
+from foveal._cli.bench.workloads.step import Step
+from foveal._cli.bench.workloads.workload import Workload
 from foveal._runtime._kernels import Kernel
 
 NEIGHBOUR = "neighbour"
+
+
+def case_of(workload: Step | Workload) -> Serving | Throughput:
+    """The kind of case that can check this workload's results."""
+    return Serving(workload) if isinstance(workload, Step) else Throughput(workload)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class Neighbours:
         return [kernel for side in sides for kernel in side.case.workload.compile_kernels(phase)]
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        if not (phases := [phase for phase in phases if phase in self.ours.case.phases]):
+            return
         sides = {OURS: self.ours, NEIGHBOUR: self.neighbour}
         calls_of = {column: side.case.checked_calls() for column, side in sides.items()}
 
@@ -54,7 +63,7 @@ class Neighbours:
             call = calls_of[column](phase, side.contender)
             return crowded(call, side.held_sms) if side.held_sms else call
 
-        for phase in (phase for phase in phases if phase in self.ours.case.phases):
+        for phase in phases:
             row = race(Row(name, phase, "µs"), self.device, sides, functools.partial(checked_call, phase), 0)
             if NEIGHBOUR in row.failures and self.neighbour.contender not in PEERS:
                 row.failures[OURS] = f"in the neighbour: {row.failures[NEIGHBOUR]}"

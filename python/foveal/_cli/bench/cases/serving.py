@@ -7,12 +7,12 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 import foveal
 from foveal._cli.bench.cases.case import CheckedCalls, Row
 from foveal._cli.bench.measuring.check import check_close, check_finite, samples
-from foveal._cli.bench.measuring.contenders import OURS, Attend, UnableError, contenders_on
+from foveal._cli.bench.measuring.contenders import OURS, Attend, UnableError, contenders_on, sdpa_with
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
 from foveal._cli.bench.workloads.step import Step, StepInputs
@@ -54,19 +54,9 @@ def _sdpa(backend: SDPBackend, step: Step) -> Attend:
     queries, keys = step.queries[0], step.lengths[0]
     # SDPA's own causal mask starts at the top left.
     mask = step.visible(0) if 1 < queries < keys else None
-
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                q.transpose(1, 2),
-                k.transpose(1, 2),
-                v.transpose(1, 2),
-                attn_mask=mask,
-                is_causal=queries == keys,
-                enable_gqa=step.heads != step.kv_heads,
-            ).transpose(1, 2)
-
-    return attend
+    return sdpa_with(
+        backend, attn_mask=mask, is_causal=queries == keys, enable_gqa=step.heads != step.kv_heads
+    )
 
 
 def _flash(step: Step) -> Attend:

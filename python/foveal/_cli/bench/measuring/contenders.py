@@ -40,23 +40,27 @@ def _foveal(workload: Workload) -> Attend:
     return lambda q, k, v: attend(q, k, v, column_mask=from_flashmask(indices, causal=causal))
 
 
-def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
-    _decline(workload, "SDPA", packed="packed sequences", window="window", mask="column mask", alibi="ALiBi")
-    bias = workload.bias_values() if workload.bias else None
+def sdpa_with(backend: SDPBackend, **options: Any) -> Attend:
+    """One of SDPA's kernels, on [B,S,H,D] tensors."""
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
             return torch.nn.functional.scaled_dot_product_attention(
-                q.transpose(1, 2),
-                k.transpose(1, 2),
-                v.transpose(1, 2),
-                attn_mask=bias,
-                dropout_p=workload.dropout,
-                is_causal=workload.causal,
-                enable_gqa=workload.heads != workload.kv_heads,
+                q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
             ).transpose(1, 2)
 
     return attend
+
+
+def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
+    _decline(workload, "SDPA", packed="packed sequences", window="window", mask="column mask", alibi="ALiBi")
+    return sdpa_with(
+        backend,
+        attn_mask=workload.bias_values() if workload.bias else None,
+        dropout_p=workload.dropout,
+        is_causal=workload.causal,
+        enable_gqa=workload.heads != workload.kv_heads,
+    )
 
 
 def _flash(workload: Workload) -> Attend:

@@ -94,7 +94,7 @@ def _cross(random: Random) -> Workload:
 def _step(random: Random, queries: Sequence[int], cached: Sequence[int]) -> Step:
     return Step(
         queries=tuple(queries),
-        lengths=tuple(new and new + old for new, old in zip(queries, cached, strict=True)),
+        lengths=tuple(new + old for new, old in zip(queries, cached, strict=True)),
         page_size=random.choice((None, 1, 16, 16, 16, 32, 64, 256)),
         fp8=random.random() < 0.25,
         hint=random.choice((None, None, 0)),

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from foveal._cli.bench.cases.case import Row
-from foveal._cli.bench.cases.serving import Serving
-from foveal._cli.bench.cases.throughput import Throughput
+from foveal._cli.bench.cases.neighbours import case_of
 from foveal._cli.bench.measuring.contenders import OURS
 from foveal._cli.bench.measuring.race import UNITS, race
 from foveal._cli.bench.measuring.timing import time_interleaved
@@ -45,10 +44,11 @@ class Roofline:
     workload: Step | Workload
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
-        call = self.workload
-        case = Serving(call) if isinstance(call, Step) else Throughput(call)
+        call, case = self.workload, case_of(self.workload)
+        if not (phases := [phase for phase in phases if phase in case.phases]):
+            return
         checked_call = case.checked_calls()
-        for phase in (phase for phase in phases if phase in case.phases):
+        for phase in phases:
             row = race(Row(name, phase, "µs"), call.device, [OURS], functools.partial(checked_call, phase), 0)
             row.values[ROOFLINE] = roofline_seconds(call, phase, copy_rate()) / UNITS[row.unit]
             yield row
