@@ -2,8 +2,8 @@
 // for each SM takes one item of work after another, and its warps have three roles.
 //
 //   scheduler   one warp      claims the next item and works out where it lies
-//   producer    one warp      walks the mask and keeps the rings of tiles filled by TMA, ahead into the next
-//   item consumers   warpgroups    do the arithmetic, 64 rows each
+//   producer    one warp      walks the mask and keeps the rings of tiles filled by TMA, even across items
+//   consumers   warpgroups    do the arithmetic, 64 rows each
 //
 // Two more warps are spare. The dK/dV kernel uses them; see fused_passes.cuh.
 //
