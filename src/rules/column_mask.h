@@ -45,11 +45,13 @@ struct alignas(16) ColumnBounds {
     const auto covers = [&](Interval hidden) {
       return hidden.begin <= queries.begin && queries.end <= hidden.end;
     };
-    const auto meets = [&](Interval hidden) {
-      return hidden.begin < queries.end && queries.begin < hidden.end;
-    };
     if (covers(always[0]) || covers(always[1])) return TileClass::hidden;
-    return meets(ever[0]) || meets(ever[1]) ? TileClass::partial : TileClass::whole;
+    return may_hide(0, queries) || may_hide(1, queries) ? TileClass::partial : TileClass::whole;
+  }
+
+  /// Whether that one of the two intervals may hide some key from some of the queries.
+  [[nodiscard]] FOVEAL_PORTABLE bool may_hide(int interval, Interval queries) const {
+    return ever[interval].begin < queries.end && queries.begin < ever[interval].end;
   }
 };
 
@@ -112,6 +114,11 @@ struct ColumnMask {
                               origin.query);
     };
     return {{{bound(0), bound(1)}, {bound(2), bound(3)}}};
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE const void* address(int batch, int mask_head, int key) const {
+    const i64 at = batch * batch_stride + mask_head * head_stride + key * key_stride;
+    return static_cast<const char*>(values.data) + at * (values.is_int64 ? 8 : 4);
   }
 
   /// The call's band, narrowed by this mask's own causal edge. Right for an absent mask too.

@@ -43,12 +43,14 @@ bool needs_gathering(const core::ForwardProblem& problem, Reader reader) {
                              [&](const DeviceTensor& tensor) { return obstacle(tensor, reader) != nullptr; });
 }
 
-/// Whether all keys take less time to read than the tile kernel's further launches.
-bool has_small_cache(const core::Problem& problem) {
+/// The rows of a sequence that the decode kernel can multiply with all keys in less time than the tile
+/// kernel's further launches take.
+int rows_within_launches(const core::Problem& problem) {
   constexpr i64 kMostElements = 8 << 20;
-  const i64 key_elements = i64{problem.head_size + problem.value_size} * greater(problem.key_heads, 1);
-  return has_cache(problem) &&
-         i64{problem.sequences.batch_size} * typical_keys(problem) <= kMostElements / key_elements;
+  const double elements = static_cast<double>(problem.head_size + problem.value_size) * problem.key_heads *
+                          problem.sequences.batch_size * typical_keys(problem);
+  if (!has_cache(problem) || elements > kMostElements) return 0;
+  return static_cast<int>(lesser(128 * kMostElements / greater(elements, 1.0), 512.0));
 }
 
 /// It goes by shapes and never by hints. Whatever lengths the device then finds, each sequence gets a kernel
@@ -76,7 +78,7 @@ Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel, 
   const int typical = typical_queries(problem);
   const bool reads_more =
       has_cache(problem) || problem.sequences.keys.most_rows() > queries.most_rows() || blocked;
-  const int most_alone = has_small_cache(problem) ? greater(128 / heads, most_of_few) : most_of_few;
+  const int most_alone = greater(rows_within_launches(problem) / heads, most_of_few);
   if (reads_more && queries.most_rows() <= most_alone) return {.few = kAnyCount, .expected_queries = typical};
   if (!has_cache(problem) || !queries.ragged()) return none_few;
   if (typical <= most_of_few) return both(typical);

@@ -16,6 +16,12 @@ int typical_queries(const core::Problem& problem) { return typical_rows(problem,
 
 int typical_keys(const core::Problem& problem) { return typical_rows(problem, problem.sequences.keys); }
 
+i64 band_width(const core::Problem& problem) {
+  const rules::Band& band = problem.mask.band;
+  const auto reach = [](i64 side) { return clamped<i64>(side, -rules::kMaxRows, 2LL * rules::kMaxRows); };
+  return greater<i64>(reach(band.left) + reach(band.right) + 1, 0);
+}
+
 bool is_crowd_of_tiny(const core::Problem& problem, const DeviceInfo& device) {
   return typical_queries(problem) < 64 &&
          i64{problem.sequences.batch_size} * problem.query_heads > i64{8} * device.sm_count;
@@ -34,13 +40,18 @@ double busiest_load(const core::Problem& problem, const DeviceInfo& device, cons
   };
   const rules::Band& band = problem.mask.band;
   if (!band.limited())
-    return static_cast<double>(ceil_div<i64>(items, device.sm_count)) * item_load(streamed);
+    return static_cast<double>(ceil_div<i64>(items, device.sm_count)) *
+           item_load(round_up(static_cast<int>(streamed), shape.step_rows));
 
   const double longest =
       lesser(streamed, static_cast<double>(band.left) + static_cast<double>(band.right) + span);
   const double mean =
       longest < streamed ? longest : clamped(streamed - (owned - span) / 2, streamed / 2, streamed);
-  return greater(static_cast<double>(items) / device.sm_count * item_load(mean), item_load(longest));
+  // Each edge of the band wastes half a step, but for a diagonal that runs through the tiles' corners.
+  const double waste =
+      ((longest < streamed ? 1 : 0) + (span < shape.step_rows ? 1 : 0)) * (shape.step_rows / 2);
+  return greater(static_cast<double>(items) / device.sm_count * item_load(mean + waste),
+                 item_load(longest + waste));
 }
 
 }  // namespace foveal::cuda

@@ -11,6 +11,9 @@ namespace foveal::cuda {
 int typical_queries(const core::Problem& problem);
 int typical_keys(const core::Problem& problem);
 
+/// The most keys that the band lets one query see, which is rules::kMaxRows or more without a window.
+i64 band_width(const core::Problem& problem);
+
 struct WorkShape {
   Owner owner;
   int tile_rows;
@@ -19,6 +22,8 @@ struct WorkShape {
   /// The items that each tile makes.
   int parts = 1;
   int packed_heads = 1;
+  /// The streamed rows come in steps of this many.
+  int step_rows = 1;
 };
 
 /// In streamed rows. Sparse masks are not taken into account.

@@ -76,7 +76,7 @@ int best_parts(const core::Problem& problem, const DeviceInfo& device, const Til
 
 /// The chunks of the longest sequence that there can be.
 int most_chunks(const core::Problem& problem, const TileShape& shape) {
-  return chunks_of({0, problem.sequences.keys.most_rows()}, shape.keys).size();
+  return Chunks(shape.keys).of_keys({0, problem.sequences.keys.most_rows()}).size();
 }
 
 /// Enough to split one tile of each head of the longest sequence, within limits.
@@ -90,7 +90,7 @@ i64 room_for_chunks(const core::Problem& problem, const DeviceInfo& device, cons
 
 /// For sequences that are all alike: their chunks, or 1 if it is better not to split.
 int best_chunks(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape) {
-  const int chunks = chunks_of(problem.band_of(problem.sequences[0]).keys_in_use(), shape.keys).size();
+  const int chunks = Chunks(shape.keys).of_keys(problem.band_of(problem.sequences[0]).keys_in_use()).size();
   const bool fits =
       chunks * OwnedTiles(problem, shape).of_all_heads() <= room_for_chunks(problem, device, shape);
   const auto load = [&](int parts) { return load_in_parts(problem, device, shape, parts); };
@@ -161,13 +161,16 @@ std::string PlannedSchedule::describe(std::string_view entry, const TileShape& s
 }
 
 // Leaving the choice to the device costs a launch, even if it splits nothing. In self-attention, a tile with
-// many steps comes with as many other tiles, so the shapes tell. A sparse mask may leave a few keys that all
-// queries see.
+// many steps comes with as many other tiles, so the shapes tell. But a sparse mask may leave a few keys that
+// all queries see, and the longest of a few ragged sequences has tiles of keys with several times the mean's
+// steps.
 bool may_split(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape) {
   const rules::Sequences& sequences = problem.sequences;
   const bool is_self =
       sequences.queries.rows == sequences.keys.rows && sequences.queries.packed() == sequences.keys.packed();
-  if ((sequences.ragged() && !is_self) || (problem.is_sparse() && shape.owner == Owner::keys))
+  const bool are_few = OwnedTiles(problem, shape).of_all_heads() < i64{16} * device.sm_count;
+  const bool are_uneven = problem.is_sparse() || (sequences.ragged() && are_few);
+  if ((sequences.ragged() && !is_self) || (are_uneven && shape.owner == Owner::keys))
     return parts_of_tile(problem, shape) > 1;
   // Unlike sequences even out better than the estimate for their mean says.
   return best_parts(problem, device, shape) > (sequences.ragged() ? 2 : 1);

@@ -36,15 +36,19 @@ void SplitResults::merge(LaunchPlan& plan, const PlannedSchedule& schedule,
   if (schedule.most_parts() == 0) return;
   constexpr int kThreads = passes::kMergingThreads;
   const int tensors = parts_[1].width > 0 ? 2 : 1;
+  // All can be resident at once.
+  const i64 blocks =
+      greater(schedule.most_parts(), kPartsPerBlock * schedule.schedule.splitting.blocks / tensors);
   KernelConfig config;
   config.type("Result", results_[0].values.dtype)
       .flag("kLargestScore", results_[0].largest_score)
       .flag("kChunks", schedule.schedule.splitting.by_chunks);
-  plan.launch(config.instantiate(kMergeParts, kThreads, 3), {i64{schedule.most_parts()} * tensors, kThreads},
+  plan.launch(config.instantiate(kMergeParts, kThreads, kPartsPerBlock), {blocks * tensors, kThreads},
               [=, *this](void* workspace) {
                 const Schedule placed = schedule.in(workspace);
                 return passes::MergePartsParams{.attention = attention,
                                                 .state = placed.regular.given() ? nullptr : placed.state,
+                                                .part_count = schedule.most_parts(),
                                                 .works = placed.splitting.works,
                                                 .tile_rows = placed.numbers.tile_rows,
                                                 .owns_keys = placed.owns_keys,

@@ -38,10 +38,25 @@ struct FillPadding {
       fill_row(params, sequence, sequence.queries.start + row, true);
   }
 
+  /// Packed rows are usually all in use. Where sequences are few, a look at each shows that sooner than a
+  /// search.
+  FOVEAL_DEVICE static bool has_nothing_to_fill(const Params& params, const rules::Layout& layout) {
+    const rules::Sequences& sequences = params.sequences;
+    if (!layout.packed() || sequences.batch_size > 2 * kThreads || params.faults != nullptr) return false;
+    const int any = any_in_block({0, sequences.batch_size}, kThreads, [&](int batch) {
+      return layout.padding_before(batch).size() > 0 ||
+             layout.padding_after(batch, sequences.batch_size).size() > 0 || sequences.is_out_of_range(batch);
+    });
+    if (any != 0) return false;
+    ptx::await_previous_kernel();
+    return !is_refused(params.state);
+  }
+
   /// Each warp takes a few rows: its first lanes test one each, then all lanes fill them in turn.
   FOVEAL_DEVICE static void check_rows(const Params& params, int block) {
     const rules::Sequences& sequences = params.sequences;
     const rules::Layout& layout = params.keys ? sequences.keys : sequences.queries;
+    if (has_nothing_to_fill(params, layout)) return;
     const int blocks_in_entry = ceil_div(layout.rows, Params::kRows);
     const int entry = block / blocks_in_entry;
     const rules::Sequence place{.outer = entry / sequences.inner_size, .inner = entry % sequences.inner_size};

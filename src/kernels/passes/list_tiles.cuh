@@ -71,11 +71,12 @@ class TileLister {
       return (streamed + step_rows - 1) / step_rows * (schedule_.owns_keys ? attention_.group_size : 1);
     };
     const int steps[] = {at(0), at(last / 2), at(last)};
-    return {.tiles = tiles,
-            .fewest = lesser(steps[0], steps[2]),
-            .most = greater(greater(steps[0], steps[1]), steps[2]),
-            .mean = static_cast<int>((steps[0] + i64{2} * steps[1] + steps[2] + 3) / 4),
-            .chunks = schedule_.splitting.by_chunks ? chunks_of(band.keys_in_use(), step_rows).size() : 0};
+    return {
+        .tiles = tiles,
+        .fewest = lesser(steps[0], steps[2]),
+        .most = greater(greater(steps[0], steps[1]), steps[2]),
+        .mean = static_cast<int>((steps[0] + i64{2} * steps[1] + steps[2] + 3) / 4),
+        .chunks = schedule_.splitting.by_chunks ? Chunks(step_rows).of_keys(band.keys_in_use()).size() : 0};
   }
 
   /// Each warp tries one limit on a part's steps.
@@ -137,10 +138,21 @@ class TileLister {
       const bool exists = i < counters.sequences;
       ListedSequence& listed = schedule_.list.sequences[exists ? i : first];
       const int start = ptx::value_of_lane(bucket_start, bucket_of(listed));
-      if (!exists) continue;
-      int* entry = schedule_.list.entries + (listed.first_entry += start);
+      const int first_entry = exists ? listed.first_entry += start : 0;
+      const int count = exists ? listed.entries() : 0;
+      // A lane writes a few entries itself, and the whole warp writes a longer run.
+      constexpr int kFew = 8;
       FOVEAL_NO_UNROLL
-      for (const int* end = entry + listed.entries(); entry < end; ++entry) *entry = i;
+      for (int entry = 0; entry < lesser(count, kFew); ++entry)
+        schedule_.list.entries[first_entry + entry] = i;
+      FOVEAL_NO_UNROLL
+      for (u32 left = ptx::lanes_where(count > kFew); left != 0; left &= left - 1) {
+        const int lane = ptx::first_lane(left);
+        int* run = schedule_.list.entries + ptx::value_of_lane(first_entry, lane);
+        const int end = ptx::value_of_lane(count, lane);
+        FOVEAL_NO_UNROLL
+        for (int entry = kFew + ptx::lane(); entry < end; entry += ptx::kWarpSize) run[entry] = first + lane;
+      }
     }
     return ptx::value_of_lane(bucket_start + in_bucket, kBuckets - 1);
   }

@@ -1,5 +1,5 @@
-// Adds up, in a fixed order, what the parts of a split tile have left. Each part has a block here, which
-// takes its share of the tile's rows.
+// Adds up, in a fixed order, what the parts of a split tile have left. Each part has one or more blocks
+// here, which take their shares of the tile's rows.
 //
 // A gradient's parts have no stats. They count as m = 0 and l = 0, which makes their merge a plain sum.
 #pragma once
@@ -22,10 +22,15 @@ struct MergeParts {
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
-    const int number = ptx::block_index() / params.tensors;
-    if (params.state != nullptr && number >= params.state->parts) return;
-    const Work work = params.works[number];
-    merge(params, work, ptx::block_index() % params.tensors);
+    const int blocks = ptx::block_count() / params.tensors;
+    const int parts = params.state != nullptr ? params.state->parts : params.part_count;
+    if (parts == 0) return;
+    const int block = ptx::block_index() / params.tensors;
+    const int blocks_of_part = blocks / parts;
+    if (block >= blocks_of_part * parts) return;
+    const Work work = params.works[block % parts];
+    merge(params, work, ptx::block_index() % params.tensors,
+          block / parts * work.part.count + work.part.index, blocks_of_part * work.part.count);
   }
 
  private:
@@ -34,7 +39,8 @@ struct MergeParts {
   static constexpr int kPartsAtOnce = Config::kChunks ? 6 : 4;
   using Sum = PartSum<kChannels>;
 
-  FOVEAL_DEVICE static void merge(const Params& params, const Work& work, int tensor) {
+  /// This is one of the `blocks` that share the tile.
+  FOVEAL_DEVICE static void merge(const Params& params, const Work& work, int tensor, int block, int blocks) {
     const Part& part = work.part;
     const Divisor& packed_heads = params.attention.packed_heads;
     const rules::Span span = params.owns_keys ? work.sequence.keys : work.sequence.queries;
@@ -43,11 +49,11 @@ struct MergeParts {
     const int groups = lesser(params.tile_rows, span.length * packed_heads - work.first_row) * groups_in_row;
 
     // Lanes share a group only as far as they would otherwise be idle, since that scatters their loads.
-    const int ways = lesser(ceil_div(part.count, kPartsAtOnce), kMergingThreads * part.count / groups);
+    const int ways = lesser(ceil_div(part.count, kPartsAtOnce), kMergingThreads * blocks / groups);
     const PartLanes lanes(Config::kChunks ? 1 : ways);
     FOVEAL_NO_UNROLL
-    for (int first = (ptx::warp_index() * part.count + part.index) * lanes.groups; first < groups;
-         first += kMergingThreads / ptx::kWarpSize * part.count * lanes.groups) {
+    for (int first = (ptx::warp_index() * blocks + block) * lanes.groups; first < groups;
+         first += kMergingThreads / ptx::kWarpSize * blocks * lanes.groups) {
       const int group = first + lanes.group;
       const int row = group / groups_in_row;
       const int channel = group % groups_in_row * kChannels;
@@ -58,8 +64,9 @@ struct MergeParts {
         FOVEAL_UNROLL
         for (int i = 0; i < kPartsAtOnce; ++i) {
           const int other = index + i * lanes.ways;
+          // Chunks are merged last to first.
           if (other < part.count)
-            parts[i] = read(params, tensor, part.number - part.index + other, row, channel);
+            parts[i] = read(params, tensor, part.number - part.index + part.count - 1 - other, row, channel);
         }
         if constexpr (Config::kChunks) {
           FOVEAL_UNROLL
@@ -68,7 +75,7 @@ struct MergeParts {
           sum.add(parts);
         }
       }
-      if constexpr (!Config::kChunks) sum.add_lanes(lanes.groups);
+      if constexpr (!Config::kChunks) sum.add_lanes<Config::kLargestScore>(lanes.groups);
       if (group >= groups || lanes.way != 0) continue;
       const RowPlace place = RowPlace::packed(work.first_row + row, work.head, packed_heads);
       const PartEpilogue<typename Config::Result, Config::kLargestScore> epilogue(

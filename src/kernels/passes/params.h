@@ -41,8 +41,9 @@ inline constexpr int kMergingThreads = 256;
 struct MergePartsParams {
   /// For gradients, one with no sinks, scales or packed heads.
   Attention attention{};
-  /// Counts the parts. Null if every block has one.
+  /// Counts the parts. Null if there are `part_count`.
   const ScheduleState* state = nullptr;
+  int part_count = 0;
   const Work* works = nullptr;
   int tile_rows = 0;
   bool owns_keys = false;
@@ -98,6 +99,8 @@ struct PreprocessParams {
   Attention attention{};
   BackwardWorkspace workspace{};
   TermSources sources{};
+  /// No earlier kernel writes the sources, so this one can run beside those that plan.
+  bool reads_only_inputs = false;
 };
 
 struct PostprocessDqParams {

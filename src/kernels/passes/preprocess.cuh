@@ -23,8 +23,18 @@ struct Preprocess {
   using Place = NumberedTile;
 
   FOVEAL_DEVICE static void run(const Params& params) {
-    ptx::follow_previous_kernel();
-    const int record = ptx::block_index();
+    ptx::release_next_kernel();
+    if (!params.reads_only_inputs) ptx::await_previous_kernel();
+    fill_record(params, ptx::block_index());
+    // Whatever follows this kernel must follow the previous one too.
+    if (ptx::block_index() == 0) ptx::await_previous_kernel();
+  }
+
+ private:
+  static constexpr int kRows = ceil_div(kQueries, 8 * kWarps);
+  static_assert(kRows <= 2 && kQueries % (8 * kRows) == 0);
+
+  FOVEAL_DEVICE static void fill_record(const Params& params, int record) {
     const Place place(params.attention, kQueries, record);
     if (!place.exists()) return;
     if (params.workspace.fused_passes.groups != nullptr && set_up_fused_passes(params, place, record)) return;
@@ -48,10 +58,6 @@ struct Preprocess {
     const int any_huge = __syncthreads_or(static_cast<int>(stats.is_huge()));
     if (ptx::thread_index() == 0) terms.set_any_huge(any_huge != 0);
   }
-
- private:
-  static constexpr int kRows = ceil_div(kQueries, 8 * kWarps);
-  static_assert(kRows <= 2 && kQueries % (8 * kRows) == 0);
 
   /// Clears this record's share of the FusedPassState, and tells whether the record is left to the fused
   /// preprocess.

@@ -164,6 +164,12 @@ FOVEAL_DEVICE u32 low_bits(int count) {
   return bits;
 }
 
+/// bits << count, which is 0 if `count` is 64.
+FOVEAL_DEVICE u64 shifted_up(u64 bits, int count) {
+  asm("shl.b64 %0, %0, %1;" : "+l"(bits) : "r"(count));
+  return bits;
+}
+
 /// Rounds two floats to 16 bits each; `low` comes first in memory.
 template <class Element>
 FOVEAL_DEVICE u32 pack(float low, float high) {

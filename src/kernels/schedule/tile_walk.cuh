@@ -24,9 +24,10 @@ class TileWalk {
     if constexpr (Config::kChunks) {
       static_assert(!Config::kOwnsKeys && !TileMask<Config>::kSparse);
       if (work.part.count == 1) return;
-      const int chunk = chunks_of(band.keys_in_use(), kStreamedRows).end - 1 - work.part.index;
-      range_.tiles = {greater(range_.tiles.begin, first_tile_of(chunk)),
-                      lesser(range_.tiles.end, first_tile_of(chunk + 1))};
+      constexpr Chunks kChunks(kStreamedRows);
+      const int chunk = kChunks.of_keys(band.keys_in_use()).begin + work.part.index;
+      range_.tiles = {greater(range_.tiles.begin, kChunks.first_tile(chunk)),
+                      lesser(range_.tiles.end, kChunks.first_tile(chunk + 1))};
     }
   }
 
@@ -80,7 +81,7 @@ class TileWalk {
       for (; left != 0; left &= left - 1) {
         const int lane = ptx::first_lane(left);
         visit(Step{ptx::value_of_lane(own.first_row, lane), ptx::value_of_lane(own.head, lane),
-                   ptx::value_of_lane(own.partial, lane)},
+                   ptx::value_of_lane(own.tests, lane)},
               index++);
       }
     }
@@ -93,11 +94,10 @@ class TileWalk {
     const int head = work_.head * heads_ + candidate % heads_;
     const int tile = range_.tile(in_range);
     const int owned_tile = work_.first_row / kOwnedRows;
-    const rules::TileClass tile_class =
+    const auto [hidden, tests] =
         Config::kOwnsKeys ? mask_.classify(head, tile, owned_tile) : mask_.classify(head, owned_tile, tile);
-    const bool partial = range_.partial(in_range) || tile_class == rules::TileClass::partial;
-    step = {tile * kStreamedRows, head, static_cast<int>(partial)};
-    return tile_class != rules::TileClass::hidden;
+    step = {tile * kStreamedRows, head, tests | (range_.partial(in_range) ? kBandTest : 0)};
+    return !hidden;
   }
 
  private:

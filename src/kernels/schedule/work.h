@@ -7,7 +7,7 @@
 namespace foveal {
 
 /// A tile with too many steps for one block is split: part i takes steps i, i + count, i + 2 * count, ...
-/// Where keys are summed in chunks, it takes the i-th of its sequence's chunks from the end.
+/// Where keys are summed in chunks, it takes the i-th of its sequence's chunks.
 struct Part {
   int index = 0;
   int count = 1;

@@ -1,5 +1,5 @@
-// rules::Mask for a tile of scores in registers. The band and a column mask have fast tests. Ranked queries
-// and every other kind are tested element by element.
+// rules::Mask for a tile of scores in registers. The band and a column mask have fast tests. Every other kind
+// is tested element by element.
 #pragma once
 
 #include "kernels/scores/attention.h"
@@ -12,6 +12,13 @@ namespace foveal {
 /// several bits into predicates, which makes this cheaper than comparing each position.
 struct VisibleSlots {
   u32 rows[2] = {~0U, ~0U};
+};
+
+/// What the masks other than the band do to a tile.
+struct TileVerdict {
+  bool hidden = false;
+  /// MaskTest bits.
+  int tests = 0;
 };
 
 template <MaskConfig Config>
@@ -29,31 +36,35 @@ class TileMask {
     return {query_in(rows.begin), query_in(rows.end - 1) + 1};
   }
 
-  /// The class of a tile under the masks other than the band.
-  [[nodiscard]] FOVEAL_DEVICE rules::TileClass classify(int head, int query_tile, int key_tile) const {
+  [[nodiscard]] FOVEAL_DEVICE TileVerdict classify(int head, int query_tile, int key_tile) const {
     const MaskTables& tables = attention_.mask_tables;
     using enum rules::TileClass;
-    rules::TileClass result = has_only(Config::kMasks, rules::kClassifiedMasks) ? whole : partial;
-    if (has_seams()) result = partial;
+    TileVerdict verdict{.tests = has_only(Config::kMasks, rules::kClassifiedMasks) ? 0 : kElementTest};
+    if (has_seams()) verdict.tests |= kBandTest;
     if constexpr (kHasColumns) {
       const int first = query_tile * Config::kTileQueries;
       const int key_tiles = ceil_div(attention_.mask.columns.keys, Config::kTileKeys);
       const rules::ColumnBounds bounds = tables.bounds[column_mask_entry(head) * key_tiles + key_tile];
       const Interval queries = queries_in({first, first + Config::kTileQueries});
       const Interval in_use{queries.begin, lesser(queries.end, sequence_.queries.length)};
-      result = lesser(result, bounds.classify(ranks_around<Config>(attention_, sequence_, in_use)));
+      const Interval ranks = ranks_around<Config>(attention_, sequence_, in_use);
+      verdict.hidden = bounds.classify(ranks) == hidden;
+      FOVEAL_UNROLL
+      for (int i = 0; i < 2; ++i) verdict.tests |= bounds.may_hide(i, ranks) ? kIntervalTest << i : 0;
     }
     if constexpr (has_any(Config::kMasks, Features::dense_mask)) {
       const rules::BroadcastStrides& strides = tables.classes.strides;
       const auto* classes = tables.classes.head<rules::TileClass>(sequence_, head);
-      result = lesser(result, classes[query_tile * strides.query + key_tile * strides.key]);
+      const rules::TileClass of_tile = classes[query_tile * strides.query + key_tile * strides.key];
+      verdict.hidden |= of_tile == hidden;
+      verdict.tests |= of_tile == partial ? kElementTest : 0;
     }
-    return result;
+    return verdict;
   }
 
-  /// The element test for a partial tile. All lanes take part.
+  /// Runs a partial tile's tests. All lanes take part.
   template <int kColumns, bool kTransposed>
-  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place) const {
+  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place, int tests) const {
     VisibleSlots slots;
     const rules::BandMask in_band = band();
     FOVEAL_UNROLL
@@ -67,27 +78,35 @@ class TileMask {
       for (int half = 0; half < 2; ++half)
         slots.rows[half] &= slots_of<kColumns>(between_seams(query_in(place.row + 8 * half)), place);
     }
-    if (kHasRanks && attention_.mask.columns.ranks.reorder(sequence_.batch)) {
-      hide_elements<kColumns, kColumnKinds>(slots, head, place);
-    } else if constexpr (kHasColumns) {
-      hide_columns<kColumns>(slots, head, place);
+    if constexpr (kHasColumns) {
+      const rules::HiddenQueries* of_keys =
+          attention_.mask_tables.hidden + column_mask_entry(head) * attention_.mask.columns.keys;
+      FOVEAL_NO_UNROLL
+      for (u32 left = tests / kIntervalTest % 4; left != 0; left &= left - 1) {
+        // The band already hides the keys past the end, so any entry will do for them.
+        const auto hidden_from = [&, interval = ~left % 2](int key) {
+          return of_keys[lesser(key, attention_.mask.columns.keys - 1)].intervals[interval];
+        };
+        if (kHasRanks && attention_.mask.columns.ranks.reorder(sequence_.batch)) {
+          hide_ranks<kColumns>(slots, hidden_from, place);
+        } else {
+          hide_columns<kColumns>(slots, hidden_from, place);
+        }
+      }
     }
-    if constexpr (kByElement != Features::none) hide_elements<kColumns, kByElement>(slots, head, place);
+    if constexpr (kByElement != Features::none) {
+      if ((tests & kElementTest) != 0) hide_elements<kColumns>(slots, head, place);
+    }
     return slots;
   }
 
  private:
   static constexpr bool kHasColumns = has_any(Config::kMasks, Features::column_mask);
   static constexpr bool kHasRanks = has_any(Config::kMasks, Features::query_ranks);
-  static constexpr Features kColumnKinds = Features::column_mask | Features::query_ranks;
-  static constexpr Features kByElement = Config::kMasks - kColumnKinds;
+  static constexpr Features kByElement = Config::kMasks - (Features::column_mask | Features::query_ranks);
 
   [[nodiscard]] FOVEAL_DEVICE int query_in(int row) const {
     return Config::kPacksHeads ? row / attention_.packed_heads : row;
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE int first_row_of(int query) const {
-    return Config::kPacksHeads ? lesser(query, sequence_.queries.length) * attention_.packed_heads : query;
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool has_seams() const {
@@ -118,62 +137,74 @@ class TileMask {
     return i64{mask.batches == 1 ? 0 : sequence_.batch} * mask.heads + mask_head;
   }
 
-  /// The band already hides the keys past the end, so any entry will do for them.
-  [[nodiscard]] FOVEAL_DEVICE rules::HiddenQueries hidden_from(i64 entry, int key) const {
-    const int keys = attention_.mask.columns.keys;
-    return attention_.mask_tables.hidden[entry * keys + lesser(key, keys - 1)];
-  }
-
-  /// With keys as rows, each row loses two intervals of columns.
-  template <int kColumns>
-  FOVEAL_DEVICE void hide_columns(VisibleSlots& slots, int head, TilePlace<true> place) const {
-    const i64 entry = column_mask_entry(head);
+  /// With keys as rows, each row loses an interval of columns.
+  template <int kColumns, class HiddenFrom>
+  FOVEAL_DEVICE static void hide_columns(VisibleSlots& slots, HiddenFrom hidden_from, TilePlace<true> place) {
     FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const rules::HiddenQueries hidden = hidden_from(entry, place.key(half, 0));
-      slots.rows[half] &=
-          ~(slots_of<kColumns>(hidden.intervals[0], place) | slots_of<kColumns>(hidden.intervals[1], place));
-    }
+    for (int half = 0; half < 2; ++half)
+      slots.rows[half] &= ~slots_of<kColumns>(hidden_from(place.key(half, 0)), place);
   }
 
   /// With keys as columns, the eight lanes that hold the same keys take four keys each and work out a nibble
   /// for every row. A transposition then gives each lane its own rows.
-  template <int kColumns>
-  FOVEAL_DEVICE void hide_columns(VisibleSlots& slots, int head, TilePlace<false> place) const {
-    const i64 entry = column_mask_entry(head);
+  template <int kColumns, class HiddenFrom>
+  FOVEAL_DEVICE void hide_columns(VisibleSlots& slots, HiddenFrom hidden_from, TilePlace<false> place) const {
+    const int heads = Config::kPacksHeads ? int{attention_.packed_heads} : 1;
+    const auto row_in_strip = [&](int query) {
+      return clamped(lesser(query, sequence_.queries.length) * heads - place.first_row_of_warp(), 0,
+                     kWarpRows);
+    };
     u32 nibbles[2] = {};
     FOVEAL_UNROLL
     for (int bit = 0; bit < 4; ++bit) {
-      const rules::HiddenQueries hidden = hidden_from(entry, place.key(0, 4 * row_in_warp() + bit));
-      FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int first_row = place.first_row_of_warp() + 8 * half;
-        const auto before = [&](int query) {
-          return ptx::low_bits(4 * clamped(first_row_of(query) - first_row, 0, 8));
-        };
-        const auto within = [&](Interval queries) { return before(queries.end) & ~before(queries.begin); };
-        nibbles[half] |= (within(hidden.intervals[0]) | within(hidden.intervals[1])) & (0x11111111U << bit);
-      }
+      const Interval queries = hidden_from(place.key(0, 4 * row_in_warp() + bit));
+      const u64 ones = 0x1111111111111111 << bit;
+      const u64 rows = ptx::shifted_up(ones, 4 * row_in_strip(queries.begin)) &
+                       ~ptx::shifted_up(ones, 4 * row_in_strip(queries.end));
+      nibbles[0] |= static_cast<u32>(rows), nibbles[1] |= static_cast<u32>(rows >> 32);
     }
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) slots.rows[half] &= ~transpose_nibbles(nibbles[half]);
   }
 
-  template <int kColumns, Features kKinds, bool kTransposed>
+  /// Where the intervals count ranks, the queries in one need not be neighbours.
+  template <int kColumns, class HiddenFrom, bool kTransposed>
+  FOVEAL_DEVICE void hide_ranks(VisibleSlots& slots, HiddenFrom hidden_from,
+                                TilePlace<kTransposed> place) const {
+    const auto rank_at = [&](int half, int slot) {
+      return attention_.mask.columns.ranks.of(sequence_.batch, query_in(place.query(half, slot)));
+    };
+    const auto interval_at = [&](int half, int slot) { return hidden_from(place.key(half, slot)); };
+    if constexpr (kTransposed) {
+      const Interval of_rows[] = {interval_at(0, 0), interval_at(1, 0)};
+      hide_where<kColumns>(slots,
+                           [&](int half, int slot) { return of_rows[half].contains(rank_at(0, slot)); });
+    } else {
+      const int of_rows[] = {rank_at(0, 0), rank_at(1, 0)};
+      hide_where<kColumns>(slots,
+                           [&](int half, int slot) { return interval_at(0, slot).contains(of_rows[half]); });
+    }
+  }
+
+  template <int kColumns, bool kTransposed>
   FOVEAL_DEVICE void hide_elements(VisibleSlots& slots, int head, TilePlace<kTransposed> place) const {
     const rules::Mask mask = mask_of(attention_, sequence_, head);
     const int last_query = sequence_.queries.length - 1;
     const int last_key = sequence_.keys.length - 1;
+    hide_where<kColumns>(slots, [&](int half, int slot) {
+      return mask.hides(kByElement, lesser(query_in(place.query(half, slot)), last_query),
+                        lesser(place.key(half, slot), last_key));
+    });
+  }
+
+  template <int kColumns, class IsHidden>
+  FOVEAL_DEVICE static void hide_where(VisibleSlots& slots, IsHidden is_hidden) {
     u32 shown[2] = {};
     // Registers are scarce here, so only a few loads may be in flight.
 #pragma unroll 4
     for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
       FOVEAL_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int query = lesser(query_in(place.query(half, slot)), last_query);
-        const int key = lesser(place.key(half, slot), last_key);
-        shown[half] |= (mask.hides(kKinds, query, key) ? 0U : 1U) << slot;
-      }
+      for (int half = 0; half < 2; ++half) shown[half] |= (is_hidden(half, slot) ? 0U : 1U) << slot;
     }
     slots.rows[0] &= shown[0];
     slots.rows[1] &= shown[1];

@@ -40,9 +40,11 @@ class TileRules {
   /// lanes take part.
   FOVEAL_DEVICE void prepare(Step step) {
     place_.column = step.first_row;
-    partial_ = step.partial != 0 || flips_sign();
-    visible_ = partial_ ? TileMask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_)
-                        : VisibleSlots{};
+    partial_ = step.tests != 0 || flips_sign();
+    visible_ =
+        partial_
+            ? TileMask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_, step.tests)
+            : VisibleSlots{};
     // After the mask's branch, or ptxas would spread this among the instructions of the product before.
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
   }

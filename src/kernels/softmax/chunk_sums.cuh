@@ -12,6 +12,8 @@
 
 namespace foveal {
 
+FOVEAL_DEVICE PartStats no_keys() { return {-ptx::infinity(), 0, -ptx::infinity()}; }
+
 struct ChunkWeights {
   float of_earlier = 0;
   float of_chunk = 0;
@@ -24,7 +26,7 @@ struct ChunkWeights {
     const float subtracted = row_max == -ptx::infinity() ? 0 : row_max;
     of_earlier = ptx::exp2(ptx::rounded_product(merged.row_max - subtracted, kLog2E));
     of_chunk = ptx::exp2(ptx::rounded_product(chunk.row_max - subtracted, kLog2E));
-    merged = {row_max, (*this)(merged.sum, chunk.sum)};
+    merged = {row_max, (*this)(merged.sum, chunk.sum), ptx::max(merged.largest, chunk.largest)};
   }
 
   FOVEAL_DEVICE float operator()(float earlier, float chunk) const {
@@ -50,12 +52,11 @@ struct RowEnd {
   }
 };
 
-/// Room for a thread's part of the merged O, in fp32.
+/// Room in local memory for a thread's part of the merged O, in fp32.
 template <int kColumns>
 using ChunkRoom = LocalPieces<kColumns / 8>;
 
 /// For a thread's two rows. Once the last chunk is in, it stands for the online softmax in the epilogue.
-template <bool kLargestScore>
 class ChunkSums {
  public:
   /// Takes the m and l of a chunk whose P is complete, and restarts the softmax. All lanes take part.
@@ -63,7 +64,7 @@ class ChunkSums {
   FOVEAL_DEVICE void close(Softmax& softmax) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const PartStats chunk{softmax.row_max(half), softmax.sum(half)};
+      const PartStats chunk = softmax.stats(half);
       gains_[half] = softmax.rounding_gain(half, chunk.sum);
       weights_[half] = ChunkWeights(merged_[half], chunk);
     }
@@ -71,8 +72,8 @@ class ChunkSums {
   }
 
   /// Follows `close` once that chunk's O is complete, and leaves `out` zero for the next.
-  template <int kColumns>
-  FOVEAL_DEVICE void put_away(ChunkRoom<kColumns>& room, Accumulator<kColumns>& out) {
+  template <class Room, int kColumns>
+  FOVEAL_DEVICE void put_away(Room& room, Accumulator<kColumns>& out) {
     merge(room, out);
     FOVEAL_UNROLL
     for (int index = 0; index < kColumns / 8; ++index) {
@@ -85,8 +86,8 @@ class ChunkSums {
   }
 
   /// The same for the last chunk, which leaves the merged O in `out`.
-  template <int kColumns>
-  FOVEAL_DEVICE void merge(const ChunkRoom<kColumns>& room, Accumulator<kColumns>& out) const {
+  template <class Room, int kColumns>
+  FOVEAL_DEVICE void merge(const Room& room, Accumulator<kColumns>& out) const {
     FOVEAL_UNROLL
     for (int index = 0; index < kColumns / 8; ++index) {
       const FourWords earlier = has_earlier_ ? room.read(index) : FourWords{};
@@ -100,17 +101,8 @@ class ChunkSums {
 
   // These are as in OnlineSoftmax.
 
-  [[nodiscard]] FOVEAL_DEVICE float row_max(int half) const { return merged_[half].row_max; }
-  [[nodiscard]] FOVEAL_DEVICE float sum(int half) const { return merged_[half].sum; }
+  [[nodiscard]] FOVEAL_DEVICE PartStats stats(int half) const { return merged_[half]; }
   [[nodiscard]] FOVEAL_DEVICE static float rounding_gain(int /*half*/, float /*sum*/) { return 1; }
-
-  template <bool kPacked>
-  FOVEAL_DEVICE void store_largest_score(const Rows& stats, const QueryRows<kPacked>& rows) const {
-    const int half = lane_in_quad();
-    const PartStats own = half == 0 ? merged_[0] : merged_[1];
-    if (kLargestScore && half < 2 && rows.exists(half))
-      rows.stats_place({}, stats, half).store_largest_score(own.row_max, own.sum);
-  }
 
   template <int kColumns>
   FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, const float (&sinks)[2], float gain) {
@@ -129,7 +121,7 @@ class ChunkSums {
   }
 
  private:
-  PartStats merged_[2] = {{-ptx::infinity(), 0}, {-ptx::infinity(), 0}};
+  PartStats merged_[2] = {no_keys(), no_keys()};
   /// Of the chunk that was closed last.
   ChunkWeights weights_[2];
   float gains_[2] = {};

@@ -9,9 +9,16 @@
 
 namespace foveal {
 
-/// Chunks always follow the exact row max, so that asking for the largest score changes none of their bits.
-template <class Config, class P>
-using ForwardSoftmax = OnlineSoftmax<P, Config::kLargestScore || Config::kChunks>;
+/// For this thread's two rows, before `normalise` brings in the sink. All lanes take part.
+template <class Softmax, bool kPacked>
+FOVEAL_DEVICE void store_largest_score(const Softmax& softmax, const Rows& stats,
+                                       const QueryRows<kPacked>& rows) {
+  const PartStats of_rows[] = {softmax.stats(0), softmax.stats(1)};
+  const int half = lane_in_quad();
+  const PartStats own = half == 0 ? of_rows[0] : of_rows[1];
+  if (half < 2 && rows.exists(half))
+    rows.stats_place({}, stats, half).store_largest_score(own.largest, own.sum);
+}
 
 /// Whichever holds a row's m and l at the end of an item.
 template <class Config, class Softmax, class Chunks>
@@ -34,7 +41,7 @@ FOVEAL_DEVICE void finish_rows(const Params& params, const Work& work, int row, 
     const int in_tile = static_cast<int>(static_cast<u32>(row) % Config::kTileQueries);
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const PartStats stats{softmax.row_max(half), softmax.sum(half)};
+      const PartStats stats = softmax.stats(half);
       const float gain = softmax.rounding_gain(half, stats.sum);
       if (!rows.exists(half)) continue;
       FOVEAL_UNROLL
@@ -53,7 +60,7 @@ FOVEAL_DEVICE void finish_rows(const Params& params, const Work& work, int row, 
   float gain = Config::kDropout ? attention.dropout_gain : 1;
   if constexpr (Config::kQuantised)
     gain *= cache_scale(attention.v_scale, attention, work.sequence, work.head);
-  softmax.store_largest_score(params.results.stats, rows);
+  if constexpr (Config::kLargestScore) store_largest_score(softmax, params.results.stats, rows);
   softmax.normalise(out, {sink(0), sink(1)}, gain);  // O /= l
   store_out(rows);
   store_residuals<typename Config::Result>(params.results.residual, rows, out);

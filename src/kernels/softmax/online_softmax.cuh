@@ -11,6 +11,7 @@
 
 #include "kernels/ptx/mma.cuh"
 #include "kernels/scores/attention.h"
+#include "kernels/softmax/results.h"
 #include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/query_rows.cuh"
 
@@ -24,8 +25,8 @@ namespace foveal {
 /// error of the whole output. So O is divided by a sum that has each peak's element as it was rounded. The
 /// LSE has the exact sum.
 ///
-/// With kExactMax there is no slack, so m is the largest score.
-template <class P, bool kExactMax = false>
+/// With kLargestScore it also notes each row's largest score, which changes no other bit.
+template <class P, bool kLargestScore = false>
 class OnlineSoftmax {
  public:
   /// The keys that the output adds up between carries; see tiles/carry.cuh. The backward subtracts dO . O
@@ -43,6 +44,7 @@ class OnlineSoftmax {
   template <int kColumns>
   FOVEAL_DEVICE Sums step(Accumulator<kColumns>& logits) {
     Peaks peaks = find_peaks(logits);
+    note(peaks);
     moved_ = ptx::any_lane(is_outgrown(peaks));
     if (moved_) move_row_max(logits, peaks);
     return exponentiate(logits, peaks, {offset(0), offset(1)});
@@ -64,7 +66,10 @@ class OnlineSoftmax {
     if (moved_) {
       const u32 negative = ptx::lanes_where(ptx::max(peaks.values[0], peaks.values[1]) == ptx::infinity());
       if (negative != 0) peaks = find_peaks(logits), negative_lanes_ = negative;
+      note(peaks);
       move_row_max(logits, peaks);
+    } else {
+      note(peaks);
     }
     return exponentiate(logits, peaks, offset_);
   }
@@ -77,8 +82,11 @@ class OnlineSoftmax {
     Peaks peaks[kStrips];
     bool outgrown = false;
     FOVEAL_UNROLL
-    for (int i = 0; i < kStrips; ++i)
-      peaks[i] = find_peaks(logits[i]), outgrown |= strips[i].is_outgrown(peaks[i]);
+    for (int i = 0; i < kStrips; ++i) {
+      peaks[i] = find_peaks(logits[i]);
+      strips[i].note(peaks[i]);
+      outgrown |= strips[i].is_outgrown(peaks[i]);
+    }
     if (ptx::any_lane(outgrown)) {
       FOVEAL_UNROLL
       for (int i = 0; i < kStrips; ++i) {
@@ -170,6 +178,12 @@ class OnlineSoftmax {
 
   [[nodiscard]] FOVEAL_DEVICE float row_max(int half) const { return row_max_[half]; }
 
+  /// All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE PartStats stats(int half) const {
+    return {row_max_[half], sum(half),
+            kLargestScore ? ptx::rounded_product(quad_max(largest_[half]), unit_.value) : 0};
+  }
+
   /// O *= gain / (l + exp(sink - m)), where a sink of -inf is none. An empty row stays zero.
   template <int kColumns>
   FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, const float (&sinks)[2], float gain) {
@@ -188,19 +202,6 @@ class OnlineSoftmax {
     out.scale_rows(factors);
   }
 
-  /// Before `normalise`, which brings in the sink, stores the largest score of this thread's rows. All lanes
-  /// take part.
-  template <bool kPacked>
-  FOVEAL_DEVICE void store_largest_score(const Rows& stats, const QueryRows<kPacked>& rows) const {
-    if constexpr (kExactMax) {
-      const float sums[] = {sum(0), sum(1)};
-      const int half = lane_in_quad();
-      if (half >= 2 || !rows.exists(half)) return;
-      rows.stats_place({}, stats, half)
-          .store_largest_score(half == 0 ? row_max_[0] : row_max_[1], half == 0 ? sums[0] : sums[1]);
-    }
-  }
-
   /// After `normalise`, stores the LSE and stats of this thread's rows.
   template <bool kPacked>
   FOVEAL_DEVICE void store(const Rows& lse, const Rows& stats, const QueryRows<kPacked>& rows) const {
@@ -216,12 +217,18 @@ class OnlineSoftmax {
 
   /// Well inside fp16's range.
   static constexpr float kLargestP = 256;
-  static constexpr float kSlack = kExactMax ? 0 : 8 * kLn2;
+  static constexpr float kSlack = 8 * kLn2;
 
   template <int kColumns>
   [[nodiscard]] FOVEAL_DEVICE static Peaks find_peaks(const Accumulator<kColumns>& logits) {
     const auto greatest = [](float a, float b, float c) { return ptx::max(a, ptx::max(b, c)); };
     return {{fold_row(logits, 0, greatest), fold_row(logits, 1, greatest)}};
+  }
+
+  FOVEAL_DEVICE void note(const Peaks& peaks) {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2 && kLargestScore; ++half)
+      largest_[half] = ptx::max(largest_[half], peaks.values[half]);
   }
 
   /// Reduces this thread's part of a row, three numbers at a time.
@@ -346,6 +353,8 @@ class OnlineSoftmax {
   /// What rounding has added to the elements of P at this thread's peaks.
   float rounding_[2] = {};
   float shrink_[2] = {};
+  /// As a logit, among this thread's columns.
+  float largest_[2] = {-ptx::infinity(), -ptx::infinity()};
   /// The same in every lane of a warp.
   bool moved_ = false;
   u32 negative_lanes_ = 0;

@@ -25,7 +25,7 @@ class PartEpilogue {
 
   template <int kChannels>
   FOVEAL_DEVICE void store(PartSum<kChannels> total) const {
-    if constexpr (kLargestScore) stats_.store_largest_score(total.stats.row_max, total.stats.sum);
+    if constexpr (kLargestScore) stats_.store_largest_score(total.stats.largest, total.stats.sum);
     if (attention_.sinks.given()) total.add({PartSum<kChannels>{{sink_, 1}}});
     // An empty row stays zero, and so does one whose sink is -inf.
     const float sum = total.stats.sum == 0 ? 1 : total.stats.sum;
@@ -38,7 +38,7 @@ class PartEpilogue {
   /// The same for a sum of chunks.
   template <int kChannels>
   FOVEAL_DEVICE void store_chunks(PartSum<kChannels> total) const {
-    if constexpr (kLargestScore) stats_.store_largest_score(total.stats.row_max, total.stats.sum);
+    if constexpr (kLargestScore) stats_.store_largest_score(total.stats.largest, total.stats.sum);
     const RowEnd end(total.stats, attention_.sinks.given() ? sink_ : -ptx::infinity(), gain_);
     FOVEAL_UNROLL
     for (float& value : total.channels.values) value = ptx::rounded_product(value, end.factor);

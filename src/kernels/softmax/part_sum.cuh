@@ -12,7 +12,7 @@ namespace foveal {
 /// A few channels of one row's unnormalised output.
 template <int kChannels>
 struct PartSum {
-  PartStats stats{-ptx::infinity(), 0};
+  PartStats stats = no_keys();
   Vector<float, kChannels> channels{};
 
   /// Taking several parts at once lets all their loads be in flight together.
@@ -22,7 +22,7 @@ struct PartSum {
     FOVEAL_UNROLL
     for (const PartSum& part : parts) row_max = ptx::max(row_max, part.stats.row_max);
     const PartSum earlier = *this;
-    *this = {{row_max, 0}};
+    *this = {{row_max, 0, stats.largest}};
     include(earlier);
     FOVEAL_UNROLL
     for (const PartSum& part : parts) include(part);
@@ -37,15 +37,17 @@ struct PartSum {
   }
 
   /// Adds up the lanes whose indices differ in the bits from `lowest_bit` up.
+  template <bool kLargestScore>
   FOVEAL_DEVICE void add_lanes(int lowest_bit) {
     float row_max = stats.row_max;
     for (int bit = lowest_bit; bit < ptx::kWarpSize; bit *= 2)
       row_max = ptx::max(row_max, ptx::exchange(row_max, bit));
     const PartSum own = *this;
-    *this = {{row_max, 0}};
+    *this = {{row_max, 0, stats.largest}};
     include(own);
     for (int bit = lowest_bit; bit < ptx::kWarpSize; bit *= 2) {
       stats.sum += ptx::exchange(stats.sum, bit);
+      if constexpr (kLargestScore) stats.largest = ptx::max(stats.largest, ptx::exchange(stats.largest, bit));
       FOVEAL_UNROLL
       for (float& channel : channels.values) channel += ptx::exchange(channel, bit);
     }
@@ -56,6 +58,7 @@ struct PartSum {
     const float row_max = stats.row_max == -ptx::infinity() ? 0 : stats.row_max;
     const float factor = ptx::exp2((part.stats.row_max - row_max) * kLog2E);
     stats.sum += factor * part.stats.sum;
+    stats.largest = ptx::max(stats.largest, part.stats.largest);
     FOVEAL_UNROLL
     for (int i = 0; i < kChannels; ++i) channels.values[i] += factor * part.channels.values[i];
   }

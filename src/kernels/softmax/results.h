@@ -13,9 +13,11 @@ struct ForwardResults {
 };
 
 /// A row's softmax over some of its keys: m, and l = sum(exp(S - m)).
-struct alignas(8) PartStats {
+struct alignas(16) PartStats {
   float row_max;
   float sum;
+  /// The largest score, which a lazy m may lie below. Only kernels that store it keep it.
+  float largest;
 };
 
 /// What the parts of a split tile of queries leave to be merged. A part's number stands for the head.

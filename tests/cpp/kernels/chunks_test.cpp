@@ -6,30 +6,37 @@ namespace foveal {
 namespace {
 
 TEST(Chunks, CoverTheTilesInOrder) {
-  for (int tile = 0; tile < 3000; ++tile) {
-    const int chunk = chunk_of(tile);
-    ASSERT_LE(first_tile_of(chunk), tile);
-    ASSERT_LT(tile, first_tile_of(chunk + 1));
-    ASSERT_EQ(is_last_of_chunk(tile), tile + 1 == first_tile_of(chunk + 1)) << tile;
+  for (const Chunks<int> chunks : {Chunks(64), Chunks(128)}) {
+    for (int tile = 0; tile < 3000; ++tile) {
+      const int chunk = chunks.of_tile(tile);
+      ASSERT_LE(chunks.first_tile(chunk), tile);
+      ASSERT_LT(tile, chunks.first_tile(chunk + 1));
+      ASSERT_EQ(chunks.ends_with(tile), tile + 1 == chunks.first_tile(chunk + 1)) << tile;
+    }
   }
 }
 
-TEST(Chunks, GrowFromFourTilesToThirtyTwo) {
-  const auto size_at = [](int tile) {
-    return first_tile_of(chunk_of(tile) + 1) - first_tile_of(chunk_of(tile));
-  };
-  EXPECT_EQ(size_at(0), 4);
-  EXPECT_EQ(size_at(31), 4);
-  EXPECT_EQ(size_at(32), 8);
-  EXPECT_EQ(size_at(256), 16);
-  EXPECT_EQ(size_at(512), 32);
-  EXPECT_EQ(size_at(1 << 20), 32);
+TEST(Chunks, GrowFrom512KeysTo4096) {
+  for (const int tile_keys : {64, 128}) {
+    const Chunks chunks(tile_keys);
+    const auto size_at = [&](int key) {
+      const int chunk = chunks.of_tile(key / tile_keys);
+      return (chunks.first_tile(chunk + 1) - chunks.first_tile(chunk)) * tile_keys;
+    };
+    EXPECT_EQ(size_at(0), 512);
+    EXPECT_EQ(size_at(2047), 512);
+    EXPECT_EQ(size_at(2048), 1024);
+    EXPECT_EQ(size_at(8192), 2048);
+    EXPECT_EQ(size_at(32768), 4096);
+    EXPECT_EQ(size_at(1 << 27), 4096);
+  }
 }
 
 TEST(Chunks, OfKeysIncludeBothEnds) {
-  EXPECT_EQ(chunks_of({511, 513}, 128).size(), 2);
-  EXPECT_EQ(chunks_of({512, 1024}, 128).size(), 1);
-  EXPECT_EQ(chunks_of({700, 700}, 128).size(), 0);
+  const Chunks chunks(128);
+  EXPECT_EQ(chunks.of_keys({511, 513}).size(), 2);
+  EXPECT_EQ(chunks.of_keys({512, 1024}).size(), 1);
+  EXPECT_EQ(chunks.of_keys({700, 700}).size(), 0);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "cuda/families/decode/tiling.h"
 #include "cuda/families/forward_routing.h"
+#include "cuda/plan/cost.h"
 #include "cuda/plan/split_tiles.h"
 #include "kernels/families/decode/split_kv.h"
 
@@ -17,9 +18,6 @@ namespace kernels = foveal::decode;
 constexpr KernelTemplate kDecode{"foveal_decode", "kernels/families/decode/decode.cuh", "decode::Decode"};
 constexpr KernelTemplate kMergeSplits{"foveal_merge_splits", "kernels/families/decode/merge_splits.cuh",
                                       "decode::MergeSplits"};
-
-/// Leaves so few registers to a merging block that two fit in the place of one that decodes.
-constexpr int kMergingBlocks = 5;
 
 int most_steps(const core::Problem& problem, const Tiling& tiling) {
   return ceil_div(problem.sequences.keys.most_rows(), tiling.keys);
@@ -35,7 +33,11 @@ kernels::SplitKv plan_split_kv(const core::Problem& problem, const DeviceInfo& d
     // Sequences with many queries have tiles enough, and their parts would take too much room.
     const int most_parts = task.query_counts.contains(1) ? kernels::kMostInvariantParts : 1;
     const int parts = ceil_div(most_steps(problem, tiling), kernels::kInvariantPartKeys / tiling.keys);
-    split_kv.invariant_parts = clamped(parts, 1, most_parts);
+    split_kv.own_parts = clamped(parts, 1, most_parts);
+  } else if (band_width(problem) <= i64{4} * tiling.keys &&
+             problem.sequences.batch_size >= 2 * split_kv.workers) {
+    // Under a narrow window, splits would even out less than merging them costs.
+    split_kv.own_parts = 1;
   }
   return split_kv;
 }
@@ -53,7 +55,7 @@ struct PlannedPartials {
 
 PlannedPartials reserve_partials(LaunchPlan& plan, const core::Problem& problem,
                                  const kernels::SplitKv& split_kv, const Tiling& tiling) {
-  const int most_parts = split_kv.invariant_parts > 0 ? split_kv.invariant_parts : split_kv.workers;
+  const int most_parts = split_kv.own_parts > 0 ? split_kv.own_parts : split_kv.workers;
   if (lesser(most_parts, most_steps(problem, tiling)) < 2) return {};
   const int most_queries = lesser(problem.sequences.queries.most_rows(), split_kv.query_counts.end - 1);
   const int rows = lesser(most_queries * split_kv.group_size, tiling.rows);
@@ -78,13 +80,14 @@ bool is_plain(const core::Problem& problem, const Tiling& tiling) {
          !problem.mask.columns.given() && all_tiles < (1 << 30) / (most_steps(problem, tiling) + 1);
 }
 
-KernelConfig common_config(const core::ForwardProblem& problem, const Tiling& tiling) {
+KernelConfig common_config(const core::ForwardProblem& problem, const Tiling& tiling,
+                           const kernels::SplitKv& split_kv) {
   const bool plain = is_plain(problem, tiling);
   KernelConfig config;
   config.type("Result", problem.out.dtype)
       .type("Position", plain ? "int" : "i64")
       .flag("kPlainBatch", plain)
-      .flag("kInvariant", problem.has(Features::batch_invariant))
+      .flag("kByOwnLength", split_kv.own_parts > 0)
       .flag("kLargestScore", problem.has(Features::largest_score))
       .features("kMasks", problem.features & (kMaskKinds - Features::band))
       .number("kValueSize", tiling.value_size)
@@ -93,14 +96,16 @@ KernelConfig common_config(const core::ForwardProblem& problem, const Tiling& ti
   return config;
 }
 
-KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& tiling, int pieces) {
-  KernelConfig config = common_config(problem, tiling);
+KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& tiling,
+                           const kernels::SplitKv& split_kv, int pieces) {
+  KernelConfig config = common_config(problem, tiling, split_kv);
   config.type("Element", problem.q.dtype)
       .type("Cached", problem.k.dtype)
       .number("kHeadSize", tiling.head_size)
       .number("kWarps", tiling.warps)
       .number("kStages", tiling.stages)
       .number("kSharedBytes", tiling.shared_bytes)
+      .flag("kStagesColumns", tiling.stages_columns)
       .number("kPieceBytes", pieces);
   add_score_config(config, problem, {});
   return config;
@@ -110,7 +115,7 @@ std::string describe(const kernels::SplitKv& split_kv, const Tiling& tiling) {
   return fmt::format(
       "{}: tiles of {} rows ({} for each query) x {} keys, {} blocks, {}", kDecode.entry, tiling.rows,
       int{split_kv.group_size}, tiling.keys, i64{split_kv.workers} * split_kv.heads,
-      split_kv.invariant_parts > 0 ? "keys split by each sequence's own length" : "keys shared out evenly");
+      split_kv.own_parts > 0 ? "keys split by each sequence's own length" : "keys shared out evenly");
 }
 
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device) {
@@ -156,13 +161,17 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
                            .results = result.in(workspace)};
   };
   const int threads = 32 * tiling.warps;
-  plan.launch(decode_config(problem, tiling, pieces).instantiate(kDecode, threads),
+  plan.launch(decode_config(problem, tiling, split_kv, pieces).instantiate(kDecode, threads),
               {i64{split_kv.workers} * split_kv.heads, threads, tiling.shared_bytes}, params);
   if (partials.rows == 0) return state;
-  const i64 entries = split_kv.invariant_parts > 0 ? problem.sequences.batch_size : split_kv.workers;
-  constexpr int kMergingThreads = 32 * kernels::kMergingWarps;
-  plan.launch(common_config(problem, tiling).instantiate(kMergeSplits, kMergingThreads, kMergingBlocks),
-              {entries * split_kv.heads, kMergingThreads}, params);
+  const i64 entries = split_kv.own_parts > 0 ? problem.sequences.batch_size : split_kv.workers;
+  const int merging_threads = 32 * kernels::merging_warps(tiling.rows, tiling.value_size);
+  // So few registers that all merging blocks are resident at once. Small ones fit beside a block that
+  // decodes.
+  const int resident_blocks = merging_threads > 128 ? 2 : 5;
+  plan.launch(
+      common_config(problem, tiling, split_kv).instantiate(kMergeSplits, merging_threads, resident_blocks),
+      {entries * split_kv.heads, merging_threads}, params);
   return state;
 }
 

@@ -43,7 +43,10 @@ bool fits(Tiling& tiling, const core::Problem& problem, const DeviceInfo& device
       (tiling.value_size + foveal::decode::kTradedRowPadding) * int{sizeof(float)} + int{sizeof(PartStats)};
   const int traded_bytes = round_up(tiling.warps * kWarpRows * traded_row_bytes, 1024);
   const auto bytes_with = [&](int stages) {
-    return kOtherBytes + greater(query_bytes + stages * tiling.keys * key_bytes, traded_bytes);
+    const int column_bytes =
+        tiling.stages_columns ? stages * tiling.keys * int{sizeof(rules::HiddenQueries)} : 0;
+    return kOtherBytes + round_up(column_bytes, 1024) +
+           greater(query_bytes + stages * tiling.keys * key_bytes, traded_bytes);
   };
   // Two stages in flight on an SM keep memory busy, and more make it slower.
   const bool two_fit = tiling.warps <= kUsualWarps && device.blocks_that_fit(bytes_with(2)) >= 2;
@@ -64,6 +67,9 @@ Tiling choose_tiling(const core::Problem& problem, const DeviceInfo& device, i64
   Tiling tiling{.head_size = round_up(problem.head_size, channel_step),
                 .value_size = round_up(problem.value_size, channel_step),
                 .rows = static_cast<int>(std::bit_ceil(clamped<u64>(rows, kWarpRows, most_rows)))};
+  const rules::ColumnMask& columns = problem.mask.columns;
+  tiling.stages_columns =
+      columns.given() && problem.query_heads / columns.heads % sharing_heads(problem) == 0;
   tiling.warps = greater(tiling.rows / kWarpRows, fewest_warps(problem, device));
   while (!fits(tiling, problem, device) && tiling.warps > 1) {
     tiling.warps /= 2;

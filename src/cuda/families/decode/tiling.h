@@ -15,6 +15,7 @@ struct Tiling {
   int warps = 0;
   int stages = 0;
   int shared_bytes = 0;
+  bool stages_columns = false;
   int blocks_per_sm = 0;
 };
 

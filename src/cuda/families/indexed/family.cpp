@@ -154,8 +154,7 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
   const PlannedResult result = forward_result(problem, out.target());
   planner.prepare();
   KernelConfig config = planner.config(problem.out.dtype);
-  config.flag("kLargestScore", result.largest_score)
-      .flag("kExactMax", problem.has(Features::largest_score | Features::batch_invariant));
+  config.flag("kLargestScore", result.largest_score);
   planner.launch(kForward, config, [result](const kernels::Params& shared, void* workspace) {
     return kernels::ForwardParams{shared, result.in(workspace)};
   });

@@ -27,28 +27,31 @@ class BackwardPlanner {
     plan_.note([reason = tiling_.reason] { return reason; });
     if (tiling_.preprocessed_groups)
       plan_.note([] { return "its spare warps do most of the passes before and after it"; });
-    ScheduleLimits limits{.splits = !tiling_.shares_tiles, .shares_tiles = tiling_.shares_tiles};
+    const std::array<Address, 2> states =
+        plan_round({.splits = !tiling_.shares_tiles, .shares_tiles = tiling_.shares_tiles});
+    if (tiling_.shares_tiles) plan_round({.splits = false, .repeats = states});
+    pass_.finish({states[1]});
+  }
+
+ private:
+  /// All planning kernels go first, since one that follows an attention kernel finds no room to start early.
+  /// Returns the states of the schedules of dQ and of dK and dV.
+  std::array<Address, 2> plan_round(const ScheduleLimits& limits) {
+    ScheduleLimits of_keys = limits;
+    of_keys.reduction_groups = pass_.workspace().bias_sums.reduction_groups();
+    const AttentionKernel keys(plan_, problem_, device_, tiling_.grad_k, of_keys);
     Address query_state{};
     if (tiling_.grad_q) {
       query_state = own_queries(*tiling_.grad_q, limits);
     } else {
       pass_.preprocess(tiling_.preprocessed_groups);
     }
-    const Address key_state = own_keys(tiling_.grad_k, limits);
-    if (tiling_.shares_tiles && tiling_.grad_q) {
-      limits = {.splits = false, .repeats = {query_state, key_state}};
-      own_queries(*tiling_.grad_q, limits);
-      own_keys(tiling_.grad_k, limits);
-    }
-    pass_.finish({key_state});
+    return {query_state, own_keys(keys, tiling_.grad_k)};
   }
 
- private:
   /// Both return the schedule's state.
-  Address own_keys(const Tiling& tiling, ScheduleLimits limits) {
+  Address own_keys(const AttentionKernel& planned, const Tiling& tiling) {
     const PlannedBiasSums& sums = pass_.workspace().bias_sums;
-    limits.reduction_groups = sums.reduction_groups();
-    const AttentionKernel planned(plan_, problem_, device_, tiling, limits);
     KernelConfig config = planned.config(problem_, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)});
     const bool can_fuse_passes = !tiling_.grad_q && !problem_.sequences.ragged() && !problem_.is_sparse();
     config.flag("kGradQ", !tiling_.grad_q)

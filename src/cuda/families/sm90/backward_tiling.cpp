@@ -24,7 +24,8 @@ bool is_short(const core::Problem& problem, const DeviceInfo& device) {
   const i64 sums = i64{problem.sequences.batch_size} * problem.query_heads * queries;
   const bool sums_leave_l2 = sums > device.usable_l2_bytes() / (i64{2} * row_bytes(problem.head_size));
   const i64 longest_square = problem.mask.band.limited() && sums_leave_l2 ? 1024 : 512;
-  return 2 * queries * keys <= longest_square * (queries + keys);
+  // A window sees as many keys as the mean query of a causal sequence that is twice as long.
+  return 2 * band_width(problem) <= longest_square || 2 * queries * keys <= longest_square * (queries + keys);
 }
 
 /// See FusedPassState. The fused passes need sequences that are worked through in order, and products that

@@ -27,6 +27,7 @@ Address launch_kernel(LaunchPlan& plan, const core::ForwardProblem& problem, con
       .flag("kSplits", tiling.splits)
       .flag("kPingPong", tiling.ping_pong)
       .flag("kSkipsSteps", tiling.skips_steps)
+      .flag("kStagesChunks", tiling.stages_chunks)
       .flag("kStagesResult", tiling.stages_result);
   const SplitResults results(plan, kernel.schedule(), forward_result(problem, task.out));
   kernel.launch(plan, kForward, config, inputs,

@@ -14,23 +14,28 @@ constexpr int kWidestTile = 128;
 /// tiles waste more rows, and make fewer items to share out.
 int consumer_groups(const core::Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
   const int size = greater(problem.head_size, problem.value_size);
-  if (size > 96 || !is_plain(problem) || problem.is_sparse() || problem.has(Features::batch_invariant) ||
-      tiling.has_helpers)
-    return 2;
+  if (size > 96 || !is_plain(problem) || problem.is_sparse() || tiling.has_helpers) return 2;
+  // A row's bits depend on the width of the tiles, which only two and three groups have in common.
+  const bool same_width = problem.has(Features::batch_invariant);
+  if (same_width && (size > 64 || !tiling.chunks)) return 2;
   const auto load = [&](int groups) {
     return busiest_load(problem, device,
                         {.owner = Owner::queries,
                          .tile_rows = groups * kWarpgroupRows,
                          .overhead = 128,
-                         .packed_heads = tiling.packed_heads});
+                         .packed_heads = tiling.packed_heads,
+                         .step_rows = groups == 4 ? kWidestTile / 2 : kWidestTile});
   };
   // The factors are what a key costs each tile, fitted to measurements.
   const double of_two = load(2);
   const double of_three = load(3) * (size <= 64 ? 1.2 : 1.33);
   const double of_four = load(4) * 1.65;
-  // A ragged batch has more helper kernels, so it gets only one of the tall tiles.
-  if (problem.sequences.ragged() && size <= 32) return of_four < of_two ? 4 : 2;
-  if (size <= 64 && !problem.sequences.ragged() && of_four < lesser(of_two, of_three)) return 4;
+  if (size <= 64 && !same_width) {
+    // A ragged batch has more helper kernels, so it gets only one of the tall tiles, whatever its lengths.
+    const bool ragged = problem.sequences.ragged();
+    if (ragged && (size <= 32 || band_width(problem) <= 2 * kWidestTile)) return of_four < of_two ? 4 : 2;
+    if (!ragged && of_four < lesser(of_two, of_three)) return 4;
+  }
   return of_three < of_two ? 3 : 2;
 }
 
@@ -75,7 +80,8 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   choose_rows(tiling, problem, device);
   const int groups = tiling.queries / kWarpgroupRows;
   // Chunks need the same width of tile with helpers and without.
-  const int registers = tile_registers(groups) - (tiling.has_helpers || tiling.chunks ? 16 : 0);
+  const int registers =
+      tile_registers(groups) - (tiling.has_helpers || (tiling.chunks && groups == 2) ? 16 : 0);
   Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()};
   if (problem.has(Features::fp8_cache)) {
     bytes.streamed_row += shared_row_bytes(head, problem.k.dtype) + shared_row_bytes(value, problem.v.dtype);
@@ -94,17 +100,22 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   tiling.queries_in_registers = is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
 
   // What is left of shared memory is spent in the order of its worth.
+  const auto spend = [&](int more) {
+    bytes.other += more;
+    const bool is_left = fits(tiling, bytes);
+    if (!is_left) bytes.other -= more;
+    return is_left;
+  };
+  tiling.stages_chunks = tiling.chunks && spend(tiling.queries * value * int{sizeof(float)});
   if (!tiling.queries_in_registers || head <= 64) deepen(tiling, &Tiling::owned_stages, bytes);
-  bytes.other = tiling.queries * row_bytes(value);
-  tiling.stages_result =
-      tiling.packed_heads == 1 && core::size_of(problem.out.dtype) == 2 && fits(tiling, bytes);
-  if (!tiling.stages_result) bytes.other = 0;
+  tiling.stages_result = tiling.packed_heads == 1 && core::size_of(problem.out.dtype) == 2 &&
+                         spend(tiling.queries * row_bytes(value));
   if (groups > 2) deepen(tiling, &Tiling::streamed_stages, bytes);
 
   // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
   // once the groups have had time to drift apart.
   tiling.ping_pong = groups > 2 || value <= 64 || value > 128 || !is_plain(problem) || tiling.splits;
-  tiling.skips_steps = groups > 2 && problem.mask.band.limited();
+  tiling.skips_steps = groups > 2 && problem.mask.band.limited() && !tiling.chunks;
   return tiling;
 }
 

@@ -45,8 +45,9 @@ void BackwardPass::preprocess(std::optional<int> preprocessed_groups) {
       .number("kGradQSums", GradQSums::in_record(problem_.head_size));
   launch_pass(plan_, kPreprocess, config, records,
               [attention = attention_of(problem_), arrays = workspace_, tensors = tensors_](void* workspace) {
-                return passes::PreprocessParams{attention, arrays.in(workspace),
-                                                tensors.term_sources(workspace)};
+                return passes::PreprocessParams{
+                    attention, arrays.in(workspace), tensors.term_sources(workspace),
+                    !tensors.out.address.in_workspace && !tensors.grad_out.address.in_workspace};
               });
 }
 

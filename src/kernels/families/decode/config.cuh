@@ -11,7 +11,7 @@ concept SplitKvConfig = requires {
   typename Config::Result;      // O's dtype.
   typename Config::Position;    // Numbers the steps of the whole batch: int or i64.
   bool{Config::kPlainBatch};    // No window, and no index tensors but cu_seqlens_q and seqlens_k.
-  bool{Config::kInvariant};     // A sequence is split by its own length alone, for batch_invariant.
+  bool{Config::kByOwnLength};   // A sequence is split by its own length alone; see SplitKv::own_parts.
   bool{Config::kLargestScore};  // It stores each row's largest score too.
   Features{Config::kMasks};     // The call's kMaskKinds but the band.
   int{Config::kValueSize};      // V's head size, rounded up.
@@ -21,12 +21,13 @@ concept SplitKvConfig = requires {
 
 template <class Config>
 concept DecodeConfig = SplitKvConfig<Config> && ScoreConfig<Config> && requires {
-  typename Config::Cached;    // The dtype of K and V.
-  int{Config::kHeadSize};     // The head size of Q and K, rounded up.
-  int{Config::kWarps};        // In a block.
-  int{Config::kStages};       // Buffers for K and V.
-  int{Config::kSharedBytes};  // The shared memory that it is launched with.
-  int{Config::kPieceBytes};   // The aligned pieces that K and V are copied in, or 0 if they go by elements.
+  typename Config::Cached;       // The dtype of K and V.
+  int{Config::kHeadSize};        // The head size of Q and K, rounded up.
+  int{Config::kWarps};           // In a block.
+  int{Config::kStages};          // Buffers for K and V.
+  int{Config::kSharedBytes};     // The shared memory that it is launched with.
+  bool{Config::kStagesColumns};  // A column mask comes with the keys; see staged_columns.cuh.
+  int{Config::kPieceBytes};  // The aligned pieces that K and V are copied in, or 0 if they go by elements.
 };
 
 }  // namespace foveal::decode

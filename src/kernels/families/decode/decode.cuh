@@ -7,6 +7,7 @@
 #include "kernels/families/decode/config.cuh"
 #include "kernels/families/decode/products.cuh"
 #include "kernels/families/decode/row_sums.cuh"
+#include "kernels/families/decode/staged_columns.cuh"
 #include "kernels/families/decode/stream_k.cuh"
 #include "kernels/schedule/index_faults.cuh"
 #include "kernels/scores/key_place.cuh"
@@ -14,6 +15,7 @@
 #include "kernels/softmax/online_softmax.cuh"
 #include "kernels/tiles/copy_ring.cuh"
 #include "kernels/tiles/gather.cuh"
+#include "kernels/tiles/if_present.h"
 
 namespace foveal::decode {
 
@@ -48,7 +50,9 @@ class Decode {
   static constexpr int kKeyWarps = Config::kWarps * kWarpRows / Config::kTileRows;
   static constexpr int kWarpKeys = Config::kTileKeys / kKeyWarps;
 
-  static constexpr bool kHasColumns = has_any(Config::kMasks, Features::column_mask);
+  static constexpr Features kMasksByElement =
+      Config::kStagesColumns ? Config::kMasks - (Features::column_mask | Features::query_ranks)
+                             : Config::kMasks;
 
   using Multiply = Products<Element, Cached, kWarpKeys>;
   using Softmax = OnlineSoftmax<Either<Config::kQuantised, f16, Element>, Config::kLargestScore>;
@@ -70,8 +74,7 @@ class Decode {
       WarpSums sums;
     };
     LineScratch<typename Config::Position, Config::kWarps> line;
-    /// For each stage, whether a column mask hides any of the keys that each warp loaded.
-    bool hides[Config::kStages][Config::kWarps];
+    IfPresent<Config::kStagesColumns, StagedColumns<Config>> columns;
   };
 
   FOVEAL_DEVICE Decode(const Params& params, Memory& memory, const rules::Sequence& sequence,
@@ -113,6 +116,7 @@ class Decode {
     const RowRules<Config> rules[2] = {
         {attention, sequence_, place_of(warp_row + row_in_warp()), split_.keys},
         {attention, sequence_, place_of(warp_row + row_in_warp() + 8), split_.keys}};
+    const int ranks[2] = {rank_of(warp_row + row_in_warp()), rank_of(warp_row + row_in_warp() + 8)};
     Softmax softmax(logit_unit<Config>(attention));
     Out out{};
     Carry<Config::kValueSize> carry;
@@ -123,16 +127,10 @@ class Decode {
       const int first_key = split_.first_key() + step * Config::kTileKeys + warp_key;
       // S = Q K^T
       auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
-      const auto make_logits = [&]<Features kMasks> {
-        scores.for_each([&](float& score, int half, int slot) {
-          score = rules[half].template logit<kMasks>(score, first_key + column_of(slot));
-        });
-      };
-      if (columns_hide_any(stage)) {
-        make_logits.template operator()<Config::kMasks>();
-      } else {
-        make_logits.template operator()<Config::kMasks - Features::column_mask>();
-      }
+      scores.for_each([&](float& score, int half, int slot) {
+        score = rules[half].template logit<kMasksByElement>(score, first_key + column_of(slot));
+      });
+      if constexpr (Config::kStagesColumns) memory_.columns.hide(scores, ranks, stage, warp_key);
       softmax.step(scores);                // P = exp(S - m)
       if (step > 0) softmax.rescale(out);  // O *= exp(m_before - m)
       if constexpr (Config::kDropout)
@@ -153,6 +151,12 @@ class Decode {
     return place_of_row(params_.split_kv, head_, split_.first_row + row);
   }
 
+  [[nodiscard]] FOVEAL_DEVICE int rank_of(int row) const {
+    const int query = place_of(row).query;
+    const bool ranked = has_any(Config::kMasks, Features::query_ranks);
+    return ranked ? params_.attention.mask.columns.ranks.of(sequence_.batch, query) : query;
+  }
+
   FOVEAL_DEVICE void load_queries() const {
     constexpr int kCount = Config::kTileRows / Config::kWarps;
     const RowPlace place = place_of(warp_ * kCount + ptx::lane() % kCount);
@@ -167,6 +171,10 @@ class Decode {
     const bool in_use = split_.keys.contains(key);
     const KeyPlace<Config::kPaged> place(params_.attention, sequence_, key, in_use);
     if constexpr (Config::kPaged) faulty_ |= in_use && !place.exists();
+    if constexpr (Config::kStagesColumns) {
+      memory_.columns.load(params_.attention, sequence_, head_ * params_.split_kv.group_size, key, in_use,
+                           stage, warp_ * kCount + ptx::lane());
+    }
     const auto gather = [&](auto& tile, const Rows& tensor) {
       const Cached* source = place.template in<Cached>(tensor, sequence_, head_);
       if constexpr (Config::kPieceBytes == 0) {
@@ -178,38 +186,13 @@ class Decode {
     };
     gather(memory_.tiles.k[stage], params_.k);
     gather(memory_.tiles.v[stage], params_.v);
-    if constexpr (kHasColumns) {
-      const bool hides = ptx::any_lane(in_use && is_ever_hidden(key));
-      if (ptx::lane() == 0) memory_.hides[stage][warp_] = hides;
-    }
-  }
-
-  /// Whether the column mask may hide a key from some row. A draft tree hides none but its own.
-  [[nodiscard]] FOVEAL_DEVICE bool is_ever_hidden(int key) const {
-    const Attention& attention = params_.attention;
-    const int group_size = params_.split_kv.group_size;
-    const int heads_alike = attention.query_heads / attention.mask.columns.heads;
-    if (heads_alike % group_size != 0) return true;
-    const rules::HiddenQueries hidden = attention.mask.columns.hidden(
-        attention.sequences.origin, sequence_.batch, head_ * group_size / heads_alike, key);
-    const Interval ranks = ranks_around<Config>(attention, sequence_, {0, sequence_.queries.length});
-    return rules::ColumnBounds::of(hidden).classify(ranks) != rules::TileClass::whole;
-  }
-
-  [[nodiscard]] FOVEAL_DEVICE bool columns_hide_any(int stage) const {
-    bool any = false;
-    if constexpr (kHasColumns) {
-      FOVEAL_UNROLL
-      for (const bool hides : memory_.hides[stage]) any |= hides;
-    }
-    return any;
   }
 
   FOVEAL_DEVICE void leave_sums(const Softmax& softmax, const Out& out, int upper_row) const {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = upper_row + 8 * half;
-      const PartStats stats{softmax.row_max(half), softmax.sum(half)};
+      const PartStats stats = softmax.stats(half);
       const float gain = softmax.rounding_gain(half, stats.sum);
       if (!exists(row)) continue;
       if (lane_in_quad() == 0) memory_.sums.stats[warp_ % kKeyWarps][row] = stats;

@@ -9,7 +9,7 @@
 namespace foveal::decode {
 
 /// One block for each key head and worker. A worker continues at most one tile of rows, and all that continue
-/// a tile share its merging. Under `batch_invariant`, one block for each key head and sequence.
+/// a tile share its merging. With `own_parts`, one block for each key head and sequence.
 template <SplitKvConfig Config>
 class MergeSplits {
  public:
@@ -19,9 +19,9 @@ class MergeSplits {
     ptx::release_next_kernel();
     const int entry = ptx::block_index() / params.split_kv.heads;
     MergeSplits task(params);
-    if constexpr (Config::kInvariant) {
+    if constexpr (Config::kByOwnLength) {
       const SequenceWork<Config> work(params, entry);
-      task.take(work.sequence(), 0, work.invariant_splits(0).slots());
+      task.take(work.sequence(), 0, work.own_splits(0).slots());
     } else {
       __shared__ LineScratch<typename Config::Position, kMergingWarps> scratch;
       for_each_split<Config, true>(params, entry, scratch,
@@ -38,7 +38,9 @@ class MergeSplits {
  private:
   using Groups = ChannelGroups<Config>;
 
-  static constexpr int kPartsAtOnce = 8;
+  static constexpr int kMergingWarps = merging_warps(Config::kTileRows, Config::kValueSize);
+  /// More warps have fewer registers each.
+  static constexpr int kPartsAtOnce = kMergingWarps > 4 ? 4 : 8;
 
   FOVEAL_DEVICE explicit MergeSplits(const Params& params) : params_(params) {}
 
@@ -51,8 +53,8 @@ class MergeSplits {
   FOVEAL_DEVICE void merge() const {
     const PartLanes lanes(ceil_div(slots_.parts, kPartsAtOnce));
     const Groups groups(params_.split_kv, sequence_, first_row_);
-    const int blocks = Config::kInvariant ? 1 : slots_.parts - 1;
-    const int warp = ptx::warp_index() * blocks + (Config::kInvariant ? 0 : slots_.part - 1);
+    const int blocks = Config::kByOwnLength ? 1 : slots_.parts - 1;
+    const int warp = ptx::warp_index() * blocks + (Config::kByOwnLength ? 0 : slots_.part - 1);
     FOVEAL_NO_UNROLL
     for (int first = warp * lanes.groups; first < groups.count;
          first += kMergingWarps * blocks * lanes.groups) {
@@ -64,7 +66,7 @@ class MergeSplits {
       const auto epilogue = epilogue_of<Config>(
           params_, sequence_, place_of_row(params_.split_kv, head_, first_row_ + row), channel);
       PartSum sum = sum_parts(exists ? lanes.way : slots_.parts, lanes.ways, row, channel);
-      sum.add_lanes(lanes.groups);
+      sum.add_lanes<Config::kLargestScore>(lanes.groups);
       if (exists && lanes.way == 0) epilogue.store(sum);
     }
   }

@@ -12,7 +12,12 @@ namespace foveal::decode {
 
 /// Threads merge and store this many channels each.
 inline constexpr int kChannelsInThread = 4;
-inline constexpr int kMergingWarps = 4;
+
+/// A block may have to merge a whole tile, and waits for memory each time that its threads take new channels.
+FOVEAL_PORTABLE constexpr int merging_warps(int tile_rows, int channels) {
+  return tile_rows * channels > 2048 ? 16 : 4;
+}
+
 /// Floats between the rows of the partial sums that warps trade, so that their stores meet in no bank.
 inline constexpr int kTradedRowPadding = 8;
 
@@ -25,16 +30,16 @@ struct SplitKv {
   /// A worker has one block for each key head.
   int workers = 0;
   /// Not 0: sequences are split by their own lengths alone, into this many parts at most.
-  int invariant_parts = 0;
+  int own_parts = 0;
 
-  /// Where a sequence's slots begin under `invariant_parts`. Those with no queries need none.
+  /// Where a sequence's slots begin under `own_parts`. Those with no queries need none.
   [[nodiscard]] FOVEAL_PORTABLE i64 first_slot(const rules::Layout& queries, int batch, int start) const {
-    return i64{queries.packed() ? lesser(batch, start) : batch} * invariant_parts;
+    return i64{queries.packed() ? lesser(batch, start) : batch} * own_parts;
   }
 
   [[nodiscard]] FOVEAL_PORTABLE i64 slots(const rules::Sequences& sequences) const {
     const rules::Layout& queries = sequences.queries;
-    return invariant_parts > 0 ? first_slot(queries, sequences.batch_size, queries.rows) : 2LL * workers;
+    return own_parts > 0 ? first_slot(queries, sequences.batch_size, queries.rows) : 2LL * workers;
   }
 };
 

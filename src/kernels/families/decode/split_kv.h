@@ -132,11 +132,11 @@ class SequenceWork {
                           static_cast<int>(lesser<Position>(end - at, reach))};
       // Under a causal mask the later tiles cost more, so the two ends take turns.
       const int first_row = (turn % 2 == 0 ? turn / 2 : row_tiles() - 1 - turn / 2) * Config::kTileRows;
-      if constexpr (Config::kInvariant) {
+      if constexpr (Config::kByOwnLength) {
         // Each part goes to the range in which it starts.
-        const int size = invariant_part_steps();
+        const int size = own_part_steps();
         for (int part = ceil_div(mine.begin, size); part * size < mine.end; ++part) {
-          visit(split(first_row, {part * size, (part + 1) * size}, invariant_splits(part)));
+          visit(split(first_row, {part * size, (part + 1) * size}, own_splits(part)));
         }
       } else if (mine.size() > 0) {
         // A worker may continue one tile from the worker before it and leave one unfinished, so it has two
@@ -147,10 +147,10 @@ class SequenceWork {
     }
   }
 
-  [[nodiscard]] FOVEAL_PORTABLE TileSplits<Position> invariant_splits(int part) const {
+  [[nodiscard]] FOVEAL_PORTABLE TileSplits<Position> own_splits(int part) const {
     const auto slots = static_cast<int>(params_.split_kv.first_slot(
         params_.attention.sequences.queries, sequence_.batch, sequence_.queries.start));
-    return {0, steps_, invariant_part_steps(), part, slots, slots};
+    return {0, steps_, own_part_steps(), part, slots, slots};
   }
 
  private:
@@ -167,10 +167,9 @@ class SequenceWork {
   }
 
   /// There are slots for only one tile of rows in each sequence.
-  [[nodiscard]] FOVEAL_PORTABLE int invariant_part_steps() const {
+  [[nodiscard]] FOVEAL_PORTABLE int own_part_steps() const {
     if (row_tiles() > 1) return greater(steps_, 1);
-    return greater(kInvariantPartKeys / Config::kTileKeys,
-                   ceil_div(steps_, params_.split_kv.invariant_parts));
+    return greater(kInvariantPartKeys / Config::kTileKeys, ceil_div(steps_, params_.split_kv.own_parts));
   }
 
   [[nodiscard]] FOVEAL_PORTABLE KvSplit<Config> split(int first_row, Interval steps,

@@ -38,7 +38,7 @@ concept SharedConfig = ScoreConfig<Config> && requires {
 template <class Config>
 concept ForwardConfig = SharedConfig<Config> && requires {
   bool{Config::kLargestScore};  // It stores each row's largest score too.
-  bool{Config::kExactMax};      // The row max is not lazy: for that, or so that asking for it changes no bit.
+};  // The row max is not lazy: for that, or so that asking for it changes no bit.
 };
 
 }  // namespace foveal::indexed

@@ -5,8 +5,7 @@
 
 #include "kernels/families/indexed/config.cuh"
 #include "kernels/families/indexed/key_stream.cuh"
-#include "kernels/softmax/chunk_sums.cuh"
-#include "kernels/softmax/online_softmax.cuh"
+#include "kernels/softmax/epilogue.cuh"
 #include "kernels/tiles/products.cuh"
 #include "kernels/tiles/residuals.cuh"
 
@@ -27,7 +26,7 @@ class Forward {
     const RowRules<Config> rules[] = {work.own_rules(attention, 0), work.own_rules(attention, 1)};
     Softmax softmax[] = {Softmax(logit_unit<Config>(attention))};
     Out out[1] = {};
-    Chunks chunks;
+    ChunkSums chunks;
     ChunkRoom<Config::kSliceChannels> earlier_chunks;
 
     const auto attend = [&](const int* keys, const auto& k, const auto& v) {
@@ -54,8 +53,7 @@ class Forward {
 
  private:
   using Multiply = Products<Config>;
-  using Softmax = OnlineSoftmax<typename Config::Element, Config::kExactMax>;
-  using Chunks = ChunkSums<Config::kLargestScore>;
+  using Softmax = OnlineSoftmax<typename Config::Element, Config::kLargestScore>;
   using Queries = HeadRows<Config, Config::kHeadSize>;
   using Out = Accumulator<Config::kSliceChannels>;
   using Result = typename Config::Result;
@@ -69,7 +67,7 @@ class Forward {
     KeyStream<Config> keys;
   };
 
-  FOVEAL_DEVICE static void epilogue(const Params& params, const HeadTile<Config>& work, Chunks& sums,
+  FOVEAL_DEVICE static void epilogue(const Params& params, const HeadTile<Config>& work, ChunkSums& sums,
                                      Out& out) {
     const Attention& attention = params.attention;
     const ForwardResults& results = params.results;
@@ -79,7 +77,7 @@ class Forward {
     };
     const float gain =
         attention.dropout_gain * cache_scale(attention.v_scale, attention, work.sequence, work.heads.begin);
-    if (work.first_channel == 0) sums.store_largest_score(results.stats, rows);
+    if (Config::kLargestScore && work.first_channel == 0) store_largest_score(sums, results.stats, rows);
     sums.normalise(out, {sink(0), sink(1)}, gain);  // O /= l
     rows.store<Result>(results.out.from_channel<Result>(work.first_channel), out);
     store_residuals<Result>(results.residual.from_channel<unsigned char>(work.first_channel), rows, out);

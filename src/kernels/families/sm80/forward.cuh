@@ -23,7 +23,7 @@ class Forward {
 
  private:
   using Multiply = Products<Config>;
-  using Softmax = ForwardSoftmax<Config, typename Config::Element>;
+  using Softmax = OnlineSoftmax<typename Config::Element, Config::kLargestScore>;
 
   static constexpr int kStrips = Config::kStrips;
 
@@ -69,7 +69,8 @@ class Forward {
           for (int i = 0; i < kStrips; ++i) {
             if constexpr (!Config::kChunks) {
               softmax_[i].carry_over(carries[i], carried_sums[i], out_[i], progress);
-            } else if (left == 0 || is_last_of_chunk(step.first_row / Config::kTileKeys - 1)) {
+            } else if (left == 0 ||
+                       Chunks(Config::kTileKeys).ends_with(step.first_row / Config::kTileKeys - 1)) {
               chunks_[i].close(softmax_[i]);
               left == 0 ? chunks_[i].merge(earlier_chunks[i], out_[i])
                         : chunks_[i].put_away(earlier_chunks[i], out_[i]);
@@ -96,7 +97,7 @@ class Forward {
   const Work& work_;
   int first_row_ = work_.first_row + Skeleton<Config>::warp_row();
   Softmax softmax_[kStrips];
-  ChunkSums<Config::kLargestScore> chunks_[kStrips];
+  ChunkSums chunks_[kStrips];
   Accumulator<Config::kValueSize> out_[kStrips] = {};
 };
 

@@ -20,6 +20,7 @@ concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && r
   bool{Config::kQueriesInRegisters};  // Q K^T takes Q from registers instead of shared memory.
   bool{Config::kPingPong};            // Warpgroups start their products in a fixed order.
   bool{Config::kSkipsSteps};          // A warpgroup skips the steps that the band hides from all its rows.
+  bool{Config::kStagesChunks};        // The sum of the earlier chunks is kept in shared memory.
   bool{Config::kStagesResult};        // The epilogue stores O through shared memory and TMA.
 };
 

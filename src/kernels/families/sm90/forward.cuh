@@ -27,14 +27,14 @@ struct Forward : ForwardPipeline<Config> {
   struct Consumer : Role {
     using Role::params, Role::q, Role::kv, Role::bias;
     using Out = Accumulator<Config::kValueSize>;
-    using Softmax = ForwardSoftmax<Config, Value>;
-    using Chunks = ChunkSums<Config::kLargestScore>;
+    using Softmax = OnlineSoftmax<Value, Config::kLargestScore>;
 
     WarpCoords coords;
     StagedResult<Config> result;
+    StagedChunks<Config> staged_chunks;
 
     FOVEAL_DEVICE Consumer(const Params& params, Tiles& tiles, Barriers& barriers, WarpCoords coords)
-        : Role(params, tiles, barriers), coords(coords), result(tiles, coords) {
+        : Role(params, tiles, barriers), coords(coords), result(tiles, coords), staged_chunks(tiles) {
       if (coords.group() == kConsumers - 1) ping_pong_signal();
     }
 
@@ -42,7 +42,7 @@ struct Forward : ForwardPipeline<Config> {
       Softmax softmax(logit_unit<Config>(params.attention, work.sequence, work.head));
       Out out{};
       const int own_steps = work.steps - skip_unseen_steps(work);
-      Chunks chunks;
+      ChunkSums chunks;
       if (own_steps > 0) attend(work, own_steps, softmax, chunks, out);
       finish_rows<Config>(params, work, work.first_row + coords.row(), final_sums<Config>(softmax, chunks),
                           out, [&](const auto& rows) { result.store(params, work, rows, out); });  // O /= l
@@ -54,7 +54,8 @@ struct Forward : ForwardPipeline<Config> {
     }
 
    private:
-    FOVEAL_DEVICE void attend(const Work& work, int own_steps, Softmax& softmax, Chunks& chunks, Out& out) {
+    FOVEAL_DEVICE void attend(const Work& work, int own_steps, Softmax& softmax, ChunkSums& chunks,
+                              Out& out) {
       auto& [k, v, steps] = kv;
       // Steps whose scores are not yet begun.
       int steps_left = own_steps - 1;
@@ -72,7 +73,8 @@ struct Forward : ForwardPipeline<Config> {
       };
       Carry<Config::kValueSize> local_carry;
       LocalPieces<1> carried_sums;
-      ChunkRoom<Config::kValueSize> earlier_chunks;
+      ChunkRoom<Config::kValueSize> local_chunks;
+      auto& earlier_chunks = staged_chunks.or_else(local_chunks);
       auto& carry = result.room_for_carry(local_carry);
 
       // Prologue: the first tile has no product to overlap with.
@@ -90,7 +92,8 @@ struct Forward : ForwardPipeline<Config> {
         // Random bits take long to draw, so they fill the wait for the ping-pong.
         if constexpr (Config::kDropout) rules.prepare(step);
         --steps_left;
-        const bool new_chunk = Config::kChunks && is_last_of_chunk(step.first_row / Config::kTileKeys);
+        const bool new_chunk =
+            Config::kChunks && Chunks(Config::kTileKeys).ends_with(step.first_row / Config::kTileKeys);
         if (new_chunk) chunks.close(softmax);
         ping_pong_wait();
         mma_async(scores, queries, rows_of(k.stage()));  // S = Q K^T

@@ -5,6 +5,7 @@
 #include "kernels/families/sm90/kv_loaders.cuh"
 #include "kernels/families/sm90/kv_rings.cuh"
 #include "kernels/families/sm90/staged_bias.cuh"
+#include "kernels/families/sm90/staged_chunks.cuh"
 #include "kernels/families/sm90/staged_result.cuh"
 #include "kernels/families/sm90/widener.cuh"
 #include "kernels/tiles/query_rows.cuh"
@@ -29,6 +30,7 @@ struct ForwardPipeline {
 
   struct Tiles : StagedBias<Config>::Tiles,
                  StagedResult<Config>::Tiles,
+                 StagedChunks<Config>::Tiles,
                  IfPresent<Config::kQuantised, IfNarrow<typename NarrowKv::Tiles>> {
     QTile q[Config::kOwnedStages];
     typename Kv::Tiles kv;
