@@ -4,7 +4,7 @@
 #include "core/text.h"
 #include "cpu/backend.h"
 #include "cuda/families/registry.h"
-#include "cuda/families/sm90/family.h"
+#include "cuda/families/sm90/wide/family.h"
 
 namespace foveal::api {
 namespace {
@@ -16,15 +16,22 @@ std::string describe_gpu(const cuda::DeviceInfo& gpu) {
                      gpu.capability % 10);
 }
 
+/// Under key_indices, a family of all back ends takes what is left.
+const char* wide_obstacle(const core::Problem& problem) {
+  return cuda::sm90::wide::is_wide(problem) && !problem.has(Features::key_indices)
+             ? cuda::sm90::wide::find_obstacle(problem)
+             : nullptr;
+}
+
 void check_sm90_serves(const core::Problem& problem, const cuda::DeviceInfo& gpu, bool backward) {
   constexpr const char* kRemedy = "; leave the choice open, or ask for sm80, which has no such limit";
   if (gpu.capability != 90) {
     refuse("q is on {}, but the sm90 back end needs a Hopper GPU, such as an H100{}", describe_gpu(gpu),
            kRemedy);
   }
-  if (const int size = greater(problem.head_size, problem.value_size); size > cuda::sm90::kMaxHeadSize) {
-    refuse("{} has head size {}, but the sm90 back end takes at most {}{}",
-           size == problem.head_size ? "q" : "v", size, cuda::sm90::kMaxHeadSize, kRemedy);
+  if (const char* obstacle = wide_obstacle(problem)) {
+    refuse("q has head size {} and v has {}, which the sm90 back end does not take here, because {}{}",
+           problem.head_size, problem.value_size, obstacle, kRemedy);
   }
   if (backward && problem.q.dtype == DType::float32)
     refuse_dtype("q", problem.q.dtype,
@@ -36,8 +43,7 @@ const char* sm90_obstacle(const core::Problem& problem, const cuda::DeviceInfo& 
   if (gpu.capability != 90) return "sm90 needs a Hopper GPU";
   if (problem.q.dtype == DType::float32) return "sm90 has no tensor-core kernel for float32";
   if (problem.has(Features::token_scales)) return "sm90 takes no scales for each token";
-  const bool wide = greater(problem.head_size, problem.value_size) > cuda::sm90::kMaxHeadSize;
-  return wide ? "the head is too wide for sm90" : nullptr;
+  return wide_obstacle(problem);
 }
 
 Backend gpu_backend(const core::Problem& problem, const cuda::DeviceInfo& gpu) {

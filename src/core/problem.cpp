@@ -234,6 +234,7 @@ BackwardProblem make_problem(const BackwardTensors& tensors, const Options& opti
       read_sizes(tensors.q, tensors.k, tensors.v, options.sequences, private_options.two_batch_axes);
   Arguments arguments(tensors.q.device);
   BackwardProblem problem{make_shared_part(tensors, options, private_options.origin, sizes, arguments)};
+  problem.may_sum_grad_v = private_options.may_sum_grad_v;
 
   check_is_like_q_or_float32("out", tensors.out.dtype, tensors.q.dtype);
   problem.out = arguments.input("out", tensors.out, sizes.out());

@@ -157,6 +157,8 @@ struct BackwardProblem : Problem {
   std::array<OutputBroadcast, 2> grad_bias{};
   /// Only the head axis is longer than 1.
   OutputBroadcast grad_sinks{};
+  /// See PrivateOptions.
+  bool may_sum_grad_v = false;
 };
 
 /// Choices below the public API, for adapters and context parallelism.
@@ -169,6 +171,9 @@ struct PrivateOptions {
   rules::Origin origin{};
   /// k and v then give only their shapes. It needs key_indices, and has no backward.
   std::optional<MixedKeys<TensorView>> mixed_keys{};
+  /// v is k's leading channels, and the caller will add grad_v to those of grad_k. A kernel may then do so
+  /// itself, and leave zeros in grad_v.
+  bool may_sum_grad_v = false;
 };
 
 /// Checks shapes, dtypes, devices and options. Reads no tensor's contents.

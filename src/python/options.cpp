@@ -174,6 +174,8 @@ bool read_private_option(AllOptions& to, std::string_view name, const Argument& 
     std::ignore = from.flag();
   } else if (name == "mixed_keys") {
     to.private_options.mixed_keys = from.mixed_keys();
+  } else if (name == "may_sum_grad_v") {
+    to.private_options.may_sum_grad_v = from.flag();
   } else if (name == "two_batch_axes") {
     to.private_options.two_batch_axes = from.flag();
   } else {

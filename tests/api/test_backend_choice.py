@@ -43,6 +43,8 @@ def test_the_device_and_the_call_choose_by_default(default):
     [
         (90, FP16, (256, 256), "sm90"),
         (90, FP32, (64, 64), "sm80"),
+        (90, FP16, (576, 512), "sm90"),
+        (90, FP16, (576, 576), "sm80"),
         (90, FP16, (264, 64), "sm80"),
         (90, FP16, (64, 264), "sm80"),
         *((capability, FP16, (64, 64), "sm80") for capability in (80, 86, 89, 100, 120)),

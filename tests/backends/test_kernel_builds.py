@@ -90,6 +90,8 @@ BENCHMARKED = {
     "alibi": call((4, 4096), (16, 16), 128, causal=True, alibi_slopes=grid(16, dtype=FP32)),
     "bias": call((4, 4096), (16, 16), 128, bias=grid(1, 16, 4096, 4096)),
     "column-mask": call((1, 16384), (16, 16), 128, column_mask=columns(16384)),
+    "d320": call((2, 8192), (8, 8), 320, causal=True),
+    "d512": call((2, 8192), (8, 2), 512, causal=True),
 }
 OTHERS = {
     "ranked-queries": call((2, 300), (8, 2), 128, column_mask=masks.token_tree([-1, -1, *range(298)])),
@@ -113,6 +115,9 @@ OTHERS = {
     "d128-everything-deterministic": everything(300, 128, deterministic=True, alibi_distance="sqrt"),
     "d192v128-everything": everything(300, 192, 128),
     "d256-everything": everything(300, 256),
+    "d264-fp32-output": call((2, 300), (2, 1), 264, out_dtype=FP32),
+    "d576v512": call((600,), (2, 2), 576, 512),
+    "d384-everything": everything(300, 384),
     "d64-softcap": call((2, 300), (2, 2), 64, dtype=FP16, softcap=30.0),
     "d128-dense-mask": call((2, 300), (2, 2), 128, mask=grid(300, 300, dtype=torch.bool)),
     "d128-learned-fp32-bias": call((2, 300), (2, 2), 128, bias=grid(2, 300, 300, dtype=FP32, learned=True)),
@@ -379,13 +384,13 @@ def test_append_kv_builds_with_slots_and_token_scales(head_size, capability):
     check_builds_without_local_memory(_native.append_kv_sources, arguments, capability)
 
 
-@pytest.mark.parametrize(
-    ("head_size", "backend", "message"),
-    [(72, None, "a multiple of 16 bytes"), (128, "sm90", "they do not take scales for each token")],
-)
-def test_token_scales_are_refused_where_no_kernel_applies_them(head_size, backend, message):
-    with pytest.raises(ValueError, match=message):
-        cache(head_size, cached=FP8, v_scale=grid(9, 16, 2, 1, dtype=FP32))(backend=backend)
+@pytest.mark.slow
+@pytest.mark.parametrize(("head_size", "backend"), [(72, None), (128, "sm90")])
+def test_the_decode_kernel_takes_the_token_scales_that_no_tile_kernel_does(head_size, backend):
+    kernels = cache(head_size, cached=FP8, v_scale=grid(9, 16, 2, 1, dtype=FP32))(backend=backend)
+    sources = {kernel.entry: kernel.source for kernel in kernels}
+    assert "foveal_forward" not in sources
+    assert "kTokenScales = true" in sources["foveal_decode"]
 
 
 @pytest.mark.slow

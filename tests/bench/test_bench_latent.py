@@ -8,7 +8,6 @@ import torch
 
 import foveal
 from foveal._attention import _explicit
-from foveal._cli.bench.backend import mismatch
 from foveal._cli.bench.cases import serving
 from foveal._cli.bench.cases.case import PHASES
 from foveal._cli.bench.cases.catalogue import CASES, select
@@ -74,14 +73,12 @@ def test_a_case_has_its_unit_passes_and_count(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FIGURES)
-def test_a_case_can_be_precompiled_and_only_sm90_is_ruled_out(name, monkeypatch):
+def test_a_case_can_be_precompiled_for_hoppers_wide_kernels(name, monkeypatch):
     monkeypatch.setattr(_explicit, "compile_all", lambda sources, _: sources)
     case = CASES[name]
-    assert [phase for phase in PHASES if case.workload.compile_kernels(phase)] == list(case.phases)
-    assert mismatch(name, case, "sm80") is None
-    assert "cannot run" in mismatch(name, case, "sm90")
-    with foveal.use_backend("sm90"), pytest.raises(ValueError, match="sm90"):
-        case.workload.compile_kernels("fwd")
+    for phase in PHASES:
+        entries = [entry for entry, _ in case.workload.compile_kernels(phase)]
+        assert any(entry.startswith("foveal_wide") for entry in entries) == (phase in case.phases)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

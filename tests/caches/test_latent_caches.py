@@ -28,7 +28,7 @@ def test_an_fp8_cache(backend):
     check(case.but(v_scale=case.options["k_scale"]))
 
 
-@on(CPU_LATENT.but(dtype=FP32), GPU_LATENT.but(dtype=FP32))
+@on(CPU_LATENT.but(dtype=FP32), GPU_LATENT.but(name="sm80", dtype=FP32))
 def test_the_latents_gradient_is_that_of_keys_and_values_together(backend):
     case = latent(backend.case((1, 40), (1, 70), (4, 1), causal=True))
     apart = run(case)

@@ -14,7 +14,7 @@ from support.features import with_sinks
 from support.hard_inputs import with_peaks
 from support.strides import STRIDES
 
-# The sm90 kernels do not take these scales, so Hopper runs the sm80 ones.
+# The sm90 tile kernel does not take these scales, so Hopper runs the sm80 one.
 SM80 = GPU_BF16.but(name="sm80")
 each_backend = on(CPU_BF16, SM80)
 LENGTHS = [300, 170, 151]
@@ -42,6 +42,11 @@ def by_token(case, dtype=FP8, names="kv"):
 def test_layouts(backend, fp8, page_size, queries):
     case = with_peaks(cached(backend, queries, LENGTHS))
     check(by_token(paged(case, page_size) if page_size else case, fp8))
+
+
+@each_backend
+def test_rows_that_only_the_decode_kernel_reads(backend):
+    check(by_token(paged(cached(backend.but(head_size=72), [40, 1, 3], LENGTHS))))
 
 
 @each_backend

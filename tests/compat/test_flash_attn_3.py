@@ -12,7 +12,7 @@ from foveal.compat import flash_attn_3 as fa3
 from foveal.compat.flash_attn import cute
 from support import reference
 from support.accuracy import Expected
-from support.backends import BF16, Backend, cpu_only, on
+from support.backends import BF16, GPU_BACKEND, Backend, cpu_only, on
 from support.caches import FP8, cached, each_fp8_backend, paged, quantised
 from support.cases import check, differentiate, nan_like
 from support.drop_ins import check_drop_in, gradient_and_joins
@@ -163,7 +163,7 @@ def test_qv_reads_a_cache(backend, memory, pages):
         assert len(keys) == table.numel() < len(k)
 
 
-@on(*(Backend(name, BF16, 576, 512) for name in ("cpu", "sm80")))
+@on(*(Backend(name, BF16, 576, 512) for name in ("cpu", GPU_BACKEND)))
 @pytest.mark.parametrize("scale", [None, 0.4], ids=["flat", "peaked"])
 def test_qv_at_deepseeks_sizes(backend, scale):
     case = paged(cached(backend, 2, [70, 9], (8, 1), scale=scale))

@@ -14,14 +14,14 @@ import foveal
 from foveal._attention import _explicit
 from foveal.compat import flash_mla as mla
 from support.accuracy import Expected
-from support.backends import BF16, CPU, FP16, FP32, Backend, on
+from support.backends import BF16, CPU, FP16, FP32, on
 from support.caches import FP8, cached, paged
 from support.cases import GRADIENTS, poisoned_allocations
 from support.drop_ins import check_drop_in, lowered
+from support.key_indices import CPU_LATENT, GPU_LATENT
 from support.strides import STRIDES
 from support.waits import waits
 
-CPU_LATENT, GPU_LATENT = Backend("cpu", BF16, 576, 512), Backend("sm80", BF16, 576, 512)
 latent = on(CPU_LATENT, GPU_LATENT)
 each_scale = pytest.mark.parametrize("scale", [None, 0.4], ids=["flat", "peaked"])
 HEADS = 6

@@ -84,6 +84,14 @@ def test_a_repeated_index_counts_twice(backend):
     assert lse.item() == pytest.approx(math.log(3))
 
 
+@cpu_only
+@pytest.mark.parametrize("count", [28, 300])
+def test_one_key_named_many_times_keeps_float32s_accuracy(backend, count):
+    for seed in range(30):
+        case = backend.but(head_size=1).case((1, 1), (1, 1 + seed % 2), (1, 1), seed=seed)
+        judge(with_sinks(indexed(case, count, seed=seed), seed))
+
+
 LAYOUTS = {
     "packed": lambda backend: backend.packed([5, 0, 3, 4], [40, 9, 0, 70], (4, 2), causal=True),
     "padded": lambda backend: backend.case(

@@ -25,6 +25,7 @@ HEAD_SIZES = [(size, None) for size in (8, 33, 64, 64, 72, 80, 96, 128, 128, 160
     (192, 128),
     (64, 256),
 ]
+WIDE_SIZES = [(264, None), (320, None), (384, None), (512, None), (576, 512), (192, 320)]
 SEEDS = st.integers(0, 10_000)
 
 # A GPU waits for several compiles, and a CPU for the reference of the largest calls.
@@ -41,8 +42,8 @@ def configurations(count):
     return pytest.mark.parametrize("number", range(count))
 
 
-def variant(backend, draw, dtypes):
-    head_size, value_size = draw.choice(HEAD_SIZES)
+def variant(backend, draw, dtypes, sizes=HEAD_SIZES):
+    head_size, value_size = draw.choice(sizes)
     return Backend(
         backend.name, draw.choice(dtypes), head_size, value_size, deterministic=draw.random() < 0.3
     )
@@ -77,6 +78,17 @@ def test_serving(backend, number):
     fp8 = chosen.dtype != FP32 and draw.random() < 0.3
     drawn = steps(chosen, features(draw), fp8, one_tile=draw.random() < 0.7, as_on_gpu=True)
     check_drawn(drawn, f"serving {number}", CALLS, is_gpu=True)
+
+
+@configurations(12)
+def test_wide_heads(backend, number):
+    draw = random.Random(f"wide {number}")
+    chosen = variant(backend, draw, [FP16, BF16], WIDE_SIZES)
+    if number % 2 == 0:
+        drawn = cases(chosen, features(draw), as_on_gpu=True)
+    else:
+        drawn = steps(chosen, features(draw), draw.random() < 0.3, one_tile=True, as_on_gpu=True)
+    check_drawn(drawn, f"wide {number}", CALLS, is_gpu=True)
 
 
 @configurations(20)

@@ -47,6 +47,10 @@ def tall(backend, length):
     return attention(backend.case((24, length), (24, length), (12, 4), causal=True).forward_only())
 
 
+def as_latent(backend):
+    return backend.but(head_size=576, value_size=512)
+
+
 def featured(backend):
     case = backend.but(deterministic=True).packed([300, 5, 140], [260, 300, 77], (4, 2))
     case = with_sinks(
@@ -64,6 +68,15 @@ def global_keys(backend):
     keys = torch.arange(2048, device=backend.device)
     mask = visible_between(keys, torch.where(keys < 64, 2048, keys + 100))
     return attention(backend.case((1, 2048), (1, 2048), (2, 1), column_mask=mask, deterministic=True))
+
+
+def tree(backend):
+    case = cached(backend, 4, [700, 90], causal=False)
+    cached_tokens = case.options["seqlens_k"] - 4
+    mask = foveal.masks.token_tree(
+        backend.indices([-1, 0, 0, 1]), cached_tokens=cached_tokens, key_length=705
+    )
+    return attention(case.but(column_mask=mask))
 
 
 def rows(backend, deterministic):
@@ -118,6 +131,7 @@ FAMILIES = {
     "row-bias": row_bias,
     "global-keys": global_keys,
     "decode": lambda backend: attention(cached(backend, 1, [3000, 0, 70])),
+    "decode-tree": tree,
     "decode-paged-fp8": lambda backend: attention(quantised(paged(cached(backend, 2, [900, 33])))),
     "mixed-paged": lambda backend: attention(paged(cached(backend, [200, 1, 3], [500, 1200, 9]))),
     "split-keys": lambda backend: attention(backend.but(deterministic=True).case((1, 40), (1, 3000), (6, 2))),
@@ -130,6 +144,17 @@ FAMILIES = {
     "key-indices-paged-fp8": lambda backend: attention(
         quantised(paged(indexed(cached(backend, 2, [900, 33]), 100)))
     ),
+    "d320": lambda backend: dense(backend, 320, 200, window=(90, 0)),
+    "d512": lambda backend: dense(backend, 512, 200, deterministic=True),
+    "latent-decode": lambda backend: attention(
+        latent(paged(cached(as_latent(backend), 2, [900, 33], (16, 1))))
+    ),
+    "latent-decode-fp8": lambda backend: attention(
+        latent(quantised(paged(cached(as_latent(backend), 1, [300, 33], (64, 1)))))
+    ),
+    "latent-key-indices": lambda backend: attention(
+        latent(indexed(as_latent(backend).case((1, 20), (1, 200), (64, 1)), 100))
+    ),
     "evoformer": lambda backend: rows(backend, deterministic=False),
     "evoformer-deterministic": lambda backend: rows(backend, deterministic=True),
     "softmax-warp": lambda backend: scores(backend, 203),
@@ -141,10 +166,6 @@ FAMILIES = {
 }
 if GPU_BACKEND == "sm80":
     FAMILIES |= {
-        "d512": lambda backend: dense(backend, 512, 200),
-        "latent-key-indices": lambda backend: attention(
-            latent(indexed(backend.but(head_size=576, value_size=512).case((1, 20), (1, 200), (64, 1)), 100))
-        ),
         "fp32-d80": lambda backend: dense(backend.but(dtype=FP32), 80, 300),
         "fp32-d160": lambda backend: dense(backend.but(dtype=FP32), 160, 200),
         "fp32-deterministic": lambda backend: dense(backend.but(dtype=FP32), 64, 200, deterministic=True),
@@ -214,5 +235,5 @@ def test_the_families_launch_every_kernel():
     assert not needs.refusals
     other_backend = "sm80" if GPU_BACKEND == "sm90" else "sm90"
     files = (Path(__file__).parents[2] / "src/cuda").rglob("*.cpp")
-    host_code = "".join(path.read_text() for path in files if path.parent.name != other_backend)
+    host_code = "".join(path.read_text() for path in files if other_backend not in path.parent.parts[-2:])
     assert {entry for entry, _ in needs.sources[90]} == set(re.findall(r'"(foveal_\w+)"', host_code))

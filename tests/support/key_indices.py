@@ -9,11 +9,10 @@ import math
 import torch
 
 from support import reference
-from support.backends import BF16, CPU, Backend
+from support.backends import BF16, CPU, GPU_BACKEND, Backend
 
-# Heads over 256 are beyond the sm90 back end.
 CPU_LATENT = CPU.but(dtype=BF16, head_size=576, value_size=512)
-GPU_LATENT = Backend("sm80", BF16, 576, 512)
+GPU_LATENT = Backend(GPU_BACKEND, BF16, 576, 512)
 
 
 def indexed(case, count, *, shared=False, missing=0.2, seed=0):

@@ -13,7 +13,7 @@ from support.hard_inputs import with_peaks
 from support.vllm_steps import HEADS, LATENT_BACKEND, RANK, LatentLayer, config, padded, reasons
 
 wide = {"dtype": BF16, "head_size": RANK + 64, "value_size": RANK}
-pytestmark = on(CPU.but(**wide), GPU.but(name="sm80", **wide))
+pytestmark = on(CPU.but(**wide), GPU.but(**wide))
 
 # Each request's queries, and its keys once they are appended.
 STEPS = {

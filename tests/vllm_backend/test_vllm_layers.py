@@ -72,8 +72,7 @@ def test_values_with_a_head_size_of_their_own(backend, sizes):
     backend = backend.but(head_size=sizes[0], value_size=sizes[1])
     case = case_of(backend, "mixed")
     assert BACKEND.supports_head_size_v(*sizes)
-    with foveal.use_backend("sm80" if backend.is_gpu and sizes[0] > 256 else backend.name):
-        judge(case, Layer(backend).step(case))
+    judge(case, Layer(backend).step(case))
 
 
 def test_pages_that_vllm_freed_behind_the_window(backend):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from foveal import _torch
-from foveal._attention import _buffers, _calls, _ops
+from foveal._attention import _buffers, _calls, _latent, _ops
 from foveal._attention._options import LEARNABLE, Options
 from foveal._runtime import _dispatch, _hook
 from foveal._torch._untraced import untraced
@@ -72,7 +72,13 @@ class FovealAttention(torch.autograd.Function):
         option_grads = _buffers.new_option_gradients(options, wanted) if wanted else _NO_GRADIENTS
         grads = *getattr(ctx, "new_gradients", _buffers.new_gradients)(q, k, v, options), *option_grads
         tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual)
-        _calls.run(_hook.core.backward, tensors, _calls.with_determinism(options))
+        options = _calls.with_determinism(options)
+        if "key_indices" in options and _latent.passes_gradient_to_k(k, v, *ctx.next_functions[1:3]):
+            _calls.run(_hook.core.backward, tensors, {**options, "may_sum_grad_v": True})
+            grad_q, grad_k, grad_v, *others = grads
+            grad_k[..., : v.shape[-1]] += grad_v
+            return None, grad_q, grad_k, None, *others
+        _calls.run(_hook.core.backward, tensors, options)
         return None, *grads
 
 

@@ -122,6 +122,8 @@ TABLE = {
     "return_max": Option("bool", REFUSED, REFUSED, "", default=False, convert=_conversions.flag),
     "backend": Option("str", UNCHANGED, UNCHANGED, "", may_differ=True, public=False),
     "allow_tf32": Option(None, public=False),
+    # The backward may add v's gradient to k's, and leave zeros in its place; see _latent.py.
+    "may_sum_grad_v": Option(None, public=False),
     # q, k and v are [B, N, S, H, D], as in Evoformer attention.
     "two_batch_axes": Option("bool", public=False),
 }

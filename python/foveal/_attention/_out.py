@@ -48,11 +48,28 @@ def _write(
     return_lse: bool,
     options: Options,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    check(q, k, v, out, out_dtype, options)
+    if not _is_usual(q, k, v, out, out_dtype, options):
+        check(q, k, v, out, out_dtype, options)
     lse = _buffers.new_results(q, v, None, True, 0, out)[1] if return_lse else None
     _calls.run(_hook.core.forward, (q, k, v, out, lse, None, None), options)
     _torch.increment_version((out,))
     return out if lse is None else (out, lse)
+
+
+def _is_usual(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, out_dtype: torch.dtype | None, options: Options
+) -> bool:
+    """Whether an eager call clearly passes `check`, which takes three times as long."""
+    if out_dtype is not None or torch.is_grad_enabled():
+        return False
+    try:
+        storage = out.untyped_storage()
+        for value in (q, k, v, *options.values()):
+            if type(value) in PLAIN_TYPES and value.untyped_storage() is storage:
+                return False
+        return out.is_contiguous() and not out.is_neg() and out.data_ptr() != 0
+    except (AttributeError, RuntimeError):
+        return False
 
 
 def check(

@@ -72,3 +72,8 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 def version_of(tensor: Tensor) -> int:
     """Counts the writes to a tensor."""
     return tensor._version
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Those of `register_hook`."""
+    return bool(tensor._backward_hooks)

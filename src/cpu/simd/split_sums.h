@@ -55,8 +55,9 @@ class SplitSums {
 
   /// One step of the online softmax for one row: P = exp(factor * S - m) in place, and l = exp(m_before - m)
   /// * l + sum(P). Returns exp(m_before - m), by which O must be multiplied. Lanes past the last key may hold
-  /// anything.
-  [[nodiscard]] float softmax_step(int row, float* scores, int keys, float factor) const {
+  /// anything. Given `repeats`, each key counts that often.
+  [[nodiscard]] float softmax_step(int row, float* scores, int keys, float factor,
+                                   const float* repeats = nullptr) const {
     Vector largest = broadcast(-kInfinity);
     for (int key = 0; key < keys; key += kLanes) {
       const Vector scaled = counting_from(key) < keys ? load(scores + key) * factor : broadcast(-kInfinity);
@@ -68,7 +69,8 @@ class SplitSums {
     const BelowRowMax below_max(broadcast(row_max(row)));
     Vector totals{};
     for (int key = 0; key < keys; key += kLanes) {
-      const Vector p = below_max(load(scores + key));
+      Vector p = below_max(load(scores + key));
+      if (repeats != nullptr) p *= load(repeats + key);
       store(scores + key, p);
       totals += p;
     }

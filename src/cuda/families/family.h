@@ -19,10 +19,12 @@ struct Family {
   Backend backend = Backend::automatic;
   /// What it applies. A call with any other feature goes to another family.
   Features features = Features::none;
-  /// What it is made for. Other calls pass it by without a word.
-  Features needs = Features::none;
-  /// Why it cannot serve a call whose features it has, or null. Both passes must get the same answer.
+  /// Whether it is made for such a call; null if for all. Other calls pass it by without a word.
+  bool (*is_for)(const core::Problem& problem) = nullptr;
+  /// Why it cannot serve a call whose features it has, or null.
   const char* (*obstacle)(const core::Problem& problem) = nullptr;
+  /// The same for its backward alone. The next family's must then serve after this one's forward.
+  const char* (*backward_obstacle)(const core::Problem& problem) = nullptr;
   Planner<core::ForwardProblem> forward = nullptr;
   /// Null if it has none.
   Planner<core::BackwardProblem> backward = nullptr;

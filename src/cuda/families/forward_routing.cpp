@@ -29,28 +29,16 @@ bool tma_reads_pages(const core::Problem& problem) {
          !problem.sequences.keys.starts.given();
 }
 
-/// Whether the tile kernel must find each key by itself. The other way out is a copy, which a cache never
-/// gets.
-bool needs_gathering(const core::ForwardProblem& problem, Reader reader) {
-  if (reader != Reader::tma && problem.has(Features::pages | Features::fp8_cache)) return true;
-  if (problem.pages.given() && !tma_reads_pages(problem)) return true;
-  // Other keys are copied, and so are those of a call that trains, whose bits then do not depend on strides.
-  const bool trains = problem.stats.data != nullptr && !problem.pages.given();
-  // A sequence alone need not look like a cache, yet must get the same kernel.
-  if ((trains || !has_cache(problem)) && !problem.has(Features::batch_invariant | Features::fp8_cache))
-    return false;
-  return std::ranges::any_of(keys_and_values(problem),
-                             [&](const DeviceTensor& tensor) { return obstacle(tensor, reader) != nullptr; });
-}
-
-/// The rows of a sequence that the decode kernel can multiply with all keys in less time than the tile
-/// kernel's further launches take.
-int rows_within_launches(const core::Problem& problem) {
-  constexpr i64 kMostElements = 8 << 20;
+/// The queries that the decode kernel can multiply with all keys in less time than the tile kernel's further
+/// launches take. They make up to 128 rows, or a short draft of a large group of heads.
+int queries_within_launches(const core::Problem& problem) {
+  constexpr double kMostElements = 8 << 20;
   const double elements = static_cast<double>(problem.head_size + problem.value_size) * problem.key_heads *
                           problem.sequences.batch_size * typical_keys(problem);
   if (!has_cache(problem) || elements > kMostElements) return 0;
-  return static_cast<int>(lesser(128 * kMostElements / greater(elements, 1.0), 512.0));
+  const int heads = sharing_heads(problem);
+  const double rows = lesser(128 * kMostElements / greater(elements, 1.0), 512.0);
+  return greater(128 / heads, lesser(static_cast<int>(rows) / heads, 2 * kUsualQueries));
 }
 
 /// It goes by shapes and never by hints. Whatever lengths the device then finds, each sequence gets a kernel
@@ -78,7 +66,7 @@ Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel, 
   const int typical = typical_queries(problem);
   const bool reads_more =
       has_cache(problem) || problem.sequences.keys.most_rows() > queries.most_rows() || blocked;
-  const int most_alone = greater(rows_within_launches(problem) / heads, most_of_few);
+  const int most_alone = greater(queries_within_launches(problem), most_of_few);
   if (reads_more && queries.most_rows() <= most_alone) return {.few = kAnyCount, .expected_queries = typical};
   if (!has_cache(problem) || !queries.ragged()) return none_few;
   if (typical <= most_of_few) return both(typical);
@@ -130,6 +118,18 @@ void plan_slice(LaunchPlan& plan, const core::ForwardProblem& problem, const Dev
 }
 
 }  // namespace
+
+bool needs_gathering(const core::ForwardProblem& problem, Reader reader) {
+  if (reader != Reader::tma && problem.has(Features::pages | Features::fp8_cache)) return true;
+  if (problem.pages.given() && !tma_reads_pages(problem)) return true;
+  // Other keys are copied, and so are those of a call that trains, whose bits then do not depend on strides.
+  const bool trains = problem.stats.data != nullptr && !problem.pages.given();
+  // A sequence alone need not look like a cache, yet must get the same kernel.
+  if ((trains || !has_cache(problem)) && !problem.has(Features::batch_invariant | Features::fp8_cache))
+    return false;
+  return std::ranges::any_of(keys_and_values(problem),
+                             [&](const DeviceTensor& tensor) { return obstacle(tensor, reader) != nullptr; });
+}
 
 void route_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                    const ForwardKernel& kernel) {

@@ -37,6 +37,9 @@ struct ForwardKernel {
                     const ForwardTask& task) = nullptr;
 };
 
+/// Whether a tile kernel must find each key by itself. The other way out is a copy, which a cache never gets.
+bool needs_gathering(const core::ForwardProblem& problem, Reader reader);
+
 void route_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                    const ForwardKernel& kernel);
 

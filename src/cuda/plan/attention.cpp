@@ -18,7 +18,8 @@ KernelConfig bias_config(const core::InputBroadcast& bias, const BiasUse& use) {
 }  // namespace
 
 int sharing_heads(const core::Problem& problem) {
-  const bool expanded = problem.k.strides.head == 0 && problem.v.strides.head == 0;
+  const bool expanded =
+      problem.k.strides.head == 0 && problem.v.strides.head == 0 && !problem.has(Features::token_scales);
   return greater(expanded ? problem.query_heads : problem.group_size(), 1);
 }
 
@@ -60,6 +61,7 @@ Attention attention_of(const core::Problem& problem) {
           .query_heads = problem.query_heads,
           .group_size = problem.group_size(),
           .mask = problem.mask,
+          .key_indices = problem.key_indices,
           .score = problem.score,
           .logit_unit = folds_scale(problem) ? LogitUnit{scale, scale * kLog2E, 1 / scale} : LogitUnit{},
           .bias = {broadcast_tensor(problem.bias[0]), broadcast_tensor(problem.bias[1])},
@@ -77,6 +79,7 @@ KernelConfig mask_config(const core::Problem& problem, const TileShape& shape) {
   config.flag("kOwnsKeys", shape.owner == Owner::keys)
       .flag("kPacksHeads", shape.packed_heads > 1)
       .flag("kSharesTiles", shape.shares_tiles)
+      .flag("kNamesKeys", shape.names_keys)
       .flag("kChunks", shape.chunks)
       .number("kTileQueries", shape.queries)
       .number("kTileKeys", shape.keys)

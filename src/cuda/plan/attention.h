@@ -25,8 +25,12 @@ struct TileShape {
   bool shares_tiles = false;
   /// Whether a forward sums its keys in chunks; see schedule/chunks.h.
   bool chunks = false;
+  /// Whether a tile is heads of one query, which streams its key_indices. Its other rows are then spare.
+  bool names_keys = false;
 
-  [[nodiscard]] int owned_rows() const { return owner == Owner::keys ? keys : queries; }
+  [[nodiscard]] int owned_rows() const {
+    return owner == Owner::keys ? keys : names_keys ? packed_heads : queries;
+  }
   [[nodiscard]] int streamed_rows() const { return owner == Owner::keys ? queries : keys; }
 };
 

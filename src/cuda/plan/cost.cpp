@@ -14,7 +14,10 @@ int typical_rows(const core::Problem& problem, const rules::Layout& layout) {
 
 int typical_queries(const core::Problem& problem) { return typical_rows(problem, problem.sequences.queries); }
 
-int typical_keys(const core::Problem& problem) { return typical_rows(problem, problem.sequences.keys); }
+int typical_keys(const core::Problem& problem) {
+  return problem.has(Features::key_indices) ? problem.key_indices.count
+                                            : typical_rows(problem, problem.sequences.keys);
+}
 
 i64 band_width(const core::Problem& problem) {
   const rules::Band& band = problem.mask.band;
@@ -39,7 +42,7 @@ double busiest_load(const core::Problem& problem, const DeviceInfo& device, cons
     return rows * (owns_keys ? problem.group_size() : 1) / shape.parts + shape.overhead;
   };
   const rules::Band& band = problem.mask.band;
-  if (!band.limited())
+  if (!band.limited() || problem.has(Features::key_indices))
     return static_cast<double>(ceil_div<i64>(items, device.sm_count)) *
            item_load(round_up(static_cast<int>(streamed), shape.step_rows));
 
@@ -49,7 +52,7 @@ double busiest_load(const core::Problem& problem, const DeviceInfo& device, cons
       longest < streamed ? longest : clamped(streamed - (owned - span) / 2, streamed / 2, streamed);
   // Each edge of the band wastes half a step, but for a diagonal that runs through the tiles' corners.
   const double waste =
-      ((longest < streamed ? 1 : 0) + (span < shape.step_rows ? 1 : 0)) * (shape.step_rows / 2);
+      ((longest < streamed ? 1 : 0) + (span < shape.step_rows ? 1 : 0)) * (shape.step_rows / 2.0);
   return greater(static_cast<double>(items) / device.sm_count * item_load(mean + waste),
                  item_load(longest + waste));
 }

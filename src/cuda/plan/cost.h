@@ -7,7 +7,8 @@
 
 namespace foveal::cuda {
 
-/// The mean length of packed sequences, and otherwise the longest possible.
+/// The mean length of packed sequences, and otherwise the longest possible. Under key_indices, the keys are
+/// the entries of a list.
 int typical_queries(const core::Problem& problem);
 int typical_keys(const core::Problem& problem);
 

@@ -47,6 +47,8 @@ struct OwnedTiles {
 
 /// The most parts that one tile could be split into.
 i64 parts_of_tile(const core::Problem& problem, const TileShape& shape) {
+  if (shape.names_keys)
+    return ceil_div(ceil_div(problem.key_indices.count, shape.keys), least_part_limit(false));
   const bool owns_keys = shape.owner == Owner::keys;
   const rules::Band& band = problem.mask.band;
   const i64 rows = (owns_keys ? problem.sequences.queries : problem.sequences.keys).most_rows();
@@ -166,8 +168,8 @@ std::string PlannedSchedule::describe(std::string_view entry, const TileShape& s
 // steps.
 bool may_split(const core::Problem& problem, const DeviceInfo& device, const TileShape& shape) {
   const rules::Sequences& sequences = problem.sequences;
-  const bool is_self =
-      sequences.queries.rows == sequences.keys.rows && sequences.queries.packed() == sequences.keys.packed();
+  const bool is_self = !shape.names_keys && sequences.queries.rows == sequences.keys.rows &&
+                       sequences.queries.packed() == sequences.keys.packed();
   const bool are_few = OwnedTiles(problem, shape).of_all_heads() < i64{16} * device.sm_count;
   const bool are_uneven = problem.is_sparse() || (sequences.ragged() && are_few);
   if ((sequences.ragged() && !is_self) || (are_uneven && shape.owner == Owner::keys))

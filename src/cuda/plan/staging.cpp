@@ -136,7 +136,9 @@ DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reade
 std::array<DeviceTensor, 2> stage_keys_and_values(LaunchPlan& plan, const core::Problem& problem,
                                                   Reader reader) {
   const auto [k, v] = keys_and_values(problem);
-  return {stage_input(plan, "k", k, k.dtype, reader), stage_input(plan, "v", v, v.dtype, reader)};
+  const DeviceTensor keys = stage_input(plan, "k", k, k.dtype, reader);
+  if (problem.values_are_keys() && v.width % kChannelStep == 0) return {keys, keys.slice({0, v.width})};
+  return {keys, stage_input(plan, "v", v, v.dtype, reader)};
 }
 
 StagedOutput::StagedOutput(LaunchPlan& plan, const char* name, const DeviceTensor& tensor) : tensor_(tensor) {

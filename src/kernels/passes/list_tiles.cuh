@@ -67,6 +67,8 @@ class TileLister {
     const int last = schedule_.owned(sequence).length - 1;
     const Divisor& step_rows = schedule_.splitting.step_rows;
     const auto at = [&](int row) {
+      if (const int named = attention_.key_indices.count; named > 0)
+        return (named + step_rows - 1) / step_rows;
       const int streamed = (schedule_.owns_keys ? band.queries_of(row) : band.keys_of(row)).size();
       return (streamed + step_rows - 1) / step_rows * (schedule_.owns_keys ? attention_.group_size : 1);
     };

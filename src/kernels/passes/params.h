@@ -95,6 +95,19 @@ struct FillPaddingParams {
   [[nodiscard]] FOVEAL_PORTABLE int page_checks() const { return sequences.batch_size * page_check_shares; }
 };
 
+/// A run of 16-byte pieces in the workspace.
+struct Pieces {
+  void* data = nullptr;
+  i64 count = 0;
+};
+
+struct PrepareIndicesParams {
+  rules::Sequences sequences{};
+  bool backward = false;
+  ScheduleState* state = nullptr;
+  Pieces cleared[3] = {};
+};
+
 struct PreprocessParams {
   Attention attention{};
   BackwardWorkspace workspace{};

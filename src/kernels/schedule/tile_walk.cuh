@@ -126,15 +126,22 @@ template <class Config>
 FOVEAL_DEVICE Work find_work(const Schedule& schedule, const Attention& attention, int item, int group_step) {
   constexpr bool kCounted = TileMask<Config>::kSparse;
   Work work = Config::kRegular
-                  ? schedule.regular.work(item, TileWalk<Config>::kOwnedRows)
+                  ? schedule.regular.work(
+                        item, Config::kNamesKeys ? schedule.numbers.tile_rows : TileWalk<Config>::kOwnedRows)
                   : schedule.work(attention.sequences, item, group_step, Config::kListed, kCounted);
   if constexpr (Config::kPacksHeads) work.head *= attention.packed_heads;
-  if constexpr (!kCounted) {
+  if constexpr (!kCounted && !Config::kNamesKeys) {
     work.steps = TileWalk<Config>(attention, work).candidates();
     if (!Config::kChunks && work.part.count > 1)
       work.steps = steps_of_part(work.steps, work.part.index, work.part.count);
   }
-  work.keys_in_use = rules::BandMask(attention.mask.band, work.sequence).keys_in_use();
+  const rules::BandMask band(attention.mask.band, work.sequence);
+  work.keys_in_use = band.keys_in_use();
+  if (Config::kNamesKeys && work.exists()) {
+    const int query = work.first_row / attention.packed_heads;
+    work.sequence.queries.length = query + 1;
+    work.keys_in_use = band.keys_of(query);
+  }
   if (work.exists() && work.part.count > 1) {
     ptx::await_previous_kernel();
     schedule.splitting.works[work.part.number] = work;

@@ -5,6 +5,7 @@
 #include "rules/broadcast.h"
 #include "rules/divisor.h"
 #include "rules/dropout.h"
+#include "rules/key_indices.h"
 #include "rules/mask.h"
 #include "rules/pages.h"
 #include "rules/portable.h"
@@ -51,6 +52,7 @@ struct Attention {
   Divisor packed_heads{};
   rules::MaskTerms mask{};
   MaskTables mask_tables{};
+  rules::KeyIndices key_indices{};
   rules::ScoreTerms score{};
   LogitUnit logit_unit{};
   BroadcastTensor bias[2] = {};

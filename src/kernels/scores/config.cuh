@@ -47,6 +47,7 @@ concept MaskConfig = requires {
   int{Config::kTileKeys};     // Its keys.
   bool{Config::kOwnsKeys};  // A block owns keys and streams queries, as for dK and dV. Otherwise the reverse.
   bool{Config::kPacksHeads};   // A tile's rows are pairs of a query and a head; see tiles/query_rows.cuh.
+  bool{Config::kNamesKeys};    // A tile is heads of one query under key_indices; see schedule/list_walk.cuh.
   bool{Config::kChunks};       // The forward sums its keys in chunks; see schedule/chunks.h.
   bool{Config::kSharesTiles};  // A sequence may have seams; see schedule/shared_tiles.cuh.
 };

@@ -1,6 +1,7 @@
 // An fp8 cache's scale for each key of a tile.
 #pragma once
 
+#include "kernels/ptx/async_copy.cuh"
 #include "kernels/scores/key_place.cuh"
 #include "kernels/tiles/fragment.cuh"
 
@@ -19,9 +20,23 @@ template <int kKeys>
 struct KeyScales {
   float values[kKeys];
 
-  FOVEAL_DEVICE void apply(Accumulator<kKeys>& dots) const {
+  /// Begins copying the scale of a row's key. It is 1 if there are no `scales`.
+  template <bool kPaged>
+  FOVEAL_DEVICE void load(int row, const Rows& scales, const KeyPlace<kPaged>& place,
+                          const rules::Sequence& sequence, int key_head) {
+    if (scales.data == nullptr) {
+      values[row] = 1;
+    } else {
+      ptx::copy_piece_or_zeros<4>(ptx::shared_address(&values[row]),
+                                  place.template in<float>(scales, sequence, key_head), place.exists());
+    }
+  }
+
+  /// For the keys from `first_row` on.
+  template <int kColumns>
+  FOVEAL_DEVICE void apply(Accumulator<kColumns>& dots, int first_row = 0) const {
     dots.for_each([&](float& dot, int /*half*/, int slot) {
-      dot = ptx::rounded_product(dot, values[column_of(slot)]);
+      dot = ptx::rounded_product(dot, values[first_row + column_of(slot)]);
     });
   }
 };

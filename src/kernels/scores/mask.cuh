@@ -17,7 +17,7 @@ struct VisibleSlots {
 /// What the masks other than the band do to a tile.
 struct TileVerdict {
   bool hidden = false;
-  /// MaskTest bits.
+  /// Bits such as kBandTest.
   int tests = 0;
 };
 

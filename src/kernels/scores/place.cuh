@@ -6,19 +6,17 @@
 namespace foveal {
 
 /// The element tests that a tile needs, as bits. A tile that needs any gets the band's.
-enum MaskTest : unsigned char {
-  kBandTest = 1,
-  /// A column mask has two intervals, and the second has the next bit.
-  kIntervalTest = 2,
-  kElementTest = 8,
-};
+inline constexpr int kBandTest = 1;
+/// A column mask has two intervals, and the second has the next bit.
+inline constexpr int kIntervalTest = 2;
+inline constexpr int kElementTest = 8;
 
 /// One step of a main loop: the tile that it streams.
 struct alignas(16) Step {
   int first_row;
   /// The query head. A block that owns keys takes every head of their GQA group.
   int head;
-  /// MaskTest bits; 0 if no pair is hidden.
+  /// The bits of its tests; 0 if no pair is hidden.
   int tests;
   /// The tile's record in the backward workspace. Only Hopper's dK/dV kernel fills it in.
   int record = 0;

@@ -49,6 +49,12 @@ class TileRules {
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
   }
 
+  /// In place of `prepare`, for keys that have no positions. Bit `slot` tells whether that column has a key.
+  FOVEAL_DEVICE void show_only(u32 slots) {
+    visible_ = {{slots, slots}};
+    partial_ = ptx::any_lane(slots != ptx::low_bits(Tile::kSlots)) || flips_sign();
+  }
+
   /// Whether the latest step's tile may have hidden pairs.
   [[nodiscard]] FOVEAL_DEVICE bool is_partial() const { return partial_; }
 

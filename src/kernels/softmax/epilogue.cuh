@@ -30,26 +30,32 @@ FOVEAL_DEVICE auto& final_sums(Softmax& softmax, Chunks& chunks) {
   }
 }
 
-/// For this thread's rows `row` and `row + 8` of a sequence. store_out(rows) stores the finished O.
-template <class Config, class Params, class Softmax, class StoreOut>
+/// For this thread's rows `row` and `row + 8` of a sequence. `out` has the channels from kFirstChannel on,
+/// and store_out(rows) stores them once they are finished. With kStoresStats it answers for the rows' LSE and
+/// stats too.
+template <class Config, int kFirstChannel = 0, bool kStoresStats = true, class Params, class Softmax,
+          int kChannels, class StoreOut>
 FOVEAL_DEVICE void finish_rows(const Params& params, const Work& work, int row, Softmax& softmax,
-                               Accumulator<Config::kValueSize>& out, StoreOut store_out) {
+                               Accumulator<kChannels>& out, StoreOut store_out) {
   const Attention& attention = params.attention;
   const QueryRows<Config::kPacksHeads> rows(work.sequence, work.head, row, attention.packed_heads);
   // A part of a split tile leaves O, m and l for passes/merge_parts.cuh.
   if (Config::kSplits && work.part.count > 1) {
-    const int in_tile = static_cast<int>(static_cast<u32>(row) % Config::kTileQueries);
+    const int tile_rows = Config::kNamesKeys ? params.schedule.numbers.tile_rows : Config::kTileQueries;
+    const int in_tile = Config::kNamesKeys ? row - work.first_row
+                                           : static_cast<int>(static_cast<u32>(row) % Config::kTileQueries);
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const PartStats stats = softmax.stats(half);
       const float gain = softmax.rounding_gain(half, stats.sum);
       if (!rows.exists(half)) continue;
       FOVEAL_UNROLL
-      for (int slot = 0; slot < Config::kValueSize / 4; ++slot) out(half, slot) *= gain;
+      for (int slot = 0; slot < kChannels / 4; ++slot) out(half, slot) *= gain;
       const Rows& sums = params.parts.out;
-      store_row(sums.row<float>({}, work.part.number, in_tile + 8 * half), sums.width, out, half);
-      if (lane_in_quad() == 0)
-        params.parts.stats[work.part.number * Config::kTileQueries + in_tile + 8 * half] = stats;
+      store_row(sums.row<float>({}, work.part.number, in_tile + 8 * half) + kFirstChannel,
+                sums.width - kFirstChannel, out, half);
+      if (kStoresStats && lane_in_quad() == 0)
+        params.parts.stats[work.part.number * tile_rows + in_tile + 8 * half] = stats;
     }
     return;
   }
@@ -60,11 +66,14 @@ FOVEAL_DEVICE void finish_rows(const Params& params, const Work& work, int row, 
   float gain = Config::kDropout ? attention.dropout_gain : 1;
   if constexpr (Config::kQuantised)
     gain *= cache_scale(attention.v_scale, attention, work.sequence, work.head);
-  if constexpr (Config::kLargestScore) store_largest_score(softmax, params.results.stats, rows);
+  if constexpr (kStoresStats && Config::kLargestScore)
+    store_largest_score(softmax, params.results.stats, rows);
   softmax.normalise(out, {sink(0), sink(1)}, gain);  // O /= l
   store_out(rows);
-  store_residuals<typename Config::Result>(params.results.residual, rows, out);
-  softmax.store(params.results.lse, params.results.stats, rows);
+  const Rows& residual = params.results.residual;
+  store_residuals<typename Config::Result>(
+      kFirstChannel == 0 ? residual : residual.from_channel<unsigned char>(kFirstChannel), rows, out);
+  if constexpr (kStoresStats) softmax.store(params.results.lse, params.results.stats, rows);
   report_crosstalk<Config>(params.schedule, work, out);
 }
 

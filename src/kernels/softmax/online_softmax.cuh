@@ -131,6 +131,30 @@ class OnlineSoftmax {
       rounding_[half] = ptx::rounded_sum(rounding_[half], rounded(half, 0) - sums.values[half]);
   }
 
+  /// In place of `step`, for a warp that has other channels of the same rows: it takes their m.
+  FOVEAL_DEVICE void follow(const float (&row_max)[2]) {
+    moved_ = ptx::any_lane(row_max[0] != row_max_[0] || row_max[1] != row_max_[1]);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float previous = row_max_[half];
+      row_max_[half] = row_max[half];
+      shrink_[half] = shrink_from(previous, half);
+    }
+  }
+
+  /// What such a warp needs besides for its epilogue. All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE Vector<float, 4> shared_sums() const {
+    return {{sum(0), sum(1), quad_sum(rounding_[0]), quad_sum(rounding_[1])}};
+  }
+
+  FOVEAL_DEVICE void adopt_sums(const Vector<float, 4>& sums) {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      sum_[half] = lane_in_quad() == 0 ? sums.values[half] : 0;
+      rounding_[half] = lane_in_quad() == 0 ? sums.values[2 + half] : 0;
+    }
+  }
+
   /// Whether this lane may try the shortcut: its rows have seen a key, and no huge score.
   [[nodiscard]] FOVEAL_DEVICE bool is_settled() const {
     return ptx::max(ptx::abs(row_max_[0]), ptx::abs(row_max_[1])) <= kHugeScore;

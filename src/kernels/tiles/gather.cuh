@@ -83,6 +83,11 @@ FOVEAL_DEVICE FourWords widened(const FourWords& bytes, int piece) {
   return wide;
 }
 
+/// The e8m0 format, whose 0 is a subnormal float and whose 255 is NaN.
+FOVEAL_DEVICE float power_of_two(u32 biased) {
+  return ptx::as_float(biased << 23 | (biased == 0 || biased == 255 ? 1U << 22 : 0));
+}
+
 /// `widened` times a scale, rounded once to 16 bits.
 template <class Element, Fp8 Narrow>
 FOVEAL_DEVICE FourWords dequantised(const FourWords& bytes, int piece, float scale) {

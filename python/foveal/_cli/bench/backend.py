@@ -17,9 +17,7 @@ def using(backend: GpuBackend | None) -> contextlib.AbstractContextManager[None]
 
 def mismatch(name: str, case: Case, backend: GpuBackend | None) -> str | None:
     """Why the case cannot be measured with this value of --backend; None if it can."""
-    if (
-        name.startswith(("fp32/", "wide/", "latent/", "topk/")) or name.endswith("token-scales")
-    ) and backend == "sm90":
+    if name.startswith("fp32/") and backend == "sm90":
         return f"{name} cannot run on --backend sm90"
     # The choice reaches neither other threads nor other processes.
     if backend and (case.workload.device == "cpu" or isinstance(case, (FirstCall, RingShares))):

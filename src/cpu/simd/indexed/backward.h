@@ -121,7 +121,7 @@ class IndexedBackward {
     // dP = dO V^T
     multiply(Upright(grad_out()), named.make_v_columns(),
              {.rows = heads, .depth = problem_.value_size, .columns = keys}, Assign{grad_scores()}, idle_);
-    for (int row = 0; row < heads; ++row) differentiate_scores(row, named.keys());
+    for (int row = 0; row < heads; ++row) differentiate_scores(row, named);
     // dQ += dS K
     multiply(Upright(grad_scores()), named.k(), {.rows = heads, .depth = keys, .columns = problem_.head_size},
              Add{grad_q()}, idle_);
@@ -131,16 +131,18 @@ class IndexedBackward {
   }
 
   /// Leaves a head's P after dropout, and the gradients of its dot products, but for the scale.
-  void differentiate_scores(int row, std::span<const int> keys) {
-    const NamedScores scores(problem_, sequence_, heads_.begin + row, query_, keys);
-    const auto count = static_cast<int>(keys.size());
+  void differentiate_scores(int row, const NamedKeys& named) {
+    const NamedScores scores(problem_, sequence_, heads_.begin + row, query_, named.keys());
+    const int count = named.count();
     Terms& terms = terms_[row];
     float* const weights = probabilities().at(row);
     float* const grads = grad_scores().at(row);
     scores.make(weights, scratch_.derivatives.data());
     scores.drop(grads);
     for (int first = 0; first < count; first += kLanes) {
-      const Vector p = exp(load(weights + first) - terms.row_max) * terms.normaliser;  // P = exp(S - LSE)
+      // P = exp(S - LSE), for each time that a key is named
+      const Vector p =
+          exp(load(weights + first) - terms.row_max) * terms.normaliser * load(named.repeats() + first);
       const Vector grad = p * (load(grads + first) - terms.delta);  // dS = P * (dP - delta)
       store(weights + first, p);
       store(grads + first, grad);

@@ -55,7 +55,8 @@ inline void indexed_forward(const core::ForwardProblem& problem, int batch, int 
     for (int row = 0; row < heads.size(); ++row) {
       const NamedScores scores(problem, sequence, heads.begin + row, query, named.keys());
       scores.make(p.at(row), scratch.unused_derivatives.data());
-      scratch.rescale[row] = sums.softmax_step(row, p.at(row), named.count(), 1);  // P = exp(S - m)
+      scratch.rescale[row] =
+          sums.softmax_step(row, p.at(row), named.count(), 1, named.repeats());  // P = exp(S - m)
       scores.drop(p.at(row));
     }
     // O = exp(m_before - m) * O + P V

@@ -52,11 +52,13 @@ class NamedKeys {
         scratch_(scratch) {}
 
   /// Moves on to the next tile, if there is one. Entries that name no key in the query's band take no room.
+  /// Nor does a key that the tile has already: the roundings of a sum of equal terms would not cancel.
   bool advance() {
+    row_of_hash_.fill(kNoRow);
     const rules::KeyIndices& indices = problem_.key_indices;
     for (count_ = 0; count_ < kTileKeys && slot_ < indices.count; ++slot_) {
       const i64 key = indices.at(sequence_, query_, key_head_, slot_);
-      if (key >= seen_.begin && key < seen_.end) keys_[count_++] = static_cast<int>(key);
+      if (key >= seen_.begin && key < seen_.end) include(static_cast<int>(key));
     }
     if (count_ > 0) gather();
     return count_ > 0;
@@ -65,6 +67,9 @@ class NamedKeys {
   [[nodiscard]] int count() const { return count_; }
   /// Their positions. A whole vector may be read from any multiple of kLanes.
   [[nodiscard]] std::span<const int> keys() const { return {keys_.data(), static_cast<std::size_t>(count_)}; }
+
+  /// How often each was named.
+  [[nodiscard]] const float* repeats() const { return repeats_.data(); }
 
   /// [key, channel]
   [[nodiscard]] Matrix k() const { return scratch_.k.matrix(); }
@@ -79,6 +84,20 @@ class NamedKeys {
   }
 
  private:
+  static constexpr std::uint8_t kNoRow = 255;
+  static_assert(kTileKeys < kNoRow);
+
+  void include(int key) {
+    auto hash = static_cast<std::uint8_t>(static_cast<u32>(key) * 0x9e3779b1 >> 24);
+    while (row_of_hash_[hash] != kNoRow && keys_[row_of_hash_[hash]] != key) ++hash;
+    if (row_of_hash_[hash] == kNoRow) {
+      row_of_hash_[hash] = static_cast<std::uint8_t>(count_);
+      keys_[count_] = key;
+      repeats_[count_++] = 0;
+    }
+    ++repeats_[row_of_hash_[hash]];
+  }
+
   void gather() const {
     const KeyTile tile(problem_, sequence_, keys());
     if (problem_.has(Features::mixed_keys)) {
@@ -131,6 +150,8 @@ class NamedKeys {
   int slot_ = 0;
   int count_ = 0;
   std::array<int, kTileKeys> keys_{};
+  std::array<float, kTileKeys> repeats_{};
+  std::array<std::uint8_t, 256> row_of_hash_{};
 };
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

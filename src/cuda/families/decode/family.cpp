@@ -19,6 +19,8 @@ constexpr KernelTemplate kDecode{"foveal_decode", "kernels/families/decode/decod
 constexpr KernelTemplate kMergeSplits{"foveal_merge_splits", "kernels/families/decode/merge_splits.cuh",
                                       "decode::MergeSplits"};
 
+constexpr int kStepsOfAMerge = 4;
+
 int most_steps(const core::Problem& problem, const Tiling& tiling) {
   return ceil_div(problem.sequences.keys.most_rows(), tiling.keys);
 }
@@ -34,9 +36,10 @@ kernels::SplitKv plan_split_kv(const core::Problem& problem, const DeviceInfo& d
     const int most_parts = task.query_counts.contains(1) ? kernels::kMostInvariantParts : 1;
     const int parts = ceil_div(most_steps(problem, tiling), kernels::kInvariantPartKeys / tiling.keys);
     split_kv.own_parts = clamped(parts, 1, most_parts);
-  } else if (band_width(problem) <= i64{4} * tiling.keys &&
-             problem.sequences.batch_size >= 2 * split_kv.workers) {
-    // Under a narrow window, splits would even out less than merging them costs.
+  } else if (most_steps(problem, tiling) <= kStepsOfAMerge ||
+             (band_width(problem) <= i64{kStepsOfAMerge} * tiling.keys &&
+              problem.sequences.batch_size >= 2 * split_kv.workers)) {
+    // In a short cache or under a narrow window, splits would even out less than merging them costs.
     split_kv.own_parts = 1;
   }
   return split_kv;
@@ -105,6 +108,7 @@ KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& ti
       .number("kWarps", tiling.warps)
       .number("kStages", tiling.stages)
       .number("kSharedBytes", tiling.shared_bytes)
+      .flag("kTokenScales", problem.has(Features::token_scales))
       .flag("kStagesColumns", tiling.stages_columns)
       .number("kPieceBytes", pieces);
   add_score_config(config, problem, {});
@@ -126,9 +130,9 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
 constexpr Family kFamily{.name = "decode",
                          .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                     Features::fp8_cache | Features::gqa | Features::two_batch_axes |
-                                     Features::bias | Features::sinks | Features::dropout |
-                                     Features::deterministic | Features::batch_invariant |
+                                     Features::fp8_cache | Features::token_scales | Features::gqa |
+                                     Features::two_batch_axes | Features::bias | Features::sinks |
+                                     Features::dropout | Features::deterministic | Features::batch_invariant |
                                      Features::largest_score,
                          .forward = plan_forward};
 
@@ -150,6 +154,8 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
     });
 
   const auto params = [=, attention = attention_of(problem), cache = keys_and_values(problem),
+                       k_scales = scalar_rows(problem.k_token_scales),
+                       v_scales = scalar_rows(problem.v_token_scales),
                        result = forward_result(problem, task.out)](void* workspace) {
     return kernels::Params{.attention = attention,
                            .split_kv = split_kv,
@@ -158,6 +164,8 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
                            .q = task.q.in(workspace),
                            .k = cache[0].in(workspace),
                            .v = cache[1].in(workspace),
+                           .k_scales = k_scales,
+                           .v_scales = v_scales,
                            .results = result.in(workspace)};
   };
   const int threads = 32 * tiling.warps;

@@ -42,10 +42,11 @@ bool fits(Tiling& tiling, const core::Problem& problem, const DeviceInfo& device
   const int traded_row_bytes =
       (tiling.value_size + foveal::decode::kTradedRowPadding) * int{sizeof(float)} + int{sizeof(PartStats)};
   const int traded_bytes = round_up(tiling.warps * kWarpRows * traded_row_bytes, 1024);
+  // What else arrives with each key.
+  const int staged_bytes = (tiling.stages_columns ? int{sizeof(rules::HiddenQueries)} : 0) +
+                           (problem.has(Features::token_scales) ? 2 * int{sizeof(float)} : 0);
   const auto bytes_with = [&](int stages) {
-    const int column_bytes =
-        tiling.stages_columns ? stages * tiling.keys * int{sizeof(rules::HiddenQueries)} : 0;
-    return kOtherBytes + round_up(column_bytes, 1024) +
+    return kOtherBytes + round_up(stages * tiling.keys * staged_bytes, 1024) +
            greater(query_bytes + stages * tiling.keys * key_bytes, traded_bytes);
   };
   // Two stages in flight on an SM keep memory busy, and more make it slower.

@@ -236,11 +236,13 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
 
 }  // namespace
 
-constexpr Family kFamily{.name = "Evoformer",
-                         .features = Features::two_batch_axes | Features::bias | Features::deterministic,
-                         .needs = Features::two_batch_axes,
-                         .obstacle = find_obstacle,
-                         .forward = plan_forward,
-                         .backward = plan_backward};
+constexpr Family kFamily{
+    .name = "Evoformer",
+    .features = Features::two_batch_axes | Features::bias | Features::deterministic,
+    .is_for =
+        [](const core::Problem& problem) { return has_only(Features::two_batch_axes, problem.features); },
+    .obstacle = find_obstacle,
+    .forward = plan_forward,
+    .backward = plan_backward};
 
 }  // namespace foveal::cuda::evoformer

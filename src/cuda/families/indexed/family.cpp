@@ -4,9 +4,7 @@
 
 #include "core/text.h"
 #include "cuda/families/indexed/tiling.h"
-#include "cuda/plan/backward/pass.h"
-#include "cuda/plan/padding.h"
-#include "cuda/plan/pass_launch.h"
+#include "cuda/plan/key_indices.h"
 #include "cuda/plan/split_tiles.h"
 #include "kernels/families/indexed/params.h"
 
@@ -15,37 +13,10 @@ namespace {
 
 namespace kernels = foveal::indexed;
 
-constexpr KernelTemplate kPrepare{"foveal_indexed_prepare", "kernels/families/indexed/prepare.cuh",
-                                  "indexed::Prepare"};
 constexpr KernelTemplate kForward{"foveal_indexed_forward", "kernels/families/indexed/forward.cuh",
                                   "indexed::Forward"};
 constexpr KernelTemplate kBackward{"foveal_indexed_backward", "kernels/families/indexed/backward.cuh",
                                    "indexed::Backward"};
-
-constexpr int kPieceBytes = 16;
-
-/// Part of the workspace that must start as zeros.
-struct Cleared {
-  Address address{};
-  i64 bytes = 0;
-
-  static Cleared sums(const DeviceTensor& tensor) {
-    const auto [batch, inner, rows, heads] = tensor.extent;
-    return {tensor.address, i64{batch} * rows * heads * tensor.width * int{sizeof(float)}};
-  }
-
-  [[nodiscard]] kernels::Pieces in(void* workspace) const {
-    return {address.in(workspace), ceil_div<i64>(bytes, kPieceBytes)};
-  }
-};
-
-DeviceTensor narrow_keys(const core::Problem& problem) {
-  return device_tensor(problem.mixed_keys.narrow, key_extent(problem), problem.narrow_size);
-}
-
-DeviceTensor key_tails(const core::Problem& problem) {
-  return device_tensor(problem.mixed_keys.tail, key_extent(problem), problem.head_size - problem.narrow_size);
-}
 
 /// The launches of one pass, around its attention kernel.
 class Planner {
@@ -53,28 +24,8 @@ class Planner {
   Planner(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, core::Pass pass)
       : plan_(plan),
         problem_(problem),
-        device_(device),
-        pass_(pass),
         tiling_(choose_tiling(problem, device, pass)),
-        q_(stage_queries(plan, problem, Reader::threads)),
-        findings_{plan.reserve(sizeof(ScheduleState)), plan.reserve(fault_bytes())} {}
-
-  [[nodiscard]] const Findings& findings() const { return findings_; }
-
-  void prepare(const Cleared& first = {}, const Cleared& second = {}) const {
-    const Cleared faults{findings_.faults, fault_bytes()};
-    const i64 blocks = blocks_for(greater(first.bytes, second.bytes) / kPieceBytes);
-    launch_pass(plan_, kPrepare, KernelConfig().number("kThreads", passes::kThreads),
-                clamped<i64>(blocks, 1, i64{8} * device_.sm_count),
-                [=, sequences = problem_.sequences, backward = pass_ == core::Pass::backward,
-                 state = findings_.state](void* workspace) {
-                  return kernels::PrepareParams{
-                      sequences,
-                      backward,
-                      state.in<ScheduleState>(workspace),
-                      {faults.in(workspace), first.in(workspace), second.in(workspace)}};
-                });
-  }
+        q_(stage_queries(plan, problem, Reader::threads)) {}
 
   [[nodiscard]] KernelConfig config(DType result, const std::array<BiasUse, 2>& biases = {}) const {
     KernelConfig config;
@@ -106,7 +57,8 @@ class Planner {
 
   /// `make_params(shared, workspace)` completes the arguments that both passes have.
   template <class MakeParams>
-  void launch(const KernelTemplate& kernel, const KernelConfig& config, MakeParams make_params) const {
+  void launch(const KernelTemplate& kernel, const KernelConfig& config, const Findings& findings,
+              MakeParams make_params) const {
     const passes::Extent extent = query_extent(problem_);
     const i64 rows = i64{extent.batch_size} * extent.rows;
     const i64 blocks = rows * problem_.key_heads * ceil_div(problem_.group_size(), tiling_.heads);
@@ -119,15 +71,13 @@ class Planner {
     const auto [k, v] = keys_and_values(problem_);
     const kernels::Params known{
         .attention = attention_of(problem_),
-        .indices = problem_.key_indices,
         .k = (mixed ? narrow_keys(problem_) : k).in(nullptr),
         .v = v.in(nullptr),
         .tail = key_tails(problem_).in(nullptr),
         .k_scales = scalar_rows(mixed ? problem_.mixed_keys.scales : problem_.k_token_scales),
         .v_scales = scalar_rows(problem_.v_token_scales)};
     plan_.launch(config.instantiate(kernel, tiling_.threads()),
-                 {blocks, tiling_.threads(), tiling_.shared_bytes},
-                 [=, q = q_, findings = findings_](void* workspace) {
+                 {blocks, tiling_.threads(), tiling_.shared_bytes}, [=, q = q_](void* workspace) {
                    kernels::Params shared = known;
                    shared.state = findings.state.in<ScheduleState>(workspace);
                    shared.faults = findings.faults.in<int>(workspace);
@@ -137,63 +87,46 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] i64 fault_bytes() const { return i64{problem_.sequences.batch_size} * int{sizeof(int)}; }
-
   LaunchPlan& plan_;
   const core::Problem& problem_;
-  const DeviceInfo& device_;
-  core::Pass pass_;
   Tiling tiling_;
   DeviceTensor q_;
-  Findings findings_;
 };
 
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device) {
   const Planner planner(plan, problem, device, core::Pass::forward);
   const StagedOutput out(plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
   const PlannedResult result = forward_result(problem, out.target());
-  planner.prepare();
+  const Findings findings = prepare_indices(plan, problem, device);
   KernelConfig config = planner.config(problem.out.dtype);
   config.flag("kLargestScore", result.largest_score);
-  planner.launch(kForward, config, [result](const kernels::Params& shared, void* workspace) {
+  planner.launch(kForward, config, findings, [result](const kernels::Params& shared, void* workspace) {
     return kernels::ForwardParams{shared, result.in(workspace)};
   });
-  fill_query_padding(plan, problem, planner.findings(), out.target(), result.lse, result.stats);
+  fill_query_padding(plan, problem, findings, out.target(), result.lse, result.stats);
   out.deliver(plan);
 }
 
 void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device) {
-  if (problem.has(Features::deterministic)) {
-    core::refuse(
-        "deterministic is set, but on a GPU the backward under key_indices adds up dK and dV in no fixed "
-        "order; pass deterministic=False");
-  }
   const Planner planner(plan, problem, device, core::Pass::backward);
   BackwardPass pass(plan, problem, device, {.queries = kernels::kRecordQueries}, false);
   const StagedBackward& tensors = pass.tensors();
-  const DeviceTensor grad_k_sums = reserve_like(plan, tensors.grad_k.target(), DType::float32);
-  const DeviceTensor grad_v_sums = reserve_like(plan, tensors.grad_v.target(), DType::float32);
-  planner.prepare(Cleared::sums(grad_k_sums), Cleared::sums(grad_v_sums));
+  const KeySums key_sums(plan, problem, device, tensors);
   pass.preprocess();
 
   const auto use = [&](int bias) { return BiasUse{.sums = pass.workspace().bias_sums.shape(bias)}; };
-  planner.launch(kBackward, planner.config(problem.grad_q.dtype, {use(0), use(1)}),
+  planner.launch(kBackward, planner.config(problem.grad_q.dtype, {use(0), use(1)}), key_sums.findings(),
                  [=, grad_out = tensors.grad_out, grad_q = tensors.grad_q.target(),
                   arrays = pass.workspace()](const kernels::Params& shared, void* workspace) {
-                   return kernels::BackwardParams{shared,
-                                                  grad_out.in(workspace),
-                                                  arrays.in(workspace),
-                                                  grad_q.in(workspace),
-                                                  grad_k_sums.in(workspace),
-                                                  grad_v_sums.in(workspace)};
+                   return kernels::BackwardParams{shared, grad_out.in(workspace), arrays.in(workspace),
+                                                  grad_q.in(workspace), key_sums.in(workspace)};
                  });
-  copy_rows(plan, grad_k_sums, tensors.grad_k.target());
-  copy_rows(plan, grad_v_sums, tensors.grad_v.target());
-  pass.finish(planner.findings());
+  key_sums.deliver(plan, tensors);
+  pass.finish(key_sums.findings());
 }
 
 const char* find_obstacle(const core::Problem& problem) {
-  if (problem.has(Features::fp8_cache) && piece_bytes(problem) < kPieceBytes)
+  if (problem.has(Features::fp8_cache) && piece_bytes(problem) < 16)
     return "each row of an fp8 k and v must be contiguous and a multiple of 16 bytes, and start on one";
   if (!problem.has(Features::mixed_keys)) return nullptr;
   // A warp takes a row at once; see kernels/families/indexed/mixed_keys.cuh.
@@ -202,22 +135,20 @@ const char* find_obstacle(const core::Problem& problem) {
                     (problem.scaled_run | problem.head_size | problem.value_size) % 16 == 0;
   if (!fits)
     return "mixed keys need 16-bit queries, sizes that are multiples of 16, and at most 512 + 256 channels";
-  const bool aligned = misalignment(narrow_keys(problem), Reader::threads) == nullptr &&
-                       misalignment(key_tails(problem), Reader::threads) == nullptr;
-  return aligned ? nullptr : "each row of the cache must be contiguous and start on 16 bytes";
+  return mixed_keys_obstacle(problem);
 }
 
 }  // namespace
 
-constexpr Family kFamily{.name = "indexed",
-                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                     Features::fp8_cache | Features::token_scales | Features::gqa |
-                                     Features::two_batch_axes | Features::bias | Features::sinks |
-                                     Features::dropout | Features::deterministic | Features::batch_invariant |
-                                     Features::key_indices | Features::mixed_keys | Features::largest_score,
-                         .needs = Features::key_indices,
-                         .obstacle = find_obstacle,
-                         .forward = plan_forward,
-                         .backward = plan_backward};
+constexpr Family kFamily{
+    .name = "indexed",
+    .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages | Features::fp8_cache |
+                Features::token_scales | Features::gqa | Features::two_batch_axes | Features::bias |
+                Features::sinks | Features::dropout | Features::deterministic | Features::batch_invariant |
+                Features::key_indices | Features::mixed_keys | Features::largest_score,
+    .is_for = [](const core::Problem& problem) { return problem.has(Features::key_indices); },
+    .obstacle = find_obstacle,
+    .forward = plan_forward,
+    .backward = plan_backward};
 
 }  // namespace foveal::cuda::indexed

@@ -192,14 +192,6 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
   BackwardPlanner(plan, problem, device).plan_kernels();
 }
 
-/// Only the decode kernel reads other rows of fp8, and it takes no such scales.
-const char* find_obstacle(const core::Problem& problem) {
-  return problem.has(Features::token_scales) && piece_bytes(problem) < 16
-             ? "with scales for each token, each row of k and v must be contiguous and a multiple of 16 "
-               "bytes, and start on one"
-             : nullptr;
-}
-
 }  // namespace
 
 constexpr Family kFamily{.name = "sm80",
@@ -209,7 +201,6 @@ constexpr Family kFamily{.name = "sm80",
                                      Features::two_batch_axes | Features::bias | Features::sinks |
                                      Features::dropout | Features::deterministic | Features::batch_invariant |
                                      Features::largest_score,
-                         .obstacle = find_obstacle,
                          .forward = plan_forward,
                          .backward = plan_backward};
 

@@ -30,7 +30,7 @@ KernelConfig AttentionKernel::config(
     const core::Problem& problem, DType result,
     const std::array<std::optional<rules::BroadcastShape>, 2>& bias_sums) const {
   KernelConfig config = mask_config(problem, tiling_);
-  const std::optional<int> staged = staged_bias(problem);
+  const std::optional<int> staged = tiling_.bias_stages > 0 ? staged_bias(problem) : std::nullopt;
   add_score_config(config, problem, {BiasUse{staged == 0, bias_sums[0]}, BiasUse{staged == 1, bias_sums[1]}});
   config.type("Element", problem.q.dtype)
       .type("Result", result)

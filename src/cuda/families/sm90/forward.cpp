@@ -2,6 +2,7 @@
 #include "cuda/families/sm90/attention_kernel.h"
 #include "cuda/families/sm90/family.h"
 #include "cuda/families/sm90/forward_tiling.h"
+#include "cuda/families/sm90/wide/family.h"
 #include "cuda/plan/cost.h"
 #include "cuda/plan/split_tiles.h"
 
@@ -70,6 +71,7 @@ constexpr Family kFamily{.name = "sm90",
                                      Features::bias | Features::sinks | Features::dropout |
                                      Features::deterministic | Features::batch_invariant |
                                      Features::largest_score,
+                         .is_for = [](const core::Problem& problem) { return !wide::is_wide(problem); },
                          .obstacle = find_obstacle,
                          .forward = plan_forward,
                          .backward = plan_backward};

@@ -33,7 +33,8 @@ int consumer_groups(const core::Problem& problem, const DeviceInfo& device, cons
   if (size <= 64 && !same_width) {
     // A ragged batch has more helper kernels, so it gets only one of the tall tiles, whatever its lengths.
     const bool ragged = problem.sequences.ragged();
-    if (ragged && (size <= 32 || band_width(problem) <= 2 * kWidestTile)) return of_four < of_two ? 4 : 2;
+    if (ragged && (size <= 32 || band_width(problem) <= i64{2} * kWidestTile))
+      return of_four < of_two ? 4 : 2;
     if (!ragged && of_four < lesser(of_two, of_three)) return 4;
   }
   return of_three < of_two ? 3 : 2;

@@ -26,6 +26,7 @@ concept DecodeConfig = SplitKvConfig<Config> && ScoreConfig<Config> && requires 
   int{Config::kWarps};           // In a block.
   int{Config::kStages};          // Buffers for K and V.
   int{Config::kSharedBytes};     // The shared memory that it is launched with.
+  bool{Config::kTokenScales};    // An fp8 cache has scales for each token.
   bool{Config::kStagesColumns};  // A column mask comes with the keys; see staged_columns.cuh.
   int{Config::kPieceBytes};  // The aligned pieces that K and V are copied in, or 0 if they go by elements.
 };

@@ -10,7 +10,7 @@
 #include "kernels/families/decode/staged_columns.cuh"
 #include "kernels/families/decode/stream_k.cuh"
 #include "kernels/schedule/index_faults.cuh"
-#include "kernels/scores/key_place.cuh"
+#include "kernels/scores/key_scales.cuh"
 #include "kernels/scores/row_rules.cuh"
 #include "kernels/softmax/online_softmax.cuh"
 #include "kernels/tiles/copy_ring.cuh"
@@ -55,7 +55,8 @@ class Decode {
                              : Config::kMasks;
 
   using Multiply = Products<Element, Cached, kWarpKeys>;
-  using Softmax = OnlineSoftmax<Either<Config::kQuantised, f16, Element>, Config::kLargestScore>;
+  using Softmax =
+      OnlineSoftmax<Either<Config::kQuantised && !Config::kTokenScales, f16, Element>, Config::kLargestScore>;
 
   struct Tiles {
     SharedTile<Element, Config::kTileRows, Config::kHeadSize> q;
@@ -68,6 +69,10 @@ class Decode {
     PartStats stats[kKeyWarps][Config::kTileRows];
   };
 
+  struct Scales {
+    KeyScales<Config::kTileKeys> k[Config::kStages], v[Config::kStages];
+  };
+
   struct Memory {
     union {
       Tiles tiles;
@@ -75,6 +80,7 @@ class Decode {
     };
     LineScratch<typename Config::Position, Config::kWarps> line;
     IfPresent<Config::kStagesColumns, StagedColumns<Config>> columns;
+    IfPresent<Config::kTokenScales, Scales> scales;
   };
 
   FOVEAL_DEVICE Decode(const Params& params, Memory& memory, const rules::Sequence& sequence,
@@ -127,6 +133,7 @@ class Decode {
       const int first_key = split_.first_key() + step * Config::kTileKeys + warp_key;
       // S = Q K^T
       auto scores = Multiply::dot(memory_.tiles.q, warp_row, memory_.tiles.k[stage], warp_key);
+      if constexpr (Config::kTokenScales) memory_.scales.k[stage].apply(scores, warp_key);
       scores.for_each([&](float& score, int half, int slot) {
         score = rules[half].template logit<kMasksByElement>(score, first_key + column_of(slot));
       });
@@ -135,7 +142,11 @@ class Decode {
       if (step > 0) softmax.rescale(out);  // O *= exp(m_before - m)
       if constexpr (Config::kDropout)
         rules[0].drop(scores, 0, first_key), rules[1].drop(scores, 1, first_key);
-      Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);  // O += P V
+      if constexpr (Config::kTokenScales) {
+        Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key, memory_.scales.v[stage].values);
+      } else {
+        Multiply::add_values(out, scores, memory_.tiles.v[stage], warp_key);  // O += P V
+      }
       const Progress<kWarpKeys, Softmax::kChunkKeys> progress{split_.steps(), split_.steps() - 1 - step};
       softmax.carry_over(carry, carried_sums, out, progress);
     });
@@ -186,6 +197,11 @@ class Decode {
     };
     gather(memory_.tiles.k[stage], params_.k);
     gather(memory_.tiles.v[stage], params_.v);
+    if constexpr (Config::kTokenScales) {
+      if (ptx::lane() >= kCount) return;
+      memory_.scales.k[stage].load(warp_ * kCount + ptx::lane(), params_.k_scales, place, sequence_, head_);
+      memory_.scales.v[stage].load(warp_ * kCount + ptx::lane(), params_.v_scales, place, sequence_, head_);
+    }
   }
 
   FOVEAL_DEVICE void leave_sums(const Softmax& softmax, const Out& out, int upper_row) const {

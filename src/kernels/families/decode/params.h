@@ -63,6 +63,9 @@ struct Params {
   Rows q{};
   Rows k{};
   Rows v{};
+  /// For each token, or null.
+  Rows k_scales{};
+  Rows v_scales{};
   ForwardResults results{};
 };
 

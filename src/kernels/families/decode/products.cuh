@@ -79,9 +79,29 @@ struct Products<Element, Cached, kKeys> {
   template <int kTileKeys, int kWidth>
   FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& p,
                                        const SharedTile<Cached, kTileKeys, kWidth>& v, int first_key) {
-    const auto operand = to_operand<f16>(p);
+    add_widened<f16>(out, p, v, first_key, [](u32 pair, int /*key*/) { return pair; });
+  }
+
+  /// With a scale for each key, V may lie outside fp16's range.
+  template <int kTileKeys, int kWidth>
+  FOVEAL_DEVICE static void add_values(Accumulator<kWidth>& out, const Accumulator<kKeys>& p,
+                                       const SharedTile<Cached, kTileKeys, kWidth>& v, int first_key,
+                                       const float* scales) {
+    add_widened<Element>(out, p, v, first_key, [&](u32 pair, int key) {
+      return ptx::pack<Element>(ptx::unpack<f16>(pair, 0) * scales[key],
+                                ptx::unpack<f16>(pair, 1) * scales[key + 1]);
+    });
+  }
+
+  /// convert(pair, key) turns the fp16 values of two keys, from that row of the tile on, into the type Wide.
+  template <class Wide, int kTileKeys, int kWidth, class Convert>
+  FOVEAL_DEVICE static void add_widened(Accumulator<kWidth>& out, const Accumulator<kKeys>& p,
+                                        const SharedTile<Cached, kTileKeys, kWidth>& v, int first_key,
+                                        Convert convert) {
+    const auto operand = to_operand<Wide>(p);
     FOVEAL_UNROLL
     for (int key = 0; key < kKeys; key += 16) {
+      const int own_key = first_key + key + column_of(0);
       FOVEAL_UNROLL
       for (int block = 0; block < kWidth / 32; ++block) {
         u32 bytes[4];
@@ -91,9 +111,9 @@ struct Products<Element, Cached, kKeys> {
         for (u32& word : bytes) word = ptx::pick_bytes(word, 0, 0x3120);
         FOVEAL_UNROLL
         for (int i = 0; i < 4; ++i) {
-          ptx::mma<f16>(out.group(32 * block + 8 * i), operand.blocks[key / 16],
-                        ptx::widen_pair<f16, Cached>(bytes[i & 2], i % 2),
-                        ptx::widen_pair<f16, Cached>(bytes[(i & 2) + 1], i % 2));
+          ptx::mma<Wide>(out.group(32 * block + 8 * i), operand.blocks[key / 16],
+                         convert(ptx::widen_pair<f16, Cached>(bytes[i & 2], i % 2), own_key),
+                         convert(ptx::widen_pair<f16, Cached>(bytes[(i & 2) + 1], i % 2), own_key + 8));
         }
       }
     }

@@ -93,8 +93,8 @@ class Backward {
     Multiply::mma_ab(&grad_q_, left, k.template columns<Config::kSliceChannels>(work_.first_channel),
                      0);  // dQ += dS K
     __syncthreads();
-    add_to_keys(params_.grad_k_sums, memory_.grad_s, memory_.q, attention.score.scale, keys);  // dK += dS^T Q
-    add_to_keys(params_.grad_v_sums, memory_.p, memory_.grad_out, attention.dropout_gain,
+    add_to_keys(params_.key_sums.k, memory_.grad_s, memory_.q, attention.score.scale, keys);  // dK += dS^T Q
+    add_to_keys(params_.key_sums.v, memory_.p, memory_.grad_out, attention.dropout_gain,
                 keys);  // dV += P^T dO
   }
 

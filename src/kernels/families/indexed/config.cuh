@@ -6,11 +6,6 @@
 namespace foveal::indexed {
 
 template <class Config>
-concept PrepareConfig = requires {
-  int{Config::kThreads};  // In a block.
-};
-
-template <class Config>
 concept SharedConfig = ScoreConfig<Config> && requires {
   typename Config::Cached;      // The dtype of K and V.
   typename Config::Result;      // The dtype of O or dQ.
@@ -38,7 +33,6 @@ concept SharedConfig = ScoreConfig<Config> && requires {
 template <class Config>
 concept ForwardConfig = SharedConfig<Config> && requires {
   bool{Config::kLargestScore};  // It stores each row's largest score too.
-};  // The row max is not lazy: for that, or so that asking for it changes no bit.
 };
 
 }  // namespace foveal::indexed

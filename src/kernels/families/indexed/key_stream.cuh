@@ -26,7 +26,7 @@ class KeyStream : IfPresent<(Config::kValueColumns > 0), ValueStages<Config>> {
   }
 
   [[nodiscard]] FOVEAL_DEVICE static int steps(const Params& params) {
-    return ceil_div(params.indices.count, Config::kTileKeys);
+    return ceil_div(params.attention.key_indices.count, Config::kTileKeys);
   }
 
   /// Calls use(keys, tile of k, tile of v) for each step that has a key, and then finish(steps left) for
@@ -84,8 +84,9 @@ class KeyStream : IfPresent<(Config::kValueColumns > 0), ValueStages<Config>> {
 
   FOVEAL_DEVICE static i64 read_entry(const Params& params, const HeadTile<Config>& work, int step) {
     const int slot = step * Config::kTileKeys + first_row() + ptx::lane() % kCount;
-    return slot < params.indices.count ? params.indices.at(work.sequence, work.query, work.key_head, slot)
-                                       : -1;
+    return slot < params.attention.key_indices.count
+               ? params.attention.key_indices.at(work.sequence, work.query, work.key_head, slot)
+               : -1;
   }
 
   FOVEAL_DEVICE void load(const Params& params, const HeadTile<Config>& work, i64 entry, int stage) {

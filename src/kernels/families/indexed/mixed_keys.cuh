@@ -8,11 +8,6 @@
 
 namespace foveal::indexed {
 
-/// The e8m0 format, whose 0 is a subnormal float and whose 255 is NaN.
-FOVEAL_DEVICE float power_of_two(u32 biased) {
-  return ptx::as_float(biased << 23 | (biased == 0 || biased == 255 ? 1U << 22 : 0));
-}
-
 /// As in tiles/gather.cuh, a warp fills kCount rows, and lane i has found row i. In a row, each lane takes 16
 /// narrow channels and 8 of the tail.
 template <class Config, int kCount, class Tile>

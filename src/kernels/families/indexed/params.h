@@ -5,7 +5,6 @@
 #include "kernels/schedule/schedule.h"
 #include "kernels/scores/attention.h"
 #include "kernels/softmax/results.h"
-#include "rules/key_indices.h"
 
 namespace foveal::indexed {
 
@@ -14,23 +13,9 @@ inline constexpr int kRecordQueries = 64;
 /// Shared memory for the positions and scales of the keys in each stage, and for the tiles' alignment.
 inline constexpr int kControlBytes = 1024;
 
-/// A run of 16-byte pieces in the workspace.
-struct Pieces {
-  void* data = nullptr;
-  i64 count = 0;
-};
-
-struct PrepareParams {
-  rules::Sequences sequences{};
-  bool backward = false;
-  ScheduleState* state = nullptr;
-  Pieces cleared[3] = {};
-};
-
 /// What both passes take.
 struct Params {
   Attention attention{};
-  rules::KeyIndices indices{};
   /// A kernel that finds an index at fault says so in `state`, and in its sequence's entry of `faults`.
   ScheduleState* state = nullptr;
   int* faults = nullptr;
@@ -53,8 +38,7 @@ struct BackwardParams : Params {
   BackwardWorkspace workspace{};
   Rows grad_q{};
   /// fp32, and zero at first.
-  Rows grad_k_sums{};
-  Rows grad_v_sums{};
+  KeyGradients key_sums{};
 };
 
 }  // namespace foveal::indexed

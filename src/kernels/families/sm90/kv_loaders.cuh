@@ -1,7 +1,8 @@
 // Three ways to fill a ring's next stage with a step's tile of K or V.
 //
 // In each, `find` says where the step's keys lie, and `load` takes them from there. Config::kProducerWarps
-// warps share the work, and this one is number `share`. `load` calls claimed() once it has the stage.
+// warps share the work, and this one is number `share`. `load` calls claimed() once it has the stage, and
+// fills it from `first_channel` on.
 #pragma once
 
 #include "kernels/families/sm90/unused_keys.cuh"
@@ -27,11 +28,13 @@ class RunLoader {
 
   template <class Tile, int kStages, class Claimed>
   FOVEAL_DEVICE void load(Ring<Tile, kStages>& ring, const TileSource& source, const Rows& /*rows*/,
-                          const Work& /*work*/, Place place, int /*share*/, Claimed claimed) const {
+                          const Work& /*work*/, Place place, int /*share*/, Claimed claimed,
+                          int first_channel = 0) const {
     Tile& tile = ring.claim();
     claimed();
-    ring.publish_copies(sizeof(Tile),
-                        [&](ptx::Mbarrier& barrier) { copy_tile(tile, source, origin_, place, barrier); });
+    ring.publish_copies(sizeof(Tile), [&](ptx::Mbarrier& barrier) {
+      copy_tile(tile, source, origin_, place, barrier, first_channel);
+    });
   }
 
  private:
@@ -62,7 +65,8 @@ class PageLoader {
 
   template <class Tile, int kStages, class Claimed>
   FOVEAL_DEVICE void load(Ring<Tile, kStages>& ring, const TileSource& source, const Rows& /*rows*/,
-                          const Work& /*work*/, Place place, int share, Claimed claimed) const {
+                          const Work& /*work*/, Place place, int share, Claimed claimed,
+                          int first_channel = 0) const {
     const TileOrigin own = source.origin({.outer = place.page}, place.rows, key_head_);
     Tile& tile = ring.claim();
     claimed();
@@ -73,7 +77,7 @@ class PageLoader {
       const TileOrigin origin{ptx::value_of_lane(own.row, box), ptx::value_of_lane(own.fine, box),
                               ptx::value_of_lane(own.coarse, box)};
       if (ptx::elect_one())
-        copy_box(tile, (share * kBoxes + box) * Config::kBoxKeys, source, origin, barrier);
+        copy_box(tile, (share * kBoxes + box) * Config::kBoxKeys, source, origin, barrier, first_channel);
     }
   }
 
@@ -111,8 +115,11 @@ class RowLoader {
   }
 
   template <class Tile, int kStages, class Claimed>
-  FOVEAL_DEVICE void load(Ring<Tile, kStages>& ring, const TileSource& /*source*/, const Rows& rows,
-                          const Work& work, const Place& place, int share, Claimed claimed) const {
+  FOVEAL_DEVICE void load(Ring<Tile, kStages>& ring, const TileSource& /*source*/, const Rows& tensor,
+                          const Work& work, const Place& place, int share, Claimed claimed,
+                          int first_channel = 0) const {
+    const Rows rows =
+        first_channel == 0 ? tensor : tensor.from_channel<typename Config::Cached>(first_channel);
     const auto row = [&](int round) {
       return place.keys[round].template in<typename Config::Cached>(rows, work.sequence, key_head_);
     };
@@ -127,6 +134,9 @@ class RowLoader {
     }
     ring.publish_gathered();
   }
+
+ protected:
+  [[nodiscard]] FOVEAL_DEVICE int key_head() const { return key_head_; }
 
  private:
   static_assert(kRounds <= 2);

@@ -46,6 +46,9 @@ FOVEAL_DEVICE void fence_operand(Accumulator<kColumns>& tile) {
   for (int i = 0; i < kColumns / 2; ++i) ptx::fence_operand(tile.values[i]);
 }
 
+template <class Element, int kDepth, bool kTransposed, int kPanelBytes>
+FOVEAL_DEVICE void fence_operand(const SharedOperand<Element, kDepth, kTransposed, kPanelBytes>& /*tile*/) {}
+
 template <class Element, int kColumns>
 FOVEAL_DEVICE void fence_operand(Operand<Element, kColumns>& tile) {
   FOVEAL_UNROLL
@@ -87,9 +90,27 @@ FOVEAL_DEVICE void mma_async(Accumulator<kWidth>& c, const A& a, B b) {
   detail::multiply<false>(c, a, b);
 }
 
+/// Starts c = a b + d e, as one product.
+template <int kWidth, class A, class B, class D, class E>
+FOVEAL_DEVICE void mma_async(Accumulator<kWidth>& c, const A& a, B b, const D& d, E e) {
+  ptx::wgmma_fence();
+  detail::multiply_block<false>(c, a, b, 0);
+  FOVEAL_UNROLL
+  for (int block = 1; block < B::kBlocks; ++block) detail::multiply_block<true>(c, a, b, block);
+  FOVEAL_UNROLL
+  for (int block = 0; block < E::kBlocks; ++block) detail::multiply_block<true>(c, d, e, block);
+  ptx::wgmma_commit();
+}
+
+/// Starts c += a b behind a product into c that may still be running.
+template <int kWidth, class A, class B>
+FOVEAL_DEVICE void mma_continue_async(Accumulator<kWidth>& c, const A& a, B b) {
+  detail::multiply<true>(c, a, b);
+}
+
 /// Starts c += a b.
-template <int kWidth, class Element, int kDepth, class B>
-FOVEAL_DEVICE void mma_accumulate_async(Accumulator<kWidth>& c, Operand<Element, kDepth>& a, B b) {
+template <int kWidth, class A, class B>
+FOVEAL_DEVICE void mma_accumulate_async(Accumulator<kWidth>& c, A& a, B b) {
   fence_operand(c);
   fence_operand(a);
   detail::multiply<true>(c, a, b);
@@ -97,8 +118,8 @@ FOVEAL_DEVICE void mma_accumulate_async(Accumulator<kWidth>& c, Operand<Element,
 
 /// The same by two instructions for each block, of which the first has 128 columns. ptxas refuses one whose
 /// result has more registers than the kernel was launched with.
-template <int kWidth, class Element, int kDepth, int kPanelBytes>
-FOVEAL_DEVICE void mma_accumulate_halves_async(Accumulator<kWidth>& c, Operand<Element, kDepth>& a,
+template <int kWidth, class A, class Element, int kDepth, int kPanelBytes>
+FOVEAL_DEVICE void mma_accumulate_halves_async(Accumulator<kWidth>& c, A& a,
                                                SharedOperand<Element, kDepth, true, kPanelBytes> b) {
   fence_operand(c);
   fence_operand(a);

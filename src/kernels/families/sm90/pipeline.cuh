@@ -92,6 +92,9 @@ class Ring {
   /// For a consumer that has no use for the stage.
   FOVEAL_DEVICE void skip() { wait(), release(); }
 
+  /// For a warp that is not among those that release the stage.
+  FOVEAL_DEVICE void pass() { advance(); }
+
   /// For rings that go round together. Telling the compiler so saves a register.
   template <class Other>
   FOVEAL_DEVICE void keep_pace_with(const Ring<Other, kStages>& other) {

@@ -15,6 +15,7 @@
 #include "kernels/families/sm90/mma.cuh"
 #include "kernels/families/sm90/params.h"
 #include "kernels/families/sm90/pipeline.cuh"
+#include "kernels/schedule/list_walk.cuh"
 #include "kernels/schedule/tile_walk.cuh"
 #include "kernels/tiles/if_present.h"
 
@@ -67,6 +68,10 @@ FOVEAL_DEVICE void run_scheduler(WorkQueue& queue, const Schedule& schedule, con
       const int first_row = slot.first_row;
       ptx::sync_warp();
       if (first_row == Work::kSkip) continue;
+      if (Config::kNamesKeys && first_row != Work::kNoneLeft) {
+        const int steps = ListWalk<Config>(attention, slot).count_steps();
+        if (ptx::elect_one()) slot.steps = steps;
+      }
       ring.publish();
       if (first_row == Work::kNoneLeft) return;
       queue.next_wanted.wait(parity);
@@ -98,17 +103,25 @@ FOVEAL_DEVICE void run_producer(WorkQueue& queue, const Attention& attention, Pr
   };
   for_each_item(queue, [&](const Work& work) {
     if (work.steps == 0) return ask_for_next();
-    TileWalk<Config>(attention, work).for_each([&](Step step, int index) {
-      if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
-      if (index == 0) ptx::await_previous_kernel();
-      producer.load(work, step, index);
-    });
+    Either<Config::kNamesKeys, ListWalk<Config>, TileWalk<Config>>(attention, work)
+        .for_each([&](Step step, int index) {
+          if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+          if (index == 0) ptx::await_previous_kernel();
+          producer.load(work, step, index);
+        });
   });
+}
+
+template <class Kernel>
+constexpr int spared_registers() {
+  if constexpr (requires { Kernel::kSparedRegisters; }) return Kernel::kSparedRegisters;
+  return 0;
 }
 
 /// Kernel supplies its shared memory (Tiles and Barriers), a Producer that is called for each step of an
 /// item, and a Consumer that is called for each item. It may have an OwnedProducer too, which gets a warp of
-/// its own and is called for each item.
+/// its own and is called for each item. If it has a Follower, that takes the second warpgroup in place of the
+/// Consumer, and leaves kSparedRegisters to the helpers.
 template <class Config, class Kernel>
 FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   struct Block {
@@ -123,11 +136,13 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   constexpr int kConsumerWarps = Kernel::kConsumers * kWarpsInGroup;
   constexpr int kOwnedProducers = requires { typename Kernel::OwnedProducer; } ? 1 : 0;
   constexpr bool kHelpersLoad = Config::kProducerWarps == kWarpsInGroup;
-  constexpr int kHelpers = Config::kQuantised || kHelpersLoad ? 1 : 0;
+  constexpr bool kHelpersWiden = Config::kQuantised && !kHelpersLoad;
+  constexpr bool kHasFollower = requires { typename Kernel::Follower; };
+  constexpr int kHelpers = kHelpersWiden || kHelpersLoad ? 1 : 0;
   if (ptx::thread_index() == 0) {
     block.barriers.init(kConsumerWarps);
     block.queue.barriers.init(
-        kConsumerWarps + Config::kProducerWarps + kOwnedProducers + (Config::kQuantised ? kWarpsInGroup : 0),
+        kConsumerWarps + Config::kProducerWarps + kOwnedProducers + (kHelpersWiden ? kWarpsInGroup : 0),
         ptx::kWarpSize);
     block.queue.next_wanted.init(1);
     ptx::fence_barrier_init();
@@ -146,6 +161,13 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
     run_producer<Config>(block.queue, params.attention,
                          typename Kernel::Producer(params, block.tiles, block.barriers));
   };
+  const auto consume = [&]<class Consumer, int kRegisters>(int first_warp) {
+    ptx::await_previous_kernel();
+    ptx::grow_registers<kRegisters>();
+    Consumer consumer(params, block.tiles, block.barriers, WarpCoords{warp - first_warp});
+    for_each_item(block.queue, [&](const Work& work) { consumer.compute(work); });
+    consumer.retire();
+  };
   if (warp < kWarpsInGroup) {
     ptx::shrink_registers<kProducerRegisters>();
     if (!kHelpersLoad && (warp == 0 || (Config::kProducerWarps == 2 && warp == 2))) {
@@ -161,19 +183,22 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
       if (warp == 3) for_each_item(block.queue, [&](const Work& work) { producer.load(work); });
     }
   } else if (kHelpers > 0 && warp >= kWarpsInGroup + kConsumerWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
-    if constexpr (Config::kQuantised) {
+    ptx::shrink_registers<kProducerRegisters + spared_registers<Kernel>()>();
+    if constexpr (kHelpersWiden) {
       auto widener = Kernel::make_widener(params, block.tiles, block.barriers);
       for_each_item(block.queue, [&](const Work& work) { widener.load(work); });
     } else {
       produce();
     }
+  } else if constexpr (kHasFollower) {
+    constexpr int kFollowerRegisters = kConsumerRegisters - spared_registers<Kernel>();
+    if (warp < 2 * kWarpsInGroup) {
+      consume.template operator()<typename Kernel::Consumer, kConsumerRegisters>(kWarpsInGroup);
+    } else {
+      consume.template operator()<typename Kernel::Follower, kFollowerRegisters>(2 * kWarpsInGroup);
+    }
   } else {
-    ptx::await_previous_kernel();
-    ptx::grow_registers<kConsumerRegisters>();
-    typename Kernel::Consumer consumer(params, block.tiles, block.barriers, WarpCoords{warp - kWarpsInGroup});
-    for_each_item(block.queue, [&](const Work& work) { consumer.compute(work); });
-    consumer.retire();
+    consume.template operator()<typename Kernel::Consumer, kConsumerRegisters>(kWarpsInGroup);
   }
 }
 

@@ -1,0 +1,177 @@
+// The shared memory of the wide forward, and the producers that fill it. At most two tiles of keys fit beside
+// Q. Each half of a tile's channels therefore has a ring of its own, and is refilled as soon as it is done
+// with.
+#pragma once
+
+#include "kernels/families/sm90/wide/halves.cuh"
+#include "kernels/families/sm90/wide/named_keys.cuh"
+#include "kernels/families/sm90/wide/narrow_loader.cuh"
+#include "kernels/tiles/query_rows.cuh"
+
+namespace foveal::sm90::wide {
+
+/// The two rings of a streamed tensor.
+template <class Config, int kChannels, int kLowerChannels, int kStages>
+struct HalfRings {
+  static constexpr int kLower = kLowerChannels;
+
+  using Lower = SharedTile<typename Config::Element, Config::kTileKeys, kLower>;
+  using Upper = SharedTile<typename Config::Element, Config::kTileKeys, kChannels - kLower>;
+
+  struct Tiles {
+    Lower lower[kStages];
+    Upper upper[kStages];
+  };
+
+  struct Barriers {
+    RingBarriers<kStages> lower, upper;
+
+    /// One warpgroup is the last to use each half.
+    FOVEAL_DEVICE void init(int producer_threads) {
+      lower.init(kWarpsInGroup, producer_threads), upper.init(kWarpsInGroup, producer_threads);
+    }
+  };
+
+  Ring<Lower, kStages> lower;
+  Ring<Upper, kStages> upper;
+
+  FOVEAL_DEVICE HalfRings(Tiles& tiles, Barriers& barriers)
+      : lower(tiles.lower, barriers.lower), upper(tiles.upper, barriers.upper) {}
+};
+
+template <class Config>
+struct ForwardPipeline {
+  using Params = ForwardParams;
+  using Element = typename Config::Element;
+
+  static constexpr bool kHasV = !Config::kValuesAreKeys;
+  static constexpr int kLower = lower_channels(Config::kValueSize);
+
+  using QTile = SharedTile<Element, kWarpgroupRows, Config::kHeadSize>;
+  using PTile = SharedTile<Element, kWarpgroupRows, Config::kTileKeys>;
+  /// K is cut where V is, so that a view of it gives the bits of a copy.
+  using K = HalfRings<Config, Config::kHeadSize, (Config::kHeadSize > kLower ? kLower : kLower / 2 / 64 * 64),
+                      Config::kScoreStages>;
+  using V = Either<kHasV, HalfRings<Config, Config::kValueSize, kLower, Config::kValueStages>, K>;
+
+  template <class Part>
+  struct IfV {
+    Part v;
+  };
+
+  struct Tiles : IfPresent<kHasV, IfV<typename V::Tiles>> {
+    QTile q;
+    typename K::Tiles k;
+    PTile p;
+  };
+
+  struct Barriers : IfPresent<kHasV, IfV<typename V::Barriers>> {
+    RingBarriers<1> q, p;
+    typename K::Barriers k;
+    /// These travel with the upper half of K.
+    Step steps[Config::kScoreStages];
+    NamedKeys named[Config::kScoreStages];
+    /// These travel with P. A quad has two rows.
+    Vector<float, 4> of_quads[kWarpgroupRows / 2];
+    int first_key;
+
+    FOVEAL_DEVICE void init(int /*warps*/) {
+      const int loading = Config::kProducerWarps * (Config::kGathers ? ptx::kWarpSize : 1);
+      q.init(kWarpsInGroup, ptx::kWarpSize), p.init(kWarpsInGroup, ptx::kWarpgroupSize), k.init(loading);
+      if constexpr (kHasV) this->v.init(loading);
+    }
+  };
+
+  /// The rings, as each warp sees them.
+  struct Role {
+    const Params& params;
+    Barriers& barriers;
+    Ring<QTile, 1> q;
+    Ring<PTile, 1> p;
+    K k;
+
+    FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
+        : params(params),
+          barriers(barriers),
+          q(&tiles.q, barriers.q),
+          p(&tiles.p, barriers.p),
+          k(tiles.k, barriers.k),
+          v_(of_values(tiles), of_values(barriers)) {}
+
+    FOVEAL_DEVICE V& v() {
+      if constexpr (kHasV) {
+        return v_;
+      } else {
+        return k;
+      }
+    }
+
+   private:
+    template <class Memory>
+    FOVEAL_DEVICE static auto& of_values(Memory& memory) {
+      if constexpr (kHasV) {
+        return memory.v;
+      } else {
+        return memory.k;
+      }
+    }
+
+    V v_;
+  };
+
+  struct Producer : Role {
+    using Role::Role, Role::params, Role::barriers, Role::k, Role::v;
+
+    static constexpr bool kNarrow = Config::kNarrowChannels > 0;
+
+    template <class Halves>
+    using Loader = Either<kNarrow, NarrowLoader<Config, Halves>, KvLoader<Config>>;
+
+    int share = producer_share<Config>();
+    Loader<K> keys{};
+    Loader<V> values{};
+
+    FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
+      if (index == 0) {
+        const int key_head = work.head / params.attention.group_size;
+        keys.begin(params.k, work, key_head), values.begin(params.v, work, key_head);
+      }
+      const StepKeys<Config, Loader<K>> found(params.attention, params.faults, work, step, share);
+      const auto& place = found.place();
+      const auto describe = [&] {
+        if (share == 0 && ptx::elect_one()) barriers.steps[k.upper.index()] = step;
+        found.write_to(barriers.named[k.upper.index()]);
+      };
+      if constexpr (!kNarrow) {
+        keys.load(k.upper, params.k, params.k_rows, work, place, share, describe, K::kLower);
+        keys.load(k.lower, params.k, params.k_rows, work, place, share, [] {});
+        if constexpr (kHasV) {
+          values.load(v().upper, params.v, params.v_rows, work, place, share, [] {}, kLower);
+          values.load(v().lower, params.v, params.v_rows, work, place, share, [] {});
+        }
+      } else {
+        // Copies can be left to the next step only in a ring of two stages, which K has if it is V too.
+        static_assert(kHasV || Config::kScoreStages == 2);
+        const Turn turn = kHasV ? Turn{} : Turn{.first = index == 0, .last = index + 1 == work.steps};
+        keys.load(k, params, params.k_rows, work, place, share, turn, describe);
+        if constexpr (kHasV) values.load(v(), params, params.v_rows, work, place, share, turn, [] {});
+      }
+    }
+  };
+
+  struct OwnedProducer : Role {
+    using Role::Role, Role::params, Role::q;
+
+    FOVEAL_DEVICE void load(const Work& work) {
+      if (work.steps == 0) return;
+      gather_owned(q.claim(), params.q_rows.width, [&](int row) {
+        const RowPlace place =
+            RowPlace::packed(work.first_row + row, work.head, params.attention.packed_heads);
+        return place.in<Element>(params.q_rows, work.sequence);
+      });
+      q.publish_gathered();
+    }
+  };
+};
+
+}  // namespace foveal::sm90::wide
