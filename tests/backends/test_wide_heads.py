@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import foveal
 from support.accuracy import Expected, assert_identical
@@ -223,11 +224,44 @@ def test_a_slice_that_is_watched_keeps_its_own_gradient(backend):
 
 
 @on(CPU.but(value_size=16))
-def test_a_slice_has_no_gradient_to_ask_for(backend):
-    case = indexed(backend.case((1, 5), (1, 20), (4, 1)), 9).with_leaves()
-    v = case.k[..., :16]
-    with pytest.raises(RuntimeError, match="not have been used"):
-        torch.autograd.grad(foveal.attention(case.q, case.k, v, **case.options), v, case.grad_out)
+@pytest.mark.parametrize("with_k", [False, True])
+def test_a_slice_can_be_asked_for_its_gradient(backend, with_k):
+    case = latent(indexed(backend.case((1, 5), (1, 20), (4, 1)), 9))
+    k = case.k.detach().requires_grad_()
+    v = k[..., :16]
+    loss = (foveal.attention(case.q, k, v, **case.options) * case.grad_out).sum() + v.sum()
+    assert torch.equal(torch.autograd.grad(loss, [v, k][: 1 + with_k])[0], run(case)["dv"] + 1)
+
+
+@on(CPU.but(value_size=16))
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_hook_outlives_its_slice(backend, checkpointed):
+    case = latent(indexed(backend.case((1, 5), (1, 20), (4, 1)), 9))
+    seen = []
+
+    def layer(k):
+        v = k[..., :16]
+        out = foveal.attention(case.q, k, v, **case.options)
+        v.register_hook(seen.append)
+        return out
+
+    k = case.k.detach().requires_grad_()
+    out = checkpoint(layer, k, use_reentrant=False) if checkpointed else layer(k)
+    out.backward(case.grad_out)
+    assert torch.equal(*seen, run(case)["dv"])
+
+
+@on(CPU.but(value_size=16))
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_slice_that_nobody_holds_gets_no_gradient_of_its_own(backend, whole):
+    case = latent(indexed(backend.case((1, 5), (1, 20), (4, 1)), 9))
+    k = case.k.detach().requires_grad_()
+    out = foveal.attention(case.q, k, k[..., :16], **case.options)
+    returned = []
+    out.grad_fn.register_hook(lambda grads, _: returned.extend(grads))
+    out.backward(case.grad_out, inputs=None if whole else [k])
+    assert returned[1] is not None
+    assert returned[2] is None
 
 
 @pytest.mark.parametrize(

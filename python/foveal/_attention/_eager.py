@@ -52,6 +52,8 @@ class FovealAttention(torch.autograd.Function):
         out, lse, stats = _buffers.new_results(q, v, out_dtype, return_lse, 2)
         residual = _buffers.new_residual(out)
         _calls.run(_hook.core.forward, (q, k, v, out, lse, stats, residual), options)
+        if "key_indices" in options and v.requires_grad and _latent.is_slice(k, v):
+            ctx.onlookers, v = _latent.Onlookers(v), v.detach()
         _ops.save_for_backward(ctx, (q, k, v, out, stats, residual), options)
         if lse is None:
             return out
@@ -73,7 +75,12 @@ class FovealAttention(torch.autograd.Function):
         grads = *getattr(ctx, "new_gradients", _buffers.new_gradients)(q, k, v, options), *option_grads
         tensors = (q, k, v, out, None, stats, grad_out, grad_lse, *grads, residual)
         options = _calls.with_determinism(options)
-        if "key_indices" in options and _latent.passes_gradient_to_k(k, v, *ctx.next_functions[1:3]):
+        onlookers = getattr(ctx, "onlookers", None)
+        if (
+            onlookers
+            and _latent.is_slice(k, v)
+            and _latent.passes_gradient_to_k(ctx.next_functions[1], ctx.next_functions[2], onlookers)
+        ):
             _calls.run(_hook.core.backward, tensors, {**options, "may_sum_grad_v": True})
             grad_q, grad_k, grad_v, *others = grads
             grad_k[..., : v.shape[-1]] += grad_v

@@ -4,8 +4,8 @@ A new PyTorch may move them, so this is the folder to check. Most are aliases an
 call nothing and lets torch.compile recognise them.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sized
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -74,6 +74,12 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    """Those of `register_hook`."""
-    return bool(tensor._backward_hooks)
+def hooks_of(tensor: Tensor) -> Sized:
+    """Those of `register_hook`, later ones too. They outlive the tensor."""
+    tensor.register_hook(lambda grad: None).remove()
+    return cast(Sized, tensor._backward_hooks)
+
+
+def is_whole_backward() -> bool:
+    """Whether the running backward was given no `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
