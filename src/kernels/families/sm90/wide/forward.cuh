@@ -91,7 +91,6 @@ struct Forward : ForwardPipeline<Config> {
           rules.prepare(barriers.steps[k.upper.index()]);
         }
         auto& handed_over = p.claim();
-        if (coords.row() + ptx::lane() == 0) barriers.first_key = rules.first_column();
         mma_wait(scores);
         if constexpr (Pipeline::kHasV) k.upper.release();
         Pipeline::kHasV ? k.lower.release() : k.lower.pass();
@@ -103,6 +102,7 @@ struct Forward : ForwardPipeline<Config> {
         auto weights = to_operand<Element>(scores);
         handed_over.write_rows(coords.warp_row(), weights);
         if (lane_in_quad() == 0) this->of_quad() = {{softmax.row_max(0), softmax.row_max(1)}};
+        if (coords.row() + ptx::lane() == 0) barriers.first_key = rules.first_column();
         softmax.rescale(out);  // O *= exp(m_before - m)
         auto& values = Pipeline::kHasV ? take<Config::kGathers>(v().upper) : v().upper.stage();
         Base::clear_unused(values, work, rules.first_column(), left);
