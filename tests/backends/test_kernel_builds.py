@@ -252,7 +252,7 @@ def test_few_packed_rows_are_decoded_and_more_of_them_if_keys_are_few(queries, l
         (1, {"seqlens_k": grid(1, dtype=torch.int32)}, {"foveal_merge_parts"}),
         (1, {"column_mask": columns(2048)}, {"foveal_merge_parts", "foveal_count_steps"}),
         (16, {}, set()),
-        (16, {"seqlens_k": grid(16, dtype=torch.int32)}, set()),
+        (128, {"seqlens_k": grid(128, dtype=torch.int32)}, set()),
     ],
     ids=["few", "few-ragged", "few-sparse", "many", "many-ragged"],
 )

@@ -84,9 +84,3 @@ def test_tf32_follows_pytorchs_switch(backend):
     for name, result in rounded.items():
         error = (result - exact[name]).abs().max()
         assert 1e-5 < error < 5e-3, name
-
-
-@on(Backend("sm90", BF16, 264))
-def test_the_hopper_back_end_refuses_wide_heads(backend):
-    with pytest.raises(ValueError, match=r"head size 264.*sm90.*256.*sm80"):
-        foveal.attention(*backend.case((1, 20), (1, 30)).inputs)

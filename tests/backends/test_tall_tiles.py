@@ -11,7 +11,7 @@ from support.features import with_sinks
 
 BATCH, HEADS = 24, (24, 6)
 # Lengths that fill the tiles of each height best.
-LENGTHS = {192: 380, 256: 250}
+LENGTHS = {192: 330, 256: 250}
 
 each_height = pytest.mark.parametrize("height", LENGTHS)
 
@@ -61,7 +61,8 @@ def test_warpgroups_that_see_little_or_nothing(backend, height):
 @each_height
 @pytest.mark.parametrize("window", [(200, 0), (130, 70), (None, 20), (20, None)])
 def test_windows(backend, height, window):
-    check_forward(square(backend, height, window=window), height)
+    # Packed heads would get the tallest tiles under a narrow window.
+    check_forward(square(backend, height, (24, 24) if height == 192 else HEADS, window=window), height)
 
 
 @on(GPU)

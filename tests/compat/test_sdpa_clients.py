@@ -28,7 +28,8 @@ def tokens(backend, length=L):
 
 
 def encoder(backend):
-    layer = nn.TransformerEncoderLayer(H * backend.head_size, H, 32, dropout=0.0, batch_first=True)
+    # With ReLU, one rounding that flips a unit would outweigh all other errors of the gradient.
+    layer = nn.TransformerEncoderLayer(H * backend.head_size, H, 32, 0.0, "gelu", batch_first=True)
     return sharpened(nn.TransformerEncoder(layer, 2))
 
 

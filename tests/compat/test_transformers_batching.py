@@ -48,7 +48,9 @@ def calls():
 def test_tokens_equal_eagers(backend, kind):
     """A GPU also captures graphs and overlaps steps, as transformers does for flash attention."""
     ours, eager = pair(kind, device=backend.device)
-    assert_greedy(eager, generate_batch(ours))
+    # The experts of gpt-oss read their routing on the host, which a graph cannot capture.
+    settings = {"use_cuda_graph": False} if kind == "gpt_oss" else {}
+    assert_greedy(eager, generate_batch(ours, **settings))
     assert ours.config._attn_implementation == "foveal"
 
 

@@ -36,7 +36,7 @@ struct MergeParts {
  private:
   /// For each thread.
   static constexpr int kChannels = 8;
-  static constexpr int kPartsAtOnce = Config::kChunks ? 6 : 4;
+  static constexpr int kPartsAtOnce = Config::kChunks ? 5 : 4;
   using Sum = PartSum<kChannels>;
 
   /// This is one of the `blocks` that share the tile.

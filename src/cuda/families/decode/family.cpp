@@ -19,10 +19,18 @@ constexpr KernelTemplate kDecode{"foveal_decode", "kernels/families/decode/decod
 constexpr KernelTemplate kMergeSplits{"foveal_merge_splits", "kernels/families/decode/merge_splits.cuh",
                                       "decode::MergeSplits"};
 
-constexpr int kStepsOfAMerge = 4;
-
 int most_steps(const core::Problem& problem, const Tiling& tiling) {
   return ceil_div(problem.sequences.keys.most_rows(), tiling.keys);
+}
+
+/// In a short cache or under a narrow window, splits would even out less than merging them costs.
+bool splits_cost_more(const core::Problem& problem, const Tiling& tiling, int workers) {
+  constexpr int kStepsOfAMerge = 4;
+  const int steps = most_steps(problem, tiling);
+  // A single step is never split anyway.
+  if (steps <= kStepsOfAMerge) return steps > 1;
+  return band_width(problem) <= i64{kStepsOfAMerge} * tiling.keys &&
+         problem.sequences.batch_size >= 2 * workers;
 }
 
 kernels::SplitKv plan_split_kv(const core::Problem& problem, const DeviceInfo& device, const Task& task,
@@ -36,10 +44,7 @@ kernels::SplitKv plan_split_kv(const core::Problem& problem, const DeviceInfo& d
     const int most_parts = task.query_counts.contains(1) ? kernels::kMostInvariantParts : 1;
     const int parts = ceil_div(most_steps(problem, tiling), kernels::kInvariantPartKeys / tiling.keys);
     split_kv.own_parts = clamped(parts, 1, most_parts);
-  } else if (most_steps(problem, tiling) <= kStepsOfAMerge ||
-             (band_width(problem) <= i64{kStepsOfAMerge} * tiling.keys &&
-              problem.sequences.batch_size >= 2 * split_kv.workers)) {
-    // In a short cache or under a narrow window, splits would even out less than merging them costs.
+  } else if (splits_cost_more(problem, tiling, split_kv.workers)) {
     split_kv.own_parts = 1;
   }
   return split_kv;
