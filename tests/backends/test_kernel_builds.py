@@ -315,12 +315,9 @@ def training_sources(shapes, dtype, options):
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("heads", [(2, 2), (16, 16), (8, 2), (32, 8)], ids=str)
-@pytest.mark.parametrize(
-    ("packed", "head_size", "most"),
-    # At head size 64, packed sequences that share tiles get two sizes of step in both backward kernels.
-    [(False, 64, 10), (False, 128, 10), (True, 64, 12), (True, 128, 10)],
-)
-def test_a_training_workload_needs_few_kernels(packed, head_size, most, heads, causal):
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_a_training_workload_needs_few_kernels(packed, head_size, heads, causal):
     generator = random.Random(0)
     sources = set()
     for _ in range(500):
@@ -331,7 +328,7 @@ def test_a_training_workload_needs_few_kernels(packed, head_size, most, heads, c
         if packed:
             options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), grid(batch + 1, dtype=torch.int32))
         sources |= training_sources(shapes, dtype, options)
-    assert len(sources) <= most, collections.Counter(entry for entry, _ in sources)
+    assert len(sources) <= 10, collections.Counter(entry for entry, _ in sources)
 
 
 @pytest.mark.slow

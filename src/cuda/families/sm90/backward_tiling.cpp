@@ -77,7 +77,8 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   shape.shares_tiles = can_share_tiles(problem) && !problem.grad_sinks.given;
   tiling.shares_tiles = shape.shares_tiles && is_crowd_of_tiny(problem, device);
   // Every packed sequence, even an empty one, may cost a record. Where most are tiny, so are the records.
-  if (problem.sequences.queries.packed() && typical_queries(problem) < 16) shape.queries = 64;
+  // Other short ones lose up to 9% by that, but a second size would be two more kernels to compile.
+  if (problem.sequences.queries.packed() && is_short(problem, device)) shape.queries = 64;
   // dK and dV take half a register for each channel, and a query one for its score and its gradient.
   const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
   const int room_for_queries = tile_registers(2) - channels / 2;
