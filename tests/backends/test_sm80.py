@@ -3,7 +3,6 @@
 FOVEAL_TEST_GPU_BACKEND=sm80 runs the rest of the suite on it too.
 """
 
-import pytest
 import torch
 
 import foveal
