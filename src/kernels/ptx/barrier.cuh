@@ -21,9 +21,9 @@ class Mbarrier {
                  : "memory");
   }
 
-  /// Holds the phase open until this thread's cp.async copies so far have landed. It counts as no arrival.
-  FOVEAL_DEVICE void await_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  /// Arrives once this thread's cp.async copies so far have landed.
+  FOVEAL_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   /// Waits for the end of the phase with this parity. On a new barrier, parity 1 counts as ended.

@@ -42,8 +42,8 @@ struct ForwardPipeline {
     typename StagedBias<Config>::Barriers bias;
 
     FOVEAL_DEVICE void init(int warps) {
-      q.init(warps, Config::kPacksHeads ? ptx::kWarpSize : 1), bias.init(warps);
-      const int loading = Config::kProducerWarps * (Config::kGathers ? ptx::kWarpSize : 1);
+      q.init(warps, Config::kPacksHeads ? kGatheringArrivals : 1), bias.init(warps);
+      const int loading = Config::kProducerWarps * (Config::kGathers ? kGatheringArrivals : 1);
       kv.init(warps, Config::kQuantised ? ptx::kWarpgroupSize : loading);
       if constexpr (Config::kQuantised) this->narrow.init(kWarpsInGroup, loading);
     }

@@ -21,8 +21,8 @@ struct KvRings {
     /// Travels with K.
     Step steps[kStages];
 
-    FOVEAL_DEVICE void init(int consumer_warps, int producer_threads) {
-      k.init(consumer_warps, producer_threads), v.init(consumer_warps, producer_threads);
+    FOVEAL_DEVICE void init(int consumer_warps, int producer_arrivals) {
+      k.init(consumer_warps, producer_arrivals), v.init(consumer_warps, producer_arrivals);
     }
   };
 

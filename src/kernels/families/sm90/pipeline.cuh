@@ -7,6 +7,9 @@
 
 namespace foveal::sm90 {
 
+/// Each lane of a warp that gathers arrives twice: for its copies, and for what it has written itself.
+inline constexpr int kGatheringArrivals = 2 * ptx::kWarpSize;
+
 /// A ring's barriers. They are kept apart from its stages, whose alignment would waste a kilobyte on them.
 template <int kStages>
 struct RingBarriers {
@@ -14,10 +17,10 @@ struct RingBarriers {
   ptx::Mbarrier drained[kStages];
 
   /// Each thread that writes to a stage arrives, and so does each that starts copies by TMA.
-  FOVEAL_DEVICE void init(int consumer_warps, int producer_threads = 1) {
+  FOVEAL_DEVICE void init(int consumer_warps, int producer_arrivals = 1) {
     FOVEAL_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(producer_threads);
+      filled[stage].init(producer_arrivals);
       drained[stage].init(consumer_warps * ptx::kWarpSize);
     }
   }
@@ -50,7 +53,7 @@ class Ring {
 
   /// The same, once this warp's cp.async copies have landed.
   FOVEAL_DEVICE void publish_gathered() {
-    barriers_.filled[index()].await_copies();
+    barriers_.filled[index()].arrive_after_copies();
     publish();
   }
 

@@ -62,9 +62,9 @@ struct BackwardPipeline {
     /// Both warpgroups use the tile that the weights multiply. Under key_indices they use all the tiles.
     FOVEAL_DEVICE void init(int warps) {
       const int scattering = Config::kNamesKeys ? warps : kWarpsInGroup;
-      owned.init(scattering, ptx::kWarpSize), handover.init(scattering, ptx::kWarpgroupSize);
+      owned.init(scattering, kGatheringArrivals), handover.init(scattering, ptx::kWarpgroupSize);
       of_scores.init(Config::kGradV ? kWarpsInGroup : warps,
-                     Config::kGathers ? Config::kProducerWarps * ptx::kWarpSize : 1);
+                     Config::kGathers ? Config::kProducerWarps * kGatheringArrivals : 1);
       of_values.init(Config::kGradV ? warps : kWarpsInGroup);
     }
   };

@@ -27,8 +27,8 @@ struct HalfRings {
     RingBarriers<kStages> lower, upper;
 
     /// One warpgroup is the last to use each half.
-    FOVEAL_DEVICE void init(int producer_threads) {
-      lower.init(kWarpsInGroup, producer_threads), upper.init(kWarpsInGroup, producer_threads);
+    FOVEAL_DEVICE void init(int producer_arrivals) {
+      lower.init(kWarpsInGroup, producer_arrivals), upper.init(kWarpsInGroup, producer_arrivals);
     }
   };
 
@@ -45,6 +45,7 @@ struct ForwardPipeline {
   using Element = typename Config::Element;
 
   static constexpr bool kHasV = !Config::kValuesAreKeys;
+  static constexpr bool kNarrow = Config::kNarrowChannels > 0;
   static constexpr int kLower = lower_channels(Config::kValueSize);
 
   using QTile = SharedTile<Element, kWarpgroupRows, Config::kHeadSize>;
@@ -76,8 +77,9 @@ struct ForwardPipeline {
     int first_key;
 
     FOVEAL_DEVICE void init(int /*warps*/) {
-      const int loading = Config::kProducerWarps * (Config::kGathers ? ptx::kWarpSize : 1);
-      q.init(kWarpsInGroup, ptx::kWarpSize), p.init(kWarpsInGroup, ptx::kWarpgroupSize), k.init(loading);
+      constexpr int kOfWarp = kNarrow ? ptx::kWarpSize : Config::kGathers ? kGatheringArrivals : 1;
+      const int loading = Config::kProducerWarps * kOfWarp;
+      q.init(kWarpsInGroup, kGatheringArrivals), p.init(kWarpsInGroup, ptx::kWarpgroupSize), k.init(loading);
       if constexpr (kHasV) this->v.init(loading);
     }
   };
@@ -121,8 +123,6 @@ struct ForwardPipeline {
 
   struct Producer : Role {
     using Role::Role, Role::params, Role::barriers, Role::k, Role::v;
-
-    static constexpr bool kNarrow = Config::kNarrowChannels > 0;
 
     template <class Halves>
     using Loader = Either<kNarrow, NarrowLoader<Config, Halves>, KvLoader<Config>>;
