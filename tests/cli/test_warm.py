@@ -80,11 +80,11 @@ def test_other_sizes_are_warmed_by_default(program, cache):
 def test_a_gpu_finds_every_kernel_that_was_warmed_on_the_cpu(program, cache):
     capability = "{}.{}".format(*torch.cuda.get_device_capability())
     script = program(f"""
-        torch.set_default_device(sys.argv[1])
-        q = torch.randn(2, 300, 2, 64, dtype=torch.float16, requires_grad=True)
-        foveal.attention(q, q, q, causal=True).sum().backward()
-        foveal.attention(q[:, :1].detach(), q.detach(), q.detach(), seqlens_k=torch.tensor([5, 300]))
-        {SOFTMAX}
+        with torch.device(sys.argv[1]):
+            q = torch.randn(2, 300, 2, 64, dtype=torch.float16, requires_grad=True)
+            foveal.attention(q, q, q, causal=True).sum().backward()
+            foveal.attention(q[:, :1].detach(), q.detach(), q.detach(), seqlens_k=torch.tensor([5, 300]))
+            {SOFTMAX}
     """)
     assert warm(script, "cpu", capability=capability) == 0
     warmed = entries(cache)

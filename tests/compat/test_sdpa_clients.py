@@ -27,9 +27,9 @@ def tokens(backend, length=L):
     return torch.randn(B, length, H * backend.head_size, generator=torch.Generator().manual_seed(length))
 
 
-def encoder(backend):
+def encoder(backend, activation="gelu"):
     # With ReLU, one rounding that flips a unit would outweigh all other errors of the gradient.
-    layer = nn.TransformerEncoderLayer(H * backend.head_size, H, 32, 0.0, "gelu", batch_first=True)
+    layer = nn.TransformerEncoderLayer(H * backend.head_size, H, 32, 0.0, activation, batch_first=True)
     return sharpened(nn.TransformerEncoder(layer, 2))
 
 
@@ -99,7 +99,8 @@ def test_transformer_encoder(backend, masks, training):
 
 
 def test_the_fast_path_adds_a_float_mask_as_training_does(backend):
-    model = encoder(backend).to(backend.device).eval()
+    # On a GPU, PyTorch's fast path only approximates GELU.
+    model = encoder(backend, "relu").to(backend.device).eval()
     x, bias = tokens(backend).to(backend.device), torch.randn(L, L, device=backend.device)
     expected = model(x, bias)
     with switched_on() as calls, torch.no_grad():
