@@ -11,9 +11,12 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "foveal/append_kv.h"
+#include "foveal/block_mask.h"
 #include "foveal/cache_scales.h"
+#include "foveal/function.h"
 #include "foveal/merge.h"
 #include "foveal/resources.h"
 #include "foveal/softmax.h"
@@ -77,11 +80,14 @@ struct MaskOptions {
   /// int32 or int64 [B,Sq,Hk or 1,n], or [total_q,Hk or 1,n]: the only keys that each query sees. A negative
   /// entry names no key, and a repeated one counts twice.
   std::optional<TensorView> key_indices{};
+  /// Of (b, h, i, j). True is visible.
+  std::optional<Function> function{};
+  std::optional<BlockMask> blocks{};
 };
 
 enum class AlibiDistance : std::uint8_t { linear, sqrt };
 
-/// score = (softcap(scale * q.k) + alibi + bias[0]) + bias[1], in fp32.
+/// score = function((softcap(scale * q.k) + alibi + bias[0]) + bias[1]), in fp32.
 struct ScoreOptions {
   /// Positive: softcap(x) = softcap * tanh(x / softcap).
   std::optional<float> softcap{};
@@ -92,6 +98,8 @@ struct ScoreOptions {
   std::array<std::optional<TensorView>, 2> bias{};
   /// fp32 [Hq]: logits that join the softmax's denominator, and so the LSE.
   std::optional<TensorView> sinks{};
+  /// Of (score, b, h, i, j).
+  std::optional<Function> function{};
 };
 
 struct DropoutOptions {
@@ -157,6 +165,8 @@ struct BackwardTensors {
   std::optional<MutableTensorView> grad_sinks{};
   /// From the forward that wrote `out`.
   std::optional<TensorView> residual{};
+  /// For the score function's tensors, in order. Each is computed only if given, and is contiguous.
+  std::vector<std::optional<MutableTensorView>> grad_captured{};
 };
 
 /// Bytes of workspace that the call with the same arguments needs.

@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 # Forward: q, k, v, out, lse, stats, residual. Before the residual, the backward adds grad_out, grad_lse, and
-# the gradients of q, k, v, both biases and the sinks.
+# the gradients of q, k, v, both biases, the sinks, and perhaps the score function's tensors.
 _Tensors: TypeAlias = tuple[Any, ...]
 _Options: TypeAlias = dict[str, Any]
 # (tensor, its name) -> a DLPack capsule
@@ -14,6 +14,7 @@ _Source: TypeAlias = tuple[str, str]
 
 version: str
 max_head_size: int
+max_captured_tensors: int
 residual_alignment: int
 
 def read_directly(tensor_type: type, is_special: str, /) -> None: ...
@@ -53,6 +54,10 @@ def is_cached(entry: str, source: str, capability: int, /) -> bool: ...
 # to write v_cache
 def append_kv(call: _Tensors, to_capsule: _ToCapsule, stream: int, threads: int, /) -> None: ...
 def append_kv_sources(call: _Tensors, to_capsule: _ToCapsule, capability: int, /) -> list[_Source]: ...
+
+# classes, and options that hold a mask function and a block grid
+def classify(call: _Tensors, to_capsule: _ToCapsule, stream: int, threads: int, /) -> None: ...
+def classify_sources(call: _Tensors, to_capsule: _ToCapsule, capability: int, /) -> list[_Source]: ...
 
 max_merge_parts: int
 

@@ -8,12 +8,15 @@
 #include "api/host_copies.h"
 #include "core/checks/indices.h"
 #include "core/text.h"
+#include "cpu/masks/classify_function.h"
 #include "cpu/ops/append.h"
 #include "cpu/ops/merge.h"
 #include "cpu/ops/softmax.h"
+#include "cpu/threads/parallel.h"
 #include "cuda/ops/append.h"
 #include "cuda/ops/merge.h"
 #include "cuda/ops/softmax.h"
+#include "cuda/plan/functions/classify.h"
 
 namespace foveal::api {
 namespace {
@@ -76,6 +79,15 @@ void execute(const core::AppendProblem& problem, const Resources& resources) {
     core::check_indices(HostCopies(problem.device.index, resources.stream).of(problem.tokens));
   cuda::LaunchPlan plan(problem.device.index);
   cuda::plan_append(plan, problem, usable_gpu("k_cache", problem.device));
+  plan.run(resources);
+}
+
+void execute(const core::ClassifyProblem& problem, const Resources& resources) {
+  check_resources(resources);
+  if (problem.device.kind == DeviceKind::cpu)
+    return cpu::classify_function(problem, problem.classes, cpu::thread_count(resources));
+  cuda::LaunchPlan plan(usable_gpu("classes", problem.device).index);
+  cuda::classify_function(plan, problem, problem.classes, {.pointer = problem.classes.data});
   plan.run(resources);
 }
 

@@ -14,6 +14,7 @@ namespace foveal::api {
 void execute(const core::ForwardProblem& problem, const core::Plan& plan, const Resources& resources);
 void execute(const core::BackwardProblem& problem, const core::Plan& plan, const Resources& resources);
 void execute(const core::AppendProblem& problem, const Resources& resources);
+void execute(const core::ClassifyProblem& problem, const Resources& resources);
 void execute(const core::MergeProblem& problem, const Resources& resources);
 void execute(const core::SoftmaxProblem& problem, const Resources& resources);
 

@@ -47,7 +47,13 @@ std::string describe_features(const Problem& problem) {
                                 mask.causal ? ", causal" : ""));
   }
   if (takes(dense_mask)) parts.push_back(describe_broadcast("mask", problem.dense_mask(), problem));
-  if (takes(key_indices))
+  const auto describe_blocks = [&](const rules::BlockGrid& grid, const std::string& form) {
+    parts.push_back(fmt::format("block_mask, {} blocks of {} x {}", form, int{grid.queries}, int{grid.keys}));
+  };
+  if (const rules::BlockLists& lists = problem.mask.block_lists; takes(block_lists | token_blocks))
+    describe_blocks(lists.grid, fmt::format("lists of up to {}", lists.slots()));
+  if (takes(block_classes)) describe_blocks(problem.mask.block_classes.grid, "classified");
+  if (takes(key_indices) && !problem.has(token_blocks))
     parts.push_back(fmt::format("key_indices, {} for each query", problem.key_indices.count));
   if (takes(softcap)) parts.push_back(fmt::format("softcap {}", problem.score.softcap));
   if (takes(alibi))
@@ -73,6 +79,7 @@ std::string describe_gradients(const core::BackwardProblem& problem) {
     if (problem.grad_bias[index].given) names.push_back(core::bias_name(index, problem.bias[1].given));
   }
   if (problem.grad_sinks.given) names.push_back("sinks");
+  if (problem.learns_captured()) names.push_back("tensors of score_mod");
   return names.empty() ? "" : fmt::format("gradients: q, k, v, {}\n", fmt::join(names, ", "));
 }
 

@@ -41,6 +41,11 @@ void append_kv(const AppendTensors& tensors, const AppendOptions& options, const
   api::execute(core::make_problem(tensors, options), resources);
 }
 
+void classify_blocks(const Function& mask, const BlockGrid& grid, const MutableTensorView& classes,
+                     const Resources& resources) {
+  api::execute(core::make_problem(mask, grid, classes), resources);
+}
+
 void merge(std::span<const MergePart> parts, const MutableTensorView& out, const MutableTensorView& lse,
            const Resources& resources) {
   api::execute(core::make_problem(parts, out, lse), resources);

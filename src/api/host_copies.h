@@ -32,6 +32,13 @@ class HostCopies {
                                               (sequences.inner_size - 1) * inner, (rows - 1) * row,
                                               (problem.key_heads - 1) * head, (named.count - 1) * channel});
     }
+    if (problem.has(Features::token_blocks) && rows > 0 && sequences.batch_size > 0 &&
+        problem.query_heads > 0) {
+      rules::BlockLists& lists = problem.mask.block_lists;
+      const rules::BlockRow last{sequences.batch_size - 1, (problem.query_heads - 1) / lists.grid.heads_alike,
+                                 sequences.queries.most_rows() - 1};
+      lists.partial = of(lists.partial, last);
+    }
     return problem;
   }
 
@@ -62,6 +69,18 @@ class HostCopies {
     table.entries =
         between(table.entries, {(batch_size - 1) * table.batch_stride, last_entry * table.entry_stride});
     return table;
+  }
+
+  rules::BlockList of(rules::BlockList list, rules::BlockRow last) {
+    const auto copy = [&](const rules::IndexArray& array, const rules::BlockRowStrides& strides,
+                          i64 last_slot) {
+      return between(
+          array, {last.batch * strides.batch, last.head * strides.head, last.row * strides.row, last_slot});
+    };
+    if (list.slots == 0 || last.row < 0) return {};
+    list.entries = copy(list.entries, list.strides, (list.slots - 1) * list.slot_stride);
+    if (list.counts.given()) list.counts = copy(list.counts, list.count_strides, 0);
+    return list;
   }
 
   rules::IndexArray of(const rules::IndexArray& array, i64 count) {

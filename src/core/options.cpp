@@ -34,12 +34,15 @@ constexpr auto kOptions = [] {
     {"column_mask",     column_mask,     [](Options& o) -> Member { return &o.mask.columns; }},
     {"mask",            dense_mask,      [](Options& o) -> Member { return &o.mask.dense; }},
     {"key_indices",     key_indices,     [](Options& o) -> Member { return &o.mask.key_indices; }},
+    {"mask_mod",        mask_function,   [](Options& o) -> Member { return &o.mask.function; }},
+    {"block_mask",      none,            [](Options& o) -> Member { return &o.mask.blocks; }},
     {"softcap",         softcap,         [](Options& o) -> Member { return &o.score.softcap; }},
     {"alibi_slopes",    alibi,           [](Options& o) -> Member { return &o.score.alibi_slopes; }},
     {"alibi_distance",  sqrt_distance,   [](Options& o) -> Member { return &o.score.alibi_distance; }},
     {"bias",            bias,            [](Options& o) -> Member { return &o.score.bias.front(); }},
     {"bias[1]",         bias,            [](Options& o) -> Member { return &o.score.bias.back(); }},
     {"sinks",           sinks,           [](Options& o) -> Member { return &o.score.sinks; }},
+    {"score_mod",       score_function,  [](Options& o) -> Member { return &o.score.function; }},
     {"k_scale",         fp8_cache,       [](Options& o) -> Member { return &o.cache_scales.k; }},
     {"v_scale",         fp8_cache,       [](Options& o) -> Member { return &o.cache_scales.v; }},
     {"dropout_p",       dropout,         [](Options& o) -> Member { return &o.dropout.probability; }},
@@ -161,6 +164,7 @@ std::string names_of(Features features) {
   take("GQA", gqa), take("two batch axes", two_batch_axes);
   take("column_mask.ranks", query_ranks), take("scales for each token", token_scales);
   take("a cache of mixed dtypes", mixed_keys), take("return_max", largest_score);
+  take("block_mask", block_lists | block_classes | token_blocks);
   for (const Option& option : kOptions) take(option.name, option.feature);
   return fmt::format("{}", fmt::join(names, ", "));
 }

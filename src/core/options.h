@@ -16,14 +16,15 @@ namespace foveal::core {
 
 /// A row of the table. Bindings fill in `Options` through it, and a call's features follow from it.
 struct Option {
-  using Member = std::variant<bool*, float*, std::optional<float>*, std::optional<std::int64_t>*,
-                              std::optional<TensorView>*, std::optional<ColumnMask>*, Window*, Alignment*,
-                              AlibiDistance*, Backend*>;
+  using Member =
+      std::variant<bool*, float*, std::optional<float>*, std::optional<std::int64_t>*,
+                   std::optional<TensorView>*, std::optional<ColumnMask>*, std::optional<BlockMask>*,
+                   std::optional<Function>*, Window*, Alignment*, AlibiDistance*, Backend*>;
 
   /// As in Python and in errors.
   std::string_view name;
   /// What a call has if the option is not at its default. None if no kernel can get it wrong by not knowing
-  /// it.
+  /// it, or if its check adds the feature.
   Features feature;
   Member (*find)(Options& options);
 };

@@ -1,8 +1,11 @@
 #include "core/problem.h"
 
 #include <cstdint>
+#include <cstdlib>
+#include <numeric>
 
 #include "core/checks/arguments.h"
+#include "core/checks/block_mask.h"
 #include "core/checks/broadcast.h"
 #include "core/checks/dtypes.h"
 #include "core/checks/sizes.h"
@@ -25,6 +28,11 @@ void add_masks_and_biases(Problem& problem, const Options& options, const Sizes&
   }
   if (const auto& named = options.mask.key_indices)
     problem.key_indices = make_key_indices(*named, sizes, arguments);
+  if (const auto& function = options.mask.function)
+    problem.mask_function = bind(*function, Role::mask, problem.device);
+  if (const auto& blocks = options.mask.blocks) add_block_mask(problem, *blocks, sizes, arguments);
+  if (const auto& function = options.score.function)
+    problem.score_function = bind(*function, Role::score, problem.device);
   for (std::size_t index = 0; index < problem.bias.size(); ++index) {
     if (const auto& bias = options.score.bias[index]) {
       const char* name = bias_name(index, options.score.bias[1].has_value());
@@ -187,6 +195,8 @@ void add_score_gradients(BackwardProblem& problem, const BackwardTensors& tensor
                           .shape = {.heads = problem.query_heads},
                           .strides = {.head = rows.strides.head}};
   }
+  check_gradients(tensors.grad_captured, problem.score_function.get(), problem.device);
+  problem.grad_captured = tensors.grad_captured;
 }
 
 }  // namespace
@@ -197,6 +207,22 @@ rules::BroadcastShape stored_shape(const InputBroadcast& tensor) {
   const rules::BroadcastStrides& strides = tensor.strides;
   return {stored(outer, strides.outer), stored(inner, strides.inner), stored(heads, strides.head),
           stored(queries, strides.query), stored(keys, strides.key)};
+}
+
+bool rows_overlap(const InputBroadcast& tensor) {
+  const i64 query = std::abs(tensor.strides.query);
+  const i64 key = std::abs(tensor.strides.key);
+  return query != 0 && key != 0 && greater(query, key) < lesser(tensor.shape.queries, tensor.shape.keys);
+}
+
+int Problem::heads_alike() const {
+  if (mask.dense.strides.head != 0 ||
+      (mask_function != nullptr && mask_function->program.reads_any(kReadsHead)))
+    return 1;
+  int alike = query_heads / greater(mask.columns.heads, 1);
+  if (has(Features::block_lists)) alike = std::gcd(alike, int{mask.block_lists.grid.heads_alike});
+  if (has(Features::block_classes)) alike = std::gcd(alike, int{mask.block_classes.grid.heads_alike});
+  return alike;
 }
 
 ForwardProblem make_problem(const ForwardTensors& tensors, const Options& options,

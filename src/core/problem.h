@@ -1,10 +1,12 @@
 // One checked, normalised description of an attention call. Back ends see nothing else.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <optional>
 
+#include "core/functions/function.h"
 #include "foveal/foveal.h"
 #include "rules/broadcast.h"
 #include "rules/dropout.h"
@@ -58,6 +60,9 @@ using OutputBroadcast = BasicBroadcast<void>;
 /// The shape of what is in memory: 1 along an axis that was expanded with stride 0.
 rules::BroadcastShape stored_shape(const InputBroadcast& tensor);
 
+/// Whether it is a view such as a Toeplitz matrix, which a copy would expand.
+bool rows_overlap(const InputBroadcast& tensor);
+
 /// A latent cache that holds each key in three pieces, all with k's leading axes:
 ///
 ///   k = [narrow * scales, tail]      v = k's leading channels
@@ -89,8 +94,13 @@ struct Problem {
   rules::PageTable pages{};
   rules::MaskTerms mask{};
   rules::BroadcastShape dense_mask_shape{};
+  /// The longest sequence that the block mask covers.
+  rules::BroadcastShape block_coverage{.queries = rules::kMaxRows, .keys = rules::kMaxRows};
+  SharedFunction mask_function{};
+  /// Under Features::token_blocks it has only a count.
   rules::KeyIndices key_indices{};
   rules::ScoreTerms score{};
+  SharedFunction score_function{};
   /// Added in this order. Either may be given alone.
   std::array<InputBroadcast, 2> bias{};
   rules::HeadValues sinks{};
@@ -124,6 +134,16 @@ struct Problem {
   [[nodiscard]] rules::BandMask band_of(const rules::Sequence& sequence) const {
     return mask.columns.band(mask.band, sequences.origin, sequence);
   }
+  /// How many query heads in a row have the same masks.
+  [[nodiscard]] int heads_alike() const;
+
+  /// An entry of a query's key_indices.
+  [[nodiscard]] i64 key_index(const rules::Sequence& sequence, int query, int key_head, int slot) const {
+    return has(Features::token_blocks)
+               ? mask.block_lists.key_index(sequence, key_head * group_size(), query, slot)
+               : key_indices.at(sequence, query, key_head, slot);
+  }
+
   [[nodiscard]] int group_size() const { return key_heads == 0 ? 1 : query_heads / key_heads; }
   /// Whether v is k's leading channels, as in latent attention, so that one read serves both.
   [[nodiscard]] bool values_are_keys() const {
@@ -157,8 +177,18 @@ struct BackwardProblem : Problem {
   std::array<OutputBroadcast, 2> grad_bias{};
   /// Only the head axis is longer than 1.
   OutputBroadcast grad_sinks{};
+  CapturedGradients grad_captured{};
   /// See PrivateOptions.
   bool may_sum_grad_v = false;
+
+  [[nodiscard]] bool learns_captured() const {
+    return std::ranges::any_of(grad_captured, [](const auto& gradient) { return gradient.has_value(); });
+  }
+};
+
+/// A mask function whose blocks are to be classified. It has no q, k or v.
+struct ClassifyProblem : Problem {
+  rules::BlockClasses classes{};
 };
 
 /// Choices below the public API, for adapters and context parallelism.
@@ -181,5 +211,6 @@ ForwardProblem make_problem(const ForwardTensors& tensors, const Options& option
                             const PrivateOptions& private_options = {});
 BackwardProblem make_problem(const BackwardTensors& tensors, const Options& options,
                              const PrivateOptions& private_options = {});
+ClassifyProblem make_problem(const Function& mask, const BlockGrid& grid, const MutableTensorView& classes);
 
 }  // namespace foveal::core

@@ -127,7 +127,8 @@ class BackwardPass {
         waves_(problem, threads),
         tensors_{BroadcastSums(problem, problem.grad_bias[0], waves_, threads),
                  BroadcastSums(problem, problem.grad_bias[1], waves_, threads),
-                 BroadcastSums(problem, problem.grad_sinks, waves_, threads)} {}
+                 BroadcastSums(problem, problem.grad_sinks, waves_, threads)},
+        captured_(problem) {}
 
   void run() const {
     const i64 wave_count = std::max<i64>(std::ssize(waves_.groups()), 1);
@@ -136,6 +137,7 @@ class BackwardPass {
       run_wave(cut_into_parts(problem_, blocks, groups, waves_.heads_together() || is_indexed(), threads_));
     }
     for (const BroadcastSums& tensor : tensors_) tensor.finish(threads_);
+    captured_.finish();
   }
 
  private:
@@ -174,7 +176,8 @@ class BackwardPass {
     const int group_size = problem_.group_size();
     const auto sums_of = [&](int head) {
       const auto target = [&](int tensor) { return tensors_[tensor].target(part.group, head, own[tensor]); };
-      return SharedSums{.keys = sums, .bias = {target(0), target(1)}, .sinks = target(2)};
+      return SharedSums{
+          .keys = sums, .bias = {target(0), target(1)}, .sinks = target(2), .captured = captured_};
     };
     for (i64 step = part.first_step; step < part.end_step;) {
       const QueryBlock& block = part.blocks[step / group_size];
@@ -200,6 +203,7 @@ class BackwardPass {
   MaskSummary masks_;
   Waves waves_;
   std::array<BroadcastSums, kTensors> tensors_;
+  CapturedSums captured_;
 };
 
 void run_tasks(const core::BackwardProblem& problem, const Kernels& kernels, int threads) {

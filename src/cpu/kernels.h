@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/problem.h"
+#include "cpu/functions/captured_sums.h"
 #include "cpu/masks/head_mask.h"
 #include "cpu/schedule/splits.h"
 #include "cpu/sums/key_sums.h"
@@ -20,6 +21,8 @@ struct SharedSums {
   /// Rows are queries and channels are keys. `data` is null where no gradient is wanted.
   std::array<core::OutputRows, 2> bias;
   core::OutputRows sinks;
+  /// The exception, which all threads share.
+  const CapturedSums& captured;
 };
 
 struct Kernels {

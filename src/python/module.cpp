@@ -19,12 +19,14 @@
 #include "core/options.h"
 #include "core/problem.h"
 #include "cpu/backend.h"
+#include "cuda/plan/functions/classify.h"
 #include "cuda/runtime/device.h"
 #include "cuda/runtime/kernel_cache.h"
 #include "cuda/runtime/nvrtc.h"
 #include "python/append_and_merge.h"
 #include "python/kernels.h"
 #include "python/options.h"
+#include "python/small_call.h"
 #include "python/softmax.h"
 #include "python/tensors.h"
 #include "rules/residual.h"
@@ -49,6 +51,14 @@ ForwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
 
 template <>
 BackwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
+  // Any gradients of captured tensors come before the residual.
+  constexpr std::size_t kFirstCaptured = 14;
+  core::CapturedGradients of_captured;
+  for (std::size_t at = kFirstCaptured; at + 1 < values.size(); ++at) {
+    if (values[at].is_none()) continue;
+    of_captured.resize(at - kFirstCaptured);
+    of_captured.emplace_back(tensors.output(values[at], "a captured tensor's gradient"));
+  }
   return {.q = tensors.input(values[0], "q"),
           .k = tensors.input(values[1], "k"),
           .v = tensors.input(values[2], "v"),
@@ -63,7 +73,8 @@ BackwardTensors read_tensors(const nb::tuple& values, Tensors& tensors) {
           .grad_bias = {tensors.optional_output(values[11], "grad_bias[0]"),
                         tensors.optional_output(values[12], "grad_bias[1]")},
           .grad_sinks = tensors.optional_output(values[13], "grad_sinks"),
-          .residual = tensors.optional_input(values[14], "residual")};
+          .residual = tensors.optional_input(values[values.size() - 1], "residual"),
+          .grad_captured = std::move(of_captured)};
 }
 
 template <class Pass>
@@ -136,6 +147,23 @@ void bind_pass(nb::module_& module, nb::class_<api::AnySize>& any_size, const st
   any_size.def((name + "_sources").c_str(), new_sources<Pass>);
 }
 
+/// The arguments are the classes, and the options that hold the mask function and the block grid.
+struct ClassifyCall {
+  core::ClassifyProblem problem;
+
+  ClassifyCall(const nb::tuple& values, Tensors& views) {
+    const MaskOptions mask = read_options(values[1], views).mask;
+    problem = core::make_problem(mask.function.value_or(Function{}), mask.blocks.value_or(BlockMask{}).grid,
+                                 views.output(values[0], "classes"));
+  }
+
+  void run(const Resources& resources) const { api::execute(problem, resources); }
+
+  void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& /*gpu*/) const {
+    cuda::classify_function(plan, problem, problem.classes, {});
+  }
+};
+
 std::vector<cuda::DeviceInfo> devices() {
   std::vector<cuda::DeviceInfo> all(static_cast<std::size_t>(cuda::device_count()));
   for (int index = 0; cuda::DeviceInfo& device : all) device = cuda::device_info(index++);
@@ -176,9 +204,11 @@ void bind(nb::module_& module) {
 
   module.attr("version") = FOVEAL_VERSION;
   module.attr("max_head_size") = core::kMaxHeadSize;
+  module.attr("max_captured_tensors") = kMaxCapturedTensors;
   module.attr("residual_alignment") = rules::kResidualAlignment;
   module.def("read_directly", read_directly);
   bind_append_and_merge(module);
+  bind_call<ClassifyCall>(module, "classify");
   nb::class_<api::AnySize> any_size(module, "AnySize");
   any_size.def(nb::new_([](int capability) { return api::AnySize(cuda::typical_device(capability)); }));
   bind_pass<ForwardTensors>(module, any_size, "forward");

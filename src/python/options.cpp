@@ -9,8 +9,10 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <variant>
+#include <vector>
 
 #include "core/options.h"
 #include "core/text.h"
@@ -82,6 +84,28 @@ class Argument {
     refuse_value(kWanted);
   }
 
+  [[nodiscard]] std::string program() const { return std::string(text("a traced function")); }
+
+  template <class Number>
+  [[nodiscard]] std::vector<Number> numbers() const {
+    std::vector<Number> numbers;
+    for (const nb::handle item : value_) {
+      // Through a double, so that a float that is too large becomes infinite.
+      std::conditional_t<std::is_same_v<Number, float>, double, Number> number{};
+      if (!nb::try_cast(item, number)) refuse_value("numbers of at most 64 bits");
+      numbers.push_back(static_cast<Number>(number));
+    }
+    return numbers;
+  }
+
+  /// The sides of a block, and then perhaps the two lengths.
+  [[nodiscard]] BlockGrid block_grid() const {
+    const std::vector<std::int64_t> sizes = numbers<std::int64_t>();
+    if (sizes.size() == 4) return {sizes[0], sizes[1], sizes[2], sizes[3]};
+    require_items(2, "two or four ints");
+    return {sizes[0], sizes[1]};
+  }
+
   [[nodiscard]] rules::Origin origin() const {
     constexpr const char* kWanted = "(batch, head, query, key), four ints of 32 bits";
     require_items(4, kWanted);
@@ -138,6 +162,12 @@ class Argument {
   Tensors* tensors_;
 };
 
+/// For an option whose fields arrive as separate keywords, in any order.
+template <class Fields>
+Fields& present(std::optional<Fields>& option) {
+  return option ? *option : option.emplace();
+}
+
 /// Reads an argument into the member of `Options` that its row of the table names.
 struct Reader {
   const Argument& from;
@@ -147,24 +177,63 @@ struct Reader {
   void operator()(std::optional<float>* to) const { *to = from.real(); }
   void operator()(std::optional<std::int64_t>* to) const { *to = from.integer(); }
   void operator()(std::optional<TensorView>* to) const { *to = from.tensor(); }
-  void operator()(std::optional<ColumnMask>* to) const { columns(*to).hidden = from.tensor(); }
+  void operator()(std::optional<ColumnMask>* to) const { present(*to).hidden = from.tensor(); }
+  void operator()(std::optional<BlockMask>* to) const { present(present(*to).list).indices = from.tensor(); }
+  void operator()(std::optional<Function>* to) const { present(*to).program = from.program(); }
   void operator()(Window* to) const { *to = from.window(); }
   void operator()(Alignment* to) const { *to = from.alignment(); }
   void operator()(AlibiDistance* to) const { *to = from.distance(); }
   void operator()(Backend* to) const { *to = from.backend(); }
-
-  /// Its fields arrive as separate keywords, in any order.
-  static ColumnMask& columns(std::optional<ColumnMask>& mask) { return mask ? *mask : mask.emplace(); }
 };
+
+/// `part` is what follows "score_" or "mask_" in a keyword.
+bool read_captured(std::optional<Function>& to, std::string_view part, const Argument& from) {
+  constexpr std::string_view kTensor = "tensor_";
+  if (part == "integers") {
+    present(to).integers = from.numbers<std::int64_t>();
+  } else if (part == "floats") {
+    present(to).floats = from.numbers<float>();
+  } else if (part.starts_with(kTensor)) {
+    const std::size_t number = std::stoul(std::string(part.substr(kTensor.size())));
+    std::vector<TensorView>& tensors = present(to).tensors;
+    tensors.resize(std::clamp(number + 1, tensors.size(), kMaxCapturedTensors));
+    tensors.at(number) = from.tensor_named("a captured tensor");
+  } else {
+    return false;
+  }
+  return true;
+}
+
+/// The same after "block_".
+bool read_block_mask(std::optional<BlockMask>& to, std::string_view part, const Argument& from) {
+  if (part == "grid") {
+    present(to).grid = from.block_grid();
+  } else if (part == "classes") {
+    present(to).classes = from.tensor();
+  } else if (part == "counts") {
+    present(present(to).list).counts = from.tensor();
+  } else if (part == "whole_indices") {
+    present(present(to).whole_list).indices = from.tensor();
+  } else if (part == "whole_counts") {
+    present(present(to).whole_list).counts = from.tensor();
+  } else {
+    return false;
+  }
+  return true;
+}
 
 /// The keywords that are no option of the public API by themselves. Returns whether `name` is one.
 bool read_private_option(AllOptions& to, std::string_view name, const Argument& from) {
+  const std::string_view part = name.substr(name.find('_') + 1);
+  if (name.starts_with("score_")) return read_captured(to.score.function, part, from);
+  if (name.starts_with("mask_")) return read_captured(to.mask.function, part, from);
+  if (name.starts_with("block_")) return read_block_mask(to.mask.blocks, part, from);
   if (name == "column_causal") {
-    Reader::columns(to.mask.columns).causal = from.flag();
+    present(to.mask.columns).causal = from.flag();
   } else if (name == "column_align") {
-    Reader::columns(to.mask.columns).align = from.corner();
+    present(to.mask.columns).align = from.corner();
   } else if (name == "column_ranks") {
-    Reader::columns(to.mask.columns).ranks = from.tensor_named("column_mask.ranks");
+    present(to.mask.columns).ranks = from.tensor_named("column_mask.ranks");
   } else if (name == "second_bias") {
     to.score.bias[1] = from.tensor_named("bias[1]");
   } else if (name == "origin") {

@@ -47,6 +47,12 @@ enum class Features : u32 {  // NOLINT(performance-enum-size): there is room for
   mixed_keys = 1 << 19,
   /// The forward also gives each row's largest score.
   largest_score = 1 << 20,
+  score_function = 1 << 21,
+  mask_function = 1 << 22,
+  block_lists = 1 << 23,
+  block_classes = 1 << 24,
+  /// Only beside `key_indices`, which are then the keys of each query's own list of blocks.
+  token_blocks = 1 << 25,
 };
 
 FOVEAL_PORTABLE constexpr Features operator|(Features a, Features b) {
@@ -68,9 +74,13 @@ FOVEAL_PORTABLE constexpr bool has_only(Features set, Features allowed) {
   return set - allowed == Features::none;
 }
 
+/// The masks whose tiles are classified cell by cell; see block_mask.h.
+inline constexpr Features kBlockMasks =
+    Features::mask_function | Features::block_lists | Features::block_classes;
+
 /// What rules::Mask applies. Code that is built on it has all of these, future ones too.
 inline constexpr Features kMaskKinds =
-    Features::band | Features::column_mask | Features::query_ranks | Features::dense_mask;
+    Features::band | Features::column_mask | Features::query_ranks | Features::dense_mask | kBlockMasks;
 
 /// What rules::Score applies. The same holds for code that is built on that.
 inline constexpr Features kScoreTerms = Features::softcap | Features::alibi | Features::sqrt_distance;
@@ -79,14 +89,16 @@ inline constexpr Features kScoreTerms = Features::softcap | Features::alibi | Fe
 inline constexpr Features kOnlyScaled =
     kMaskKinds | Features::ragged | Features::pages | Features::fp8_cache | Features::token_scales |
     Features::gqa | Features::two_batch_axes | Features::sinks | Features::dropout | Features::deterministic |
-    Features::batch_invariant | Features::key_indices | Features::mixed_keys | Features::largest_score;
+    Features::batch_invariant | Features::key_indices | Features::mixed_keys | Features::token_blocks |
+    Features::largest_score;
 
-/// These treat all heads of a GQA group alike until the epilogue, so a tile's rows can mix those heads. A
-/// column mask must then be the same for them.
-inline constexpr Features kPackable =
-    Features::ragged | Features::pages | Features::fp8_cache | Features::gqa | Features::two_batch_axes |
-    Features::token_scales | Features::band | Features::column_mask | Features::query_ranks |
-    Features::softcap | Features::sinks | Features::deterministic | Features::largest_score;
+/// These treat all heads of a GQA group alike until the epilogue, so a tile's rows can mix those heads. The
+/// masks must then be the same for them.
+inline constexpr Features kPackable = Features::ragged | Features::pages | Features::fp8_cache |
+                                      Features::gqa | Features::two_batch_axes | Features::token_scales |
+                                      Features::band | Features::column_mask | Features::query_ranks |
+                                      kBlockMasks | Features::softcap | Features::score_function |
+                                      Features::sinks | Features::deterministic | Features::largest_score;
 
 /// With only these, a score depends on neither its sequence nor where that starts, so sequences can share
 /// tiles.
@@ -95,7 +107,7 @@ inline constexpr Features kShareable = Features::ragged | Features::gqa | Featur
 
 /// With only these, `batch_invariant` gives a token the same bits in training, prefill and decode on a GPU.
 inline constexpr Features kChunkable =
-    (kPackable | kScoreTerms | Features::batch_invariant) - (Features::column_mask | Features::query_ranks);
+    (kPackable | kScoreTerms | Features::batch_invariant) - (kMaskKinds - Features::band);
 
 /// The score terms that only add to a score, and so leave its derivative alone.
 inline constexpr Features kAdditiveTerms = Features::alibi | Features::sqrt_distance;

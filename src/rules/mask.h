@@ -6,6 +6,7 @@
 #pragma once
 
 #include "rules/band.h"
+#include "rules/block_mask.h"
 #include "rules/broadcast.h"
 #include "rules/column_mask.h"
 #include "rules/features.h"
@@ -23,11 +24,13 @@ struct MaskTerms {
   Band band{};
   ColumnMask columns{};
   DenseMask dense{};
+  BlockLists block_lists{};
+  BlockClasses block_classes{};
 };
 
 /// The kinds whose tiles the back ends classify.
 inline constexpr Features kClassifiedMasks =
-    Features::band | Features::column_mask | Features::query_ranks | Features::dense_mask;
+    Features::band | Features::column_mask | Features::query_ranks | Features::dense_mask | kBlockMasks;
 
 class Mask {
  public:
@@ -36,13 +39,13 @@ class Mask {
       : terms_(terms), origin_(origin), sequence_(sequence), head_(head), query_heads_(query_heads) {}
 
   /// Whether a mask among `kinds` hides the pair, which lies inside the sequence. The band is not asked,
-  /// since it gives whole intervals; see BandMask.
+  /// since it gives whole intervals; see BandMask. Nor is the mask function; see `asks_function`.
   [[nodiscard]] FOVEAL_PORTABLE bool hides(Features kinds, int query, int key) const {
-    bool hidden = false;
+    bool hidden = class_of_block(kinds, query, key) == TileClass::hidden;
     if (has_any(kinds, Features::dense_mask)) {
       const BroadcastStrides& strides = terms_.dense.strides;
       const unsigned char* flags = terms_.dense.flags + strides.offset(sequence_, head_);
-      hidden = flags[query * strides.query + key * strides.key] == 0;
+      hidden |= flags[query * strides.query + key * strides.key] == 0;
     }
     if (has_any(kinds, Features::column_mask)) {
       const int mask_head = head_ / (query_heads_ / terms_.columns.heads);
@@ -53,7 +56,19 @@ class Mask {
     return hidden;
   }
 
+  /// Whether the pair is visible only if the mask function says so. Each back end evaluates that in its own
+  /// way.
+  [[nodiscard]] FOVEAL_PORTABLE bool asks_function(Features kinds, int query, int key) const {
+    return has_any(kinds, Features::mask_function) && class_of_block(kinds, query, key) == TileClass::partial;
+  }
+
  private:
+  [[nodiscard]] FOVEAL_PORTABLE TileClass class_of_block(Features kinds, int query, int key) const {
+    if (has_any(kinds, Features::block_lists)) return terms_.block_lists.of(sequence_, head_, query, key);
+    if (has_any(kinds, Features::block_classes)) return terms_.block_classes.of(sequence_, head_, query, key);
+    return TileClass::partial;
+  }
+
   const MaskTerms& terms_;
   const Origin& origin_;
   const Sequence& sequence_;

@@ -10,7 +10,7 @@ from torch import Tensor
 from foveal._attention import _buffers, _calls, _eager, _ops, _out, _wrappers
 from foveal._attention._prepare import prepare
 from foveal._runtime import _dispatch, _scalars
-from foveal.masks import ColumnMask
+from foveal.masks import BlockMask, ColumnMask
 
 Declaration = TypeVar("Declaration", bound=Callable[..., Any])
 
@@ -75,11 +75,14 @@ def attention(
     column_mask: ColumnMask | None = None,
     mask: Tensor | None = None,
     key_indices: Tensor | None = None,
+    mask_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+    block_mask: BlockMask | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     alibi_distance: Literal["linear", "sqrt"] = "linear",
     bias: Tensor | Sequence[Tensor] | None = None,
     sinks: Tensor | None = None,
+    score_mod: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     dropout_p: float = 0.0,
@@ -93,8 +96,9 @@ def attention(
 ) -> Any:
     """Exact attention, softmax(scale * q @ k^T) @ v, in memory linear in the sequence length.
 
-    In full, a score is (softcap(scale * q.k) + alibi + bias[0]) + bias[1], in float32. Any options combine,
-    and all masks that are given apply together. Positions i and j count from the start of their sequence.
+    In full, a score is score_mod((softcap(scale * q.k) + alibi + bias[0]) + bias[1]), in float32. Any options
+    combine, and all masks that are given apply together. Positions i and j count from the start of their
+    sequence.
 
     Args:
         q: [B, Sq, Hq, D], or [total_q, Hq, D] with `cu_seqlens_q`.
@@ -118,11 +122,17 @@ def attention(
             are any sizes that cover the longest one, here and in `bias` and `column_mask`.
         key_indices: [B, Sq, Hk or 1, n], or [total_q, Hk or 1, n]: the only keys that each query sees. A
             negative entry names no key, and a repeated one counts twice.
+        mask_mod: A function of (b, h, i, j) that is True where key j is visible. It is ordinary Python on
+            tensors with no axes, and may index the tensors that it captures.
+        block_mask: The blocks of keys that each block of queries sees, from `foveal.masks.blocks` or
+            `foveal.masks.from_function`.
         softcap: Positive. Turns x = scale * q.k into softcap * tanh(x / softcap).
         alibi_slopes: [Hq] or [B, Hq]. Adds -slope * f(|i + d - j|). Not differentiable.
         alibi_distance: That f: "linear" or "sqrt".
         bias: A tensor or two, each broadcastable to [B, Hq, Sq, Sk], in q's dtype or float32. Differentiable.
         sinks: [Hq] logits that join the softmax's denominator, and so the lse. Differentiable.
+        score_mod: A function of (score, b, h, i, j), like `mask_mod`, that returns the new score. The tensors
+            that it captures are differentiable.
         k_scale, v_scale: What fp8 k and v are multiplied by: a float, a tensor broadcastable to [B, Hk], or
             one for each token, of k's shape with a last axis of 1.
         dropout_p: The share of probabilities to drop, from 0 to 1, in steps of 2 ** -16.

@@ -5,12 +5,15 @@ becomes several options. These are torch operations outside our operator, so aut
 them. The core checks shapes and values.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from foveal._functions._program import traced
 from foveal._runtime import _scalars
 from foveal._runtime._tensors import check_tensor
-from foveal.masks import ColumnMask
+from foveal.masks import BlockMask, ColumnMask
 
 
 def tensor(value: Tensor, name: str, q: Tensor) -> Tensor:
@@ -34,6 +37,30 @@ def column_mask(mask: object, name: str, q: Tensor) -> dict[str, object]:
         raise TypeError(f"{name} has type {type(mask).__name__}; it must be a foveal.masks.ColumnMask")
     fields = {name: mask.hidden, "column_causal": mask.causal, "column_align": mask.align}
     return fields if mask.ranks is None else {**fields, "column_ranks": mask.ranks}
+
+
+def score_mod(function: Any, name: str, q: Tensor) -> dict[str, object]:
+    return traced(function, "score", q.device)
+
+
+def mask_mod(function: Any, name: str, q: Tensor) -> dict[str, object]:
+    return traced(function, "mask", q.device)
+
+
+def block_mask(mask: object, name: str, q: Tensor) -> dict[str, object]:
+    if not isinstance(mask, BlockMask):
+        raise TypeError(
+            f"{name} has type {type(mask).__module__}.{type(mask).__name__}; it must be a foveal.masks.BlockMask. "
+            "foveal.compat.flex takes PyTorch's"
+        )
+    return {**mask._tensors, **mask._values}
+
+
+def block_mask_and_function(mask: object, function: Any, q: Tensor) -> dict[str, object]:
+    """A call has one mask function, so a block mask's own joins the caller's. Its classes then no longer hold."""
+    options = block_mask(mask, "block_mask", q)
+    function_options = traced(function, "mask", q.device, within=options)
+    return function_options if "block_classes" in options else options | function_options
 
 
 def biases(bias: object, name: str, q: Tensor) -> object:

@@ -14,7 +14,8 @@ from foveal._torch._untraced import untraced
 
 _LEARNABLE_SET = frozenset(LEARNABLE)
 _NONE_WANTED = (False,) * len(LEARNABLE)
-_NO_GRADIENTS = (None,) * len(LEARNABLE)
+# Those of both biases and the sinks. The extension module needs none for captured tensors.
+_NO_GRADIENTS = (None,) * 3
 
 
 @untraced

@@ -71,12 +71,14 @@ def backward(
     grads: Sequence[Tensor] | None = None,
     grad_bias: Sequence[Tensor | None] | None = None,
     grad_sinks: Tensor | None = None,
+    grad_captured: Sequence[Tensor | None] = (),
     workspace: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the gradients of q, k and v. Give exactly one of `stats` and `lse`.
 
-    `grad_bias` (a pair, with None where none is wanted) and `grad_sinks` (float32) are buffers to fill.
+    `grad_bias` (a pair, with None where none is wanted) and `grad_sinks` (float32) are buffers to fill. So is
+    `grad_captured`, for the tensors of `score_mod` in the order in which it first reads them.
     """
     for name, value in (("q", q), ("k", k), ("v", v)):
         _buffers.check_input(value, name)
@@ -96,6 +98,7 @@ def backward(
     if len(grad_bias) != 2:
         raise ValueError(f"grad_bias has {len(grad_bias)} entries; it must be a pair of buffers or Nones")
     others = {"grad_bias[0]": grad_bias[0], "grad_bias[1]": grad_bias[1], "grad_sinks": grad_sinks}
+    others |= {f"grad_captured[{index}]": buffer for index, buffer in enumerate(grad_captured)}
     for name, other in others.items():
         if other is not None:
             _check_buffer(other, name)

@@ -14,7 +14,7 @@ from torch import Tensor
 from foveal import _torch
 from foveal._attention import _buffers, _calls, _flops, _schema, _vmap, _wrappers
 from foveal._attention._options import LEARNABLE, Options
-from foveal._attention._schema import TENSORS, flatten, unflatten
+from foveal._attention._schema import by_name, flatten, unflatten
 from foveal._runtime import _dispatch, _hook, _tensors
 from foveal._torch import _autograd
 from foveal._torch._untraced import untraced
@@ -149,7 +149,7 @@ def _fake_backward(
     return *map(_buffers.new_gradient, (q, k, v)), *option_grads
 
 
-def _refuse_tangents(arguments: tuple[Any, ...]) -> None:
+def _refuse_tangents(arguments: Sequence[Any]) -> None:
     _dispatch.refuse_tangents("foveal.attention", *[x for x in arguments if isinstance(x, Tensor)])
 
 
@@ -158,7 +158,8 @@ def _setup_context(
 ) -> None:
     q, k, v, *tensors = arguments
     # Under vmap, this is the first place that sees whether a tensor requires grad.
-    for name, needed in zip(TENSORS, ctx.needs_input_grad[3:], strict=False):
+    ctx.needed = dict(zip(by_name(tensors), ctx.needs_input_grad[3:-1], strict=True))
+    for name, needed in ctx.needed.items():
         if needed and name not in LEARNABLE:
             raise ValueError(f"{name} requires grad, but gets none; detach it")
     out, _, stats, residual = results
@@ -174,11 +175,10 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *
         tensors, keywords = flatten(options)
         with torch.no_grad():
             residual = torch.ops.foveal.attention.default(q, k, v, *tensors, trains=True, **keywords)[3]
-    needed = dict(zip(TENSORS, ctx.needs_input_grad[3:-1], strict=False))
-    wanted = [needed.get(name, False) for name in LEARNABLE]
+    wanted = [ctx.needed.get(name, False) for name in LEARNABLE]
     grads = attention_backward((q, k, v, out, stats, residual), grad_out, grad_lse, wanted, options)
     option_grads = dict(zip(LEARNABLE, grads[3:], strict=True))
-    return *grads[:3], *map(option_grads.get, needed)
+    return *grads[:3], *map(option_grads.get, ctx.needed)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor | None) -> NoReturn:

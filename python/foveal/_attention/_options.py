@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foveal._attention import _conversions
 from foveal._attention._spreads import ALIGN, WINDOW, Spread
+from foveal._functions._program import CAPTURED
 
 # Values by name. They are "normalised" once they are as the extension module reads them. It ignores a None,
 # which normalised options can still hold for an option that has no `convert`.
@@ -43,8 +44,8 @@ REFUSED, UNCHANGED, SLICED, RESTATED = Treatment
 
 @dataclass(frozen=True)
 class Option:
-    # Its type in the operators' schemas: "Tensor", "float", "SymInt", "bool", "str" or a Spread. None if only
-    # the explicit passes take it.
+    # Its type in the operators' schemas: "Tensor", "float", "SymInt", "bool", "str", a list of numbers or a
+    # Spread. None if only the explicit passes take it.
     schema: str | Spread | None
     ring: Treatment = REFUSED
     all_to_all: Treatment = REFUSED
@@ -92,6 +93,18 @@ TABLE = {
     "column_align": Option("str", RESTATED, RESTATED, "", public=False),
     "mask": Option("Tensor", SLICED, SLICED, "bh..", convert=_conversions.tensor, shape=PER_SCORE),
     "key_indices": Option("Tensor", REFUSED, REFUSED, "B.k.", convert=_conversions.tensor),
+    # A function is its program, and what it captures; see _functions/_program.py.
+    "mask_mod": Option("str", convert=_conversions.mask_mod),
+    "mask_integers": Option("SymInt[]", public=False),
+    "mask_floats": Option("float[]", public=False),
+    **dict.fromkeys(CAPTURED["mask"], Option("Tensor", public=False)),
+    # The fields of BlockMask in foveal/block_mask.h. This first one is the indices of its list.
+    "block_mask": Option("Tensor", convert=_conversions.block_mask),
+    **dict.fromkeys(
+        ["block_counts", "block_whole_indices", "block_whole_counts", "block_classes"],
+        Option("Tensor", public=False),
+    ),
+    "block_grid": Option("SymInt[]", public=False),
     # Score terms
     "softcap": Option("float", UNCHANGED, UNCHANGED, ""),
     "alibi_slopes": Option(
@@ -105,6 +118,10 @@ TABLE = {
     "sinks": Option(
         "Tensor", RESTATED, SLICED, "H", convert=_conversions.float32, shape=PER_HEAD, learnable=True
     ),
+    "score_mod": Option("str", convert=_conversions.score_mod),
+    "score_integers": Option("SymInt[]", public=False),
+    "score_floats": Option("float[]", public=False),
+    **dict.fromkeys(CAPTURED["score"], Option("Tensor", learnable=True, public=False)),
     # fp8 caches
     "k_scale": Option("Tensor", REFUSED, REFUSED, "bk", convert=_conversions.cache_scale),
     "v_scale": Option("Tensor", REFUSED, REFUSED, "bk", convert=_conversions.cache_scale),
@@ -137,6 +154,9 @@ SEQUENCE_INDICES = tuple(name for name, option in TABLE.items() if option.shape 
 def normalised(given: Options, q: Tensor, caller: str, accepted: Mapping[str, Option]) -> Options:
     """Converts the `given` keywords, and leaves out those that are None."""
     options: Options = {}
+    if given.get("block_mask") is not None and given.get("mask_mod") is not None:
+        given = dict(given)
+        options = _conversions.block_mask_and_function(given.pop("block_mask"), given.pop("mask_mod"), q)
     for name, value in given.items():
         option = accepted.get(name)
         if option is None:

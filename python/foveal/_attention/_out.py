@@ -116,6 +116,8 @@ def _refuse_gradients(inputs: dict[str, Any], out: Tensor) -> None:
 
 
 def _spoken(name: str) -> str:
+    if "_tensor_" in name:
+        return f"a tensor of {name.partition('_')[0]}_mod"
     return "bias[1]" if name == "second_bias" else name
 
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from foveal import _torch
 from foveal._attention import _axes
 from foveal._attention._options import LEARNABLE, PER_SCORE, TABLE, Options
-from foveal._attention._schema import TENSORS, unflatten
+from foveal._attention._schema import LISTS, TENSORS, unflatten
 
 # The results, and the mapped axis of each.
 _Mapped = tuple[tuple[Tensor | None, ...], tuple[int | None, ...]]
@@ -58,7 +59,7 @@ def backward(
         return _each_sample(operator, fake, count, dims, arguments, keywords)
     # out, stats and the residual are laid out as the forward leaves them.
     folded[3:6] = [None if x is None else x.contiguous() for x in folded[3:6]]
-    places = 0, 1, 2, *(9 + TENSORS.index(name) for name in LEARNABLE)
+    places = 0, 1, 2, *(9 + TENSORS.index(name) if name in TENSORS else 0 for name in LEARNABLE)
     grads = tuple(
         None if grad is None else grad.view(count, *_sample_shape(arguments[place], dims[place]))
         for grad, place in zip(operator(*folded, **keywords), places, strict=True)
@@ -71,7 +72,9 @@ def _option_roles(options: Options, dims: Sequence[Any], learned: Sequence[str] 
     mapped = {name for name, dim in zip(TENSORS, dims, strict=False) if dim is not None}
     ranks = {name: x.dim() - (name in mapped) for name, x in options.items() if isinstance(x, Tensor)}
     return [
-        _Role(
+        _Role("")
+        if name in LISTS
+        else _Role(
             _axes.of_option(name, ranks.get(name, 0), options) or "",
             TABLE[name].shape is PER_SCORE,
             name in learned,
@@ -137,13 +140,19 @@ def _each_sample(
     arguments: Sequence[Any],
     keywords: Options,
 ) -> _Mapped:
-    each = list(zip(arguments, dims, strict=True))
+    leaves, structure = _torch.tree_flatten(list(arguments))
+    each = list(zip(leaves, _torch.tree_flatten(list(dims))[0], strict=True))
     if count == 0:
         sample = [x.new_empty(_sample_shape(x, dim)) if isinstance(dim, int) else x for x, dim in each]
-        results = [None if x is None else x.new_empty(0, *x.shape) for x in fake(*sample, **keywords)]
+        results = [
+            None if x is None else x.new_empty(0, *x.shape)
+            for x in fake(*structure.unflatten(sample), **keywords)
+        ]
     else:
         # The backward of `unbind` is one stack, where that of each `select` would fill a whole tensor.
         columns = [x.unbind(dim) if isinstance(dim, int) else [x] * count for x, dim in each]
-        samples = [operator(*sample, **keywords) for sample in zip(*columns, strict=True)]
+        samples = [
+            operator(*structure.unflatten(sample), **keywords) for sample in zip(*columns, strict=True)
+        ]
         results = [None if parts[0] is None else torch.stack(parts) for parts in zip(*samples, strict=True)]
     return tuple(results), tuple(None if x is None else 0 for x in results)

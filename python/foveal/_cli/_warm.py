@@ -55,6 +55,10 @@ class Needs:
         _native.append_kv(call, to_capsule, *resources)
         self._note(_native.append_kv_sources, call, to_capsule)
 
+    def classify(self, call: Any, to_capsule: Any, *resources: Any) -> None:
+        _native.classify(call, to_capsule, *resources)
+        self._note(_native.classify_sources, call, to_capsule)
+
     def merge(self, call: Any, to_capsule: Any, *resources: Any) -> None:
         _native.merge(call, to_capsule, *resources)
         self._note(_native.merge_sources, call, to_capsule)

@@ -10,9 +10,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import GetAttrKey, register_pytree_node
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_flatten
 
-__all__ = ["GetAttrKey", "register_pytree_node"]
+__all__ = ["GetAttrKey", "register_pytree_node", "tree_flatten"]
 
 assert_async = torch._assert_async
 increment_version = torch._C._increment_version

@@ -4,7 +4,7 @@
 single level of differentiation and passes the call on to the next, as PyTorch's own operators do.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,12 +19,13 @@ from foveal._torch._untraced import untraced
 
 def kernel(
     operator: Any,
-    check: Callable[[tuple[Any, ...]], None],
+    check: Callable[[Sequence[Any]], None],
     setup_context: Callable[..., None],
     derivative: Callable[..., tuple[Any, ...]],
 ) -> Callable[..., Any]:
-    """For the Autograd key, with the key set. `check` sees the positional arguments of every call.
+    """For the Autograd key, with the key set. `check` sees the inputs of every call.
 
+    Those are its positional arguments, with each list's entries in place of the list.
     `derivative` returns a gradient for each of `ctx.needs_input_grad` but the last, which is not an argument.
     """
 
@@ -34,7 +35,7 @@ def kernel(
 
     @untraced
     def forward(ctx: Any, *inputs: Any) -> Any:
-        *arguments, (keys, keywords) = inputs
+        keys, arguments, keywords = inputs[-1]
         # A Function turns both modes off, which would hide the call from the transforms around this one.
         nested = _torch.transforms_active()
         with torch.set_grad_enabled(nested), forward_ad._set_fwd_grad_enabled(nested):
@@ -55,10 +56,11 @@ def kernel(
 
     @untraced
     def run(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        check(arguments)
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        inputs = [x for argument in arguments for x in (argument if type(argument) is list else (argument,))]
+        check(inputs)
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)):
             return below(keys, arguments, keywords)
         with enable_single_level_autograd_function():
-            return node.apply(*arguments, (keys, keywords))
+            return node.apply(*inputs, (keys, arguments, keywords))
 
     return run

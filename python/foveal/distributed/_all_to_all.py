@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal._attention import _explicit
-from foveal._attention._options import LEARNABLE, Options
+from foveal._attention._options import BIASES, LEARNABLE, Options
 from foveal.distributed._heads import can_apply, options_of_heads, share_heads, take_heads
 from foveal.distributed._link import Arrival, Link, swap
 from foveal.distributed._parts import HEADS, ROWS, even_ranges, join, resized, take
@@ -73,7 +73,7 @@ class AllToAll:
             if is_wanted
         }
         own_parts = {name: take_heads(name, grad, own_heads) for name, grad in option_grads.items()}
-        *grad_bias, grad_sinks = map(own_parts.get, LEARNABLE)
+        *grad_bias, grad_sinks = map(own_parts.get, (*BIASES, "sinks"))
         ranks_share_keys = sum(map(len, heads.keys)) > key_heads
         grad_q, grad_k, grad_v = _explicit.backward(
             arrival(),

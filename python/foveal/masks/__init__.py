@@ -1,5 +1,7 @@
-"""Masks that `foveal.attention` takes as `column_mask`, and functions that build them."""
+"""Masks that `foveal.attention` takes as `column_mask` or `block_mask`, and functions that build them."""
 
+from foveal.masks._block_mask import BlockMask
+from foveal.masks._blocks import blocks, from_function
 from foveal.masks._column_mask import ColumnMask
 from foveal.masks._dense import from_dense
 from foveal.masks._documents import documents, prefix_lm, shared_prompt, two_way_spans
@@ -9,11 +11,14 @@ from foveal.masks._runs import ids_from_lengths, ids_from_positions
 from foveal.masks._tree import token_tree
 
 __all__ = [
+    "BlockMask",
     "ColumnMask",
+    "blocks",
     "chunks",
     "documents",
     "from_dense",
     "from_flashmask",
+    "from_function",
     "global_window",
     "ids_from_lengths",
     "ids_from_positions",

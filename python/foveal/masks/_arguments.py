@@ -35,6 +35,13 @@ def check_causal(causal: object) -> None:
         raise TypeError(f"causal must be True or False, not {causal!r}")
 
 
+def check_indices(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, not {type(value).__name__}")
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, not {value.dtype}")
+
+
 def is_readable(values: Tensor) -> bool:
     """Whether Python can branch on `values` without waiting for a device or fixing a traced program."""
     return values.is_cpu and not torch.compiler.is_compiling()

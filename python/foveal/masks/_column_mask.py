@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from foveal import _torch
-from foveal.masks._arguments import Device, check_causal, check_count
+from foveal.masks._arguments import Device, check_causal, check_count, check_indices
+from foveal.masks._pictures import block_for_picture, draw
 
 Align = Literal["top_left", "bottom_right"]
 QueryLength = int | Literal["square"] | None
@@ -37,11 +38,11 @@ class ColumnMask:
     ranks: Tensor | None = None
 
     def __post_init__(self) -> None:
-        _check_indices("hidden", self.hidden)
+        check_indices("hidden", self.hidden)
         if self.hidden.ndim != 4 or self.hidden.shape[3] != 4:
             raise ValueError(f"hidden must be [batch, heads, keys, 4], not {list(self.hidden.shape)}")
         if self.ranks is not None:
-            _check_indices("ranks", self.ranks)
+            check_indices("ranks", self.ranks)
             if self.ranks.ndim != 2 or (
                 self.ranks.shape[0] != 1 and self.ranks.shape[0] != self.hidden.shape[0]
             ):
@@ -81,20 +82,15 @@ class ColumnMask:
         """
         queries = self._query_count(query_length)
         batches, heads, keys, _ = self.hidden.shape
-        check_count("size", size, least=1)
-        for name, index, count in (("batch", batch, batches), ("head", head, heads)):
-            check_count(name, index)
-            if index >= count:
-                raise ValueError(f"{name} must be less than {count} for this mask, not {index}")
+        block = block_for_picture(queries, keys, size, batch=(batch, batches), head=(head, heads))
         ranks = None if self.ranks is None else self.ranks[batch % len(self.ranks)][None]
         one = replace(self, hidden=self.hidden[batch, head][None, None], ranks=ranks).to("cpu")
-        block = max(-(-max(queries, keys) // size), 1)
         lines = []
         for begin in range(0, queries if keys else 0, block):
             end = min(begin + block, queries)
             blocks = one._count_viewers(begin, end, queries).flatten().split(block)
-            lines.append(" ".join(_symbol(viewers, end - begin) for viewers in blocks))
-        return "\n".join(lines)
+            lines.append([((viewers == end - begin).all(), viewers.any()) for viewers in blocks])
+        return draw(lines)
 
     def _query_count(self, query_length: int | None) -> int:
         if query_length is None:
@@ -133,19 +129,8 @@ class ColumnMask:
         return end - first - (b - a).clamp(min=0) - (d - c).clamp(min=0) + in_both
 
 
-def _check_indices(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be an int32 or int64 tensor, not {type(value).__name__}")
-    if value.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor, not {value.dtype}")
-
-
 def _tensors(mask: ColumnMask) -> dict[str, Tensor]:
     return {"hidden": mask.hidden} if mask.ranks is None else {"hidden": mask.hidden, "ranks": mask.ranks}
-
-
-def _symbol(viewers: Tensor, queries: int) -> str:
-    return "#" if (viewers == queries).all() else "+" if viewers.any() else "."
 
 
 def _unflatten(leaves: Iterable[Any], context: tuple[bool, Align, QueryLength]) -> ColumnMask:

@@ -113,7 +113,7 @@ rules::QueryRanks make_ranks(const TensorView& ranks, const rules::Origin& origi
 }
 
 Coverage broadcast_coverage(const Problem& problem, int rules::BroadcastShape::* axis) {
-  Coverage least;
+  Coverage least{"block_mask", problem.block_coverage.*axis};
   const auto include = [&](const char* name, const InputBroadcast& tensor) {
     const int rows = tensor.shape.*axis;
     if (rows != 1 && rows < least.rows) least = {name, rows};

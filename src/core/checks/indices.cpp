@@ -93,7 +93,7 @@ void check_key_indices(const Problem& problem, const rules::Sequence& sequence, 
   const rules::PageTable& pages = problem.pages;
   const Interval seen = problem.band_of(sequence).keys_of(query);
   for (int slot = 0; slot < problem.key_indices.count; ++slot) {
-    const i64 key = problem.key_indices.at(sequence, query, key_head, slot);
+    const i64 key = problem.key_index(sequence, query, key_head, slot);
     if (key >= sequence.keys.length) {
       refuse(
           "key_indices names key {} for query {} of sequence {}, but that sequence has {} keys; an entry "
@@ -106,7 +106,10 @@ void check_key_indices(const Problem& problem, const rules::Sequence& sequence, 
 }
 
 void check_key_indices(const Problem& problem) {
-  const int lists = problem.key_indices.strides.head == 0 ? lesser(problem.key_heads, 1) : problem.key_heads;
+  // Blocks name no key past the end.
+  if (problem.has(Features::token_blocks) && !problem.pages.given()) return;
+  const bool is_shared = problem.key_indices.strides.head == 0 && !problem.has(Features::token_blocks);
+  const int lists = is_shared ? lesser(problem.key_heads, 1) : problem.key_heads;
   for (int batch = 0; batch < problem.sequences.batch_size; ++batch) {
     const rules::Sequence sequence = problem.sequences[batch];
     for (int query = 0; query < sequence.queries.length; ++query) {

@@ -25,15 +25,9 @@ std::uint8_t values_among(const std::uint8_t* visible, int count, i64 stride) {
 
 }  // namespace
 
-MaskSummary::MaskSummary(const core::Problem& problem, int threads) : heads_alike_(problem.query_heads) {
-  if (problem.mask.columns.given()) {
-    sum_up_columns(problem, threads);
-    heads_alike_ /= problem.mask.columns.heads;
-  }
-  if (problem.dense_mask().given) {
-    sum_up_dense(problem.dense_mask(), threads);
-    if (cell_strides_.head != 0) heads_alike_ = 1;
-  }
+MaskSummary::MaskSummary(const core::Problem& problem, int threads) : blocks_(problem, threads) {
+  if (problem.mask.columns.given()) sum_up_columns(problem, threads);
+  if (problem.dense_mask().given) sum_up_dense(problem.dense_mask(), threads);
 }
 
 void MaskSummary::sum_up_columns(const core::Problem& problem, int threads) {
@@ -87,8 +81,9 @@ void MaskSummary::sum_up_dense(const core::InputBroadcast& mask, int threads) {
 HeadMask::HeadMask(const core::Problem& problem, const MaskSummary& summary, const rules::Sequence& sequence,
                    int head)
     : band_(problem.band_of(sequence)),
-      batch_(sequence.batch),
-      key_count_(sequence.keys.length),
+      sequence_(sequence),
+      head_(head),
+      blocks_(problem.has(kBlockMasks) ? &summary.blocks_ : nullptr),
       others_(problem.has(kMaskKinds - rules::kClassifiedMasks) ? rules::TileClass::partial
                                                                 : rules::TileClass::whole),
       cell_strides_(summary.cell_strides_) {
@@ -99,7 +94,7 @@ HeadMask::HeadMask(const core::Problem& problem, const MaskSummary& summary, con
     columns_ = &summary.columns_[slice * mask.keys];
     bounds_ = &summary.bounds_[slice * ceil_div(mask.keys, kTileKeys)];
     hidden_tiles_ = &summary.hidden_tiles_[slice];
-    if (mask.ranks.reorder(batch_)) ranks_ = &mask.ranks;
+    if (mask.ranks.reorder(sequence.batch)) ranks_ = &mask.ranks;
   }
   if (!summary.cells_.empty()) cells_ = &summary.cells_[cell_strides_.offset(sequence, head)];
 }
@@ -107,7 +102,9 @@ HeadMask::HeadMask(const core::Problem& problem, const MaskSummary& summary, con
 int HeadMask::next_tile(Interval queries, const rules::TileRange& band_tiles, int tile) const {
   while (tile < band_tiles.tiles.end) {
     if (classify(queries, band_tiles, tile).together() != rules::TileClass::hidden) return tile;
-    tile = hidden_tiles_ == nullptr ? tile + 1 : hidden_tiles_->next_candidate(ranks_around(queries), tile);
+    tile = greater(
+        hidden_tiles_ == nullptr ? tile + 1 : hidden_tiles_->next_candidate(ranks_around(queries), tile),
+        blocks_ == nullptr ? tile + 1 : blocks_->next_candidate(sequence_, head_, queries, tile));
   }
   return band_tiles.tiles.end;
 }

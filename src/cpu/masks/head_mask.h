@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/problem.h"
+#include "cpu/masks/block_summary.h"
 #include "cpu/masks/hidden_tiles.h"
 #include "cpu/tiling.h"
 #include "rules/band.h"
@@ -21,16 +22,13 @@ class MaskSummary {
  public:
   MaskSummary(const core::Problem& problem, int threads);
 
-  /// How many query heads in a row have the same masks.
-  [[nodiscard]] int heads_alike() const { return heads_alike_; }
-
  private:
   friend class HeadMask;
 
   void sum_up_columns(const core::Problem& problem, int threads);
   void sum_up_dense(const core::InputBroadcast& mask, int threads);
 
-  int heads_alike_;
+  BlockSummary blocks_;
   /// [batch, mask head, key] and [batch, mask head, key tile].
   std::vector<rules::HiddenQueries> columns_;
   std::vector<rules::ColumnBounds> bounds_;
@@ -47,11 +45,13 @@ struct TileClasses {
   rules::TileClass band = rules::TileClass::hidden;
   rules::TileClass columns = rules::TileClass::whole;
   rules::TileClass dense = rules::TileClass::whole;
+  /// The block mask and the mask function. Only the latter is applied to a panel's or a strip's partial tile.
+  rules::TileClass blocks = rules::TileClass::whole;
   /// Those beyond rules::kClassifiedMasks.
   rules::TileClass others = rules::TileClass::whole;
 
   [[nodiscard]] rules::TileClass together() const {
-    return lesser(lesser(band, others), lesser(columns, dense));
+    return lesser(lesser(lesser(band, blocks), others), lesser(columns, dense));
   }
 };
 
@@ -66,18 +66,20 @@ class HeadMask {
   /// Whether the columns count the queries in another order than their own.
   [[nodiscard]] bool ranks_queries() const { return ranks_ != nullptr; }
   /// Whether there is a mask besides the band.
-  [[nodiscard]] bool sparse() const { return bounds_ != nullptr || cells_ != nullptr; }
+  [[nodiscard]] bool sparse() const { return bounds_ != nullptr || cells_ != nullptr || blocks_ != nullptr; }
 
   /// `band_tiles` is the band's answer for the same queries.
   [[nodiscard]] TileClasses classify(Interval queries, const rules::TileRange& band_tiles, int tile) const {
     using enum rules::TileClass;
     if (!band_tiles.tiles.contains(tile)) return {};
     // Tiles are cut off where the sequence ends, so that edge needs no element test.
-    const bool inside_band = tile >= band_tiles.whole.begin &&
-                             keys_of_tile(tile, key_count_).end <= band_.keys_of(queries.begin).end;
+    const bool inside_band =
+        tile >= band_tiles.whole.begin &&
+        keys_of_tile(tile, sequence_.keys.length).end <= band_.keys_of(queries.begin).end;
     return {.band = inside_band ? whole : partial,
             .columns = bounds_ == nullptr ? whole : classify_columns(queries, tile),
             .dense = cells_ == nullptr ? whole : classify_dense(queries, tile),
+            .blocks = blocks_ == nullptr ? whole : blocks_->classify(sequence_, head_, queries, tile),
             .others = others_};
   }
 
@@ -90,13 +92,14 @@ class HeadMask {
     return hidden_tiles_->hides(ranks, tile) ? rules::TileClass::hidden : bounds_[tile].classify(ranks);
   }
   [[nodiscard]] Interval ranks_around(Interval queries) const {
-    return ranks_ == nullptr ? queries : ranks_->around(batch_, queries);
+    return ranks_ == nullptr ? queries : ranks_->around(sequence_.batch, queries);
   }
   [[nodiscard]] rules::TileClass classify_dense(Interval queries, int tile) const;
 
   rules::BandMask band_;
-  int batch_;
-  int key_count_;
+  rules::Sequence sequence_;
+  int head_;
+  const BlockSummary* blocks_;
   rules::TileClass others_;
   const rules::HiddenQueries* columns_ = nullptr;
   const rules::ColumnBounds* bounds_ = nullptr;

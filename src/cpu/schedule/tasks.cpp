@@ -53,7 +53,7 @@ Visit visit_of(const HeadMask& mask, Interval queries, int key_count, bool skips
 
 void measure(const core::Problem& problem, const MaskSummary& masks, QueryBlock& block) {
   const rules::Sequence sequence = problem.sequences[block.batch];
-  const int alike = masks.heads_alike();
+  const int alike = problem.heads_alike();
   // A named key is visited even if a mask hides its whole tile.
   const bool indexed = problem.has(Features::key_indices);
   for (int head = 0; head < problem.query_heads; head += alike) {
@@ -79,7 +79,7 @@ std::vector<QueryBlock> blocks_of_size(const core::Problem& problem, const MaskS
     }
   }
   const bool sparse = problem.is_sparse();
-  const double keys = sparse ? 1.0 * problem.likely_keys * problem.query_heads / masks.heads_alike() : 0;
+  const double keys = sparse ? 1.0 * problem.likely_keys * problem.query_heads / problem.heads_alike() : 0;
   parallel_for(std::ssize(blocks), kScalarCost + keys, threads,
                [&](i64 task) { measure(problem, masks, blocks[task]); });
   return blocks;

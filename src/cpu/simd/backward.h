@@ -69,7 +69,7 @@ class Backward {
         dropout_(problem, sequence_, head),
         lookahead_(problem),
         scratch_(thread_scratch<BackwardScratch>()),
-        scores_(problem, sequence_, head, mask_, scratch_.scores) {}
+        scores_(problem, sequence_, head, mask_, scratch_.scores, true) {}
 
   void run(const SharedSums& sums) {
     const int panels = Panel::count(block_);
@@ -84,6 +84,7 @@ class Backward {
         for (int index = run.begin; index < run.end; ++index) {
           const Panel panel(block_, index);
           compute_grad_scores(panel, walk.keys(), walk.classes(panel));
+          scores_.chain_through_function(grad_scores(panel.offset), panel, walk.keys(), sums.captured);
           add_to_grad_bias(panel, walk.keys(), sums);
           add_to_grad_q(panel, walk.keys());
         }

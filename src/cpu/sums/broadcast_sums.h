@@ -11,10 +11,11 @@
 
 namespace foveal::cpu {
 
-/// Whether that bias has a gradient, and is broadcast over the keys.
+/// Whether that bias has a gradient, and shifts all of a row's scores alike. A score function may undo that.
 inline bool is_key_constant(const core::BackwardProblem& problem, int bias) {
   const core::OutputBroadcast& gradient = problem.grad_bias[bias];
-  return gradient.given && gradient.shape.keys == 1 && problem.sequences.keys.rows > 1;
+  return gradient.given && gradient.shape.keys == 1 && problem.sequences.keys.rows > 1 &&
+         !problem.has(Features::score_function);
 }
 
 class BroadcastSums {

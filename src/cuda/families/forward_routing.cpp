@@ -46,8 +46,9 @@ int queries_within_launches(const core::Problem& problem) {
 Routing route(const core::ForwardProblem& problem, const ForwardKernel& kernel, bool blocked) {
   const rules::Layout& queries = problem.sequences.queries;
   const Routing none_few{.many = kAnyCount};
-  if (!has_only(problem.features, decode::kFamily.features) || (sums_in_chunks(problem) && !blocked))
-    return none_few;
+  // The decode kernel would read every hidden block.
+  const bool wants_tiles = sums_in_chunks(problem) || problem.has(kBlockMasks);
+  if (!has_only(problem.features, decode::kFamily.features) || (wants_tiles && !blocked)) return none_few;
   // A tile kernel that cannot pack heads has one row for each query, and needs more of them.
   const int heads = sharing_heads(problem);
   const bool packs = !blocked && packable_heads(problem) == heads;

@@ -1,5 +1,8 @@
 #include "cuda/plan/attention.h"
 
+#include "cuda/plan/functions/layout.h"
+#include "cuda/plan/functions/source.h"
+
 namespace foveal::cuda {
 namespace {
 
@@ -11,7 +14,7 @@ KernelConfig bias_config(const core::InputBroadcast& bias, const BiasUse& use) {
         .flag("kVariesByQuery", bias.strides.query != 0)
         .flag("kVariesByKey", bias.strides.key != 0);
   }
-  if (use.sums) config.flag("kSumsByQuery", use.sums->queries > 1);
+  if (use.sums) config.flag("kSumsByQuery", use.sums->queries > 1).flag("kFour", tune("T_FOUR", 1));
   return config;
 }
 
@@ -27,10 +30,9 @@ int packable_heads(const core::Problem& problem) {
   // An fp8 cache's scales differ even where its heads do not.
   const int heads =
       problem.has(Features::fp8_cache) ? greater(problem.group_size(), 1) : sharing_heads(problem);
-  const int alike = problem.query_heads / greater(problem.mask.columns.heads, 1);
   const bool countable = i64{problem.sequences.queries.rows} * heads <= rules::kMaxRows;
   const Features allowed = sums_in_chunks(problem) ? kPackable | Features::batch_invariant : kPackable;
-  return has_only(problem.features, allowed) && alike % heads == 0 && countable ? heads : 1;
+  return has_only(problem.features, allowed) && problem.heads_alike() % heads == 0 && countable ? heads : 1;
 }
 
 bool can_share_tiles(const core::Problem& problem) {
@@ -71,7 +73,8 @@ Attention attention_of(const core::Problem& problem) {
           .pages = problem.pages,
           .page_size = greater(problem.pages.page_size, 1),
           .k_scale = problem.k_scale,
-          .v_scale = problem.v_scale};
+          .v_scale = problem.v_scale,
+          .captures = captures_of(problem)};
 }
 
 KernelConfig mask_config(const core::Problem& problem, const TileShape& shape) {
@@ -81,18 +84,23 @@ KernelConfig mask_config(const core::Problem& problem, const TileShape& shape) {
       .flag("kSharesTiles", shape.shares_tiles)
       .flag("kNamesKeys", shape.names_keys)
       .flag("kChunks", shape.chunks)
+      .flag("kPackedMask", packs_mask(problem))
       .number("kTileQueries", shape.queries)
       .number("kTileKeys", shape.keys)
       .features("kMasks", problem.features & (kMaskKinds - Features::band));
   return config;
 }
 
-void add_score_config(KernelConfig& config, const core::Problem& problem,
-                      const std::array<BiasUse, 2>& uses) {
+void add_score_config(KernelConfig& config, const core::Problem& problem, const std::array<BiasUse, 2>& uses,
+                      int learned_tensors) {
   config.flag("kFoldsScale", folds_scale(problem))
       .features("kTerms", problem.features & kScoreTerms)
       .nested("FirstBias", bias_config(problem.bias[0], uses[0]))
       .nested("SecondBias", bias_config(problem.bias[1], uses[1]))
+      .members(function_source(problem, core::Role::score))
+      .members(function_source(problem, core::Role::mask))
+      .number("kLearnedTensors", learned_tensors)
+      .flag("kExactSums", learned_tensors != 0 && problem.has(Features::deterministic))
       .flag("kDropout", problem.has(Features::dropout))
       .flag("kQuantised", problem.has(Features::fp8_cache))
       .flag("kPaged", problem.has(Features::pages));

@@ -64,6 +64,11 @@ inline bool can_split_keys(const core::Problem& problem) {
   return sums_in_chunks(problem) || !problem.has(Features::batch_invariant);
 }
 
+/// Whether a pre-pass packs the dense mask into bits. They would be far more than a view whose rows overlap.
+inline bool packs_mask(const core::Problem& problem) {
+  return problem.has(Features::dense_mask) && !core::rows_overlap(problem.dense_mask());
+}
+
 /// The query heads that read each byte of K and V. Heads that were expanded with stride 0 count as one.
 int sharing_heads(const core::Problem& problem);
 
@@ -95,7 +100,9 @@ struct BiasUse {
   std::optional<rules::BroadcastShape> sums{};
 };
 
-/// Adds the members that TileRules needs besides.
-void add_score_config(KernelConfig& config, const core::Problem& problem, const std::array<BiasUse, 2>& uses);
+/// Adds the members that TileRules needs besides. `learned_tensors` has a bit for each captured tensor whose
+/// gradient the kernel adds up.
+void add_score_config(KernelConfig& config, const core::Problem& problem, const std::array<BiasUse, 2>& uses,
+                      int learned_tensors = 0);
 
 }  // namespace foveal::cuda

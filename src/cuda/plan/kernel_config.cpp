@@ -4,6 +4,22 @@
 
 namespace foveal::cuda {
 
+std::string_view device_type(DType dtype) {
+  // clang-format off
+  switch (dtype) {
+    case DType::float16:     return "f16";
+    case DType::bfloat16:    return "bf16";
+    case DType::float32:     return "float";
+    case DType::float8_e4m3: return "e4m3";
+    case DType::float8_e5m2: return "e5m2";
+    case DType::int32:       return "int";
+    case DType::int64:       return "i64";
+    case DType::uint8:       return "unsigned char";
+    default:                 return "bool";
+  }
+  // clang-format on
+}
+
 KernelConfig& KernelConfig::number(std::string_view name, int value) {
   fmt::format_to(fmt::appender(members_), FMT_COMPILE("  static constexpr int {} = {};\n"), name, value);
   return *this;
@@ -35,11 +51,9 @@ KernelConfig& KernelConfig::type(std::string_view name, std::string_view value) 
   return *this;
 }
 
-KernelConfig& KernelConfig::type(std::string_view name, DType value) {
-  if (value == DType::float32) return type(name, "float");
-  if (value == DType::float8_e4m3) return type(name, "e4m3");
-  if (value == DType::float8_e5m2) return type(name, "e5m2");
-  return type(name, value == DType::float16 ? "f16" : "bf16");
+KernelConfig& KernelConfig::members(std::string_view text) {
+  members_.append(text);
+  return *this;
 }
 
 KernelSource KernelConfig::instantiate(const KernelTemplate& kernel, int threads, int resident_blocks) const {

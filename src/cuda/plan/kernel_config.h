@@ -6,6 +6,7 @@
 
 #include <string_view>
 
+#include "cuda/plan/tune.h"
 #include "cuda/runtime/jit.h"
 #include "foveal/tensor.h"
 #include "rules/features.h"
@@ -19,6 +20,9 @@ struct KernelTemplate {
   std::string_view name;
 };
 
+/// Its name in a kernel.
+std::string_view device_type(DType dtype);
+
 class KernelConfig {
  public:
   KernelConfig& number(std::string_view name, int value);
@@ -27,7 +31,8 @@ class KernelConfig {
   KernelConfig& features(std::string_view name, Features value);
   KernelConfig& nested(std::string_view name, const KernelConfig& members);
   KernelConfig& type(std::string_view name, std::string_view value);
-  KernelConfig& type(std::string_view name, DType value);
+  KernelConfig& type(std::string_view name, DType value) { return type(name, device_type(value)); }
+  KernelConfig& members(std::string_view text);
 
   /// The compiler leaves registers for `resident_blocks` on each SM.
   [[nodiscard]] KernelSource instantiate(const KernelTemplate& kernel, int threads,

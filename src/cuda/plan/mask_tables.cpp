@@ -1,5 +1,7 @@
 #include "cuda/plan/mask_tables.h"
 
+#include "core/own_classes.h"
+#include "cuda/plan/functions/classify.h"
 #include "cuda/plan/pass_launch.h"
 
 namespace foveal::cuda {
@@ -16,7 +18,9 @@ PlannedAttention::PlannedAttention(LaunchPlan& plan, const core::Problem& proble
     : attention_(attention_of(problem)) {
   attention_.packed_heads = shape.packed_heads;
   if (problem.mask.columns.given()) summarise_columns(plan, shape);
-  if (problem.dense_mask().given) classify_dense(plan, problem.dense_mask(), shape);
+  if (problem.dense_mask().given) classify_dense(plan, problem, shape);
+  if (problem.has(Features::block_lists)) lists_ = list_tiles(plan, problem, shape);
+  classify_own_blocks(plan, problem, shape);
 }
 
 Attention PlannedAttention::in(void* workspace) const {
@@ -24,6 +28,9 @@ Attention PlannedAttention::in(void* workspace) const {
   attention.mask_tables.hidden = hidden_.in<rules::HiddenQueries>(workspace);
   attention.mask_tables.bounds = bounds_.in<rules::ColumnBounds>(workspace);
   attention.mask_tables.classes.data = classes_.in(workspace);
+  attention.mask_tables.visible_slots = visible_slots_.in<u32>(workspace);
+  attention.mask_tables.lists = lists_.in(workspace);
+  attention.mask.block_classes.data = block_classes_.in<unsigned char>(workspace);
   return attention;
 }
 
@@ -41,18 +48,38 @@ void PlannedAttention::summarise_columns(LaunchPlan& plan, const TileShape& shap
               });
 }
 
-void PlannedAttention::classify_dense(LaunchPlan& plan, const core::InputBroadcast& mask,
+void PlannedAttention::classify_dense(LaunchPlan& plan, const core::Problem& problem,
                                       const TileShape& shape) {
+  const core::InputBroadcast mask = problem.dense_mask();
   const rules::BroadcastShape stored = stored_shape(mask);
   rules::BroadcastShape tiles = stored;
   tiles.queries = ceil_div(stored.queries, shape.queries);
   tiles.keys = ceil_div(stored.keys, shape.keys);
   classes_ = plan.reserve(tiles.size());
   attention_.mask_tables.classes.strides = rules::contiguous_strides(tiles);
-  launch_pass(plan, kClassifyDense, {}, tiles.size(), [=, classes = classes_](void* workspace) {
-    return passes::ClassifyDenseParams{broadcast_tensor(mask), stored, shape.queries, shape.keys,
-                                       classes.in<rules::TileClass>(workspace)};
-  });
+  if (packs_mask(problem)) visible_slots_ = plan.reserve(tiles.size() * shape.owned_rows() * 4 * sizeof(u32));
+  launch_pass(plan, kClassifyDense, {}, tiles.size(),
+              [=, classes = classes_, slots = visible_slots_](void* workspace) {
+                return passes::ClassifyDenseParams{broadcast_tensor(mask),
+                                                   stored,
+                                                   shape.queries,
+                                                   shape.keys,
+                                                   classes.in<rules::TileClass>(workspace),
+                                                   slots.in<u32>(workspace),
+                                                   shape.owner == Owner::keys};
+              });
+}
+
+void PlannedAttention::classify_own_blocks(LaunchPlan& plan, const core::Problem& problem,
+                                           const TileShape& shape) {
+  const auto side = [](int tile_rows) {
+    return greater(tile_rows, rules::kCellRows) / rules::kCellRows * rules::kCellRows;
+  };
+  const auto own = core::lay_out_classes(problem, side(shape.queries / shape.packed_heads), side(shape.keys));
+  if (!own) return;
+  attention_.mask.block_classes = own->classes;
+  block_classes_ = plan.reserve(own->bytes);
+  classify_function(plan, problem, own->classes, block_classes_);
 }
 
 }  // namespace foveal::cuda

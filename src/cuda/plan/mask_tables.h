@@ -1,7 +1,7 @@
 // Plans the pre-passes that classify a sparse mask's tiles.
 #pragma once
 
-#include "cuda/plan/attention.h"
+#include "cuda/plan/tile_lists.h"
 
 namespace foveal::cuda {
 
@@ -15,12 +15,16 @@ class PlannedAttention {
 
  private:
   void summarise_columns(LaunchPlan& plan, const TileShape& shape);
-  void classify_dense(LaunchPlan& plan, const core::InputBroadcast& mask, const TileShape& shape);
+  void classify_dense(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape);
+  void classify_own_blocks(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape);
 
   Attention attention_;
   Address hidden_{};
   Address bounds_{};
   Address classes_{};
+  Address visible_slots_{};
+  Address block_classes_{.pointer = attention_.mask.block_classes.data};
+  PlannedTileLists lists_{};
 };
 
 }  // namespace foveal::cuda

@@ -1,4 +1,4 @@
-// Launches one of the small kernels in kernels/support.
+// Launches one of the small kernels in kernels/passes.
 #pragma once
 
 #include "cuda/plan/kernel_config.h"
@@ -16,5 +16,14 @@ void launch_pass(LaunchPlan& plan, const KernelTemplate& kernel, const KernelCon
 
 /// Blocks for a kernel in which each thread takes one of `count` things.
 inline i64 blocks_for(i64 count) { return ceil_div<i64>(count, passes::kThreads); }
+
+/// Room in the workspace, and the kernel that clears it.
+inline Address reserve_zeros(LaunchPlan& plan, std::size_t bytes) {
+  const Address address = plan.reserve(bytes);
+  const auto pieces = static_cast<i64>(ceil_div<std::size_t>(bytes, 16));
+  launch_pass(plan, {"foveal_clear", "kernels/passes/clear.cuh", "passes::Clear"}, {}, blocks_for(pieces),
+              [=](void* workspace) { return passes::Pieces{address.in(workspace), pieces}; });
+  return address;
+}
 
 }  // namespace foveal::cuda

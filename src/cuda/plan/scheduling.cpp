@@ -102,9 +102,8 @@ int best_chunks(const core::Problem& problem, const DeviceInfo& device, const Ti
 void plan_counting(LaunchPlan& plan, const core::Problem& problem, i64 tile_numbers,
                    PlannedSchedule& planned) {
   Schedule& schedule = planned.schedule;
-  const bool varies_by_head = problem.mask.columns.heads > 1 || problem.dense_mask().strides.head != 0;
   TileCounts& counts = schedule.counts;
-  counts.heads = varies_by_head ? schedule.heads : 1;
+  counts.heads = problem.heads_alike() < problem.query_heads ? schedule.heads : 1;
   counts.tile_count = static_cast<int>(tile_numbers) * counts.heads;
   planned.counted = plan.reserve(counts.tile_count * sizeof(CountedTile));
 }

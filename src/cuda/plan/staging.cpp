@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstdlib>
 #include <string>
 
 #include "cuda/plan/pass_launch.h"
@@ -24,6 +25,17 @@ DeviceTensor reserve_copy(LaunchPlan& plan, const char* name, const char* reason
                           DType dtype) {
   plan.note([=] { return fmt::format("copy: {}, because {}", name, reason); });
   return reserve_like(plan, tensor, dtype);
+}
+
+passes::CopyRowsParams::Axis fastest_axis(const DeviceTensor& tensor) {
+  using enum passes::CopyRowsParams::Axis;
+  const auto is_finer = [&](i64 stride, int size) {
+    return size > 1 && stride != 0 && std::abs(stride) < std::abs(tensor.strides.channel);
+  };
+  if (is_finer(tensor.strides.head, tensor.extent.heads) &&
+      (tensor.strides.row == 0 || std::abs(tensor.strides.head) <= std::abs(tensor.strides.row)))
+    return heads;
+  return is_finer(tensor.strides.row, tensor.extent.rows) ? rows : channels;
 }
 
 }  // namespace
@@ -47,12 +59,16 @@ DeviceTensor reserve_like(LaunchPlan& plan, const DeviceTensor& tensor, DType dt
 }
 
 void copy_rows(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination) {
-  const i64 threads =
-      row_count(source.extent) * ceil_div(destination.width, passes::CopyRowsParams::kChannels);
+  const passes::CopyRowsParams known{.destination = {.width = destination.width},
+                                     .extent = source.extent,
+                                     .fastest = fastest_axis(source),
+                                     .stores_vectors = misalignment(destination, Reader::threads) == nullptr};
   launch_pass(plan, kCopyRows,
               KernelConfig().type("Source", source.dtype).type("Destination", destination.dtype),
-              blocks_for(threads), [=](void* workspace) {
-                return passes::CopyRowsParams{source.in(workspace), destination.in(workspace), source.extent};
+              blocks_for(row_count(source.extent) * known.threads_in_row()), [=](void* workspace) {
+                passes::CopyRowsParams params = known;
+                params.source = source.in(workspace), params.destination = destination.in(workspace);
+                return params;
               });
 }
 

@@ -1,5 +1,5 @@
 // The sum of dS along each row, which is the gradient of a bias that is the same for all keys. Only beside a
-// sink is it added up; see passes/row_gradient.cuh.
+// sink or a score function is it added up; see passes/row_gradient.cuh.
 #pragma once
 
 #include "kernels/backward/workspace.h"

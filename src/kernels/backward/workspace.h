@@ -123,6 +123,12 @@ struct FusedPassState {
   }
 };
 
+/// For each of the score function's tensors that needs a gradient, a float or a rules::ExactSum for each
+/// element.
+struct CapturedSums {
+  void* of_tensors[Captures::kTensors] = {};
+};
+
 struct BackwardWorkspace {
   void* terms = nullptr;
   /// Null unless the dK/dV kernel computes dQ too.
@@ -131,6 +137,7 @@ struct BackwardWorkspace {
   /// One for each query of each record, or null; see row_sums.cuh.
   float* row_sums = nullptr;
   FusedPassState fused_passes{};
+  CapturedSums captured_sums{};
 
   /// The number of the record of the tile that holds a query.
   template <int kQueries>

@@ -23,28 +23,50 @@ struct CopyRows {
     ptx::follow_previous_kernel();
     const Extent& extent = params.extent;
     Unravel<u64> unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
-    const int first_channel =
-        unravel(ceil_div(params.destination.width, Params::kChannels)) * Params::kChannels;
-    const int head = unravel(extent.heads);
-    const int row = unravel(extent.rows);
+    int head = params.fastest == Params::Axis::heads ? unravel(extent.heads) : 0;
+    int row = params.fastest == Params::Axis::rows ? unravel(extent.rows) : 0;
+    const int first_piece = unravel(params.threads_in_row());
+    if (params.fastest != Params::Axis::heads) head = unravel(extent.heads);
+    if (params.fastest != Params::Axis::rows) row = unravel(extent.rows);
     if (unravel.rest >= static_cast<u64>(extent.batch_size)) return;
     const int batch = static_cast<int>(unravel.rest);
     const rules::Sequence entry{.outer = batch / extent.inner_size, .inner = batch % extent.inner_size};
+    const auto first_channel = [&](int piece) {
+      return (first_piece + piece * params.threads_in_row()) * Params::kChannels;
+    };
 
     const Source* source = params.source.row<Source>(entry, head, row);
-    Destination* destination = params.destination.row<Destination>(entry, head, row);
-    float values[Params::kChannels];
+    Vector<Source, Params::kChannels> pieces[Params::kPieces] = {};
     FOVEAL_UNROLL
-    for (int i = 0; i < Params::kChannels; ++i) {
-      const int channel = first_channel + i;
-      values[i] =
-          channel < params.source.width ? ptx::widen(source[channel * params.source.strides.channel]) : 0;
+    for (int piece = 0; piece < Params::kPieces; ++piece) {
+      const Source* from = source + first_channel(piece) * params.source.strides.channel;
+      FOVEAL_UNROLL
+      for (int i = 0; i < Params::kChannels; ++i, from += params.source.strides.channel) {
+        if (i < params.source.width - first_channel(piece)) pieces[piece].values[i] = *from;
+      }
+    }
+    Destination* destination = params.destination.row<Destination>(entry, head, row);
+    FOVEAL_UNROLL
+    for (int piece = 0; piece < Params::kPieces; ++piece)
+      store(params, destination, first_channel(piece), pieces[piece]);
+  }
+
+ private:
+  FOVEAL_DEVICE static void store(const Params& params, Destination* row, int first_channel,
+                                  const Vector<Source, Params::kChannels>& piece) {
+    const int count = params.destination.width - first_channel;
+    Vector<Destination, Params::kChannels> converted;
+    FOVEAL_UNROLL
+    for (int i = 0; i < Params::kChannels; ++i)
+      converted.values[i] = ptx::narrow<Destination>(ptx::widen(piece.values[i]));
+    if (params.stores_vectors) {
+      using Words = Vector<u32, sizeof(converted) / 4>;
+      if (count > 0) *reinterpret_cast<Words*>(row + first_channel) = __builtin_bit_cast(Words, converted);
+      return;
     }
     FOVEAL_UNROLL
     for (int i = 0; i < Params::kChannels; ++i) {
-      const int channel = first_channel + i;
-      if (channel >= params.destination.width) break;
-      destination[channel * params.destination.strides.channel] = ptx::narrow<Destination>(values[i]);
+      if (i < count) row[(first_channel + i) * params.destination.strides.channel] = converted.values[i];
     }
   }
 };

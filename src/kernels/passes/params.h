@@ -24,6 +24,42 @@ struct ClassifyDenseParams {
   int tile_queries = 0;
   int tile_keys = 0;
   rules::TileClass* classes = nullptr;
+  /// Null if the tiles are not to be packed.
+  u32* visible_slots = nullptr;
+  bool owns_keys = false;
+};
+
+struct ClassifyFunctionParams {
+  /// Its block_classes are the result.
+  Attention attention{};
+  /// The blocks of threads that share a row.
+  int shares = 1;
+};
+
+/// An entry of a mask's lists, in a chain of those that name the same block of keys.
+struct alignas(8) BlockLink {
+  /// For each block, so that a warp's lanes can follow one each.
+  static constexpr int kChains = 32;
+
+  /// Counts from 1; 0 ends the chain.
+  int next;
+  /// The block of queries * TileLists::members + the member, or the complement of that for a whole block.
+  int source;
+};
+
+struct ListBlocksParams {
+  /// Its mask_tables.lists are the result.
+  Attention attention{};
+  bool owns_keys = false;
+  int streamed_rows = 0;
+  int list_count = 0;
+  /// For tiles in all lists. Tiles of queries have equal shares of it. Tiles of keys take what they need.
+  int room = 0;
+  int* taken = nullptr;
+  /// For tiles of keys: the mask's rows in all, a link for each of their slots, and where the chains begin.
+  int block_rows = 0;
+  BlockLink* links = nullptr;
+  int* chains = nullptr;
 };
 
 struct PlanWorkParams {
@@ -62,12 +98,22 @@ struct Extent {
 };
 
 struct CopyRowsParams {
-  /// One thread copies this many channels.
+  /// One thread copies a few pieces of this many channels.
   static constexpr int kChannels = 8;
+  static constexpr int kPieces = 4;
+  /// The axis along which the source is nearest to contiguous. Neighbouring threads go along it.
+  enum class Axis : unsigned char { channels, heads, rows };
 
   Rows source{};
   Rows destination{};
   Extent extent{};
+  Axis fastest = Axis::channels;
+  /// Whether each piece of the destination is whole, contiguous and aligned.
+  bool stores_vectors = false;
+
+  [[nodiscard]] FOVEAL_PORTABLE int threads_in_row() const {
+    return ceil_div(destination.width, kChannels * kPieces);
+  }
 };
 
 struct FillPaddingParams {
@@ -122,7 +168,17 @@ struct PostprocessDqParams {
   Rows grad_q{};
 };
 
+struct FinishCapturedParams {
+  const void* sums = nullptr;
+  void* gradient = nullptr;
+  i64 count = 0;
+  const ScheduleState* state = nullptr;
+};
+
 struct FinishBiasGradientParams {
+  /// For each thread.
+  static constexpr int kKeys = 8;
+
   BiasSums sums{};
   BroadcastTensor gradient{};
   rules::BroadcastShape shape{};
@@ -134,6 +190,7 @@ struct RowGradientParams {
   BackwardWorkspace workspace{};
   Rows grad_lse{};
   bool of_sinks = false;
+  bool has_score_function = false;
   BroadcastTensor gradient{};
   rules::BroadcastShape shape{};
   const ScheduleState* state = nullptr;

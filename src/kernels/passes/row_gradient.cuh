@@ -3,12 +3,12 @@
 //
 // A sink's gradient is -P_sink * delta, like that of any key whose value is 0. Adding one number to every
 // logit, the sink's too, changes only the LSE. So such a bias's gradient is the LSE's, less the sink's; see
-// rules::key_constant_gradient.
+// rules::key_constant_gradient. After a score function that no longer holds, and it is the sum of dS.
 #pragma once
 
 #include "kernels/passes/params.h"
-#include "kernels/ptx/numbers.cuh"
 #include "kernels/schedule/search.cuh"
+#include "kernels/tiles/fragment.cuh"
 
 namespace foveal::passes {
 
@@ -81,25 +81,22 @@ struct RowGradient {
     if (params.of_sinks) return -sink_p * delta;
 
     if (scaled_lse == ptx::infinity()) return 0;
+    const float row_sum =
+        workspace.row_sums == nullptr ? 0 : workspace.row_sum<kQueries>(attention, sequence, head, row);
+    if (params.has_score_function) return row_sum;
     const Rows& grad_lse = params.grad_lse;
     return rules::key_constant_gradient(
         sink_p, delta,
         grad_lse.data == nullptr ? 0 : *grad_lse.row<float>(sequence, head, sequence.queries.start + row),
-        workspace.row_sums == nullptr ? 0 : workspace.row_sum<kQueries>(attention, sequence, head, row));
-  }
-
-  FOVEAL_DEVICE static float warp_sum(float value) {
-    FOVEAL_UNROLL
-    for (int bit = 1; bit < ptx::kWarpSize; bit *= 2) value += ptx::exchange(value, bit);
-    return value;
+        row_sum);
   }
 
   FOVEAL_DEVICE static float block_sum(float value) {
     __shared__ float warp_sums[kWarpCount];
-    value = warp_sum(value);
+    value = float_sum_in_warp(value);
     if (ptx::lane() == 0) warp_sums[ptx::thread_index() / ptx::kWarpSize] = value;
     __syncthreads();
-    return warp_sum(ptx::lane() < kWarpCount ? warp_sums[ptx::lane()] : 0);
+    return float_sum_in_warp(ptx::lane() < kWarpCount ? warp_sums[ptx::lane()] : 0);
   }
 };
 

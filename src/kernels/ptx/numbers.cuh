@@ -64,6 +64,12 @@ FOVEAL_DEVICE float reciprocal(float x) {
   return x;
 }
 
+/// Subnormal numbers count too.
+FOVEAL_DEVICE float reciprocal_of_any(float x) {
+  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 FOVEAL_DEVICE float sqrt(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -79,6 +85,18 @@ FOVEAL_DEVICE float max(float a, float b) {
   asm("max.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+FOVEAL_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FOVEAL_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+FOVEAL_DEVICE bool is_nan(float x) { return x != x; }  // NOLINT(misc-redundant-expression)
 
 /// In one instruction, since negative floats are the largest unsigned integers. NaN also becomes infinity.
 FOVEAL_DEVICE float infinity_if_negative(float x) {
@@ -115,6 +133,10 @@ FOVEAL_DEVICE float fused(float a, float b, float c) {
 /// Adds atomically, without waiting for the old value.
 FOVEAL_DEVICE void add_to_global(float* place, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(place), "f"(value) : "memory");
+}
+
+FOVEAL_DEVICE void add_to_global(i64* place, i64 value) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(place), "l"(value) : "memory");
 }
 
 /// The same for 16 aligned bytes, from Hopper on.
@@ -162,6 +184,13 @@ FOVEAL_DEVICE u32 low_bits(int count) {
   u32 bits = 0;
   asm("bmsk.clamp.b32 %0, 0, %1;" : "=r"(bits) : "r"(count));
   return bits;
+}
+
+/// In one instruction, where the compiler would take a select and an OR.
+FOVEAL_DEVICE void set_bits_if(bool condition, u32& word, u32 bits) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p or.b32 %0, %0, %1; }"
+      : "+r"(word)
+      : "r"(bits), "r"(condition ? 1 : 0));
 }
 
 /// bits << count, which is 0 if `count` is 64.

@@ -1,5 +1,5 @@
 // The tiles that one item of work streams. A warp classifies 32 candidates at a time, so hidden tiles cost
-// next to nothing and no list is ever stored.
+// next to nothing. The candidates are the band's tiles, or those that a mask's lists of blocks name.
 #pragma once
 
 #include "kernels/schedule/chunks.h"
@@ -16,11 +16,21 @@ class TileWalk {
   static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
 
   FOVEAL_DEVICE TileWalk(const Attention& attention, const Work& work)
-      : work_(work), mask_(attention, work.sequence), heads_(Config::kOwnsKeys ? attention.group_size : 1) {
+      : work_(work),
+        lists_(attention.mask_tables.lists),
+        mask_(attention, work.sequence),
+        heads_(Config::kOwnsKeys ? attention.group_size : 1) {
     const rules::BandMask band = mask_.band();
     const Interval owned = mask_.queries_in({work.first_row, work.first_row + kOwnedRows});
     range_ =
         Config::kOwnsKeys ? band.query_tiles(owned, kStreamedRows) : band.key_tiles(owned, kStreamedRows);
+    if constexpr (kListed) {
+      const rules::Sequences& sequences = attention.sequences;
+      if (work.exists())
+        listed_ = lists_.run(Config::kOwnsKeys ? sequences.keys : sequences.queries, work.sequence.batch,
+                             (Config::kOwnsKeys ? work.sequence.keys : work.sequence.queries).start,
+                             work.first_row, work.head * heads_);
+    }
     if constexpr (Config::kChunks) {
       static_assert(!Config::kOwnsKeys && !TileMask<Config>::kSparse);
       if (work.part.count == 1) return;
@@ -36,8 +46,10 @@ class TileWalk {
     return Config::kChunks ? Part{} : work.part;
   }
 
-  /// The steps that the band allows. That is all of them unless the mask is sparse.
-  [[nodiscard]] FOVEAL_DEVICE int candidates() const { return range_.steps() * heads_; }
+  /// All of them are steps unless the mask is sparse.
+  [[nodiscard]] FOVEAL_DEVICE int candidates() const {
+    return (kListed ? listed_.size() : range_.steps()) * repeats();
+  }
 
   /// The steps of this work's part that come before the first in which some of these owned rows see a key.
   [[nodiscard]] FOVEAL_DEVICE int steps_before(Interval rows) const {
@@ -90,12 +102,21 @@ class TileWalk {
   /// Describes a candidate, and tells whether it is to be visited.
   FOVEAL_DEVICE bool examine(int candidate, Step& step) const {
     if (candidate >= candidates()) return false;
-    const int in_range = range_.steps() - 1 - candidate / heads_;
-    const int head = work_.head * heads_ + candidate % heads_;
+    int in_range = range_.steps() - 1 - candidate / repeats();
+    int head = work_.head * heads_ + candidate % repeats();
+    BlockCells cells;
+    if constexpr (kListed) {
+      const ListedTile listed = lists_.tiles[listed_.end - 1 - candidate / repeats()];
+      const int named = Config::kOwnsKeys ? listed.position / lists_.members : listed.position;
+      if (!range_.tiles.contains(named)) return false;
+      in_range = named - range_.tiles.begin;
+      if constexpr (Config::kOwnsKeys) head += listed.position % lists_.members;
+      cells = {listed.cells};
+    }
     const int tile = range_.tile(in_range);
     const int owned_tile = work_.first_row / kOwnedRows;
-    const auto [hidden, tests] =
-        Config::kOwnsKeys ? mask_.classify(head, tile, owned_tile) : mask_.classify(head, owned_tile, tile);
+    const auto [hidden, tests] = Config::kOwnsKeys ? mask_.classify(head, tile, owned_tile, cells)
+                                                   : mask_.classify(head, owned_tile, tile, cells);
     step = {tile * kStreamedRows, head, tests | (range_.partial(in_range) ? kBandTest : 0)};
     return !hidden;
   }
@@ -103,10 +124,19 @@ class TileWalk {
  private:
   static constexpr int kStreamedRows = Config::kOwnsKeys ? Config::kTileQueries : Config::kTileKeys;
 
+  static constexpr bool kListed = TileMask<Config>::kListsBlocks;
+
+  /// The heads for which each tile is a candidate.
+  [[nodiscard]] FOVEAL_DEVICE int repeats() const {
+    return kListed && Config::kOwnsKeys ? heads_ / lists_.members : heads_;
+  }
+
   const Work& work_;
+  const TileLists& lists_;
   TileMask<Config> mask_;
   int heads_;
   rules::TileRange range_;
+  Interval listed_{};
 };
 
 /// A block starts on the item of its own number, and claims the others. One thread asks.

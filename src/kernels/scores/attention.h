@@ -1,6 +1,8 @@
 // What every attention kernel is told about its call. The host fills them in, so this is plain C++.
 #pragma once
 
+#include "kernels/functions/captures.h"
+#include "kernels/schedule/tile_lists.h"
 #include "kernels/tiles/rows.h"
 #include "rules/broadcast.h"
 #include "rules/divisor.h"
@@ -32,6 +34,9 @@ struct MaskTables {
   rules::ColumnBounds* bounds = nullptr;
   /// The dense mask's rules::TileClass, with tiles in place of queries and keys.
   BroadcastTensor classes{};
+  /// For each of those tiles that is partial, a word of VisibleSlots for [owned rows, lanes of a quad].
+  u32* visible_slots = nullptr;
+  TileLists lists{};
 };
 
 /// What a logit is multiplied by to make a score; see logit_unit. The host works out the other two, so that a
@@ -63,6 +68,7 @@ struct Attention {
   Divisor page_size{};
   rules::HeadValues k_scale{};
   rules::HeadValues v_scale{};
+  Captures captures{};
 };
 
 FOVEAL_PORTABLE rules::Mask mask_of(const Attention& attention, const rules::Sequence& sequence, int head) {

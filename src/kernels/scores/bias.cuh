@@ -7,21 +7,89 @@
 
 namespace foveal {
 
-/// Any strides and any broadcast pattern, one element at a time. Positions past the end read the last one, so
-/// that padding is never touched.
+/// A bias that threads read where it lies, with any strides and any broadcast pattern. Positions past the end
+/// read the last one, so that padding is never touched.
+template <class Bias, int kColumns, bool kTransposed, bool kInPlace = Bias::kGiven && !Bias::kStaged>
+class BiasInPlace {
+ public:
+  /// If it varies only by column, as a key bias does in the forward, the lanes begin to load a share each.
+  FOVEAL_DEVICE void prepare(const BroadcastTensor& bias, const rules::Sequence& sequence, int head,
+                             TilePlace<kTransposed> place) {
+    if constexpr (kByColumn) {
+      const Element* values = bias.head<Element>(sequence, head);
+      const int last = (kTransposed ? sequence.queries : sequence.keys).length - 1;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kShare; ++i) {
+        const int column = place.column + i / 2 * 2 * ptx::kWarpSize + 2 * ptx::lane() + i % 2;
+        share_[i] = values[lesser(column, last) * (kTransposed ? bias.strides.query : bias.strides.key)];
+      }
+    }
+  }
+
+  /// Returns a function of (half, slot). All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE auto read(const BroadcastTensor& bias, const rules::Sequence& sequence,
+                                        int head, TilePlace<kTransposed> place) const {
+    if constexpr (kByColumn) {
+      return [words = from_lanes()](int /*half*/, int slot) { return ptx::element_of<Element>(words, slot); };
+    } else {
+      return [&bias, place, values = bias.head<Element>(sequence, head),
+              last_query = sequence.queries.length - 1,
+              last_key = sequence.keys.length - 1](int half, int slot) {
+        i64 offset = 0;
+        if constexpr (Bias::kVariesByQuery)
+          offset += lesser(place.query(half, slot), last_query) * bias.strides.query;
+        if constexpr (Bias::kVariesByKey)
+          offset += lesser(place.key(half, slot), last_key) * bias.strides.key;
+        return ptx::widen(values[offset]);
+      };
+    }
+  }
+
+ private:
+  using Element = typename Bias::Element;
+  static constexpr bool kByColumn = Bias::kVariesByQuery == kTransposed && Bias::kVariesByKey != kTransposed;
+  static constexpr int kShare = 2 * ceil_div(kColumns, 2 * ptx::kWarpSize);
+
+  /// This thread's columns, in the order of their slots.
+  [[nodiscard]] FOVEAL_DEVICE auto from_lanes() const {
+    constexpr int kPairWords = sizeof(Element) / 2;
+    Vector<u32, kColumns / 8 * kPairWords> words;
+    FOVEAL_UNROLL
+    for (int group = 0; group < kColumns / 8; ++group) {
+      const Vector<Element, 2> pair{{share_[group / 8 * 2], share_[group / 8 * 2 + 1]}};
+      const auto own = __builtin_bit_cast(Vector<int, kPairWords>, pair);
+      FOVEAL_UNROLL
+      for (int i = 0; i < kPairWords; ++i)
+        words.values[group * kPairWords + i] =
+            ptx::value_of_lane(own.values[i], group % 8 * 4 + lane_in_quad());
+    }
+    return words;
+  }
+
+  Element share_[kShare];
+};
+
 template <class Bias, int kColumns, bool kTransposed>
-FOVEAL_DEVICE void add_bias(Accumulator<kColumns>& scores, const BroadcastTensor& bias,
-                            const rules::Sequence& sequence, int head, TilePlace<kTransposed> place) {
-  const auto* values = bias.head<typename Bias::Element>(sequence, head);
-  const int last_query = sequence.queries.length - 1;
-  const int last_key = sequence.keys.length - 1;
-  scores.for_each([&](float& score, int half, int slot) {
-    i64 offset = 0;
-    if constexpr (Bias::kVariesByQuery)
-      offset += lesser(place.query(half, slot), last_query) * bias.strides.query;
-    if constexpr (Bias::kVariesByKey) offset += lesser(place.key(half, slot), last_key) * bias.strides.key;
-    score = ptx::rounded_sum(score, ptx::widen(values[offset]));
-  });
+class BiasInPlace<Bias, kColumns, kTransposed, false> {
+ public:
+  FOVEAL_DEVICE void prepare(const BroadcastTensor& /*bias*/, const rules::Sequence& /*sequence*/,
+                             int /*head*/, TilePlace<kTransposed> /*place*/) {}
+};
+
+/// Takes a thread's four elements of eight columns of a transposed tile, and trades them for four adjacent
+/// keys of one query. The lane that had key 4 * n + i gets element i of keys 4 * n to 4 * n + 3.
+FOVEAL_DEVICE void gather_four_keys(float (&four)[4]) {
+  FOVEAL_UNROLL
+  for (int bit = 1; bit <= 2; ++bit) {
+    const bool upper = (row_in_warp() & bit) != 0;
+    FOVEAL_UNROLL
+    for (int n = 0; n < 2; ++n) {
+      const int i = n * (3 - bit);
+      const float received = ptx::exchange(upper ? four[i] : four[i + bit], 4 * bit);
+      four[i] = upper ? received : four[i];
+      four[i + bit] = upper ? four[i + bit] : received;
+    }
+  }
 }
 
 /// An element of the sums always falls to the same thread of a block, so the order of additions is fixed if
@@ -32,22 +100,43 @@ FOVEAL_DEVICE void add_bias_gradient(const Accumulator<kColumns>& grad_scores, c
   float* plane = sums.head(sequence, head);
   const int queries = sequence.queries.length;
   const int keys = sequence.keys.length;
-  FOVEAL_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int key = place.key(half, 0);
-    float row_sum = 0;
+  if constexpr (!Bias::kSumsByQuery) {
     FOVEAL_UNROLL
-    for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
-      const int query = place.query(half, slot);
-      if constexpr (!Bias::kSumsByQuery) {
-        row_sum += grad_scores(half, slot);
-      } else if (query < queries && key < keys) {
-        ptx::add_to_global(plane + i64{query} * sums.shape.keys + key, grad_scores(half, slot));
-      }
-    }
-    if constexpr (!Bias::kSumsByQuery) {
+    for (int half = 0; half < 2; ++half) {
+      float row_sum = 0;
+      FOVEAL_UNROLL
+      for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) row_sum += grad_scores(half, slot);
       row_sum = quad_sum(row_sum);
-      if (lane_in_quad() == 0 && key < keys) ptx::add_to_global(plane + key, row_sum);
+      if (lane_in_quad() == 0 && place.key(half, 0) < keys)
+        ptx::add_to_global(plane + place.key(half, 0), row_sum);
+    }
+    return;
+  }
+#if __CUDA_ARCH__ >= 900
+  if constexpr (Bias::kFour) {
+    const int key = place.key(row_in_warp() / 2 % 2, 0) - row_in_warp() % 4;
+    const int first_query = place.query(0, 0) + row_in_warp() % 2;
+    const int own_queries = key < keys ? queries - first_query : 0;
+    float* sum = plane + i64{first_query} * sums.shape.keys + key;
+    FOVEAL_UNROLL
+    for (int column = 0; column < kColumns; column += 8, sum += i64{8} * sums.shape.keys) {
+      const int slot = column / 4;
+      float four[] = {grad_scores(0, slot), grad_scores(0, slot + 1), grad_scores(1, slot),
+                      grad_scores(1, slot + 1)};
+      gather_four_keys(four);
+      if (column < own_queries) ptx::add_four_to_global(sum, four);
+    }
+    return;
+  }
+#endif
+  FOVEAL_UNROLL
+  for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
+    const int query = place.query(0, slot);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int key = place.key(half, 0);
+      if (query < queries && key < keys)
+        ptx::add_to_global(plane + i64{query} * sums.shape.keys + key, grad_scores(half, slot));
     }
   }
 }

@@ -7,6 +7,7 @@ namespace foveal {
 
 /// The fp32 sums of one bias's gradient, [outer, inner, heads, queries or 1, keys]. Along an axis that the
 /// bias is broadcast over there may be several partial sums, which coordinates share by their remainder.
+/// Their rows may have room for more keys than the bias.
 struct BiasSums {
   float* data = nullptr;
   rules::BroadcastShape shape{};

@@ -35,6 +35,10 @@ concept ScoreConfig = requires {
   bool{Config::kFoldsScale};                         // The scale waits for the softmax; see logit_unit.
   requires BiasConfig<typename Config::FirstBias>;   // Added first.
   requires BiasConfig<typename Config::SecondBias>;  // Added second.
+  typename Config::ScoreFunction;                    // Comes after them; see cuda/plan/functions/source.h.
+  typename Config::MaskFunction;                     // Either may be NoFunction.
+  int{Config::kLearnedTensors};                      // A bit for each captured tensor whose gradient it sums.
+  bool{Config::kExactSums};                          // Those sums must not depend on their order.
   bool{Config::kDropout};                            // The call has dropout.
   bool{Config::kQuantised};                          // K and V are fp8, and may have scales.
   bool{Config::kPaged};                              // K and V are pools of pages.
@@ -43,6 +47,7 @@ concept ScoreConfig = requires {
 template <class Config>
 concept MaskConfig = requires {
   Features{Config::kMasks};   // The call's kMaskKinds but the band, which every kernel applies.
+  bool{Config::kPackedMask};  // The dense mask's partial tiles have been packed into bits.
   int{Config::kTileQueries};  // The queries of a tile of scores.
   int{Config::kTileKeys};     // Its keys.
   bool{Config::kOwnsKeys};  // A block owns keys and streams queries, as for dK and dV. Otherwise the reverse.

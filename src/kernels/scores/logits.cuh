@@ -72,11 +72,12 @@ class Logit {
 
   FOVEAL_DEVICE Logit(const Attention& attention, const rules::Sequence& sequence, int head)
       : score_(Config::kTerms, attention.score, sequence, head),
+        scale_(attention.score.scale),
         unscaled_alibi_factor_(score_.alibi_factor() * attention.logit_unit.reciprocal) {}
 
   [[nodiscard]] FOVEAL_DEVICE float apply(float dot, const rules::Position<int, float>& at,
                                           float& derivative) const {
-    if constexpr (!Config::kFoldsScale) {
+    if constexpr (!Config::kFoldsScale && !kScalesWithBias) {
       return score_.apply(dot, at, derivative);
     } else if constexpr (has_any(Config::kTerms, Features::alibi)) {
       // S / scale = q.k - (slope / scale) * f(|distance|)
@@ -86,8 +87,18 @@ class Logit {
     }
   }
 
+  /// S += bias, for the first bias or the second.
+  template <int kIndex>
+  [[nodiscard]] FOVEAL_DEVICE float add_bias(float logit, float bias) const {
+    return kScalesWithBias && kIndex == 0 ? ptx::fused(logit, scale_, bias) : ptx::rounded_sum(logit, bias);
+  }
+
  private:
+  /// One instruction then does both.
+  static constexpr bool kScalesWithBias = Config::kTerms == Features::none && Config::FirstBias::kGiven;
+
   Score score_;
+  float scale_;
   float unscaled_alibi_factor_;
 };
 

@@ -1,10 +1,9 @@
-// rules::Mask for a tile of scores in registers. The band and a column mask have fast tests. Every other kind
-// is tested element by element.
+// rules::Mask for a tile of scores in registers. Each kind has a fast test here. Any other would be
+// tested element by element.
 #pragma once
 
-#include "kernels/scores/attention.h"
-#include "kernels/scores/config.cuh"
-#include "kernels/scores/place.cuh"
+#include "kernels/functions/tile_function.cuh"
+#include "kernels/scores/cells.cuh"
 
 namespace foveal {
 
@@ -25,6 +24,7 @@ template <MaskConfig Config>
 class TileMask {
  public:
   static constexpr bool kSparse = Config::kMasks != Features::none;
+  static constexpr bool kListsBlocks = has_any(Config::kMasks, Features::block_lists);
 
   FOVEAL_DEVICE TileMask(const Attention& attention, const rules::Sequence& sequence)
       : attention_(attention), sequence_(sequence) {}
@@ -36,28 +36,36 @@ class TileMask {
     return {query_in(rows.begin), query_in(rows.end - 1) + 1};
   }
 
-  [[nodiscard]] FOVEAL_DEVICE TileVerdict classify(int head, int query_tile, int key_tile) const {
+  /// Under lists of blocks, the caller has found the tile's cells.
+  [[nodiscard]] FOVEAL_DEVICE TileVerdict classify(int head, int query_tile, int key_tile,
+                                                   BlockCells cells) const {
     const MaskTables& tables = attention_.mask_tables;
     using enum rules::TileClass;
     TileVerdict verdict{.tests = has_only(Config::kMasks, rules::kClassifiedMasks) ? 0 : kElementTest};
     if (has_seams()) verdict.tests |= kBandTest;
+    const Interval queries =
+        queries_in({query_tile * Config::kTileQueries, (query_tile + 1) * Config::kTileQueries});
+    const Interval in_use{queries.begin, lesser(queries.end, sequence_.queries.length)};
     if constexpr (kHasColumns) {
-      const int first = query_tile * Config::kTileQueries;
       const int key_tiles = ceil_div(attention_.mask.columns.keys, Config::kTileKeys);
       const rules::ColumnBounds bounds = tables.bounds[column_mask_entry(head) * key_tiles + key_tile];
-      const Interval queries = queries_in({first, first + Config::kTileQueries});
-      const Interval in_use{queries.begin, lesser(queries.end, sequence_.queries.length)};
       const Interval ranks = ranks_around<Config>(attention_, sequence_, in_use);
       verdict.hidden = bounds.classify(ranks) == hidden;
       FOVEAL_UNROLL
       for (int i = 0; i < 2; ++i) verdict.tests |= bounds.may_hide(i, ranks) ? kIntervalTest << i : 0;
     }
     if constexpr (has_any(Config::kMasks, Features::dense_mask)) {
-      const rules::BroadcastStrides& strides = tables.classes.strides;
-      const auto* classes = tables.classes.head<rules::TileClass>(sequence_, head);
-      const rules::TileClass of_tile = classes[query_tile * strides.query + key_tile * strides.key];
+      const auto of_tile =
+          static_cast<rules::TileClass*>(tables.classes.data)[dense_tile(head, query_tile, key_tile)];
       verdict.hidden |= of_tile == hidden;
       verdict.tests |= of_tile == partial ? kElementTest : 0;
+    }
+    if constexpr (kHasBlocks) {
+      const Interval keys{key_tile * Config::kTileKeys,
+                          lesser((key_tile + 1) * Config::kTileKeys, sequence_.keys.length)};
+      if constexpr (!kListsBlocks) cells = read_classes(head, in_use, keys);
+      verdict.hidden |= cells.visible() == 0;
+      verdict.tests |= cells.tests(cells_of(in_use, keys), kHasFunction);
     }
     return verdict;
   }
@@ -66,12 +74,14 @@ class TileMask {
   template <int kColumns, bool kTransposed>
   [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place, int tests) const {
     VisibleSlots slots;
-    const rules::BandMask in_band = band();
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = query_in(place.row + 8 * half);
-      slots.rows[half] =
-          slots_of<kColumns>(kTransposed ? in_band.queries_of(row) : in_band.keys_of(row), place);
+    if (!kSparse || (tests & kBandTest) != 0) {
+      const rules::BandMask in_band = band();
+      FOVEAL_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int row = query_in(place.row + 8 * half);
+        slots.rows[half] =
+            slots_of<kColumns>(kTransposed ? in_band.queries_of(row) : in_band.keys_of(row), place);
+      }
     }
     if (has_seams()) {
       FOVEAL_UNROLL
@@ -94,6 +104,10 @@ class TileMask {
         }
       }
     }
+    if constexpr (kHasBlocks) hide_cells<kColumns>(slots, head, place, tests);
+    if constexpr (Config::kPackedMask) {
+      if ((tests & kElementTest) != 0) hide_packed(slots, head, place);
+    }
     if constexpr (kByElement != Features::none) {
       if ((tests & kElementTest) != 0) hide_elements<kColumns>(slots, head, place);
     }
@@ -103,7 +117,83 @@ class TileMask {
  private:
   static constexpr bool kHasColumns = has_any(Config::kMasks, Features::column_mask);
   static constexpr bool kHasRanks = has_any(Config::kMasks, Features::query_ranks);
-  static constexpr Features kByElement = Config::kMasks - (Features::column_mask | Features::query_ranks);
+  static constexpr bool kHasBlocks = has_any(Config::kMasks, kBlockMasks);
+  static constexpr bool kHasFunction = has_any(Config::kMasks, Features::mask_function);
+  static constexpr Features kByElement =
+      Config::kMasks - (Features::column_mask | Features::query_ranks | kBlockMasks |
+                        (Config::kPackedMask ? Features::dense_mask : Features::none));
+  static_assert(!kHasBlocks ||
+                (Config::kTileQueries <= 128 && (Config::kTileKeys == 128 || Config::kTileKeys <= 64)));
+
+  /// Its number in the dense mask's tables.
+  [[nodiscard]] FOVEAL_DEVICE i64 dense_tile(int head, int query_tile, int key_tile) const {
+    const rules::BroadcastStrides& strides = attention_.mask_tables.classes.strides;
+    return strides.offset(sequence_, head) + query_tile * strides.query + key_tile * strides.key;
+  }
+
+  template <bool kTransposed>
+  FOVEAL_DEVICE void hide_packed(VisibleSlots& slots, int head, TilePlace<kTransposed> place) const {
+    constexpr u32 kRows = kTransposed ? Config::kTileKeys : Config::kTileQueries;
+    constexpr u32 kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys;
+    const int down = place.row / kRows;
+    const int across = place.column / kColumns;
+    const i64 tile = kTransposed ? dense_tile(head, across, down) : dense_tile(head, down, across);
+    const u32* words =
+        attention_.mask_tables.visible_slots + 4 * (tile * kRows + place.row % kRows) + lane_in_quad();
+    // A warp may have only some of a tile's columns.
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half)
+      slots.rows[half] &= words[4 * 8 * half] >> place.column % kColumns / 4;
+  }
+
+  /// Looks up each block that the tile meets.
+  [[nodiscard]] FOVEAL_DEVICE BlockCells read_classes(int head, Interval queries, Interval keys) const {
+    const rules::BlockClasses& classes = attention_.mask.block_classes;
+    if (classes.data == nullptr) return BlockCells::of(cells_of(queries, keys), false);
+    const auto next_part = [](Interval part, const Divisor& block, int end) {
+      return Interval{part.end, lesser((part.end / block + 1) * block, end)};
+    };
+    BlockCells cells;
+    FOVEAL_NO_UNROLL
+    for (Interval rows{0, queries.begin}; rows.end < queries.end;) {
+      rows = next_part(rows, classes.grid.queries, queries.end);
+      FOVEAL_NO_UNROLL
+      for (Interval columns{0, keys.begin}; columns.end < keys.end;) {
+        columns = next_part(columns, classes.grid.keys, keys.end);
+        const rules::TileClass found = classes.of(sequence_, head, rows.begin, columns.begin);
+        if (found != rules::TileClass::hidden)
+          cells.bits |= BlockCells::of(cells_of(rows, columns), found == rules::TileClass::whole).bits;
+      }
+    }
+    return cells;
+  }
+
+  template <int kColumns, bool kTransposed>
+  FOVEAL_DEVICE void hide_cells(VisibleSlots& slots, int head, TilePlace<kTransposed> place,
+                                int tests) const {
+    const auto slots_in = [&](int lowest_bit, int half) {
+      return slots_in_cells<kColumns, kTransposed>(tests / static_cast<u32>(lowest_bit) % 16,
+                                                   query_in(place.row + 8 * half), place.column);
+    };
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) slots.rows[half] &= ~slots_in(kHiddenCells, half);
+    if constexpr (kHasFunction) {
+      if (tests < kFunctionCells) return;
+      using Function = typename Config::MaskFunction;
+      const TileFunction<Function, Config::kPacksHeads, kTransposed> function(attention_, sequence_, head,
+                                                                              place.row);
+      constexpr int kAtOnce = Function::kLong ? 1 : Accumulator<kColumns>::kSlots;
+      u32 shown[] = {~slots_in(kFunctionCells, 0), ~slots_in(kFunctionCells, 1)};
+#pragma unroll kAtOnce
+      for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
+        FOVEAL_UNROLL
+        for (int half = 0; half < 2; ++half)
+          ptx::set_bits_if(function(place.column, half, slot), shown[half], 1U << slot);
+      }
+      slots.rows[0] &= shown[0];
+      slots.rows[1] &= shown[1];
+    }
+  }
 
   [[nodiscard]] FOVEAL_DEVICE int query_in(int row) const {
     return Config::kPacksHeads ? row / attention_.packed_heads : row;

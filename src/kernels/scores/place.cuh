@@ -5,11 +5,15 @@
 
 namespace foveal {
 
-/// The element tests that a tile needs, as bits. A tile that needs any gets the band's.
+/// The element tests that a tile needs, as bits.
 inline constexpr int kBandTest = 1;
 /// A column mask has two intervals, and the second has the next bit.
 inline constexpr int kIntervalTest = 2;
 inline constexpr int kElementTest = 8;
+/// The lowest of four bits each: the cells that are hidden, and those left to the mask function. See
+/// cells.cuh.
+inline constexpr int kHiddenCells = 1 << 4;
+inline constexpr int kFunctionCells = 1 << 8;
 
 /// One step of a main loop: the tile that it streams.
 struct alignas(16) Step {

@@ -1,11 +1,19 @@
-// Score terms, biases, masks and dropout for one row of a tile whose rows belong to different heads. There
-// are few scores for each byte loaded, so every element is simply tested by itself.
+// Score terms, biases, functions, masks and dropout for one row of a tile whose rows belong to different
+// heads. There are few scores for each byte loaded, so every element is simply tested by itself.
 #pragma once
 
-#include "kernels/scores/logits.cuh"
+#include "kernels/functions/captured_sums.cuh"
 #include "kernels/tiles/query_rows.cuh"
 
 namespace foveal {
+
+/// What the backward keeps of how a logit was made.
+struct LogitTrace {
+  /// That of the score terms, by scale * q.k.
+  float derivative = 1;
+  /// The score before the score function.
+  float unmodified = 0;
+};
 
 template <class Config>
 class RowRules {
@@ -17,6 +25,8 @@ class RowRules {
         sequence_(sequence),
         place_(place),
         logit_(attention, sequence, place.head),
+        score_function_{attention.captures, sequence.batch, place.head},
+        mask_function_{attention.captures, sequence.batch, place.head},
         k_scale_(Config::kQuantised ? cache_scale(attention.k_scale, attention, sequence, place.head) : 1) {
     if (place.query >= sequence.queries.length) return;
     const Interval seen = band_of<Config>(attention, sequence).keys_of(place.query);
@@ -28,21 +38,30 @@ class RowRules {
   /// -inf if the key is hidden by the band or by one of kMasks.
   template <Features kMasks>
   [[nodiscard]] FOVEAL_DEVICE float logit(float dot, int key) const {
-    float unused_derivative = 1;
-    return logit<kMasks>(dot, key, unused_derivative);
+    LogitTrace unused;
+    return logit<kMasks>(dot, key, unused);
   }
 
-  /// Also multiplies `derivative` by dS / d(scale * q.k).
   template <Features kMasks>
-  [[nodiscard]] FOVEAL_DEVICE float logit(float dot, int key, float& derivative) const {
+  [[nodiscard]] FOVEAL_DEVICE float logit(float dot, int key, LogitTrace& trace) const {
     if (!visible_.contains(key)) return -ptx::infinity();
     if constexpr (Config::kQuantised) dot = ptx::rounded_product(dot, k_scale_);
     const auto distance = static_cast<float>(place_.query - key + sequence_.diagonal);
-    float logit = logit_.apply(dot, {place_.query, key, distance}, derivative);
-    add_bias<typename Config::FirstBias>(logit, attention_.bias[0], key);
-    add_bias<typename Config::SecondBias>(logit, attention_.bias[1], key);
-    return mask_of(attention_, sequence_, place_.head).hides(kMasks, place_.query, key) ? -ptx::infinity()
-                                                                                        : logit;
+    float logit = logit_.apply(dot, {place_.query, key, distance}, trace.derivative);
+    add_bias<0, typename Config::FirstBias>(logit, key);
+    add_bias<1, typename Config::SecondBias>(logit, key);
+    trace.unmodified = logit;
+    if constexpr (Config::ScoreFunction::kGiven) logit = modified(logit, key).value;
+    const rules::Mask mask = mask_of(attention_, sequence_, place_.head);
+    bool hidden = mask.hides(kMasks, place_.query, key);
+    if constexpr (Config::MaskFunction::kGiven)
+      hidden |= mask.asks_function(kMasks, place_.query, key) && !mask_function_.evaluate(pair_with(key));
+    return hidden ? -ptx::infinity() : logit;
+  }
+
+  /// The ModifiedScore that the score function makes.
+  [[nodiscard]] FOVEAL_DEVICE auto modified(float score, int key) const {
+    return score_function_.evaluate(pair_with(key), score);
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool keeps(int key) const {
@@ -68,16 +87,23 @@ class RowRules {
                                 place_.head)[place_.query * tensor.strides.query + key * tensor.strides.key];
   }
 
-  template <class Bias>
-  FOVEAL_DEVICE void add_bias(float& logit, const BroadcastTensor& bias, int key) const {
+  template <int kIndex, class Bias>
+  FOVEAL_DEVICE void add_bias(float& logit, int key) const {
     if constexpr (Bias::kGiven)
-      logit = ptx::rounded_sum(logit, ptx::widen(read<typename Bias::Element>(bias, key)));
+      logit = logit_.template add_bias<kIndex>(
+          logit, ptx::widen(read<typename Bias::Element>(attention_.bias[kIndex], key)));
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE Pair pair_with(int key) const {
+    return {place_.query, key, key - place_.query};
   }
 
   const Attention& attention_;
   const rules::Sequence& sequence_;
   RowPlace place_;
   Logit<Config> logit_;
+  typename Config::ScoreFunction score_function_;
+  typename Config::MaskFunction mask_function_;
   float k_scale_;
   Interval visible_{};
   rules::Dropout dropout_;

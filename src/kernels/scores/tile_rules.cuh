@@ -1,7 +1,8 @@
-// Everything that happens to one tile of scores between the matrix products: score terms, biases, masks and
-// dropout. Kernels call these few functions; Config decides what is in them.
+// Everything that happens to one tile of scores between the matrix products: score terms, biases, the
+// score function, masks and dropout. Kernels call these few functions; Config decides what is in them.
 #pragma once
 
+#include "kernels/functions/score_function.cuh"
 #include "kernels/scores/bias.cuh"
 #include "kernels/scores/dropout.cuh"
 #include "kernels/scores/logits.cuh"
@@ -30,6 +31,7 @@ class TileRules {
         head_(head),
         place_{row, 0},
         logit_(attention, sequence, head),
+        function_(attention, sequence, head, row),
         k_scale_(Config::kQuantised ? cache_scale(attention.k_scale, attention, sequence, head) : 1),
         distance_at_zero_(place_.query(0, 0) - place_.key(0, 0) + sequence.diagonal) {
     if constexpr (Config::kDropout)
@@ -40,6 +42,8 @@ class TileRules {
   /// lanes take part.
   FOVEAL_DEVICE void prepare(Step step) {
     place_.column = step.first_row;
+    first_bias_.prepare(attention_.bias[0], sequence_, head_, place_);
+    second_bias_.prepare(attention_.bias[1], sequence_, head_, place_);
     partial_ = step.tests != 0 || flips_sign();
     visible_ =
         partial_
@@ -66,8 +70,9 @@ class TileRules {
   template <class StagedBias>
   FOVEAL_DEVICE void make_logits(Tile& tile, StagedBias staged_bias) {
     apply_score_terms(tile);
-    add<typename Config::FirstBias>(tile, attention_.bias[0], staged_bias);
-    add<typename Config::SecondBias>(tile, attention_.bias[1], staged_bias);
+    add_bias<0, typename Config::FirstBias>(tile, first_bias_, staged_bias);
+    add_bias<1, typename Config::SecondBias>(tile, second_bias_, staged_bias);
+    function_.apply(tile, place_.column);
     if (!partial_) return;
     if (flips_sign()) tile.scale(-1);
     FOVEAL_UNROLL
@@ -94,6 +99,11 @@ class TileRules {
       value =
           probabilities(half, slot) * (value * dropout_gain<Config>(attention_) - terms.delta(half, slot));
     });
+  }
+
+  /// Takes dS back through the score function, whose tensors get their gradients. All lanes take part.
+  FOVEAL_DEVICE void differentiate_function(Tile& gradient, const CapturedSums& sums) const {
+    function_.differentiate(gradient, place_.column, sums);
   }
 
   /// dBias += dS
@@ -140,14 +150,17 @@ class TileRules {
     if constexpr (Logit<Config>::kHasDerivative) derivatives_ = keep(derivatives);
   }
 
-  template <class Bias, class StagedBias>
-  FOVEAL_DEVICE void add(Tile& tile, const BroadcastTensor& bias, StagedBias staged_bias) const {
+  template <int kIndex, class Bias, class InPlace, class StagedBias>
+  FOVEAL_DEVICE void add_bias(Tile& tile, const InPlace& in_place, StagedBias staged_bias) const {
+    const auto add = [&](const auto& values) {
+      tile.for_each([&](float& score, int half, int slot) {
+        score = logit_.template add_bias<kIndex>(score, values(half, slot));
+      });
+    };
     if constexpr (Bias::kStaged) {
-      const auto values = staged_bias();
-      tile.for_each(
-          [&](float& score, int half, int slot) { score = ptx::rounded_sum(score, values(half, slot)); });
+      add(staged_bias());
     } else if constexpr (Bias::kGiven) {
-      add_bias<Bias>(tile, bias, sequence_, head_, place_);
+      add(in_place.read(attention_.bias[kIndex], sequence_, head_, place_));
     }
   }
 
@@ -156,6 +169,9 @@ class TileRules {
   int head_;
   TilePlace<kTransposed> place_;
   Logit<Config> logit_;
+  BiasInPlace<typename Config::FirstBias, kColumns, kTransposed> first_bias_;
+  BiasInPlace<typename Config::SecondBias, kColumns, kTransposed> second_bias_;
+  ScoreFunction<Config, kTransposed, kColumns> function_;
   float k_scale_;
   /// ALiBi's distance for element (0, 0) of the tile at column 0.
   i64 distance_at_zero_;

@@ -21,6 +21,12 @@ FOVEAL_DEVICE float quad_sum(float value) {
   return value + ptx::exchange(value, 2);
 }
 
+FOVEAL_DEVICE float float_sum_in_warp(float value) {
+  FOVEAL_UNROLL
+  for (int bit = 1; bit < ptx::kWarpSize; bit *= 2) value += ptx::exchange(value, bit);
+  return value;
+}
+
 /// The column of a thread's element number `slot` in either of its rows.
 FOVEAL_DEVICE int column_of(int slot) { return slot / 2 * 8 + 2 * lane_in_quad() + slot % 2; }
 

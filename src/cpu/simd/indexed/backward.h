@@ -137,7 +137,7 @@ class IndexedBackward {
     Terms& terms = terms_[row];
     float* const weights = probabilities().at(row);
     float* const grads = grad_scores().at(row);
-    scores.make(weights, scratch_.derivatives.data());
+    scores.make(weights, scratch_.derivatives.data(), true);
     scores.drop(grads);
     for (int first = 0; first < count; first += kLanes) {
       // P = exp(S - LSE), for each time that a key is named
@@ -149,6 +149,7 @@ class IndexedBackward {
       terms.row_sum += sum_of_lanes(counting_from(first) < count ? grad : Vector{});
     }
     scores.drop(weights);
+    scores.chain_through_function(grads, sums_[row].captured);
     for (int bias = 0; bias < 2; ++bias) {
       const core::OutputRows& sums = sums_[row].bias[bias];
       if (sums.data != nullptr && !is_key_constant(problem_, bias)) scores.add_to(sums, grads);

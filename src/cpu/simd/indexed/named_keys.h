@@ -55,9 +55,8 @@ class NamedKeys {
   /// Nor does a key that the tile has already: the roundings of a sum of equal terms would not cancel.
   bool advance() {
     row_of_hash_.fill(kNoRow);
-    const rules::KeyIndices& indices = problem_.key_indices;
-    for (count_ = 0; count_ < kTileKeys && slot_ < indices.count; ++slot_) {
-      const i64 key = indices.at(sequence_, query_, key_head_, slot_);
+    for (count_ = 0; count_ < kTileKeys && slot_ < problem_.key_indices.count; ++slot_) {
+      const i64 key = problem_.key_index(sequence_, query_, key_head_, slot_);
       if (key >= seen_.begin && key < seen_.end) include(static_cast<int>(key));
     }
     if (count_ > 0) gather();

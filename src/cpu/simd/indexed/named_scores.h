@@ -5,6 +5,7 @@
 #include <span>
 
 #include "core/problem.h"
+#include "cpu/functions/tile_functions.h"
 #include "cpu/simd/scores/score_math.h"
 #include "cpu/simd/tiles/matrix.h"
 #include "cpu/simd/tiles/pack.h"
@@ -12,6 +13,7 @@
 #include "cpu/tensors/broadcast.h"
 #include "cpu/tensors/elements.h"
 #include "cpu/tensors/head_rows.h"
+#include "cpu/threads/parallel.h"
 #include "rules/dropout.h"
 #include "rules/mask.h"
 #include "rules/score.h"
@@ -26,18 +28,28 @@ class NamedScores {
       : problem_(problem), sequence_(sequence), head_(head), query_(query), keys_(keys) {}
 
   /// Turns a row of dot products into scores, with -inf where a key is hidden. `derivatives` gets each
-  /// dS / d(scale * q.k).
-  void make(float* row, float* derivatives) const {
+  /// dS / d(scale * q.k), before the score function.
+  void make(float* row, float* derivatives, bool is_backward = false) const {
     apply_terms(row, derivatives);
     for (const core::InputBroadcast& bias : problem_.bias) {
       if (bias.given) add_bias(bias, row);
     }
+    if (problem_.has(Features::score_function)) functions().modify(problem_, grid(), {row}, is_backward);
     if (!problem_.is_sparse()) return;
+    const i64* shown = nullptr;
+    if (problem_.has(Features::mask_function))
+      shown = functions().evaluate_mask(problem_, grid()).integers(problem_.mask_function->program.result, 0);
     const rules::Mask mask(problem_.mask, problem_.sequences.origin, sequence_, head_, problem_.query_heads);
-    for (float* score = row; const int key : keys_) {
-      if (mask.hides(problem_.features, query_, key)) *score = -kInfinity;
-      ++score;
+    for (std::size_t at = 0; at < keys_.size(); ++at) {
+      if (mask.hides(problem_.features, query_, keys_[at]) ||
+          (shown != nullptr && shown[at] == 0 && mask.asks_function(problem_.features, query_, keys_[at])))
+        row[at] = -kInfinity;
     }
+  }
+
+  /// Takes the gradients of the scores last made back through the score function, if there is one.
+  void chain_through_function(float* row, const CapturedSums& sums) const {
+    if (problem_.has(Features::score_function)) functions().differentiate(problem_, grid(), {row}, sums);
   }
 
   /// Zeroes what is dropped and scales the rest.
@@ -57,6 +69,10 @@ class NamedScores {
   }
 
  private:
+  static TileFunctions& functions() { return thread_scratch<TileFunctions>(); }
+
+  [[nodiscard]] Grid grid() const { return {sequence_.batch, head_, {&query_, 1}, keys_}; }
+
   [[gnu::flatten]] void apply_terms(float* row, float* derivatives) const {
     const rules::Score<ScoreMath> rule(problem_.features, problem_.score, sequence_, head_);
     const Distances distances(sequence_);

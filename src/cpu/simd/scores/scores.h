@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/problem.h"
+#include "cpu/functions/tile_functions.h"
 #include "cpu/masks/head_mask.h"
 #include "cpu/simd/scores/broadcast_tiles.h"
 #include "cpu/simd/scores/score_math.h"
@@ -23,13 +24,19 @@ struct ScoreScratch {
   BroadcastTiles tensors;
   /// dS / d(scale * q.k), if a score term has one.
   PanelTile derivatives;
+  TileFunctions functions;
 };
 
 class Scores {
  public:
   Scores(const core::Problem& problem, const rules::Sequence& sequence, int head, const HeadMask& mask,
-         ScoreScratch& scratch)
-      : problem_(problem), sequence_(sequence), head_(head), mask_(mask), scratch_(scratch) {}
+         ScoreScratch& scratch, bool is_backward = false)
+      : problem_(problem),
+        sequence_(sequence),
+        head_(head),
+        mask_(mask),
+        scratch_(scratch),
+        is_backward_(is_backward) {}
 
   /// Afterwards the scores are `tile` times the result, and -inf where a key is hidden. If scaling is all
   /// there is to do, it is left to the caller, who has to go through the tile anyway.
@@ -41,6 +48,9 @@ class Scores {
     for (const core::InputBroadcast& bias : problem_.bias) {
       if (bias.given) add_bias(bias, tile, queries, keys);
     }
+    if (problem_.has(Features::score_function))
+      scratch_.functions.modify(problem_, grid_of(queries, keys), {tile.data, tile.pitch}, is_backward_);
+    if (classes.blocks != rules::TileClass::whole) hide_by_blocks(classes.blocks, tile, queries, keys);
     if (classes.band != rules::TileClass::whole) hide_by_band(tile, queries, keys);
     if (classes.columns != rules::TileClass::whole) hide_by_columns(tile, queries, keys);
     if (classes.dense != rules::TileClass::whole) hide_by_dense_mask(tile, queries, keys);
@@ -49,7 +59,14 @@ class Scores {
     return 1;
   }
 
-  /// Turns the gradients of the scores last made into those of their dot products, but for the scale.
+  /// Takes the gradients of the scores last made back through the score function, if there is one.
+  void chain_through_function(Matrix gradients, const Panel& panel, Interval keys, const CapturedSums& sums) {
+    if (problem_.has(Features::score_function))
+      scratch_.functions.differentiate(problem_, grid_of(panel, keys), {gradients.data, gradients.pitch},
+                                       sums);
+  }
+
+  /// Then turns them into those of the dot products, but for the scale.
   void chain_to_dots(Matrix gradients, const Panel& panel, Interval keys) {
     if (!Rule::has_derivative(problem_.features)) return;
     const Matrix derivatives = scratch_.derivatives.matrix();
@@ -64,7 +81,7 @@ class Scores {
   template <class Queries>
   [[gnu::flatten]] void apply_terms(Matrix tile, const Queries& queries, Interval keys) {
     const Rule rule(problem_.features, problem_.score, sequence_, head_);
-    const bool keeps_derivative = std::is_same_v<Queries, Panel> && Rule::has_derivative(problem_.features);
+    const bool keeps_derivative = is_backward_ && Rule::has_derivative(problem_.features);
     const Matrix derivatives = scratch_.derivatives.matrix();
     const Distances distances(sequence_);
     update(tile, queries, keys, [=](Vector dots, int row, int lane) {
@@ -87,6 +104,23 @@ class Scores {
     const Matrix bias = read(tensor, queries, keys);
     update(tile, queries, keys,
            [=](Vector scores, int row, int lane) { return scores + load(bias.at(row, lane)); });
+  }
+
+  template <class Queries>
+  Grid grid_of(const Queries& queries, Interval keys) {
+    return scratch_.functions.grid_of(sequence_.batch, head_, queries.queries, keys,
+                                      std::is_same_v<Queries, Panel>);
+  }
+
+  /// A strip's tile may be hidden from its own head, and yet visited for another.
+  template <class Queries>
+  void hide_by_blocks(rules::TileClass kind, Matrix tile, const Queries& queries, Interval keys) {
+    if (kind == rules::TileClass::hidden) {
+      const Vector hidden = broadcast(-kInfinity);
+      update(tile, queries, keys, [=](Vector /*scores*/, int /*row*/, int /*lane*/) { return hidden; });
+    } else if (problem_.has(Features::mask_function)) {
+      scratch_.functions.hide(problem_, grid_of(queries, keys), {tile.data, tile.pitch});
+    }
   }
 
   static Integers within(Integers positions, Interval interval) {
@@ -149,6 +183,7 @@ class Scores {
   int head_;
   const HeadMask& mask_;
   ScoreScratch& scratch_;
+  bool is_backward_;
 };
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

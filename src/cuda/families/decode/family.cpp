@@ -134,11 +134,11 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 }  // namespace
 
 constexpr Family kFamily{.name = "decode",
-                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                     Features::fp8_cache | Features::token_scales | Features::gqa |
-                                     Features::two_batch_axes | Features::bias | Features::sinks |
-                                     Features::dropout | Features::deterministic | Features::batch_invariant |
-                                     Features::largest_score,
+                         .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
+                                     Features::pages | Features::fp8_cache | Features::token_scales |
+                                     Features::gqa | Features::two_batch_axes | Features::bias |
+                                     Features::sinks | Features::dropout | Features::deterministic |
+                                     Features::batch_invariant | Features::largest_score,
                          .forward = plan_forward};
 
 Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,

@@ -27,9 +27,10 @@ class Planner {
         tiling_(choose_tiling(problem, device, pass)),
         q_(stage_queries(plan, problem, Reader::threads)) {}
 
-  [[nodiscard]] KernelConfig config(DType result, const std::array<BiasUse, 2>& biases = {}) const {
+  [[nodiscard]] KernelConfig config(DType result, const std::array<BiasUse, 2>& biases = {},
+                                    int learned_tensors = 0) const {
     KernelConfig config;
-    add_score_config(config, problem_, biases);
+    add_score_config(config, problem_, biases, learned_tensors);
     config.type("Element", problem_.q.dtype)
         .type("Cached", problem_.k.dtype)
         .type("Result", result)
@@ -45,6 +46,7 @@ class Planner {
         .number("kStages", tiling_.stages)
         .number("kSharedBytes", tiling_.shared_bytes)
         .number("kPieceBytes", piece_bytes(problem_))
+        .flag("kTokenBlocks", problem_.has(Features::token_blocks))
         .flag("kTokenScales", problem_.has(Features::token_scales))
         .number("kNarrowChannels", problem_.narrow_size)
         .number("kScaledRun", problem_.scaled_run)
@@ -115,12 +117,15 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
   pass.preprocess();
 
   const auto use = [&](int bias) { return BiasUse{.sums = pass.workspace().bias_sums.shape(bias)}; };
-  planner.launch(kBackward, planner.config(problem.grad_q.dtype, {use(0), use(1)}), key_sums.findings(),
-                 [=, grad_out = tensors.grad_out, grad_q = tensors.grad_q.target(),
-                  arrays = pass.workspace()](const kernels::Params& shared, void* workspace) {
-                   return kernels::BackwardParams{shared, grad_out.in(workspace), arrays.in(workspace),
-                                                  grad_q.in(workspace), key_sums.in(workspace)};
-                 });
+  planner.launch(
+      kBackward,
+      planner.config(problem.grad_q.dtype, {use(0), use(1)}, pass.workspace().captured_sums.learned()),
+      key_sums.findings(),
+      [=, grad_out = tensors.grad_out, grad_q = tensors.grad_q.target(), arrays = pass.workspace()](
+          const kernels::Params& shared, void* workspace) {
+        return kernels::BackwardParams{shared, grad_out.in(workspace), arrays.in(workspace),
+                                       grad_q.in(workspace), key_sums.in(workspace)};
+      });
   key_sums.deliver(plan, tensors);
   pass.finish(key_sums.findings());
 }
@@ -142,10 +147,11 @@ const char* find_obstacle(const core::Problem& problem) {
 
 constexpr Family kFamily{
     .name = "indexed",
-    .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages | Features::fp8_cache |
-                Features::token_scales | Features::gqa | Features::two_batch_axes | Features::bias |
-                Features::sinks | Features::dropout | Features::deterministic | Features::batch_invariant |
-                Features::key_indices | Features::mixed_keys | Features::largest_score,
+    .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged | Features::pages |
+                Features::fp8_cache | Features::token_scales | Features::gqa | Features::two_batch_axes |
+                Features::bias | Features::sinks | Features::dropout | Features::deterministic |
+                Features::batch_invariant | Features::key_indices | Features::token_blocks |
+                Features::mixed_keys | Features::largest_score,
     .is_for = [](const core::Problem& problem) { return problem.has(Features::key_indices); },
     .obstacle = find_obstacle,
     .forward = plan_forward,

@@ -37,9 +37,10 @@ class AttentionKernel {
   [[nodiscard]] Attention attention() const { return attention_.without_tables(); }
 
   [[nodiscard]] KernelConfig config(const core::Problem& problem, DType result,
-                                    const std::array<BiasUse, 2>& biases = {}) const {
+                                    const std::array<BiasUse, 2>& biases = {},
+                                    int learned_tensors = 0) const {
     KernelConfig config = mask_config(problem, tiling_);
-    add_score_config(config, problem, biases);
+    add_score_config(config, problem, biases, learned_tensors);
     config.type("Element", problem.q.dtype)
         .type("Result", result)
         .flag("kRegular", schedule_.schedule.regular.given())
@@ -134,7 +135,8 @@ class BackwardPlanner {
     const AttentionKernel kernel(plan_, problem_, device_, tiling_.keys,
                                  {.reduction_groups = sums_biases ? sums.reduction_groups() : std::nullopt});
     const auto use = [&](int bias) { return BiasUse{.sums = sums_biases ? sums.shape(bias) : std::nullopt}; };
-    KernelConfig config = kernel.config(problem_, problem_.grad_k.dtype, {use(0), use(1)});
+    KernelConfig config = kernel.config(problem_, problem_.grad_k.dtype, {use(0), use(1)},
+                                        sums_biases ? pass_.workspace().captured_sums.learned() : 0);
     config.flag("kGradK", grad_k)
         .flag("kGradV", of_v.size() > 0)
         .number("kFirstChannel", greater(of_k.begin, of_v.begin))
@@ -196,11 +198,11 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
 
 constexpr Family kFamily{.name = "sm80",
                          .backend = Backend::sm80,
-                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                     Features::fp8_cache | Features::token_scales | Features::gqa |
-                                     Features::two_batch_axes | Features::bias | Features::sinks |
-                                     Features::dropout | Features::deterministic | Features::batch_invariant |
-                                     Features::largest_score,
+                         .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
+                                     Features::pages | Features::fp8_cache | Features::token_scales |
+                                     Features::gqa | Features::two_batch_axes | Features::bias |
+                                     Features::sinks | Features::dropout | Features::deterministic |
+                                     Features::batch_invariant | Features::largest_score,
                          .forward = plan_forward,
                          .backward = plan_backward};
 

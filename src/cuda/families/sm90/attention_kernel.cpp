@@ -26,12 +26,13 @@ Inputs stage_inputs(LaunchPlan& plan, const core::Problem& problem, const Device
   return {q, k, v, stage_bias(plan, problem), gathered};
 }
 
-KernelConfig AttentionKernel::config(
-    const core::Problem& problem, DType result,
-    const std::array<std::optional<rules::BroadcastShape>, 2>& bias_sums) const {
+KernelConfig AttentionKernel::config(const core::Problem& problem, DType result,
+                                     const std::array<std::optional<rules::BroadcastShape>, 2>& bias_sums,
+                                     int learned_tensors) const {
   KernelConfig config = mask_config(problem, tiling_);
   const std::optional<int> staged = tiling_.bias_stages > 0 ? staged_bias(problem) : std::nullopt;
-  add_score_config(config, problem, {BiasUse{staged == 0, bias_sums[0]}, BiasUse{staged == 1, bias_sums[1]}});
+  add_score_config(config, problem, {BiasUse{staged == 0, bias_sums[0]}, BiasUse{staged == 1, bias_sums[1]}},
+                   learned_tensors);
   config.type("Element", problem.q.dtype)
       .type("Result", result)
       .flag("kRegular", schedule_.schedule.regular.given())
@@ -41,6 +42,7 @@ KernelConfig AttentionKernel::config(
       .number("kProducerWarps", tiling_.producer_warps)
       .number("kBoxKeys", box_keys_)
       .number("kOwnedStages", tiling_.owned_stages)
+      .type("StagedElement", staged_bias_bytes(problem) == sizeof(float) ? DType::float32 : problem.q.dtype)
       .number("kBiasStages", tiling_.bias_stages);
   return config;
 }

@@ -47,10 +47,10 @@ class AttentionKernel {
   /// Without mask tables.
   [[nodiscard]] Attention attention() const { return attention_.without_tables(); }
 
-  /// The members that every attention kernel's configuration has. `bias_sums` are those that it adds to.
-  [[nodiscard]] KernelConfig config(
-      const core::Problem& problem, DType result,
-      const std::array<std::optional<rules::BroadcastShape>, 2>& bias_sums = {}) const;
+  /// The members that every attention kernel's configuration has. The last two are the sums that it adds to.
+  [[nodiscard]] KernelConfig config(const core::Problem& problem, DType result,
+                                    const std::array<std::optional<rules::BroadcastShape>, 2>& bias_sums = {},
+                                    int learned_tensors = 0) const;
 
   /// `make_params(workspace)` need only fill in the members that its own pass has.
   template <class MakeParams>

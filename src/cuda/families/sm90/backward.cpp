@@ -52,7 +52,8 @@ class BackwardPlanner {
   /// Both return the schedule's state.
   Address own_keys(const AttentionKernel& planned, const Tiling& tiling) {
     const PlannedBiasSums& sums = pass_.workspace().bias_sums;
-    KernelConfig config = planned.config(problem_, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)});
+    KernelConfig config = planned.config(problem_, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)},
+                                         pass_.workspace().captured_sums.learned());
     const bool can_fuse_passes = !tiling_.grad_q && !problem_.sequences.ragged() && !problem_.is_sparse();
     config.flag("kGradQ", !tiling_.grad_q)
         .flag("kPaired", tiling_.pairs_groups)

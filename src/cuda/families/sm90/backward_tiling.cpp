@@ -48,7 +48,7 @@ std::optional<int> groups_preprocessed_first(const core::Problem& problem, const
 BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
   const int head = row_bytes(problem.head_size);
   const int value = row_bytes(problem.value_size);
-  const Footprint bytes{head + value, head + value, staged_bias(problem).has_value()};
+  const Footprint bytes{head + value, head + value, staged_bias_bytes(problem)};
   const bool narrow = head + value == 2 * row_bytes(64);
   const bool wide_terms = !has_lean_scores(problem);
   TileShape shape{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128};
@@ -58,7 +58,7 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   if (problem.has(Features::deterministic)) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
   } else if (needs_row_sums(problem)) {
-    tiling.reason = "dQ has a kernel of its own, which also sums the gradient of a bias beside a sink";
+    tiling.reason = "dQ has a kernel of its own, which also sums the gradient of a bias along its rows";
   } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
     tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
   } else if (is_short(problem, device)) {

@@ -28,6 +28,7 @@ Address launch_kernel(LaunchPlan& plan, const core::ForwardProblem& problem, con
       .flag("kSplits", tiling.splits)
       .flag("kPingPong", tiling.ping_pong)
       .flag("kSkipsSteps", tiling.skips_steps)
+      .flag("kSkipsCells", tiling.skips_cells)
       .flag("kStagesChunks", tiling.stages_chunks)
       .flag("kStagesResult", tiling.stages_result);
   const SplitResults results(plan, kernel.schedule(), forward_result(problem, task.out));
@@ -66,10 +67,10 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
 constexpr Family kFamily{.name = "sm90",
                          .backend = Backend::sm90,
-                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                     Features::fp8_cache | Features::gqa | Features::two_batch_axes |
-                                     Features::bias | Features::sinks | Features::dropout |
-                                     Features::deterministic | Features::batch_invariant |
+                         .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
+                                     Features::pages | Features::fp8_cache | Features::gqa |
+                                     Features::two_batch_axes | Features::bias | Features::sinks |
+                                     Features::dropout | Features::deterministic | Features::batch_invariant |
                                      Features::largest_score,
                          .is_for = [](const core::Problem& problem) { return !wide::is_wide(problem); },
                          .obstacle = find_obstacle,

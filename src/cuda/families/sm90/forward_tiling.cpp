@@ -1,5 +1,6 @@
 #include "cuda/families/sm90/forward_tiling.h"
 
+#include <bit>
 #include <numeric>
 
 #include "cuda/plan/cost.h"
@@ -67,6 +68,15 @@ void choose_rows(ForwardTiling& tiling, const core::Problem& problem, const Devi
   if (!tiling.splits) tiling.packed_heads = 1;
 }
 
+/// A tile that straddles blocks is visited for any of them.
+void fit_to_blocks(ForwardTiling& tiling, const core::Problem& problem) {
+  tiling.keys = static_cast<int>(std::bit_floor(static_cast<unsigned>(tiling.keys)));
+  if (!problem.has(Features::block_lists)) return;
+  const rules::BlockGrid& grid = problem.mask.block_lists.grid;
+  tiling.keys = std::gcd<int>(tiling.keys, int{grid.keys});
+  tiling.skips_cells = tiling.packed_heads == 1 && grid.queries % tiling.queries != 0 && tune("T_SKIP", 1);
+}
+
 }  // namespace
 
 ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device,
@@ -83,14 +93,16 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   // Chunks need the same width of tile with helpers and without.
   const int registers =
       tile_registers(groups) - (tiling.has_helpers || (tiling.chunks && groups == 2) ? 16 : 0);
-  Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias(problem).has_value()};
+  Footprint bytes{row_bytes(head), row_bytes(head) + row_bytes(value), staged_bias_bytes(problem)};
   if (problem.has(Features::fp8_cache)) {
     bytes.streamed_row += shared_row_bytes(head, problem.k.dtype) + shared_row_bytes(value, problem.v.dtype);
   }
 
   // A key costs half a register for its score and a quarter for its P.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, kWidestTile) / 16 * 16;
-  fit(tiling, bytes);
+  // A lone stage of an fp32 bias takes longer to refill than the softmax lasts.
+  fit(tiling, bytes, bytes.staged_bias == sizeof(float) ? tune("T_BSTAGES", 2) : 1);
+  if (problem.has(kBlockMasks)) fit_to_blocks(tiling, problem);
   // Wide heads gain more from tiles that divide the usual lengths than from 16 more keys.
   if (value > 128 && tiling.keys > 64) tiling.keys = tiling.keys / 32 * 32;
   // Helpers that widen cannot load too.
@@ -98,7 +110,9 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (!gathers && problem.pages.given() &&
       tiling.keys / std::gcd(problem.pages.page_size, tiling.keys) % 2 == 0)
     tiling.producer_warps = 2;
-  tiling.queries_in_registers = is_plain(problem) && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
+  tiling.queries_in_registers = tune("T_QREG", !problem.has(Features::mask_function)) && is_plain(problem) &&
+                                !tiling.skips_cells &&
+                                tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
 
   // What is left of shared memory is spent in the order of its worth.
   const auto spend = [&](int more) {
@@ -108,6 +122,8 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
     return is_left;
   };
   tiling.stages_chunks = tiling.chunks && spend(tiling.queries * value * int{sizeof(float)});
+  if (problem.has(Features::block_lists) && tiling.keys < kWidestTile)
+    deepen(tiling, &Tiling::streamed_stages, bytes);
   if (!tiling.queries_in_registers || head <= 64) deepen(tiling, &Tiling::owned_stages, bytes);
   tiling.stages_result = tiling.packed_heads == 1 && core::size_of(problem.out.dtype) == 2 &&
                          spend(tiling.queries * row_bytes(value));
@@ -115,7 +131,8 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
 
   // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
   // once the groups have had time to drift apart.
-  tiling.ping_pong = groups > 2 || value <= 64 || value > 128 || !is_plain(problem) || tiling.splits;
+  tiling.ping_pong = !tiling.skips_cells && tune("T_PING", groups > 2 || value <= 64 || value > 128 ||
+                                                               !is_plain(problem) || tiling.splits);
   tiling.skips_steps = groups > 2 && problem.mask.band.limited() && !tiling.chunks;
   return tiling;
 }

@@ -12,6 +12,7 @@ struct ForwardTiling : Tiling {
   bool splits = false;
   bool ping_pong = false;
   bool skips_steps = false;
+  bool skips_cells = false;
   bool stages_chunks = false;
   bool stages_result = false;
 };

@@ -31,11 +31,13 @@ TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspac
                                       static_cast<cuuint32_t>(tile_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   static_assert(sizeof(source.map) == sizeof(CUtensorMap));
+  const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
   check(driver().cuTensorMapEncodeTiled(
-            &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            sizes.size(), tensor.address.in(workspace), sizes.data(), byte_strides.data(), box.data(),
-            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            &map, type, sizes.size(), tensor.address.in(workspace), sizes.data(), byte_strides.data(),
+            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to TMA ");
   std::ranges::copy(map.opaque, source.map);

@@ -27,7 +27,8 @@ struct Tiling : TileShape {
 struct Footprint {
   int owned_row;
   int streamed_row;
-  bool staged_bias;
+  /// For each element; 0 if no bias is staged.
+  int staged_bias;
   int other = 0;
 };
 
@@ -40,13 +41,19 @@ constexpr int tile_registers(int groups) { return groups == 2 ? 192 : groups == 
 bool fits(const Tiling& tiling, const Footprint& bytes);
 
 /// Narrows the streamed tile until the fewest stages fit. Spends what is left on the bias.
-void fit(Tiling& tiling, const Footprint& bytes);
+void fit(Tiling& tiling, const Footprint& bytes, int fewest_bias_stages = 1);
 
 /// Doubles one of the tiling's counts of stages, if that fits.
 void deepen(Tiling& tiling, int Tiling::* stages, const Footprint& bytes);
 
-/// Which bias comes through shared memory: the first with 16-bit elements that varies by query and by key.
+/// Which bias comes through shared memory: the first that varies by query and by key.
 std::optional<int> staged_bias(const core::Problem& problem);
+
+/// As in Footprint.
+inline int staged_bias_bytes(const core::Problem& problem) {
+  const std::optional<int> index = staged_bias(problem);
+  return index ? static_cast<int>(core::size_of(problem.bias[*index].dtype)) : 0;
+}
 
 /// Whether a score needs no work beyond the softmax's.
 bool is_plain(const core::Problem& problem);

@@ -7,9 +7,8 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr KernelTemplate kClear{"foveal_clear_bias_sums", "kernels/passes/bias_sums.cuh",
-                                "passes::ClearBiasSums"};
-constexpr KernelTemplate kFinish{"foveal_finish_bias_gradient", kClear.header, "passes::FinishBiasGradient"};
+constexpr KernelTemplate kFinish{"foveal_finish_bias_gradient", "kernels/passes/finish_bias_gradient.cuh",
+                                 "passes::FinishBiasGradient"};
 
 bool needs_sums(const core::OutputBroadcast& gradient) {
   return gradient.given && gradient.shape.keys > 1 && gradient.shape.size() > 0;
@@ -59,9 +58,9 @@ PlannedBiasSums::PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& 
       sums.shape.inner = greater(sums.shape.inner, reduction_groups_->inner);
       sums.shape.heads = greater(sums.shape.heads, reduction_groups_->heads);
     }
-    addresses_[i] = plan.reserve(sums.shape.size() * sizeof(float));
-    launch_pass(plan, kClear, {}, blocks_for(ceil_div<i64>(sums.shape.size(), 4)),
-                [*this, i](void* workspace) { return in(workspace, static_cast<int>(i)); });
+    // Hopper adds four at once.
+    sums.shape.keys = round_up(sums.shape.keys, 4);
+    addresses_[i] = reserve_zeros(plan, sums.shape.size() * sizeof(float));
   }
 }
 
@@ -84,7 +83,9 @@ void PlannedBiasSums::finish(LaunchPlan& plan, const core::BackwardProblem& prob
 
 void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradient, const BiasSums& layout,
                           Address sums, Address state) {
-  launch_pass(plan, kFinish, KernelConfig().type("Result", gradient.dtype), blocks_for(gradient.shape.size()),
+  rules::BroadcastShape threads = gradient.shape;
+  threads.keys = ceil_div(threads.keys, passes::FinishBiasGradientParams::kKeys);
+  launch_pass(plan, kFinish, KernelConfig().type("Result", gradient.dtype), blocks_for(threads.size()),
               [=](void* workspace) {
                 return passes::FinishBiasGradientParams{
                     {sums.in<float>(workspace), layout.shape, layout.heads_together},
@@ -95,7 +96,7 @@ void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradien
 }
 
 bool needs_row_sums(const core::BackwardProblem& problem) {
-  return problem.sinks.given() &&
+  return problem.has(Features::sinks | Features::score_function) &&
          std::ranges::any_of(problem.grad_bias, [](const core::OutputBroadcast& gradient) {
            return gradient.given && gradient.shape.keys == 1;
          });

@@ -23,7 +23,8 @@ BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& proble
       tile_queries_(shape.queries),
       tensors_(plan, problem),
       workspace_{reserve_records(plan, problem, tile_queries_, sums_grad_q),
-                 {plan, problem, device, shape.keys}} {
+                 {plan, problem, device, shape.keys},
+                 {plan, problem}} {
   if (needs_row_sums(problem))
     workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
 }
@@ -55,6 +56,7 @@ void BackwardPass::finish(const Findings& findings) const {
   const Address state = findings.state;
   if (workspace_.records.grad_q_sums.in_workspace) postprocess_dq();
   workspace_.bias_sums.finish(plan_, problem_, state);
+  workspace_.captured_sums.finish(plan_, problem_, state);
   for (const core::OutputBroadcast& gradient : problem_.grad_bias) {
     if (gradient.given && gradient.shape.keys == 1) sum_row_gradient(gradient, false, state);
   }
@@ -89,12 +91,13 @@ void BackwardPass::sum_row_gradient(const core::OutputBroadcast& gradient, bool 
   config.type("Result", gradient.dtype).number("kTileQueries", tile_queries_).number("kThreads", threads);
   plan_.launch(config.instantiate(kRowGradient, threads),
                {.blocks = gradient.shape.size(), .threads = threads},
-               [=, attention = attention_of(problem_), arrays = workspace_,
-                grad_lse = tensors_.grad_lse](void* workspace) {
+               [=, attention = attention_of(problem_), arrays = workspace_, grad_lse = tensors_.grad_lse,
+                has_function = problem_.has(Features::score_function)](void* workspace) {
                  return passes::RowGradientParams{.attention = attention,
                                                   .workspace = arrays.in(workspace),
                                                   .grad_lse = grad_lse,
                                                   .of_sinks = of_sinks,
+                                                  .has_score_function = has_function,
                                                   .gradient = broadcast_tensor(gradient),
                                                   .shape = gradient.shape,
                                                   .state = state.in<ScheduleState>(workspace)};

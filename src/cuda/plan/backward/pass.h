@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/plan/backward/bias_gradients.h"
+#include "cuda/plan/backward/captured_gradients.h"
 #include "cuda/plan/backward/tensors.h"
 #include "cuda/plan/padding.h"
 
@@ -24,6 +25,7 @@ struct PlannedFusedPasses {
 struct PlannedWorkspace {
   PlannedRecords records;
   PlannedBiasSums bias_sums;
+  PlannedCapturedSums captured_sums;
   Address row_sums{};
   PlannedFusedPasses fused_passes{};
 
@@ -32,7 +34,8 @@ struct PlannedWorkspace {
             records.grad_q_sums.in<GradQSums>(workspace),
             {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)},
             row_sums.in<float>(workspace),
-            fused_passes.in(workspace)};
+            fused_passes.in(workspace),
+            captured_sums.in(workspace)};
   }
 };
 

@@ -63,12 +63,10 @@ class Backward {
   FOVEAL_DEVICE void step(const int* keys, const KeyTile& k, const ValueTile& v) {
     const Attention& attention = params_.attention;
     Scores p{};
-    Scores derivatives;
+    LogitTrace traces[2][Scores::kSlots];
     Multiply::mma_abt(&p, q_, k);  // S = Q K^T
     p.for_each([&](float& score, int half, int slot) {
-      derivatives(half, slot) = 1;
-      score =
-          rules_[half].template logit<Config::kMasks>(score, keys[column_of(slot)], derivatives(half, slot));
+      score = rules_[half].template logit<Config::kMasks>(score, keys[column_of(slot)], traces[half][slot]);
     });
     make_probabilities(&p, logit_unit<Config>(attention), terms_);  // P = exp(S - LSE)
 
@@ -79,11 +77,14 @@ class Backward {
       // dS = P * (dP - delta), where dropout applies to dP as it does to the P of dV.
       grad = p(half, slot) * ((kept ? grad : 0) * attention.dropout_gain - terms_.delta(half, slot));
       if (!kept) p(half, slot) = 0;
-      row_sums_[half] += grad;
     });
+    differentiate_function(grad_s, traces, keys);
     add_bias_gradient<typename Config::FirstBias>(params_.workspace.bias_sums[0], grad_s, keys);
     add_bias_gradient<typename Config::SecondBias>(params_.workspace.bias_sums[1], grad_s, keys);
-    grad_s.for_each([&](float& grad, int half, int slot) { grad *= derivatives(half, slot); });
+    grad_s.for_each([&](float& grad, int half, int slot) {
+      row_sums_[half] += grad;
+      grad *= traces[half][slot].derivative;
+    });
 
     if (leads_strip()) {
       Multiply::write(memory_.p, work_.first_row, 0, p);
@@ -96,6 +97,20 @@ class Backward {
     add_to_keys(params_.key_sums.k, memory_.grad_s, memory_.q, attention.score.scale, keys);  // dK += dS^T Q
     add_to_keys(params_.key_sums.v, memory_.p, memory_.grad_out, attention.dropout_gain,
                 keys);  // dV += P^T dO
+  }
+
+  /// Takes dS back through the score function. All warps on a strip do so, but only the first one's sums
+  /// count.
+  FOVEAL_DEVICE void differentiate_function(Scores& grad_s, const LogitTrace (&traces)[2][Scores::kSlots],
+                                            const int* keys) const {
+    if constexpr (Config::ScoreFunction::kGiven) {
+      CapturedGradients<Config> captured(params_.workspace.captured_sums, leads_strip());
+      grad_s.for_each([&](float& grad, int half, int slot) {
+        const auto modified = rules_[half].modified(traces[half][slot].unmodified, keys[column_of(slot)]);
+        grad = captured.pull_back(grad, modified, half, slot);
+      });
+      captured.finish();
+    }
   }
 
   /// dBias += dS

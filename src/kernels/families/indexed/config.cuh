@@ -21,6 +21,7 @@ concept SharedConfig = ScoreConfig<Config> && requires {
   int{Config::kStages};         // Buffers for K and V: 1 or 2.
   int{Config::kSharedBytes};    // The shared memory that it is launched with.
   int{Config::kPieceBytes};     // The aligned pieces that K and V are copied in, or 0 if they go by elements.
+  bool{Config::kTokenBlocks};   // The query's list names blocks of keys.
   bool{Config::kTokenScales};   // K or V has a scale for each token.
   int{Config::kNarrowChannels};   // Of mixed keys; otherwise 0.
   int{Config::kScaledRun};        // The narrow channels that share a scale.

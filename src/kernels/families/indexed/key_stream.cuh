@@ -84,9 +84,11 @@ class KeyStream : IfPresent<(Config::kValueColumns > 0), ValueStages<Config>> {
 
   FOVEAL_DEVICE static i64 read_entry(const Params& params, const HeadTile<Config>& work, int step) {
     const int slot = step * Config::kTileKeys + first_row() + ptx::lane() % kCount;
-    return slot < params.attention.key_indices.count
-               ? params.attention.key_indices.at(work.sequence, work.query, work.key_head, slot)
-               : -1;
+    const Attention& attention = params.attention;
+    if (slot >= attention.key_indices.count) return -1;
+    return Config::kTokenBlocks
+               ? attention.mask.block_lists.key_index(work.sequence, work.heads.begin, work.query, slot)
+               : attention.key_indices.at(work.sequence, work.query, work.key_head, slot);
   }
 
   FOVEAL_DEVICE void load(const Params& params, const HeadTile<Config>& work, i64 entry, int stage) {

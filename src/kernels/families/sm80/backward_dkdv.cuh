@@ -75,6 +75,7 @@ class BackwardDkDv {
         Scores grad_p{};
         Multiply::mma_abt(&grad_p, v, memory_.grad_out[stage]);  // dP^T = V dO^T
         rules.differentiate_softmax(grad_p, scores, terms);      // dS^T = P^T * (dP^T - delta), in place
+        rules.differentiate_function(grad_p, params_.workspace.captured_sums);
         rules.add_bias_gradients(grad_p, params_.workspace.bias_sums);
         rules.differentiate_score(grad_p);
         grad_s[0] = Multiply::operand_a(grad_p);

@@ -57,6 +57,7 @@ class BackwardDq {
       Accumulator<Config::kTileKeys> grad_p{};
       Multiply::mma_abt(&grad_p, grad_out, v);             // dP = dO V^T
       rules.differentiate_softmax(grad_p, scores, terms);  // dS = P * (dP - delta), in place
+      rules.differentiate_function(grad_p, params.workspace.captured_sums);
       row_sums.add(grad_p);
       rules.differentiate_score(grad_p);
       const typename Multiply::template OperandA<Config::kTileKeys> grad_s[] = {Multiply::operand_a(grad_p)};

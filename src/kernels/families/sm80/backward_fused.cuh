@@ -117,6 +117,7 @@ class BackwardFused {
     for (int strip = 0; strip < Config::kStrips; ++strip) {
       const Rules& own = rules.strips[strip];
       own.differentiate_softmax(grad_p[strip], scores[strip], terms);  // dS^T = P^T * (dP^T - delta)
+      own.differentiate_function(grad_p[strip], params_.workspace.captured_sums);
       own.add_bias_gradients(grad_p[strip], params_.workspace.bias_sums);
       own.differentiate_score(grad_p[strip]);
       own.drop(scores[strip]);

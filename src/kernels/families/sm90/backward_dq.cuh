@@ -172,6 +172,7 @@ struct BackwardDq {
         v.release();
         if (steps_left == 1) owned.release();
         rules.differentiate_softmax(grad_p, scores, terms);  // dS = P * (dP - delta), in place
+        rules.differentiate_function(grad_p, params.workspace.captured_sums);
         row_sums.add(grad_p);
         rules.differentiate_score(grad_p);
         auto grad_s = to_operand<Element>(grad_p);

@@ -8,8 +8,9 @@ namespace foveal::sm90 {
 
 template <class Config>
 concept SharedConfig = TileKernelConfig<Config> && requires {
-  int{Config::kOwnedStages};    // Buffers for the owned tile. With two, the next item loads early.
-  int{Config::kBiasStages};     // Buffers for the staged bias; 0 if there is none.
+  int{Config::kOwnedStages};       // Buffers for the owned tile. With two, the next item loads early.
+  int{Config::kBiasStages};        // Buffers for the staged bias; 0 if there is none.
+  typename Config::StagedElement;  // Its dtype.
   int{Config::kProducerWarps};  // The warps that load the streamed tiles: 1, 2, or a warpgroup of their own.
   int{Config::kBoxKeys};        // The keys in one TMA copy, which must not cross the end of a page.
 };
@@ -20,6 +21,7 @@ concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && r
   bool{Config::kQueriesInRegisters};  // Q K^T takes Q from registers instead of shared memory.
   bool{Config::kPingPong};            // Warpgroups start their products in a fixed order.
   bool{Config::kSkipsSteps};          // A warpgroup skips the steps that the band hides from all its rows.
+  bool{Config::kSkipsCells};          // A warpgroup skips the steps in which its cells are hidden.
   bool{Config::kStagesChunks};        // The sum of the earlier chunks is kept in shared memory.
   bool{Config::kStagesResult};        // The epilogue stores O through shared memory and TMA.
 };

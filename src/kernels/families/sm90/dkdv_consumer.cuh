@@ -102,9 +102,11 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
     mma_wait(grad_p);
   }
 
-  /// dS^T = P^T * (dP^T - delta), as the left factor of a product. The biases' gradients get it too.
+  /// dS^T = P^T * (dP^T - delta), as the left factor of a product. Biases and captured tensors get theirs
+  /// from it.
   FOVEAL_DEVICE auto grad_scores(Scores& grad_p, const Scores& p, const StepTerms& terms) const {
     terms.rules.differentiate_softmax(grad_p, p, terms.queries);
+    terms.rules.differentiate_function(grad_p, params.workspace.captured_sums);
     terms.rules.add_bias_gradients(grad_p, params.workspace.bias_sums);
     terms.rules.differentiate_score(grad_p);
     return to_operand<typename Config::Element>(grad_p);

@@ -43,7 +43,11 @@ struct Forward : ForwardPipeline<Config> {
       Out out{};
       const int own_steps = work.steps - skip_unseen_steps(work);
       ChunkSums chunks;
-      if (own_steps > 0) attend(work, own_steps, softmax, chunks, out);
+      if constexpr (Config::kSkipsCells) {
+        if (own_steps > 0) attend_own_cells(work, softmax, out);
+      } else if (own_steps > 0) {
+        attend(work, own_steps, softmax, chunks, out);
+      }
       finish_rows<Config>(params, work, work.first_row + coords.row(), final_sums<Config>(softmax, chunks),
                           out, [&](const auto& rows) { result.store(params, work, rows, out); });  // O /= l
     }
@@ -123,6 +127,55 @@ struct Forward : ForwardPipeline<Config> {
       mma_wait(out);
       v.release();
       if constexpr (Config::kChunks) chunks.close(softmax), chunks.merge(earlier_chunks, out);
+    }
+
+    /// Where each warpgroup's queries have a list of their own, most steps are of use to only one. Loading
+    /// K and V is then the limit, and a warpgroup that held V for a later step would stop the loads. So there
+    /// is no pipeline here.
+    FOVEAL_DEVICE void attend_own_cells(const Work& work, Softmax& softmax, Out& out) {
+      static_assert(!Config::kPingPong && !Config::kPacksHeads && !Config::kQueriesInRegisters);
+      auto& [k, v, steps] = kv;
+      const int first_query = work.first_row + coords.group_row();
+      TileRules<Config, false> rules(params.attention, work.sequence, work.head,
+                                     work.first_row + coords.row());
+      const auto queries = take_queries();
+      Carry<Config::kValueSize> carry;
+      LocalPieces<1> carried_sums;
+      FOVEAL_NO_UNROLL
+      for (int left = work.steps - 1; left >= 0; --left) {
+        take(k);
+        Step step = steps[k.index()];
+        const u32 cells =
+            cells_of({first_query, first_query + 1}, {step.first_row, step.first_row + Config::kTileKeys});
+        const int hidden = static_cast<int>(cells) * kHiddenCells;
+        if (ptx::any_lane((step.tests & hidden) == hidden)) {
+          k.release(), bias.skip();
+          if (left == 0) q.release();
+          v.skip();
+        } else {
+          Accumulator<Config::kTileKeys> scores;
+          mma_async(scores, queries, rows_of(k.stage()));  // S = Q K^T
+          step.tests &= ~(15 * kHiddenCells) | hidden;
+          rules.prepare(step);
+          mma_wait(scores);
+          k.release();
+          if (left == 0) q.release();
+          rules.make_logits(scores, bias.reader(coords));
+          bias.release();
+          softmax.step(scores);  // P = exp(S - m)
+          softmax.rescale(out);  // O *= exp(m_before - m)
+          rules.drop(scores);
+          auto p = to_operand<Value>(scores);
+          take(v);
+          if constexpr (!Config::kGathers) clear_unused_keys(work, step.first_row, v.stage());
+          add_values_async(out, p, v.stage());  // O += P V
+          mma_wait(out);
+          v.release();
+        }
+        softmax.carry_over(carry, carried_sums, out,
+                           Progress<Config::kTileKeys, OnlineSoftmax<typename Config::Element>::kChunkKeys>{
+                               work.steps, left});
+      }
     }
 
     /// Where queries may be few, a warpgroup that has no rows lets all steps pass. On a diagonal, a tall

@@ -1,4 +1,4 @@
-// A 16-bit bias that varies by query and key comes through a ring of its own, like any other tile.
+// A bias that varies by query and key comes through a ring of its own, like any other tile.
 #pragma once
 
 #include "kernels/families/sm90/skeleton.cuh"
@@ -10,7 +10,8 @@ class StagedBias {
   static constexpr bool kPresent = Config::kBiasStages > 0;
   static constexpr int kStages = kPresent ? Config::kBiasStages : 1;
 
-  using Tile = SharedTile<typename Config::Element, Config::kTileQueries, Config::kTileKeys>;
+  using Element = typename Config::StagedElement;
+  using Tile = SharedTile<Element, Config::kTileQueries, Config::kTileKeys>;
 
   struct Stages {
     Tile bias[kStages];
@@ -34,7 +35,18 @@ class StagedBias {
   /// For TileRules::make_logits. Call `release` after that.
   [[nodiscard]] FOVEAL_DEVICE auto reader(WarpCoords coords) {
     return [this, coords] {
-      if constexpr (Config::kOwnsKeys) {
+      if constexpr (kSame<Element, float>) {
+        return [&tile = ring_.wait(), coords](int half, int slot) {
+          const int first_row = coords.warp_row() + 8 * half;
+          if constexpr (Config::kOwnsKeys) {
+            return tile.template in_block<float>(slot / 2 * 8, first_row, column_of(slot % 2), row_in_warp());
+          } else {
+            return tile
+                .template in_block<Vector<float, 2>>(first_row, slot / 2 * 8, row_in_warp(), column_of(0))
+                .values[slot % 2];
+          }
+        };
+      } else if constexpr (Config::kOwnsKeys) {
         return ring_.wait().read_columns(coords.warp_row());
       } else {
         return ring_.wait().read_rows(coords.warp_row());

@@ -58,7 +58,9 @@ class BackwardPlanner {
     const AttentionKernel kernel(plan_, problem_, device_, tiling, limits);
     const PlannedBiasSums& sums = pass_.workspace().bias_sums;
     const auto summed = [&](int bias) { return gradient == Gradient::k ? sums.shape(bias) : std::nullopt; };
-    KernelConfig config = kernel.config(problem_, result.dtype, {summed(0), summed(1)});
+    KernelConfig config =
+        kernel.config(problem_, result.dtype, {summed(0), summed(1)},
+                      gradient == Gradient::k ? pass_.workspace().captured_sums.learned() : 0);
     tiling.describe(config, problem_);
     config.number("kTermsQueries", of_keys_.queries)
         .flag("kSumsRows", gradient == Gradient::q && needs_row_sums(problem_))

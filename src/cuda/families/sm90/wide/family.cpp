@@ -8,12 +8,13 @@ namespace foveal::cuda::sm90::wide {
 namespace {
 
 /// Named keys have no positions in a tile, so only what needs none applies to them.
-constexpr Features kWithNamedKeys = Features::key_indices | Features::mixed_keys | Features::batch_invariant |
-                                    (kPackable - (Features::column_mask | Features::query_ranks));
+constexpr Features kWithNamedKeys =
+    Features::key_indices | Features::mixed_keys | Features::batch_invariant |
+    (kPackable - (Features::column_mask | Features::query_ranks | kBlockMasks | Features::score_function));
 
 const char* named_keys_obstacle(const core::Problem& problem) {
   if (!has_only(problem.features, kWithNamedKeys))
-    return "beside key_indices they take no mask tensor, bias, ALiBi or dropout";
+    return "beside key_indices they take no other mask, bias, score_mod, ALiBi or dropout";
   if (problem.has(Features::mixed_keys)) {
     const bool in_panels = (problem.narrow_size | problem.scaled_run) % 64 == 0 &&
                            problem.narrow_size > problem.value_size / 2 + 64;
@@ -53,10 +54,10 @@ const char* find_obstacle(const core::Problem& problem) {
 
 constexpr Family kFamily{.name = "wide",
                          .backend = Backend::sm90,
-                         .features = kMaskKinds | kScoreTerms | Features::ragged | Features::pages |
-                                     Features::fp8_cache | Features::gqa | Features::two_batch_axes |
-                                     Features::bias | Features::sinks | Features::dropout |
-                                     Features::deterministic | Features::batch_invariant |
+                         .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
+                                     Features::pages | Features::fp8_cache | Features::gqa |
+                                     Features::two_batch_axes | Features::bias | Features::sinks |
+                                     Features::dropout | Features::deterministic | Features::batch_invariant |
                                      Features::key_indices | Features::mixed_keys | Features::largest_score,
                          .is_for = is_wide,
                          .obstacle = find_obstacle,

@@ -146,6 +146,7 @@ struct Backward : BackwardPipeline<Config> {
           mma_wait(grad_p);
           if constexpr (Pipeline::kStreamsValues) of_values.release();
           rules.differentiate_softmax(grad_p, p, terms);  // dS = P * (dP - delta), in place
+          rules.differentiate_function(grad_p, params.workspace.captured_sums);
           row_sums.add(grad_p);
           if constexpr (Config::kOwnsKeys) rules.add_bias_gradients(grad_p, params.workspace.bias_sums);
           rules.differentiate_score(grad_p);

@@ -1,4 +1,4 @@
-// Before and after the kernel that adds up a bias's gradient.
+// Turns the sums of a bias's gradient into that gradient.
 #pragma once
 
 #include "kernels/passes/params.h"
@@ -7,24 +7,12 @@
 
 namespace foveal::passes {
 
-/// One thread clears four sums. The workspace's alignment leaves room for the last four.
-template <class /*EmptyConfig*/>
-struct ClearBiasSums {
-  using Params = BiasSums;
-
-  FOVEAL_DEVICE static void run(const Params& sums) {
-    ptx::follow_previous_kernel();
-    const i64 index = i64{blockIdx.x} * kThreads + threadIdx.x;
-    if (4 * index < sums.shape.size()) reinterpret_cast<Vector<float, 4>*>(sums.data)[index] = {};
-  }
-};
-
 template <class Config>
 concept FinishBiasGradientConfig = requires {
   typename Config::Result;  // The gradient's dtype.
 };
 
-/// One thread adds the partial sums of one element, in order, and stores it.
+/// One thread adds the partial sums of a few elements of a row, in order, and stores them.
 template <FinishBiasGradientConfig Config>
 struct FinishBiasGradient {
   using Params = FinishBiasGradientParams;
@@ -35,25 +23,40 @@ struct FinishBiasGradient {
     const rules::BroadcastShape& shape = params.shape;
     const rules::BroadcastShape& partials = params.sums.shape;
     Unravel<u64> unravel{u64{blockIdx.x} * kThreads + threadIdx.x};
-    const int key = unravel(shape.keys);
+    const int threads_in_row = ceil_div(shape.keys, Params::kKeys);
+    const int first_key = unravel(threads_in_row);
     const int query = unravel(shape.queries);
     const int head = unravel(shape.heads);
     const int inner = unravel(shape.inner);
     if (unravel.rest >= static_cast<u64>(shape.outer)) return;
     const int outer = static_cast<int>(unravel.rest);
 
-    float sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
+    const auto for_each_key = [&](auto visit) {
+      FOVEAL_UNROLL
+      for (int n = 0; n < Params::kKeys; ++n) {
+        if (const int key = first_key + n * threads_in_row; key < shape.keys) visit(n, key);
+      }
+    };
+    float sums[Params::kKeys] = {};
+    FOVEAL_NO_UNROLL
     for (int o = outer; o < partials.outer; o += shape.outer) {
+      FOVEAL_NO_UNROLL
       for (int i = inner; i < partials.inner; i += shape.inner) {
+        FOVEAL_NO_UNROLL
         for (int h = head; h < partials.heads; h += shape.heads) {
           const i64 plane = (i64{o} * partials.inner + i) * partials.heads + h;
-          sum += params.sums.data[(plane * shape.queries + query) * shape.keys + key];
+          const float* row = params.sums.data + (plane * shape.queries + query) * partials.keys;
+          for_each_key([&](int n, int key) { sums[n] += row[key]; });
         }
       }
     }
     const rules::BroadcastStrides& strides = params.gradient.strides;
-    params.gradient.head<Result>({.outer = outer, .inner = inner},
-                                 head)[query * strides.query + key * strides.key] = ptx::narrow<Result>(sum);
+    Result* row =
+        params.gradient.head<Result>({.outer = outer, .inner = inner}, head) + query * strides.query;
+    const bool spoilt = has_any_fault(params.state);
+    for_each_key([&](int n, int key) {
+      row[key * strides.key] = ptx::narrow<Result>(spoilt ? ptx::not_a_number() : sums[n]);
+    });
   }
 };
 

@@ -1,0 +1,1 @@
+"""Users' score and mask functions, traced to the small programs that the core reads."""
