@@ -255,7 +255,7 @@ def test_what_cannot_be_done_is_said():
     model.set_attn_implementation("foveal")
     with pytest.warns(UserWarning, match="keeps no attention weights"):
         model(ids, output_attentions=True)
-    with pytest.raises(ValueError, match="LlamaAttention changes its attention by block_indices"):
+    with pytest.raises(ValueError, match="LlamaAttention got block_indices, but has no indexer"):
         model(ids, block_indices=ids)
     with pytest.raises(TypeError, match=r"attention_mask has dtype torch\.int64"):
         model(ids, attention_mask=torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.int64))

@@ -24,9 +24,7 @@ from support.waits import waits  # noqa: E402
 register()
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-REFUSAL = (
-    "by (block_indices|sinks), which foveal does not apply|does not use transformers' attention interface"
-)
+REFUSAL = "by sinks, which foveal does not apply|does not use transformers' attention interface"
 
 IDS = torch.randint(4, 50, (2, 13), generator=torch.Generator().manual_seed(0))
 # Each padded query still has a real key in its window of 4.

@@ -8,7 +8,15 @@ from torch import Tensor
 
 import foveal
 from foveal._runtime._strides import unexpanded
-from foveal.compat.transformers import _documents, _flash_branches, _models, _paged, _selection, _viewers
+from foveal.compat.transformers import (
+    _block_selection,
+    _documents,
+    _flash_branches,
+    _models,
+    _paged,
+    _selection,
+    _viewers,
+)
 from foveal.compat.transformers._mask_options import Marks, mask_options
 
 
@@ -26,6 +34,7 @@ def attention(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
@@ -52,10 +61,14 @@ def attention(
     # A model's False is only its default, and must not overrule torch.use_deterministic_algorithms.
     options["deterministic"] = deterministic or None
     biases = [] if position_bias is None else [position_bias]
+    selection = block_indices if indices is None else indices
     if _paged.is_paged(others):
-        _paged.check_layer(module, mask, position_bias, indices, is_causal, sliding_window)
+        _paged.check_layer(module, mask, position_bias, selection, is_causal, sliding_window)
         starts = cu_seq_lens_q, cu_seq_lens_k
         return _paged.attend(module, q, k, v, *starts, others, options), None
+    if block_indices is not None:
+        options.update(_block_selection.block_options(module, block_indices, q, k))
+        mask = _block_selection.dropped_mask(module, others, q, k) if mask is None else mask
     is_plain = mask is None or _viewers.is_plain(mask)
     if mask is None:
         options["window"] = _window(sliding_window) if _models.keeps_to_window(module) else None
@@ -85,7 +98,7 @@ def attention(
     else:
         marks = _marks_for(module, Marks(position_ids, cu_seq_lens_q, cu_seq_lens_k), mask, causal, q, k)
     # Indices count from the start of the row, and not of the document.
-    if marks.cu_seq_lens_q is not None and is_plain and not biases and indices is None:
+    if marks.cu_seq_lens_q is not None and is_plain and not biases and selection is None:
         options.update(max_seqlen_q=_hint(max_length_q), max_seqlen_k=_hint(max_length_k))
         return _as_sequences(q, k, v, marks.cu_seq_lens_q, marks.cu_seq_lens_k, options), None
     if marks.cu_seq_lens_q is not None and not causal and q.shape[1] != k.shape[1]:

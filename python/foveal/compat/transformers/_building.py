@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from transformers import PreTrainedModel
 
-from foveal.compat.transformers import _flash_branches, _selection
+from foveal.compat.transformers import _block_selection, _flash_branches, _selection
 from foveal.compat.transformers._names import NAMES
 
 _choose = PreTrainedModel.get_correct_attn_implementation
@@ -32,6 +32,7 @@ def _choose_and_adapt(self: PreTrainedModel, *arguments: Any, **keywords: Any) -
 def _adapt(module: ModuleType) -> None:
     _flash_branches.take_those_that_suit(module)
     _selection.spare_the_dense_mask(module)
+    _block_selection.keep_the_padding(module)
     # Some models look their layers' class up by the name, and would end in a bare KeyError.
     for name, table in vars(module).items():
         if name.endswith("_ATTENTION_CLASSES"):

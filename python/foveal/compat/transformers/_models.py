@@ -62,7 +62,7 @@ def attention_keywords(layer_class: type) -> tuple[str, ...]:
 
 @functools.cache
 def _attention_keywords(layer_class: type) -> tuple[str, ...]:
-    names = ["block_indices", "sinks"]
+    names = ["sinks"]
     for base in layer_class.__mro__:
         if eager := getattr(sys.modules.get(base.__module__), "eager_attention_forward", None):
             names += inspect.signature(eager).parameters
