@@ -20,6 +20,7 @@ from foveal._cli.bench.measuring.check import Reference, WrongResultError
 from foveal._cli.bench.measuring.contenders import CONTENDERS, bind
 from foveal._cli.bench.precompile import precompile
 from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
+from foveal._cli.bench.workloads.variants import CausalFunction, DenseBias, Neighbourhood, RandomBlocks, RandomMask, RelativeBias, Tanh
 from foveal._cli.bench.workloads.workload import dense, ragged_lengths
 
 CAUSAL = replace(dense(2, 48, 4, 2, 16, causal=True), dtype=torch.float32, device="cpu")
@@ -35,9 +36,13 @@ WORKLOADS = {
     "dropout": replace(CAUSAL, dropout=0.1),
     "packed-dropout": replace(CAUSAL, lengths=(5, 40, 17), packed=True, dropout=0.1),
     "alibi": replace(CAUSAL, alibi=True),
-    "bias": replace(CAUSAL, causal=False, bias=True),
+    "bias": replace(CAUSAL, causal=False, variant=DenseBias()),
     "cross": replace(CAUSAL, causal=False, key_length=21),
     "narrow-values": replace(CAUSAL, causal=False, value_size=8, dropout=0.1),
+}
+VARIANTS = {
+    str(variant): replace(CAUSAL, lengths=(256,), causal=False, variant=variant)
+    for variant in (Neighbourhood(5), RandomBlocks(64, 2), RelativeBias(8, learned=True), Tanh(1.0), CausalFunction(), CausalFunction(CausalDocuments((100, 156))), DenseBias("QKH"), DenseBias("HK"), RandomMask(by_query=False))
 }
 DOCUMENTS = (10, 38)
 DOCUMENT_IDS = masks.ids_from_lengths(DOCUMENTS)
@@ -222,12 +227,21 @@ def test_the_check_covers_each_gradient_and_finds_nan_outside_its_samples(which,
         reference.check("bwd", grads)
 
 
-@pytest.mark.parametrize("name", ["dropout", "alibi", "bias", *MASKED])
+@pytest.mark.parametrize("name", ["dropout", "alibi", "bias", *MASKED, *VARIANTS])
 def test_the_check_notices_an_option_that_is_ignored(name, monkeypatch, no_pauses):
-    plain = {"dropout": 0.0, "alibi": False, "bias": False, "mask": None}
+    plain = {"dropout": 0.0, "alibi": False, "variant": None, "mask": None}
     monkeypatch.setitem(CONTENDERS, "foveal", lambda workload: contenders._foveal(replace(workload, **plain)))
-    rows = Throughput((WORKLOADS | MASKED)[name]).measure(name, PHASES, [])
+    rows = Throughput((WORKLOADS | MASKED | VARIANTS)[name]).measure(name, PHASES, [])
     assert [row.error.partition(":")[0] for row in rows] == ["WrongResultError"] * 2
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_pass_the_check_and_count_their_visible_pairs(name, no_pauses):
+    workload = VARIANTS[name]
+    assert [row.error for row in Throughput(workload).measure(name, PHASES, [])] == [None, None]
+    if (pairs := workload.variant.visible_pairs(256)) is not None:
+        positions = torch.arange(256)
+        assert workload.visibility()(positions[0], positions[:, None], positions).sum() == pytest.approx(pairs, rel=0.005)
 
 
 def test_the_check_notices_dropout_that_does_not_rescale(monkeypatch, no_pauses):
@@ -341,7 +355,7 @@ def test_first_calls_are_timed_in_other_processes():
         (Throughput, {"lengths": (30, 300), "packed": True}, ["flash"]),
         (Throughput, {"deterministic": True}, ["flash"]),
         (Throughput, {"dropout": 0.1}, ["cudnn", "flash", "efficient"]),
-        (Throughput, {"causal": False, "bias": True}, ["cudnn", "efficient"]),
+        (Throughput, {"causal": False, "variant": DenseBias()}, ["cudnn", "efficient"]),
         (PeakMemory, {}, ["flash"]),
         (lambda workload: WarmCall(workload, requires_grad=True), {}, ["sdpa"]),
     ],

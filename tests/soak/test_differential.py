@@ -61,6 +61,9 @@ def features(draw):
         alibi=draw.choice(["linear", "sqrt"]) if sometimes() else None,
         dropout=sometimes(),
         biases=tuple(bias for bias in biases if sometimes()),
+        score_mod=sometimes(),
+        mask_mod=sometimes(),
+        blocks=sometimes(),
     )
 
 

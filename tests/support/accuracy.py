@@ -63,7 +63,8 @@ def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
     row_sum_error = (grad_out * (out_floor + eps * exact.out.abs())).norm(dim=-1, keepdim=True)
     row_sum_error += eps32 * (grad_out.abs() * (kept @ v.abs())).sum(-1, keepdim=True)
     grad_scores_error = relative * exact.grad_scores.abs()
-    capped_weights = exact.weights * exact.softcap_slope
+    sloped_weights = exact.weights * abs(exact.function_slope)
+    capped_weights = sloped_weights * exact.softcap_slope
     floors = {
         "out": out_floor,
         "dq": scale * (through(grad_scores_error, k) + row_sum_error * (capped_weights @ k).abs()),
@@ -74,10 +75,15 @@ def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
         if name == "dsinks":
             error = row_relative * exact.grad_sink_by_row.abs() + row_sum_error * exact.sink_weight
         elif shape[-1] == 1:
-            error = grad_scores_error.norm(dim=-1, keepdim=True) + row_sum_error * (1 - exact.sink_weight)
+            error = grad_scores_error.norm(dim=-1, keepdim=True) + row_sum_error * sloped_weights.sum(-1, keepdim=True)
         else:
-            error = grad_scores_error + row_sum_error * exact.weights
+            error = grad_scores_error + row_sum_error * sloped_weights
         floors[name] = reference.sum_like(error.square(), shape).sqrt()
+    if exact.grad_captured:
+        # Autograd gives no root sum of squares, but the same errors with random signs add up to about that.
+        signs = torch.randn(row_sum_error.shape, generator=torch.Generator().manual_seed(0)).sign().to(q.device)
+        for index, error in enumerate(exact.pull_back(signs * (grad_scores_error + row_sum_error * exact.weights))):
+            floors[f"dcaptured{index}"] = _largest(error.abs()).expand(1, 1, 1, error.numel())
     return floors
 
 
@@ -100,7 +106,13 @@ def term_sizes(q, k, v, grad_out, grad_lse, batch, exact, summed):
         sizes[name] = reference.sum_like(
             exact.sink_weight * delta if name == "dsinks" else grad_scores, shape
         )
+    if exact.grad_captured:
+        sizes |= {name: size.abs() for name, size in _by_captured_name(exact.pull_back(grad_scores)).items()}
     return sizes
+
+
+def _by_captured_name(tensors):
+    return {f"dcaptured{index}": tensor.reshape(1, 1, 1, -1) for index, tensor in enumerate(tensors)}
 
 
 def capped(floor, value, dtype, term_size=None):
@@ -240,6 +252,7 @@ def _evaluate(case, queries, keys, batch):
     shapes = {
         name: reference.four_axes((*tensor.shape, 1, 1) if name == "dsinks" else tensor.shape)
         for name, tensor in case.learned().items()
+        if not name.startswith("dcaptured")
     }
     # Sums over heads come last, so until then that axis may have any size but 1.
     by_head = {name: (shape[0], None, *shape[2:]) for name, shape in shapes.items()}
@@ -249,7 +262,7 @@ def _evaluate(case, queries, keys, batch):
         for name, shape in by_head.items():
             grad = terms.grad_sink_by_row if name == "dsinks" else terms.grad_scores
             parts[name] = reference.sum_like(grad, shape)
-        return parts
+        return parts | _by_captured_name(terms.grad_captured)
 
     def usage(terms):
         parts = {"top_score": terms.top_score, "huge": terms.huge, "viewers": terms.visible.sum(2)[..., None]}
@@ -291,6 +304,11 @@ def _evaluate(case, queries, keys, batch):
             exact[f"{name} terms"] = over_heads(exact[f"{name} terms"], heads).sum(2)
         else:
             plain[name] = plain[name].to(case.q.dtype)
+    for name in case.learned().keys() - shapes.keys():
+        for parts in exact, plain, sizes:
+            parts[name] = parts[name].sum(1, keepdim=True)
+        floors[name] = floors[name].norm(dim=1, keepdim=True)
+        exact[f"{name} terms"] = torch.ones_like(exact[name])
     return exact, plain, floors, sizes
 
 

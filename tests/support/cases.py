@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 import foveal
 from support import reference
 from support.accuracy import Expected, assert_identical
+from support.functions import ScoreMod, with_rows_for
 
 FORWARD = ("out", "lse")
 GRADIENTS = ("dq", "dk", "dv")
@@ -21,7 +22,7 @@ class Case:
     def __init__(self, q, k, v, grad_out, grad_lse, options, frozen=()):
         """Biases and sinks get gradients, named dbias0, dbias1 and dsinks, unless those are `frozen`.
 
-        With no `grad_out`, the case is a forward pass alone.
+        So do the tensors of a ScoreMod, as dcaptured0 and so on. With no `grad_out`, the case is a forward pass alone.
         """
         self.q, self.k, self.v = q, k, v
         self.grad_out, self.grad_lse = grad_out, grad_lse
@@ -49,6 +50,8 @@ class Case:
             return {}
         tensors = {f"dbias{index}": bias for index, bias in enumerate(self.biases)}
         tensors["dsinks"] = self.options.get("sinks")
+        if isinstance(score_mod := self.options.get("score_mod"), ScoreMod):
+            tensors |= {f"dcaptured{index}": x for index, x in enumerate(score_mod.tensors)}
         return {name: x for name, x in tensors.items() if x is not None and name not in self.frozen}
 
     def with_biases(self, change):
@@ -66,6 +69,8 @@ class Case:
         wanted = iter(f"dbias{index}" in learned for index in range(2))
         case = self.with_biases(lambda bias: bias.detach().requires_grad_(next(wanted)))
         tensors = dict(zip("qkv", self.inputs, strict=True))
+        if "dcaptured0" in learned:
+            case = case.but(score_mod=self.options["score_mod"].with_tensors(lambda x: x.detach().requires_grad_()))
         if "dsinks" in learned:
             tensors["sinks"] = learned["dsinks"]
         return case.but(**{name: tensor.detach().requires_grad_() for name, tensor in tensors.items()})
@@ -111,6 +116,8 @@ class Case:
                 return pad(grid, (0, 0, 0, extra), value=math.nan if grid.is_floating_point() else True)
 
             case = self.with_biases(longer).but(mask=longer(self.options.get("mask")))
+            if (blocks := self.options.get("block_mask")) is not None:
+                case = case.but(block_mask=with_rows_for(blocks, self.q.shape[1] + extra))
             if "seqlens_q" not in self.options:
                 case = case.but(
                     seqlens_q=self.q.new_full(self.q.shape[:1], self.q.shape[1], dtype=torch.int32)

@@ -30,6 +30,9 @@ ANY_FEATURES = st.builds(
     alibi=st.sampled_from([None, "linear", "sqrt"]),
     dropout=st.booleans(),
     biases=st.lists(BIASES, max_size=2).map(tuple),
+    score_mod=st.booleans(),
+    mask_mod=st.booleans(),
+    blocks=st.booleans(),
 )
 LENGTHS = (
     st.integers(0, 9)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from foveal.masks import ColumnMask
-from support import reference
+from support import functions, reference
 from support.backends import BF16, CPU, FP32, GPU, GPU_TILINGS, on
 
 RNG_STATE = (0x1234_5678_9ABC_DEF0, 41)
@@ -37,6 +37,9 @@ class Features:
     alibi: str | None = None
     dropout: bool = False
     biases: tuple[Bias, ...] = ()
+    score_mod: bool = False
+    mask_mod: bool = False
+    blocks: bool = False
 
     def __str__(self):
         switches = [name for name, value in vars(self).items() if value is True]
@@ -56,12 +59,19 @@ EVOFORMER = biased(Bias("1K", fp32=True, frozen=True), Bias())
 EVERYTHING = Features(True, True, True, "linear", True, (Bias(), Bias("1K", fp32=True)))
 EVERYTHING_ELSE = Features(True, True, True, "sqrt", True, (Bias("Q1"), Bias(fp32=True)))
 
+SCORE_MOD, MASK_MOD, BLOCKS = Features(score_mod=True), Features(mask_mod=True), Features(blocks=True)
+ALL_FUNCTIONS = Features(True, True, True, None, True, (Bias(),), True, True, True)
+
 D64, D128, D256, D64_DETERMINISTIC, D128_DETERMINISTIC, D256_DETERMINISTIC = GPU_TILINGS
 
 # The slowest to compile come first.
 KERNELS = {
     EVERYTHING: (D256, D128, D64, D128_DETERMINISTIC),
     EVERYTHING_ELSE: (D256_DETERMINISTIC, GPU.but(dtype=BF16, head_size=192, value_size=128)),
+    ALL_FUNCTIONS: (D128,),
+    SCORE_MOD: (D64, D128, D256, D128_DETERMINISTIC),
+    MASK_MOD: (D64, D128, D256, D128_DETERMINISTIC),
+    BLOCKS: (D64, D128, D256, D128_DETERMINISTIC),
     COLUMNS: (D64, D128, D256, D128_DETERMINISTIC, D64_DETERMINISTIC),
     DENSE: (D64, D128, D128_DETERMINISTIC),
     DROPOUT: (D64, D128, D256, D128_DETERMINISTIC),
@@ -205,6 +215,15 @@ def with_features(case, features, seed=0):
         case = with_biases(case, features.biases, [choose(leading) for _ in features.biases], seed)
     if choose([False, True]):
         case = with_sinks(case, seed)
+    lengths, device = grid_shape(case, "QK"), case.q.device
+    if features.score_mod:
+        case = case.but(score_mod=functions.score_mod(heads, device, seed))
+    if features.mask_mod:
+        case = case.but(mask_mod=functions.mask_mod(batch, max(*lengths, 1), device, seed))
+    if features.blocks:
+        planes = choose([1, batch]), choose([1, case.k.shape[-2], heads])
+        block_size = choose([(64, 64), (128, 128), (192, 64)])
+        case = case.but(block_mask=functions.block_lists((*planes, *lengths), block_size, device, seed))
     return case
 
 

@@ -5,12 +5,14 @@ A new mask goes in `visibility`, and a new score term in `Batch` and `formula`; 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.functional import pad
 
 from support import dropout
+from support.functions import ScoreMod, lists_of
 
 # Beyond this, a row's scores are what fp32 makes of them.
 HUGE_SCORE = 1e4
@@ -160,7 +162,27 @@ def visibility(queries, keys, heads, options):
         visible = visible & gather_grid(mask, queries, keys)
     if (indices := options.get("key_indices")) is not None:
         visible = visible & (times_named(queries, keys, heads, indices) > 0)
+    if (mask_mod := options.get("mask_mod")) is not None:
+        visible = visible & mask_mod(*_places(queries, keys, heads))
+    if (block_mask := options.get("block_mask")) is not None:
+        visible = visible & in_listed_blocks(block_mask, heads, i, j)
     return visible
+
+
+def _places(queries, keys, heads):
+    """b, h, i and j"""
+    b, h = (torch.arange(count, device=queries.lengths.device) for count in (len(queries.lengths), heads))
+    return b.view(-1, 1, 1, 1), h.view(-1, 1, 1), *_positions(queries, keys)
+
+
+def in_listed_blocks(mask, heads, i, j):
+    (indices, counts), (block_queries, block_keys) = lists_of(mask), mask.block_size
+    if counts is not None:
+        indices = indices.where(torch.arange(indices.shape[3], device=j.device) < counts[..., None], -1)
+    named = (indices[..., None] == j // block_keys).any(3)
+    # A side with no rows still has one here.
+    named = pad(named, (0, 0, 0, 1))[:, :, i[:, 0] // block_queries]
+    return named.repeat_interleave(heads // named.shape[1], 1)
 
 
 def times_named(queries, keys, heads, indices):
@@ -200,6 +222,9 @@ class Batch:
     gain: float
     # How often each key counts, if not once.
     repeats: torch.Tensor | None = None
+    score_mod: ScoreMod | None = None
+    # Its b, h, i and j.
+    places: tuple = ()
 
     @classmethod
     def of(cls, q, queries, keys, options, keep=None):
@@ -229,6 +254,8 @@ class Batch:
             keep=keep,
             gain=dropout.gain_for(probability),
             repeats=None if indices is None else times_named(queries, keys, heads, indices).clamp(min=1),
+            score_mod=options.get("score_mod"),
+            places=_places(queries, keys, heads),
         )
 
     def of_heads(self, heads):
@@ -238,7 +265,8 @@ class Batch:
         parts = {
             name: part(getattr(self, name)) for name in ("visible", "slopes", "sinks", "keep", "repeats")
         }
-        return replace(self, biases=list(map(part, self.biases)), **parts)
+        b, h, i, j = self.places
+        return replace(self, biases=list(map(part, self.biases)), places=(b, h[heads], i, j), **parts)
 
     def addends(self):
         """What is added to the scores, in order."""
@@ -264,6 +292,11 @@ class Terms:
     dq: torch.Tensor | None = None
     dk: torch.Tensor | None = None
     dv: torch.Tensor | None = None
+    # That of the score function. `grad_scores` is from before it.
+    function_slope: torch.Tensor | float = 1.0
+    grad_captured: tuple = ()
+    # From a gradient of the function's results to those of its tensors.
+    pull_back: Callable | None = None
 
 
 def formula(q, k, v, grad_out, grad_lse, batch, dtype):
@@ -285,17 +318,25 @@ def formula(q, k, v, grad_out, grad_lse, batch, dtype):
         for addend in batch.addends():
             dtype = dtype if addend.element_size() == 2 else torch.promote_types(dtype, torch.float32)
             scores = stored(scores + addend.to(wide), dtype)
-        return scores
+        return scores, dtype
+
+    def modified(scores, dtype):
+        return scores if score_mod is None else stored(score_mod(scores, *batch.places), dtype)
+
+    score_mod = batch.score_mod and batch.score_mod.with_tensors(lambda x: x.detach().to(wide).requires_grad_())
 
     q, k, v = (tensor.detach().to(wide).requires_grad_() for tensor in (q, k, v))
     sink = batch.sinks.to(wide).expand_as(q[..., :1]).clone().requires_grad_()
     with torch.set_grad_enabled(grad_out is not None):
         dots = q @ k.mT
-        in_fp32 = scores_in(torch.float32, dots * batch.scale)
+        unmodified_in_fp32, _ = scores_in(torch.float32, dots * batch.scale)
+        in_fp32 = modified(unmodified_in_fp32, torch.float32)
         visible = batch.visible & ~in_fp32.isneginf()
         top_score = in_fp32.detach().masked_fill(~visible, -math.inf).amax(-1, keepdim=True)
         huge = top_score.isfinite() & (top_score.abs() > HUGE_SCORE)
-        scores = torch.where(huge, in_fp32, scores_in(dtype, stored(dots) * batch.scale))
+        unmodified, score_dtype = scores_in(dtype, stored(dots) * batch.scale)
+        unmodified = torch.where(huge, unmodified_in_fp32, unmodified)
+        scores = modified(unmodified, score_dtype)
 
         # The sink is one more column. A row with nothing at all keeps finite scores, or it would give NaN.
         nothing = top_score.isneginf() & sink.isneginf()
@@ -311,8 +352,13 @@ def formula(q, k, v, grad_out, grad_lse, batch, dtype):
     forward = [x.detach() for x in (out, lse, top_score, huge, visible, weights, kept, with_sink[..., -1:])]
     if grad_out is None:
         return Terms(*forward)
+    captured = score_mod.tensors if score_mod else ()
     grad_scores, grad_sink, *grads = torch.autograd.grad(
-        (out, lse), (scores, sink, q, k, v), (grad_out.to(wide), grad_lse.to(wide))
+        (out, lse), (unmodified, sink, q, k, v, *captured), (grad_out.to(wide), grad_lse.to(wide)), retain_graph=bool(score_mod)
     )
     slope = 1 - (dots.detach() * batch.scale / batch.softcap).tanh().square() if batch.softcap else 1.0
-    return Terms(*forward, slope, grad_scores, grad_sink, *map(stored, grads))
+    terms = Terms(*forward, slope, grad_scores, grad_sink, *map(stored, grads[:3]), grad_captured=grads[3:])
+    if score_mod:
+        (terms.function_slope,) = torch.autograd.grad(scores, unmodified, torch.ones_like(scores), retain_graph=True)
+        terms.pull_back = lambda grad: torch.autograd.grad(scores, captured, grad, retain_graph=True)
+    return terms

@@ -47,6 +47,7 @@ class LaunchPlan final : public core::Plan {
   void launch(KernelSource source, const Geometry& geometry, MakeParams make_params) {
     add(std::move(source), geometry, [make_params](void* workspace, const Launcher& launcher) {
       auto params = make_params(workspace);
+      static_assert(sizeof(params) <= 4096, "drivers before CUDA 12.1 take no more");
       launcher.enqueue(&params);
     });
   }

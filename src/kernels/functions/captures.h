@@ -8,7 +8,7 @@ namespace foveal {
 /// They travel among a kernel's arguments, where an instruction can take one as its operand. The host chooses
 /// their places, and writes those into the functions' source; see cuda/plan/functions/layout.h.
 struct alignas(8) Captures {
-  static constexpr int kBytes = 1024;
+  static constexpr int kBytes = 640;
   /// For each function.
   static constexpr int kTensors = 12;
 

@@ -82,12 +82,12 @@ class BackwardPlanner {
     planned.launch(plan_, kernel, config, inputs_,
                    [=, tensors = pass_.tensors(), arrays = pass_.workspace()](void* workspace) {
                      return foveal::sm90::BackwardParams{
-                         .grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
-                         .workspace = arrays.in(workspace),
-                         .term_sources = tensors.term_sources(workspace),
-                         .grad_q = tensors.grad_q.target().in(workspace),
-                         .partial_grad_q = results.parts(workspace).out,
-                         .key_gradients = results.key_gradients(workspace)};
+                         {.grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
+                          .workspace = arrays.in(workspace),
+                          .key_gradients = results.key_gradients(workspace)},
+                         tensors.term_sources(workspace),
+                         tensors.grad_q.target().in(workspace),
+                         results.parts(workspace).out};
                    });
     results.merge(plan_, planned.schedule());
     return planned.schedule().state;

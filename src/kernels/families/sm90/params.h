@@ -36,7 +36,8 @@ struct ForwardParams {
   ForwardParts parts{};
 };
 
-struct BackwardParams {
+/// What the backward for wide heads has too.
+struct SharedBackwardParams {
   TileSource q{};
   TileSource k{};
   TileSource v{};
@@ -45,10 +46,13 @@ struct BackwardParams {
   Attention attention{};
   Schedule schedule{};
   BackwardWorkspace workspace{};
+  KeyGradients key_gradients{};
+};
+
+struct BackwardParams : SharedBackwardParams {
   TermSources term_sources{};
   Rows grad_q{};
   Rows partial_grad_q{};
-  KeyGradients key_gradients{};
 };
 
 }  // namespace foveal::sm90

@@ -20,6 +20,7 @@ from foveal._cli.bench.workloads.flash_mla import FlashMlaStep
 from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
 from foveal._cli.bench.workloads.step import Step, decoding
 from foveal._cli.bench.workloads.top_k import TopK
+from foveal._cli.bench.workloads.variants import DenseBias, Neighbourhood, RandomBlocks, RelativeBias, Tanh
 from foveal._cli.bench.workloads.workload import Workload, dense, ragged_lengths
 
 Group = Iterator[tuple[str, Case]]
@@ -79,7 +80,7 @@ def _feature() -> Group:
     yield "feature/dropout0.1-causal", Throughput(replace(base, dropout=0.1))
     yield "feature/deterministic-causal", Throughput(replace(base, deterministic=True))
     yield "feature/alibi-causal", Throughput(replace(base, alibi=True))
-    yield "feature/dense-bias", Throughput(replace(base, causal=False, bias=True))
+    yield "feature/dense-bias", Throughput(replace(base, causal=False, variant=DenseBias()))
     yield "feature/window1024", Throughput(replace(base, lengths=(16384,), window=1024))
     for mean in 256, 2048:
         packed = replace(base, lengths=ragged_lengths(32768, mean), packed=True)
@@ -92,6 +93,15 @@ def _mask() -> Group:
     yield "mask/shared-question", Throughput(replace(base, mask=SharedQuestions(documents)))
     yield "mask/sink-window", Throughput(replace(base, mask=SinkWindow(sinks=128, window=1024)))
     yield "mask/prefix-lm-document", Throughput(replace(base, mask=PrefixDocuments(documents)))
+
+
+def _flex() -> Group:
+    base = dense(1, 16384, 16, 16, 128, causal=False)
+    yield "flex/neighbourhood-17x17", Throughput(replace(base, variant=Neighbourhood(17)))
+    for size in 128, 64:
+        yield f"flex/blocks{size}-top-eighth", Throughput(replace(base, variant=RandomBlocks(size, 8)))
+    for name, variant in ("relative-bias", RelativeBias(128)), ("learned-relative-bias", RelativeBias(128, learned=True)), ("tanh", Tanh(30.0)):
+        yield f"flex/{name}-causal", Throughput(replace(base, causal=True, variant=variant))
 
 
 def _paged_and_ragged(batch: int) -> Step:
@@ -200,9 +210,11 @@ def _host() -> Group:
     small, usual = dense(1, 128, 8, 8, 64, causal=True), dense(2, 1024, 16, 16, 128, causal=True)
     yield "host/warm-call", WarmCall(small, requires_grad=False)
     yield "host/warm-call-with-grad", WarmCall(small, requires_grad=True)
+    yield "host/warm-call-with-function", WarmCall(replace(small, variant=RelativeBias(128)), requires_grad=False)
     yield "host/layer-step", LayerStep(replace(decoding([128] * 8), page_size=16, always_packed=True))
     yield "host/first-call-empty-cache", FirstCall(usual, from_disk=False)
     yield "host/first-call-disk-cache", FirstCall(usual, from_disk=True)
+    yield "host/first-call-with-function", FirstCall(replace(usual, variant=RelativeBias(128)), from_disk=False)
 
 
 def _memory() -> Group:
@@ -230,6 +242,7 @@ CASES: dict[str, Case] = dict(
         _fp32(),
         _feature(),
         _mask(),
+        _flex(),
         _decode(),
         _prefill(),
         _mixed(),

@@ -7,14 +7,16 @@ from typing import Any
 from foveal._cli.bench.cases.neighbours import Neighbours, Side, case_of
 from foveal._cli.bench.cases.serving import CASCADE
 from foveal._cli.bench.measuring.contenders import OURS
+from foveal._cli.bench.workloads.patterns import CausalDocuments
 from foveal._cli.bench.workloads.step import Step
-from foveal._cli.bench.workloads.workload import Workload, dense
+from foveal._cli.bench.workloads.variants import CausalFunction, DenseBias, RandomMask
+from foveal._cli.bench.workloads.workload import Workload, dense, ragged_lengths
 
 Named = Iterator[tuple[str, Neighbours]]
 
 
 def cliffs() -> Named:
-    for group in _few_queries, _prefills, _hints_and_lanes, _decodes, _shared_gpu:
+    for group in _few_queries, _prefills, _hints_and_lanes, _decodes, _shared_gpu, _masks_and_biases, _functions:
         yield from ((f"cliff/{name}", case) for name, case in group())
 
 
@@ -95,3 +97,22 @@ def _decodes() -> Named:
 def _shared_gpu() -> Named:
     full = dense(4, 4096, 32, 8, 128, causal=False)
     yield "4-sms-held", Neighbours(_side(full, held_sms=4), _side(full))
+
+
+def _masks_and_biases() -> Named:
+    plain = dense(4, 4096, 16, 16, 128, causal=False)
+    biased = replace(plain, variant=DenseBias())
+    yield "bias-learned", _changed(biased, variant=DenseBias(learned=True))
+    yield "bias-s4095", _changed(biased, lengths=(4095,) * 4)
+    yield "bias-fp32", _changed(biased, variant=DenseBias(fp32=True))
+    yield "bias-heads-last", _changed(biased, variant=DenseBias("QKH"))
+    yield "key-bias", _changed(plain, variant=DenseBias("HK"))
+    yield "random-mask", _changed(plain, variant=RandomMask(by_query=True))
+    yield "random-key-mask", _changed(plain, variant=RandomMask(by_query=False))
+
+
+def _functions() -> Named:
+    yield "causal-function", _changed(dense(1, 16384, 16, 16, 128, causal=True), causal=False, variant=CausalFunction())
+    documents = CausalDocuments(ragged_lengths(32768, 4096))
+    built_in = replace(dense(1, 32768, 16, 16, 128, causal=False), mask=documents)
+    yield "document-function", _changed(built_in, mask=None, variant=CausalFunction(documents))

@@ -36,6 +36,9 @@ class WarmCall:
             OURS: (lambda q, k, v: foveal.attention(q, k, v, causal=causal), 1),
             "sdpa": (lambda q, k, v: sdpa(q, k, v, is_causal=causal), 2),
         }
+        if (variant := self.workload.variant) is not None:
+            options = variant.options(self.workload.score_shape())
+            contenders = {OURS: (functools.partial(foveal.attention, causal=causal, **options), 1)}
         for phase in phases:
             if phase == "bwd" and not self.requires_grad:
                 continue

@@ -77,12 +77,16 @@ class Reference:
         scale = workload.head_size**-0.5
         for head, first in itertools.product(range(len(q)), range(0, len(queries), ROWS_AT_A_TIME)):
             rows = slice(first, first + ROWS_AT_A_TIME)
-            scores = self._add_terms(scale * q[head, rows] @ k[0].T, heads[head], queries[rows, None], keys)
-            weights = scores.where(self._sees(queries[rows, None], keys), -torch.inf).softmax(-1)
+            place = heads[head], queries[rows, None], keys
+            with torch.enable_grad():
+                products = (scale * q[head, rows] @ k[0].T).requires_grad_()
+                scores = self._add_terms(products, *place)
+            weights = scores.detach().where(self._sees(*place), -torch.inf).softmax(-1)
             used = weights if dropped_out is None else self._drop_like(dropped_out[head, rows], weights)
             out[head, rows] = used @ v[0]
             row_dot = (grad_out[head, rows] * out[head, rows]).sum(-1, keepdim=True)
             grad_scores = used * (grad_out[head, rows] @ v[0].T) - weights * row_dot
+            (grad_scores,) = torch.autograd.grad(scores, products, grad_scores)
             dq[head, rows] = scale * (grad_scores @ k[0])
             dk[0] += scale * (grad_scores.T @ q[head, rows])
             dv[0] += used.T @ grad_out[head, rows]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
+from foveal._cli.bench.workloads.variants import DenseBias
 from foveal._cli.bench.workloads.workload import Workload
 from foveal._torch import _benchmarking
 from foveal.masks import from_flashmask
@@ -54,9 +55,12 @@ def sdpa_with(backend: SDPBackend, **options: Any) -> Attend:
 
 def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
     _decline(workload, "SDPA", packed="packed sequences", window="window", mask="column mask", alibi="ALiBi")
+    variant = workload.variant
+    if variant is not None and not isinstance(variant, DenseBias):
+        raise UnableError("SDPA takes no functions or blocks")
     return sdpa_with(
         backend,
-        attn_mask=workload.bias_values() if workload.bias else None,
+        attn_mask=None if variant is None else variant.values(workload.score_shape()),
         dropout_p=workload.dropout,
         is_causal=workload.causal,
         enable_gqa=workload.heads != workload.kv_heads,
@@ -64,7 +68,7 @@ def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
 
 
 def _flash(workload: Workload) -> Attend:
-    _decline(workload, "PyTorch's flash kernel", mask="column mask", alibi="ALiBi", bias="bias")
+    _decline(workload, "PyTorch's flash kernel", mask="column mask", alibi="ALiBi", variant="bias or functions")
     if not workload.packed and workload.window is None:
         return _sdpa(SDPBackend.FLASH_ATTENTION, workload)
     cu_seqlens = workload.cu_seqlens() if workload.packed else None
@@ -93,19 +97,21 @@ def _flex(workload: Workload) -> Attend:
     sequence_of_row = torch.repeat_interleave(lengths)
     sees, add_terms = workload.visibility(), workload.score_terms()
 
-    def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        seen = sees(query, key)
+    def visible(_batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        seen = sees(head, query, key)
         return seen & (sequence_of_row[query] == sequence_of_row[key]) if workload.packed else seen
 
     def modified(score: Tensor, _batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return add_terms(score, head, query, key)
 
     rows = workload.shapes()[0][-3]
-    masked = workload.causal or workload.packed or workload.mask is not None
+    by_head = workload.variant is not None and workload.variant.mask_mod(workload.score_shape()) is not None
+    masked = workload.causal or workload.packed or workload.mask is not None or by_head
+    heads = workload.heads if by_head else None
     flex: Callable[..., Any] = functools.partial(
         torch.compile(flex_attention, dynamic=False),
-        score_mod=modified if workload.alibi or workload.bias else None,
-        block_mask=create_block_mask(visible, None, None, rows, rows, workload.device) if masked else None,
+        score_mod=modified if workload.alibi or workload.variant else None,
+        block_mask=create_block_mask(visible, None, heads, rows, rows, workload.device) if masked else None,
         enable_gqa=workload.heads != workload.kv_heads,
     )
 
@@ -117,7 +123,7 @@ def _flex(workload: Workload) -> Attend:
 
 
 def _fa3(workload: Workload) -> Attend:
-    _decline(workload, "FlashAttention-3", mask="column mask", alibi="ALiBi", bias="bias", dropout="dropout")
+    _decline(workload, "FlashAttention-3", mask="column mask", alibi="ALiBi", variant="bias or functions", dropout="dropout")
     fa3 = importlib.import_module("flash_attn_interface")
     if fa3.__name__.startswith("foveal."):
         raise UnableError("flash_attn_interface is foveal's own drop-in module, not FlashAttention-3")

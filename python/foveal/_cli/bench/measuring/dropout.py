@@ -41,7 +41,7 @@ def read_probabilities(
 
 def _check_rate(workload: Workload, kept: Tensor) -> None:
     positions = torch.arange(kept.shape[-1], device=kept.device)
-    visible = workload.visibility()(positions[:, None], positions).expand_as(kept)
+    visible = workload.visibility()(positions[0], positions[:, None], positions).expand_as(kept)
     pairs, expected = int(visible.sum()), workload.dropout
     rate = int((visible & ~kept).sum()) / pairs
     if abs(rate - expected) > DROPOUT_RESOLUTION + 5 * math.sqrt(expected * (1 - expected) / pairs):

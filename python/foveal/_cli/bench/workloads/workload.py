@@ -13,6 +13,7 @@ from torch import Tensor
 from foveal._attention import _explicit
 from foveal._cli.bench.workloads.patterns import Pattern
 from foveal._cli.bench.workloads.top_k import TopK, named_in
+from foveal._cli.bench.workloads.variants import Scores, Variant
 from foveal._runtime._kernels import Kernel
 from foveal.masks import from_flashmask
 
@@ -45,7 +46,7 @@ class Workload:
     mask: Pattern | None = None  # in place of packed, causal and window
     top_k: TopK | None = None  # in place of causal, window and mask; if packed, it must be causal
     alibi: bool = False
-    bias: bool = False  # [1,H,S,S], with no gradient
+    variant: Variant | None = None  # not if packed
     dropout: float = 0.0
     deterministic: bool = False
     dtype: torch.dtype = torch.bfloat16
@@ -98,13 +99,8 @@ class Workload:
         """ALiBi's usual geometric series."""
         return torch.exp2(torch.arange(1, self.heads + 1, device=self.device) * (-8 / self.heads))
 
-    def bias_values(self) -> Tensor:
-        """Standard normal, and the same on every call."""
-        return self._empty_bias().normal_(generator=torch.Generator(self.device).manual_seed(1))
-
-    def _empty_bias(self) -> Tensor:
-        longest = max(self.lengths)
-        return torch.empty(1, self.heads, longest, longest, dtype=self.dtype, device=self.device)
+    def score_shape(self) -> Scores:
+        return Scores(self.heads, max(self.lengths), self.dtype, self.device)
 
     def options(self, device: str | None = None) -> dict[str, Any]:
         """Keyword arguments of `foveal.attention`, with tensors on `device` or else on the workload's own."""
@@ -125,8 +121,8 @@ class Workload:
             options["key_indices"] = torch.cat([lists[:n] for n in self.lengths]).view(self._lists_shape())
         if self.alibi:
             options["alibi_slopes"] = self.slopes()
-        if self.bias:
-            options["bias"] = self.bias_values()
+        if self.variant is not None:
+            options |= self.variant.options(self.score_shape())
         if self.dropout:
             options["dropout_p"] = self.dropout
         return options
@@ -139,17 +135,23 @@ class Workload:
         q, k, v, _ = (torch.empty(shape, dtype=self.dtype) for shape in self.shapes())
         if self.latent:
             v = k[..., : self.latent]
-        options = replace(self, bias=False, top_k=None).options("cpu")
+        options = replace(self, variant=None, top_k=None).options("cpu")
         if self.top_k is not None:
             options["key_indices"] = torch.empty(self._lists_shape(), dtype=torch.int32)
-        if self.bias:
-            options["bias"] = replace(self, device="cpu")._empty_bias()
+        if self.variant is not None:
+            options |= self.variant.options(self.score_shape()._replace(device="cpu", planned=True))
         if self.dropout:
             options["rng_state"] = torch.zeros(2, dtype=torch.int64)
         return _explicit.compile_kernels(q, k, v, backward=phase == "bwd", **options)
 
-    def visibility(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """A function of their positions that says whether a query sees a key of its own sequence."""
+    def visibility(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """A function (head, query, key) that says whether a query sees a key of its own sequence."""
+        sees, mask_mod = self._visibility_in_all_heads(), self.variant and self.variant.mask_mod(self.score_shape())
+        if mask_mod is None:
+            return lambda _, query, key: sees(query, key)
+        return lambda head, query, key: sees(query, key) & mask_mod(0, head, query, key)
+
+    def _visibility_in_all_heads(self) -> Callable[[Tensor, Tensor], Tensor]:
         if self.mask is not None:
             first, end = (row.clone() for row in self.mask.bounds(self.lengths[0], self.device))
             if self.mask.causal:
@@ -163,14 +165,14 @@ class Workload:
         return (lambda query, key: key <= query) if self.causal else (lambda _, key: key >= 0)
 
     def score_terms(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
-        """A function (scaled scores, head, query, key) that adds ALiBi and the bias."""
+        """A function (scaled scores, head, query, key) that applies ALiBi and the variant."""
         slopes = self.slopes() if self.alibi else None
-        bias = self.bias_values()[0] if self.bias else None
+        score_mod = self.variant and self.variant.score_mod(self.score_shape())
 
         def add(scores: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             if slopes is not None:
                 scores = scores - slopes[head] * (query - key).abs()
-            return scores if bias is None else scores + bias[head, query, key]
+            return scores if score_mod is None else score_mod(scores, 0, head, query, key)
 
         return add
 
@@ -190,6 +192,8 @@ class Workload:
         return tensors * (1 if phase == "fwd" else 2) + math.prod(self._lists_shape()) * torch.int32.itemsize
 
     def _visible_pairs(self, length: int) -> float:
+        if self.variant is not None and (pairs := self.variant.visible_pairs(length)) is not None:
+            return pairs
         if self.mask is not None:
             return sum(map(len, self.mask.viewers(length)))
         if self.top_k is not None:

@@ -78,11 +78,11 @@ class BackwardPlanner {
                     return foveal::sm90::wide::BackwardParams{
                         {.grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
                          .workspace = arrays.in(workspace),
-                         .term_sources = tensors.term_sources(workspace),
                          .key_gradients = key_sums ? key_sums->in(workspace) : KeyGradients{}},
                         q.in(workspace),
                         keys[0].in(workspace),
                         keys[1].in(workspace),
+                        tensors.grad_out.in(workspace),
                         results.whole(workspace).out,
                         results.parts(workspace).out,
                         {findings.state.in<ScheduleState>(workspace), findings.faults.in<int>(workspace)},

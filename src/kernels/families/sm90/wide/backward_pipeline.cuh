@@ -100,7 +100,7 @@ struct BackwardPipeline {
     }
 
     [[nodiscard]] FOVEAL_DEVICE const Rows& owned_values() const {
-      return Config::kOwnsKeys ? params.v_rows : params.term_sources.grad_out;
+      return Config::kOwnsKeys ? params.v_rows : params.grad_out_rows;
     }
 
    private:

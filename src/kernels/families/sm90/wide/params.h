@@ -24,10 +24,11 @@ struct ForwardParams : sm90::ForwardParams {
   IndexFaults faults{};
 };
 
-struct BackwardParams : sm90::BackwardParams {
+struct BackwardParams : SharedBackwardParams {
   Rows q_rows{};
   Rows k_rows{};
   Rows v_rows{};
+  Rows grad_out_rows{};
   /// The gradient of the owned rows, and where a part leaves its fp32 sums.
   Rows result{};
   Rows partial{};
