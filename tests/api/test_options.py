@@ -38,7 +38,7 @@ def test_the_extension_module_knows_every_row():
 
 
 def test_gradients_come_in_the_extension_modules_order():
-    assert LEARNABLE == ("bias", "second_bias", "sinks", *(f"score_tensor_{n}" for n in range(12)))
+    assert ("bias", "second_bias", "sinks", *(f"score_tensor_{n}" for n in range(12))) == LEARNABLE
 
 
 def test_the_operators_take_every_public_option():

@@ -50,14 +50,14 @@ def mask_mod(function: Any, name: str, q: Tensor) -> dict[str, object]:
 def block_mask(mask: object, name: str, q: Tensor) -> dict[str, object]:
     if not isinstance(mask, BlockMask):
         raise TypeError(
-            f"{name} has type {type(mask).__module__}.{type(mask).__name__}; it must be a foveal.masks.BlockMask. "
-            "foveal.compat.flex takes PyTorch's"
+            f"{name} has type {type(mask).__module__}.{type(mask).__name__}; it must be a "
+            "foveal.masks.BlockMask. foveal.compat.flex takes PyTorch's"
         )
     return {**mask._tensors, **mask._values}
 
 
 def block_mask_and_function(mask: object, function: Any, q: Tensor) -> dict[str, object]:
-    """A call has one mask function, so a block mask's own joins the caller's. Its classes then no longer hold."""
+    """A call has one mask function, so a block mask's own joins the caller's, and its classes are void."""
     options = block_mask(mask, "block_mask", q)
     function_options = traced(function, "mask", q.device, within=options)
     return function_options if "block_classes" in options else options | function_options

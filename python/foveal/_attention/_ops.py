@@ -4,6 +4,7 @@ They carry the calls that PyTorch must see: under torch.compile, tracing, torch.
 on fake, meta and subclassed tensors. The first is public, and the second private.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from foveal import _torch
 from foveal._attention import _buffers, _calls, _flops, _schema, _vmap, _wrappers
-from foveal._attention._options import LEARNABLE, Options
+from foveal._attention._options import LEARNABLE, Options, spoken
 from foveal._attention._schema import by_name, flatten, unflatten
 from foveal._runtime import _dispatch, _hook, _tensors
 from foveal._torch import _autograd
@@ -31,6 +32,8 @@ def attention(
     _tensors.check_result_dtype(out_dtype, "out_dtype", q)
     _wrappers.refuse_dtensors({"v": v, **options})
     tensors, keywords = flatten(options)
+    if _torch.transforms_active():
+        q = _mapped_like(q, [x for listed in tensors if type(listed) is list for x in listed])
     if _torch.is_exporting():
         keywords["uses"] = _schema.names_in_use(tensors, keywords)
     learnable = q, k, v, *[options[name] for name in LEARNABLE if name in options]
@@ -40,6 +43,11 @@ def attention(
     results = (out, lse) if return_lse else (out,)
     # A copy, since the backward reads the stats.
     return (*results, stats[..., 2].detach().clone()) if options.get("return_max") else results
+
+
+def _mapped_like(q: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """The dispatcher does not look into an optional list, so q must show that vmap maps its tensors."""
+    return q * math.prod([x.new_ones((), dtype=q.dtype, device=q.device) for x in others]) if others else q
 
 
 def attention_backward(
@@ -113,7 +121,7 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *tensors: Any, **keywords: An
     # One meta tensor among real ones also leads here, and must not yield an unwritten result.
     for name, value in {"k": k, "v": v, **unflatten(tensors, keywords)}.items():
         if isinstance(value, Tensor) and value.device != q.device:
-            raise ValueError(f"{name} is on {value.device}; it must be on q's device ({q.device})")
+            raise ValueError(f"{spoken(name)} is on {value.device}; it must be on q's device ({q.device})")
     return _new_results(q, v, keywords)
 
 

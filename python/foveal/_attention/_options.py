@@ -151,6 +151,13 @@ BIASES = tuple(name for name in LEARNABLE if TABLE[name].shape is PER_SCORE)
 SEQUENCE_INDICES = tuple(name for name, option in TABLE.items() if option.shape is SEQUENCE_INDEX)
 
 
+def spoken(name: str) -> str:
+    """What the caller knows an option as."""
+    if "_tensor_" in name:
+        return f"a tensor of {name.partition('_')[0]}_mod"
+    return "bias[1]" if name == "second_bias" else name
+
+
 def normalised(given: Options, q: Tensor, caller: str, accepted: Mapping[str, Option]) -> Options:
     """Converts the `given` keywords, and leaves out those that are None."""
     options: Options = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal import _torch
 from foveal._attention import _buffers, _calls, _ops
-from foveal._attention._options import LEARNABLE, Options
+from foveal._attention._options import LEARNABLE, Options, spoken
 from foveal._attention._overlap import overlap, overlaps_itself
 from foveal._runtime import _dispatch, _hook, _tensors
 from foveal._runtime._dispatch import PLAIN_TYPES
@@ -102,7 +102,7 @@ def check(
             and _torch.share_storage(value, out)
             and overlap(value, out)
         ):
-            raise ValueError(f"out shares memory with {_spoken(name)}, but it needs its own")
+            raise ValueError(f"out shares memory with {spoken(name)}, but it needs its own")
 
 
 def _refuse_gradients(inputs: dict[str, Any], out: Tensor) -> None:
@@ -110,15 +110,9 @@ def _refuse_gradients(inputs: dict[str, Any], out: Tensor) -> None:
         value = out if name == "out" else inputs.get(name)
         if isinstance(value, Tensor) and value.requires_grad:
             raise ValueError(
-                f"{_spoken(name)} requires grad, but a call with out is not differentiable; leave out unset, "
+                f"{spoken(name)} requires grad, but a call with out is not differentiable; leave out unset, "
                 "or call it under torch.no_grad()"
             )
-
-
-def _spoken(name: str) -> str:
-    if "_tensor_" in name:
-        return f"a tensor of {name.partition('_')[0]}_mod"
-    return "bias[1]" if name == "second_bias" else name
 
 
 def _check_form(q: Tensor, v: Tensor, out: Tensor) -> None:

@@ -9,6 +9,7 @@ from foveal._attention import _autocast, _mask_fit, _rng
 from foveal._attention._options import PUBLIC, Option, Options, normalised
 from foveal._runtime._backend import chosen_backend
 from foveal._runtime._tensors import check_tensor
+from foveal.masks import BlockMask
 
 _NEED_NO_CONVERSION = frozenset(name for name, option in PUBLIC.items() if option.convert is None)
 
@@ -41,9 +42,23 @@ def prepare(
     if "column_mask" in options:
         check_tensor(q, "q")
         _mask_fit.enforce(given["column_mask"], q, k, options, rows)
+    if "mask_mod" in options and "block_grid" not in options and given.get("block_mask") is not None:
+        _check_lengths(given["block_mask"], q, k, options)
     if autocast:
         _autocast.widen_biases(options, q)
     if "dropout_p" in options and _rng.lacks_state(options):
         check_tensor(q, "q")
         options["rng_state"] = _rng.draw_state(q) if runs else _rng.placeholder_state(q)
     return q, k, v, options
+
+
+def _check_lengths(mask: BlockMask, q: Tensor, k: Tensor, options: Options) -> None:
+    """As the core does. It never sees a mask whose function has joined `mask_mod`."""
+    check_tensor(k, "k")
+    sides = ("queries", q, False), ("keys", k, options.get("page_table") is not None)
+    for made_for, (name, x, paged) in zip(mask._values["block_grid"][2:], sides, strict=True):
+        if x.dim() > 3 and not paged and x.shape[-3] != made_for:
+            raise ValueError(
+                f"block_mask was made for {made_for} {name}, but the call has {x.shape[-3]}; "
+                "make one of that size"
+            )

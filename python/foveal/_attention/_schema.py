@@ -79,7 +79,7 @@ def _pop_list(arguments: Options, names: Sequence[str]) -> list[Any] | None:
 
 
 def by_name(tensors: Sequence[Any]) -> Options:
-    """The positional arguments and the entries of their lists, in order. The dispatcher leaves out trailing Nones."""
+    """The positional arguments in order, with their lists spread. The dispatcher omits trailing Nones."""
     named: Options = {}
     for name, value in zip(TENSORS, tensors, strict=False):
         if name in LISTS and value is not None:

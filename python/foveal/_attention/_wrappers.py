@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from foveal._attention import _jagged
-from foveal._attention._options import Options
+from foveal._attention._options import Options, spoken
 
 # q, k, v, the keywords, and a function from (out,) or (out, lse) to the caller's results.
 Unwrapped = tuple[Tensor, Tensor, Tensor, Options, Callable[..., tuple[Tensor, ...]]]
@@ -31,7 +31,7 @@ def refuse_dtensors(arguments: Options) -> None:
     for name, value in arguments.items():
         if _is_dtensor(value):
             raise TypeError(
-                f"{name} is a DTensor, but q is not; pass this rank's part of it, from to_local()"
+                f"{spoken(name)} is a DTensor, but q is not; pass this rank's part of it, from to_local()"
             )
 
 

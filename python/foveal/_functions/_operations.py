@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from foveal._functions._trace import INTEGER, REAL, TRUTH, Row, Traced, Value, kind_of, refuse
 
@@ -26,6 +25,7 @@ _CASTS = {
     torch.float32: "to_float32",
     torch.float64: "to_float32",
 }
+_PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def _unary(operation: str, kind: int | None = None) -> _Function:
@@ -47,28 +47,45 @@ def _logical(operation: str) -> _Function:
 
 
 def _cast(dtype: torch.dtype) -> _Function:
-    return lambda x: to(x, dtype)
+    return lambda x: _convert(x, dtype)
 
 
-def to(x: Any, *targets: Any, dtype: torch.dtype | None = None, **_placement: Any) -> Any:
-    for target in targets:
-        if isinstance(target, (torch.dtype, Tensor, Traced)):
-            dtype = target if isinstance(target, torch.dtype) else target.dtype  # type: ignore[union-attr]
-    if dtype is None:
-        return x
+def to(x: Any, *targets: Any, dtype: Any = None, **keywords: Any) -> Any:
+    """Devices and the other keywords mean nothing for a traced value."""
+    for target in (*targets, keywords.get("other"), keywords.get("tensor")):
+        if isinstance(target, (Tensor, Traced)):
+            dtype = target.dtype  # type: ignore[union-attr]
+        elif isinstance(target, (torch.dtype, type)):
+            dtype = target
+    return x if dtype is None else _convert(x, dtype)
+
+
+def _convert(x: Any, dtype: Any, non_blocking: bool = False) -> Any:
+    dtype = _PYTHON_DTYPES.get(dtype, dtype)
     if dtype not in _CASTS:
-        refuse(f"it converts a value to {dtype}")
+        refuse(f"it converts a value to {dtype}", "use bool, or an integer of 32 or 64 bits, or a float")
     return x.trace.emit(_CASTS[dtype], kind_of(dtype), x)
 
 
-def full_like(x: Any, fill_value: Any, *, dtype: torch.dtype | None = None, **_placement: Any) -> Any:
-    return to(x.trace.traced(fill_value), x.dtype if dtype is None else dtype)
+def clone(x: Any) -> Any:
+    if x.kind == REAL:
+        x.trace.check_grad_mode()
+    return x
+
+
+def new_tensor(x: Any, data: Any, *, dtype: Any = None, **_placement: Any) -> Any:
+    return _convert(x.trace.traced(data), x.dtype if dtype is None else dtype).detach()
+
+
+def full_like(x: Any, fill_value: Any, **keywords: Any) -> Any:
+    value = new_tensor(x, fill_value, **keywords)
+    return Row(x.trace, [value] * len(x.values())) if isinstance(x, Row) else value
 
 
 def new_full(x: Any, size: Any, fill_value: Any, **keywords: Any) -> Any:
     if size not in ((), []):
         refuse(f"it makes a tensor of shape {size}", "make one with no axes")
-    return full_like(x, fill_value, **keywords)
+    return new_tensor(x, fill_value, **keywords)
 
 
 def where(condition: Any, input: Any, other: Any) -> Any:
@@ -173,7 +190,7 @@ OPERATIONS: dict[str, _Function] = {
     "__pos__": lambda x: x,
     "__abs__": _unary("abs"),
     "__invert__": _unary("not"),
-    "__matmul__": lambda x, other: (x * other).sum(),
+    **dict.fromkeys(["__matmul__", "__rmatmul__"], lambda x, other: (x * other).sum()),
     # Arithmetic
     "add": lambda x, other, alpha=1: x + (other if type(alpha) is int and alpha == 1 else other * alpha),
     "sub": lambda x, other, alpha=1: x - (other if type(alpha) is int and alpha == 1 else other * alpha),
@@ -204,7 +221,7 @@ OPERATIONS: dict[str, _Function] = {
     "bitwise_not": _unary("not"),
     "bitwise_left_shift": _binary("shift_left"),
     "bitwise_right_shift": _binary("shift_right"),
-    "isnan": lambda x: x != x,  # noqa: PLR0124
+    "isnan": lambda x: x != x,
     "isinf": lambda x: x.abs() == math.inf,
     "isfinite": lambda x: x.abs() < math.inf,
     "where": where,
@@ -225,14 +242,14 @@ OPERATIONS: dict[str, _Function] = {
     "log_sigmoid": lambda x: -softplus(-x),
     # Conversions and constants
     "to": to,
-    "type": to,
+    "type": _convert,
     "type_as": to,
     **{
         name: _cast(getattr(torch, name))
         for name in ("bool", "int", "long", "half", "bfloat16", "float", "double")
     },
     "detach": _unary("detach"),
-    "clone": lambda x: x,
+    "clone": clone,
     "unsqueeze": lambda x, dim: x if type(x) is Value else refuse("it gives a row a second axis"),
     "full_like": full_like,
     "zeros_like": lambda x, **keywords: full_like(x, 0, **keywords),
@@ -240,7 +257,7 @@ OPERATIONS: dict[str, _Function] = {
     "new_full": new_full,
     "new_zeros": lambda x, size, **keywords: new_full(x, size, 0, **keywords),
     "new_ones": lambda x, size, **keywords: new_full(x, size, 1, **keywords),
-    "new_tensor": lambda x, data, **keywords: full_like(x, data, **keywords),
+    "new_tensor": new_tensor,
     # Along a row
     "sum": _reduction("add", lambda x: x.long() if x.kind < INTEGER else x),
     "any": _reduction("or", _cast(torch.bool)),
@@ -249,11 +266,12 @@ OPERATIONS: dict[str, _Function] = {
     "amin": _reduction("min", lambda x: x),
     "dot": lambda x, other: (x * other).sum(),
 }
-_ALIASES = {
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "absolute": "abs"},
-    **{"clip": "clamp", "arctan": "atan", "matmul": "dot", "special_expit": "sigmoid"},
-    **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"},
-}
+_ALIASES = (
+    {"subtract": "sub", "multiply": "mul", "divide": "div", "negative": "neg", "absolute": "abs"}
+    | {"clip": "clamp", "arctan": "atan", "matmul": "dot", "special_expit": "sigmoid"}
+    | {"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne"}
+    | {f"special_{name}": name for name in ("erf", "exp2", "expm1", "log1p")}
+)
 OPERATIONS |= {alias: OPERATIONS[name] for alias, name in _ALIASES.items()}
 
 
@@ -261,8 +279,7 @@ def _torch_function(_: type, function: Any, _types: Any, arguments: Any = (), ke
     keywords = {} if keywords is None else dict(keywords)
     name = function.__name__
     if name == "__getitem__":
-        tensor, index = arguments
-        return _trace_among(index if type(index) is tuple else (index,)).look_up(tensor, index)
+        return look_up(*arguments)
     trace = _trace_among([*arguments, *keywords.values()])
     if not arguments:
         arguments = (keywords.pop("condition" if name == "where" else "input"),)
@@ -278,15 +295,8 @@ def _torch_function(_: type, function: Any, _types: Any, arguments: Any = (), ke
     return OPERATIONS[name](trace.traced(arguments[0]), *arguments[1:], **keywords)
 
 
-class CompiledLookups(TorchFunctionMode):
-    """torch.compile does not look for `__torch_function__` inside a tuple of indices."""
-
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function.__name__ == "__getitem__" and type(arguments[1]) is tuple:
-            for entry in arguments[1]:
-                if isinstance(entry, Traced):
-                    return entry.trace.look_up(*arguments)
-        return function(*arguments, **(keywords or {}))
+def look_up(tensor: Tensor, index: Any) -> Any:
+    return _trace_among(index if type(index) is tuple else (index,)).look_up(tensor, index)
 
 
 def _trace_among(arguments: Any) -> Any:
@@ -302,7 +312,7 @@ def _where_method(x: Any, condition: Any, other: Any) -> Any:
 
 def _branch(x: Traced) -> NoReturn:
     refuse(
-        "it branches on a traced value, as `if`, `and`, `or`, `not`, `min` and `max` do",
+        "it branches on a traced value, as `if`, `and`, `or`, `not`, `in`, `min` and `max` do",
         "use torch.where, &, |, ~, torch.minimum or torch.maximum",
     )
 
@@ -313,6 +323,10 @@ def _number(x: Traced) -> NoReturn:
     )
 
 
+def _hash(x: Traced) -> NoReturn:
+    refuse("it looks for a traced value in a set or a dict", "compare it, or index a tensor")
+
+
 def _missing(x: Traced, name: str) -> NoReturn:
     # Python and PyTorch probe for special names.
     if name.startswith("_"):
@@ -320,13 +334,16 @@ def _missing(x: Traced, name: str) -> NoReturn:
     refuse(f"it uses {name}, which is not supported")
 
 
-_MEMBERS = {
+_MEMBERS: dict[str, Any] = {
     **OPERATIONS,
     **dict.fromkeys(["__int__", "__float__", "item"], _number),
     "where": _where_method,
     "dtype": property(lambda x: _DTYPES[x.kind]),
     "device": property(lambda x: x.trace.device),
     "__bool__": _branch,
+    "__hash__": _hash,
+    # NumPy's numbers then leave arithmetic to the operators here.
+    "__array_ufunc__": None,
     "__getattr__": _missing,
     "__torch_function__": classmethod(_torch_function),
 }

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from foveal import _native
-from foveal._functions._operations import CompiledLookups
+from foveal._functions import _operations  # noqa: F401
 from foveal._functions._trace import INTEGER, REAL, TRUTH, Trace, Value, readable, refuse
 
 Role: TypeAlias = Literal["score", "mask"]
@@ -36,14 +36,13 @@ def traced(
     arguments = [Value(trace, axis, INTEGER) for axis in "bhij"]
     if role == "score":
         arguments = [Value(trace, "score", REAL), *arguments]
+    if torch.compiler.is_dynamo_compiling():
+        from foveal._torch import _traced_values  # noqa: F401
     try:
-        if torch.compiler.is_dynamo_compiling():
-            from foveal._torch import _inversion  # noqa: F401
-
-            with CompiledLookups():
-                result = trace.traced(function(*arguments))
-        else:
-            result = trace.traced(function(*arguments))
+        result = function(*arguments)
+        if result is None:
+            refuse("it returns nothing")
+        result = trace.traced(result)
         if type(result) is not Value:
             refuse("it returns a whole row", "return one element")
         if role == "mask" and result.kind != TRUTH:
@@ -66,17 +65,19 @@ def traced(
     if trace.reals:
         options[f"{role}_floats"] = tuple(trace.reals)
     for slot, tensor in zip(CAPTURED[role], trace.tensors, strict=False):
-        tensor = tensor.detach() if role == "mask" and tensor.requires_grad else tensor
+        # Under vmap a tensor does not show that it requires grad.
+        tensor = tensor.detach() if role == "mask" and tensor.is_floating_point() else tensor
         options[slot] = readable(tensor, device)
     return options
 
 
 def _resume(trace: Trace, options: dict[str, Any]) -> Value:
     """Starts the trace with a mask function's program, and gives its result."""
-    *trace.lines, last = options["mask_mod"].split("\n")
+    lines = options["mask_mod"].split("\n")
+    trace.lines = list(lines[:-1])
     trace.integers, trace.reals = list(options.get("mask_integers", ())), list(options.get("mask_floats", ()))
     trace.tensors = [options[name] for name in CAPTURED["mask"] if name in options]
-    return Value(trace, last.split(" ")[1], TRUTH)
+    return Value(trace, lines[-1].split(" ")[1], TRUTH)
 
 
 def _users_line(error: Exception) -> str:

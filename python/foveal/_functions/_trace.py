@@ -5,7 +5,7 @@ so nothing that it captures can go stale. torch.compile follows all this as plai
 """
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -61,6 +61,9 @@ class Row(Traced):
             refuse("it indexes a computed row by something other than an int")
         return self.values()[index]
 
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self.values())
+
 
 class Lookup(Row):
     """A captured tensor of which only some axes have an index so far. The others hold None."""
@@ -97,7 +100,7 @@ class Trace:
         """The result has the highest kind among the operands, unless `kind` says otherwise."""
         line, highest = operation, TRUTH
         for operand in operands:
-            if type(operand) is not Value:
+            if type(operand) is not Value or operand.trace is not self:
                 operand = self.traced(operand)
                 if type(operand) is not Value:
                     return self._for_each(operation, kind, operands)
@@ -107,9 +110,13 @@ class Trace:
         if highest == REAL:
             if operation in _ON_INTEGERS:
                 refuse(f"it applies the bitwise operation {operation!r} to a float")
-            if self.grad_is_enabled and not torch.is_grad_enabled():
-                refuse("it computes under torch.no_grad() or in a torch.autograd.Function", "use detach()")
+            self.check_grad_mode()
         return self.write(line, highest if kind is None else kind)
+
+    def check_grad_mode(self) -> None:
+        """The core differentiates the whole program, by its own rules."""
+        if self.grad_is_enabled and not torch.is_grad_enabled():
+            refuse("it computes under torch.no_grad() or in a torch.autograd.Function", "use detach()")
 
     def write(self, line: str, kind: int) -> Value:
         self.lines.append(line)
@@ -118,6 +125,8 @@ class Trace:
     def traced(self, x: Any) -> Any:
         """A number or a captured tensor as a Value or a Row."""
         if isinstance(x, Traced):
+            if x.trace is not self:
+                refuse("it uses a traced value that was kept from another call", "compute it anew")
             return x
         if isinstance(x, bool):
             return self.emit("to_bool", TRUTH, int(x))
@@ -135,11 +144,13 @@ class Trace:
 
     def look_up(self, tensor: Tensor, index: Any, earlier: Sequence[str | None] | None = None) -> Any:
         """tensor[index], for the axes that `earlier` leaves free."""
+        if tensor.requires_grad:
+            self.check_grad_mode()
         indices: list[Any] = [None] * tensor.dim() if earlier is None else list(earlier)
-        entries = index if type(index) is tuple else (index,)
+        entries: Sequence[Any] = index if type(index) is tuple else (index,)
         if earlier is None and len(entries) == len(indices):
             # The usual lookup, in a third of the time.
-            names = [x.name for x in entries if type(x) is Value and x.kind == INTEGER]
+            names = [x.name for x in entries if type(x) is Value and x.kind == INTEGER and x.trace is self]
             if len(names) == len(indices):
                 return self.read(tensor, names)
         free = [axis for axis, name in enumerate(indices) if name is None]

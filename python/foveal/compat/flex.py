@@ -15,7 +15,8 @@ from foveal import masks
 from foveal._attention._api import attention
 from foveal._attention._buffers import check_input
 from foveal._functions._program import traced
-from foveal.masks._blocks import CELL, classify
+from foveal.masks._arguments import check_count
+from foveal.masks._blocks import CELL, block_sides, classify
 
 __all__ = [
     "AuxOutput",
@@ -89,45 +90,59 @@ def create_block_mask(
     _compile: bool = False,
 ) -> BlockMask:
     """As PyTorch's, but with no [Q_LEN, KV_LEN] tensor if the blocks are multiples of 64."""
-    sides = (BLOCK_SIZE, BLOCK_SIZE) if isinstance(BLOCK_SIZE, int) else tuple(BLOCK_SIZE)
+    sides = block_sides(BLOCK_SIZE, "BLOCK_SIZE")
+    planes = [1 if size is None else size for size in (B, H)]
+    for name, count in zip(("B", "H", "Q_LEN", "KV_LEN"), (*planes, Q_LEN, KV_LEN), strict=True):
+        check_count(name, count)
     place = torch.device(
         (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device is None else device
     )
     if sides[0] % CELL or sides[1] % CELL:
         return _theirs.create_block_mask(mask_mod, B, H, Q_LEN, KV_LEN, place, BLOCK_SIZE)
-    planes = (1 if size is None else size for size in (B, H))
-    classes = classify(traced(mask_mod, "mask", place), (*sides, Q_LEN, KV_LEN), *planes, device=place)  # type: ignore[misc]
+    classes = classify(traced(mask_mod, "mask", place), (*sides, Q_LEN, KV_LEN), planes[0], planes[1], place)
     # To PyTorch, a block that reaches past the end is never full.
     classes[:, :, Q_LEN // sides[0] :].clamp_(max=_PARTIAL)
     classes[..., KV_LEN // sides[1] :].clamp_(max=_PARTIAL)
-    return BlockMask.from_kv_blocks(
-        *_listed(classes == _PARTIAL),
-        *_listed(classes == _WHOLE),
-        BLOCK_SIZE=(sides[0], sides[1]),
+    partial, whole = classes == _PARTIAL, classes == _WHOLE
+    mask = BlockMask.from_kv_blocks(
+        *_listed(partial),
+        *_listed(whole),
+        BLOCK_SIZE=sides,
         mask_mod=mask_mod,
         seq_lengths=(Q_LEN, KV_LEN),
+        # PyTorch would first make the tables again, in a way that an exported program cannot save.
+        compute_q_blocks=False,
     )
+    mask.q_num_blocks, mask.q_indices = _listed(partial.mT)
+    mask.full_q_num_blocks, mask.full_q_indices = _listed(whole.mT)
+    return mask
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    return chosen.sum(-1, dtype=torch.int32), chosen.byte().argsort(
-        dim=-1, descending=True, stable=True
-    ).int()
+    indices = chosen.byte().argsort(dim=-1, descending=True, stable=True)
+    return chosen.sum(-1, dtype=torch.int32).contiguous(), indices.int().contiguous()
 
 
 def _mask_options(mask: BlockMask | masks.BlockMask | None, query: Tensor, key: Tensor) -> dict[str, Any]:
-    if not isinstance(mask, BlockMask):
+    if mask is None or isinstance(mask, masks.BlockMask):
         return {"block_mask": mask}
+    if not isinstance(mask, BlockMask):
+        raise TypeError(f"block_mask has type {type(mask).__name__}; make one with create_block_mask")
     function = None if mask.mask_mod is noop_mask else mask.mask_mod
     sides, lengths = tuple(mask.BLOCK_SIZE), (query.shape[2], key.shape[2])
     if sides == (_ENDLESS, _ENDLESS):
         return {"mask_mod": function}
     if tuple(mask.seq_lengths) != lengths:
         raise ValueError(
-            f"block_mask was made for {mask.seq_lengths[0]} queries and {mask.seq_lengths[1]} keys, but the call "
-            f"has {lengths[0]} and {lengths[1]}; make one of that size"
+            f"block_mask was made for {mask.seq_lengths[0]} queries and {mask.seq_lengths[1]} keys, but the "
+            f"call has {lengths[0]} and {lengths[1]}; make one of that size"
         )
     rows = (lengths[0] + sides[0] - 1) // sides[0]
+    if mask.kv_indices.shape[-2] < rows:
+        raise ValueError(
+            f"block_mask has {mask.kv_indices.shape[-2]} blocks of {sides[0]} queries, but {lengths[0]} "
+            f"queries make {rows}; after slicing a mask, set its seq_lengths"
+        )
     lists = {"block_mask": mask.kv_indices, "block_counts": mask.kv_num_blocks[..., None]}
     if mask.full_kv_indices is not None and mask.full_kv_num_blocks is not None:
         lists |= {

@@ -25,9 +25,9 @@ def blocks(indices: Tensor, block_size: BlockSize, *, counts: Tensor | None = No
     The mask refers to its tensors and reads nothing yet, so a new one for each call costs nothing.
 
     Args:
-        indices: int32 or int64 [batch or 1, heads, query blocks, n], in any order. `heads` is 1, the key heads
-            or the query heads. A negative entry names no block, nor does one past the sequence's end. A
-            repeated one counts once.
+        indices: int32 or int64 [batch or 1, heads, query blocks, n], in any order. `heads` is 1, the key
+            heads or the query heads. A negative entry names no block, nor does one past the sequence's end.
+            A repeated one counts once.
         block_size: One size, or (queries, keys), in multiples of 64. Queries may also be 1: each token then
             has a list of its own, which the heads of a GQA group must share.
         counts: [batch or 1, heads, query blocks]: how many of the n entries are in use. By default all are.
@@ -95,16 +95,21 @@ def classify(
     return run(like, [batch, heads], list(grid), function["mask_mod"], tensors, *numbers)
 
 
-def _sides(block_size: Any, by_token: bool) -> tuple[int, int]:
+def block_sides(block_size: Any, name: str) -> tuple[int, int]:
     sides = tuple(block_size) if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     if len(sides) != 2:
-        raise ValueError(f"block_size must be an int or (queries, keys), not {block_size!r}")
+        raise ValueError(f"{name} must be an int or (queries, keys), not {block_size!r}")
     for side in sides:
-        check_count("block_size", side, least=1)
+        check_count(name, side, least=1)
+    return int(sides[0]), int(sides[1])
+
+
+def _sides(block_size: Any, by_token: bool) -> tuple[int, int]:
+    sides = block_sides(block_size, "block_size")
     if sides[1] % CELL or (sides[0] % CELL and not (by_token and sides[0] == 1)):
         also = ", or have 1 query" if by_token else ""
         raise ValueError(f"block_size must be in multiples of {CELL}{also}, not {block_size!r}")
-    return int(sides[0]), int(sides[1])
+    return sides
 
 
 def _copy(tensor: Tensor, device: torch.device) -> Tensor:
@@ -135,10 +140,23 @@ def _classify(
     return classes
 
 
-torch.library.custom_op(
+def _classify_each(
+    info: Any, dims: Sequence[Any], like: Tensor, planes: Sequence[int], grid: Sequence[int], *function: Any
+) -> tuple[Tensor, int]:
+    program, tensors, *numbers = function
+    each = []
+    for sample in range(info.batch_size):
+        own = [x if dim is None else x.select(dim, sample) for x, dim in zip(tensors, dims[4], strict=True)]
+        each.append(torch.ops.foveal.classify.default(like, planes, grid, program, own, *numbers))
+    return torch.stack(each) if each else _new_classes(like, [0, *planes], grid), 0
+
+
+_OPERATOR = torch.library.custom_op(
     "foveal::classify",
     _classify,
     mutates_args=(),
     schema="(Tensor like, SymInt[] planes, SymInt[] grid, str program, Tensor[] tensors, SymInt[] integers, "
     "float[] floats) -> Tensor",
-).register_fake(_new_classes)
+)
+_OPERATOR.register_fake(_new_classes)
+_OPERATOR.register_vmap(_classify_each)
