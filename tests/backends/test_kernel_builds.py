@@ -38,6 +38,20 @@ def columns(length):
     return visible_between(torch.arange(length), torch.tensor(length), causal=True)
 
 
+def within_documents(length):
+    ids = grid(length, dtype=torch.int64)
+    return lambda b, h, i, j: (j <= i) & (ids[i] == ids[j])
+
+
+def relative_bias(heads, learned=False):
+    table = grid(heads, 257, learned=learned)
+    return lambda score, b, h, i, j: score + table[h, (j - i).clamp(-128, 128) + 128]
+
+
+def listed(length, size, heads=1):
+    return masks.blocks(grid(1, heads, -(-length // size), 2, dtype=torch.int64), size)
+
+
 def evoformer(head_size=32, pair=BF16, **options):
     biases = grid(1, 9, 1, 1, 300), pair and grid(1, 1, 4, 300, 300, dtype=pair, learned=True)
     biases = tuple(bias for bias in biases if bias is not None)
@@ -90,6 +104,12 @@ BENCHMARKED = {
     "alibi": call((4, 4096), (16, 16), 128, causal=True, alibi_slopes=grid(16, dtype=FP32)),
     "bias": call((4, 4096), (16, 16), 128, bias=grid(1, 16, 4096, 4096)),
     "column-mask": call((1, 16384), (16, 16), 128, column_mask=columns(16384)),
+    "key-bias": call((4, 4096), (16, 16), 128, bias=grid(1, 16, 1, 4096)),
+    "dense-mask": call((4, 4096), (16, 16), 128, mask=grid(16, 4096, 4096, dtype=torch.bool)),
+    "mask-function": call((1, 32768), (16, 16), 128, mask_mod=within_documents(32768)),
+    "score-function": call((1, 16384), (16, 16), 128, causal=True, score_mod=relative_bias(16)),
+    "blocks128": call((1, 16384), (16, 16), 128, block_mask=listed(16384, 128, 16)),
+    "blocks64": call((1, 16384), (16, 16), 128, block_mask=listed(16384, 64, 16)),
     "d320": call((2, 8192), (8, 8), 320, causal=True),
     "d512": call((2, 8192), (8, 2), 512, causal=True),
 }
@@ -121,6 +141,9 @@ OTHERS = {
     "d64-softcap": call((2, 300), (2, 2), 64, dtype=FP16, softcap=30.0),
     "d128-dense-mask": call((2, 300), (2, 2), 128, mask=grid(300, 300, dtype=torch.bool)),
     "d128-learned-fp32-bias": call((2, 300), (2, 2), 128, bias=grid(2, 300, 300, dtype=FP32, learned=True)),
+    "d64-functions": everything(300, 64, mask_mod=within_documents(300), score_mod=relative_bias(2, True)),
+    "d256-blocks": call((2, 300), (2, 1), 256, block_mask=listed(300, 64), deterministic=True),
+    "d512-functions": call((2, 300), (2, 1), 512, mask_mod=within_documents(300), score_mod=relative_bias(2)),
     "d32-row-and-head-biases": call(
         (2, 300), (2, 2), 32, bias=(grid(300, 1, learned=True), grid(2, 1, 1, learned=True))
     ),
@@ -182,6 +205,10 @@ PORTABLE = {
     "fp32": both_passes(*call((600,), (2, 2), 24, dtype=FP32)),
     "evoformer": both_passes(*evoformer(64, FP32)),
     "key-indices": both_passes(*call((2, 30), (8, 2), 64, key_indices=named(30), return_max=True)),
+    "functions": both_passes(
+        *call((2, 300), (2, 2), 64, mask_mod=within_documents(300), score_mod=relative_bias(2, True))
+    ),
+    "blocks": both_passes(*call((2, 300), (2, 2), 64, block_mask=listed(300, 64))),
     "fp8-cache": cache(128, cached=FP8),
     "e5m2-cache": cache(128, cached=E5M2),
     "token-scales": cache(128, cached=FP8, k_scale=grid(9, 16, 2, 1, dtype=FP32)),

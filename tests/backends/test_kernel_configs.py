@@ -14,7 +14,7 @@ def names(folder, pattern):
 
 
 def test_the_host_writes_just_the_members_that_kernels_declare():
-    written = names("cuda", WRITTEN)
+    written = names("cuda", WRITTEN) | names("cuda", r'"  using (\w+) = NoFunction')
     assert "kTileKeys" in written
     assert written == names("kernels", DECLARED)
 

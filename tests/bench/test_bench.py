@@ -20,7 +20,15 @@ from foveal._cli.bench.measuring.check import Reference, WrongResultError
 from foveal._cli.bench.measuring.contenders import CONTENDERS, bind
 from foveal._cli.bench.precompile import precompile
 from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
-from foveal._cli.bench.workloads.variants import CausalFunction, DenseBias, Neighbourhood, RandomBlocks, RandomMask, RelativeBias, Tanh
+from foveal._cli.bench.workloads.variants import (
+    CausalFunction,
+    DenseBias,
+    Neighbourhood,
+    RandomBlocks,
+    RandomMask,
+    RelativeBias,
+    Tanh,
+)
 from foveal._cli.bench.workloads.workload import dense, ragged_lengths
 
 CAUSAL = replace(dense(2, 48, 4, 2, 16, causal=True), dtype=torch.float32, device="cpu")
@@ -42,7 +50,17 @@ WORKLOADS = {
 }
 VARIANTS = {
     str(variant): replace(CAUSAL, lengths=(256,), causal=False, variant=variant)
-    for variant in (Neighbourhood(5), RandomBlocks(64, 2), RelativeBias(8, learned=True), Tanh(1.0), CausalFunction(), CausalFunction(CausalDocuments((100, 156))), DenseBias("QKH"), DenseBias("HK"), RandomMask(by_query=False))
+    for variant in (
+        Neighbourhood(5),
+        RandomBlocks(64, 2),
+        RelativeBias(8, learned=True),
+        Tanh(1.0),
+        CausalFunction(),
+        CausalFunction(CausalDocuments((100, 156))),
+        DenseBias("QKH"),
+        DenseBias("HK"),
+        RandomMask(by_query=False),
+    )
 }
 DOCUMENTS = (10, 38)
 DOCUMENT_IDS = masks.ids_from_lengths(DOCUMENTS)
@@ -241,7 +259,9 @@ def test_variants_pass_the_check_and_count_their_visible_pairs(name, no_pauses):
     assert [row.error for row in Throughput(workload).measure(name, PHASES, [])] == [None, None]
     if (pairs := workload.variant.visible_pairs(256)) is not None:
         positions = torch.arange(256)
-        assert workload.visibility()(positions[0], positions[:, None], positions).sum() == pytest.approx(pairs, rel=0.005)
+        assert workload.visibility()(positions[0], positions[:, None], positions).sum() == pytest.approx(
+            pairs, rel=0.005
+        )
 
 
 def test_the_check_notices_dropout_that_does_not_rescale(monkeypatch, no_pauses):

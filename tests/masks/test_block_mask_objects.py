@@ -305,3 +305,10 @@ def test_block_mask_must_be_a_block_mask(mask_mod):
         TypeError, match=r"block_mask has type torch.Tensor; it must be a foveal.masks.BlockMask"
     ):
         attend(block_mask=LISTS, mask_mod=mask_mod)
+
+
+def test_entries_past_a_count_do_not_widen_the_default_length():
+    indices = torch.tensor([[[[1, 9], [0, 7]]]])
+    mask = masks.blocks(indices, 64, counts=torch.ones(1, 1, 2, dtype=torch.int32))
+    assert mask.to_dense().shape == (1, 1, 128, 128)
+    assert mask.density() == 0.5

@@ -19,7 +19,9 @@ WIDE = CPU.but(dtype=BF16, head_size=320), Backend(GPU_BACKEND, BF16, 320)
 
 def with_blocks(case, block_size, pattern="BH", seed=0, heads=None):
     batch, query_heads, *lengths = grid_shape(case, pattern + "QK")
-    return case.but(block_mask=block_lists((batch, heads or query_heads, *lengths), block_size, case.q.device, seed))
+    return case.but(
+        block_mask=block_lists((batch, heads or query_heads, *lengths), block_size, case.q.device, seed)
+    )
 
 
 @on_kernels(MASK_MOD)
@@ -80,6 +82,18 @@ def circle(device):
 @pytest.mark.parametrize("make", [neighbourhood, table_of_blocks, hashed, circle])
 def test_heads_that_share_a_function_share_tiles(backend, make):
     check(backend.case((1, 576), (1, 576), (6, 2), mask_mod=make(backend.device)).forward_only())
+
+
+@on(CPU, D64)
+@pytest.mark.parametrize("layout", ["long", "packed-groups"])
+def test_many_heads_that_share_a_function(backend, layout):
+    """Hopper evaluates it once for them all, in as many of a tile's steps as it has room for."""
+    if layout == "long":
+        case = backend.case((1, 1300), (1, 1250), (4, 4), causal=True)
+    else:
+        case = backend.packed([200, 0, 131], [170, 9, 333], (8, 4))
+    documents = (seeded(backend.device, 1300) > 2.7).cumsum(0)
+    check(case.but(mask_mod=lambda b, h, i, j: (documents[i] == documents[j]) | ((i + 3 * j + b) % 7 == 0)))
 
 
 @on_kernels(BLOCKS)

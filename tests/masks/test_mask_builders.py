@@ -585,4 +585,5 @@ def test_the_page_shows_what_the_code_prints():
     report = io.StringIO()
     assert doctest.DocTestRunner().run(examples, out=report.write).failed == 0, report.getvalue()
     shown = "".join(example.source for example in examples.examples)
-    assert [name for name in masks.__all__ if f"masks.{name}(" not in shown] == []
+    # Only builders make a BlockMask.
+    assert [name for name in masks.__all__ if f"masks.{name}(" not in shown] == ["BlockMask"]

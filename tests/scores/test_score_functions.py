@@ -9,7 +9,17 @@ from support.accuracy import Expected, assert_identical
 from support.backends import BF16, CPU, GPU, GPU_BACKEND, Backend, on
 from support.caches import cached, paged, quantised
 from support.cases import check, run
-from support.features import D64, D128, D128_DETERMINISTIC, SCORE_MOD, Bias, on_kernels, with_biases, with_features, with_sinks
+from support.features import (
+    D64,
+    D128,
+    D128_DETERMINISTIC,
+    SCORE_MOD,
+    Bias,
+    on_kernels,
+    with_biases,
+    with_features,
+    with_sinks,
+)
 from support.functions import ScoreMod, seeded
 from support.key_indices import indexed
 
@@ -33,11 +43,18 @@ def long_formula(score, b, h, i, j, rates):
 
 
 # The shapes of their tensors, for 2 sequences, 4 heads, 200 queries and 330 keys.
-FORMULAS = {by_distance: [(4, 600)], by_side: [(2, 200), (330, 4)], by_pair: [(200, 330)], long_formula: [(4,)]}
+FORMULAS = {
+    by_distance: [(4, 600)],
+    by_side: [(2, 200), (330, 4)],
+    by_pair: [(200, 330)],
+    long_formula: [(4,)],
+}
 
 
 def with_formula(case, formula, dtype=torch.float32):
-    tensors = (seeded(case.q.device, *shape, seed=n).to(dtype) / 2 for n, shape in enumerate(FORMULAS[formula]))
+    tensors = (
+        seeded(case.q.device, *shape, seed=n).to(dtype) / 2 for n, shape in enumerate(FORMULAS[formula])
+    )
     return case.but(score_mod=ScoreMod(formula, tuple(tensors)))
 
 
@@ -45,7 +62,9 @@ def with_formula(case, formula, dtype=torch.float32):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.one_gpu_case_in(2)
 def test_a_cap_and_a_table_of_distances(backend, causal):
-    check(with_features(backend.case((2, 300), (2, 333), (4, 2), causal=causal, lse_gradient=True), SCORE_MOD))
+    check(
+        with_features(backend.case((2, 300), (2, 333), (4, 2), causal=causal, lse_gradient=True), SCORE_MOD)
+    )
 
 
 @on(CPU, D128, D128_DETERMINISTIC)
@@ -63,7 +82,9 @@ def test_positions_count_from_each_sequences_start(backend):
 
 @on(CPU, D64)
 def test_biases_come_first_and_get_their_gradients_through_it(backend):
-    case = with_biases(backend.case((2, 150), (2, 200), (4, 2), softcap=9.0), [Bias(), Bias("Q1", fp32=True)], ["1H", "B1"])
+    case = with_biases(
+        backend.case((2, 150), (2, 200), (4, 2), softcap=9.0), [Bias(), Bias("Q1", fp32=True)], ["1H", "B1"]
+    )
     check(with_sinks(with_features(case, SCORE_MOD)))
 
 
@@ -90,7 +111,9 @@ def test_nan_at_a_hidden_pair_does_no_harm(backend):
 
     case = backend.case((1, 200), (1, 200), causal=True)
     tensors = (1 + seeded(backend.device, 2) / 4,)
-    expected = Expected(case.but(score_mod=ScoreMod(lambda score, b, h, i, j, gains: score * gains[h], tensors)))
+    expected = Expected(
+        case.but(score_mod=ScoreMod(lambda score, b, h, i, j, gains: score * gains[h], tensors))
+    )
     expected.check(run(case.but(score_mod=ScoreMod(spoilt_above, tensors))))
 
 

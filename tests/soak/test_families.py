@@ -19,7 +19,17 @@ from support.appending import appending, check_append, rotary_tables
 from support.backends import BF16, CPU, FP32, GPU, GPU_BACKEND
 from support.caches import E5M2, cached, paged, quantised
 from support.cases import GRADIENTS, check, repeatable, run
-from support.features import BLOCKS, EVERYTHING, MASK_MOD, SCORE_MOD, Bias, visible_between, with_biases, with_features, with_sinks
+from support.features import (
+    BLOCKS,
+    EVERYTHING,
+    MASK_MOD,
+    SCORE_MOD,
+    Bias,
+    visible_between,
+    with_biases,
+    with_features,
+    with_sinks,
+)
 from support.key_indices import indexed, latent
 from support.strides import STRIDES
 
@@ -129,8 +139,17 @@ FAMILIES = {
     "no-turns": lambda backend: tall(backend.but(head_size=128), 520),
     "every-feature": featured,
     "row-bias": row_bias,
-    "functions": lambda backend: attention(with_features(with_features(backend.packed([300, 5, 140], [260, 300, 77], (4, 2)), SCORE_MOD), MASK_MOD)),
-    "blocks": lambda backend: attention(with_features(backend.case((2, 600), (2, 600), (2, 2)), BLOCKS, seed=4)),
+    "functions": lambda backend: attention(
+        with_features(
+            with_features(backend.packed([300, 5, 140], [260, 300, 77], (4, 2)), SCORE_MOD), MASK_MOD
+        )
+    ),
+    "shared-function": lambda backend: attention(
+        backend.case((1, 400), (1, 400), (4, 4), mask_mod=lambda b, h, i, j: (i + j) % 3 > 0)
+    ),
+    "blocks": lambda backend: attention(
+        with_features(backend.case((2, 600), (2, 600), (2, 2)), BLOCKS, seed=4)
+    ),
     "global-keys": global_keys,
     "decode": lambda backend: attention(cached(backend, 1, [3000, 0, 70])),
     "decode-tree": tree,

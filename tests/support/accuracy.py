@@ -75,14 +75,20 @@ def rounding_floors(q, k, v, grad_out, batch, exact, dtype, summed):
         if name == "dsinks":
             error = row_relative * exact.grad_sink_by_row.abs() + row_sum_error * exact.sink_weight
         elif shape[-1] == 1:
-            error = grad_scores_error.norm(dim=-1, keepdim=True) + row_sum_error * sloped_weights.sum(-1, keepdim=True)
+            error = grad_scores_error.norm(dim=-1, keepdim=True) + row_sum_error * sloped_weights.sum(
+                -1, keepdim=True
+            )
         else:
             error = grad_scores_error + row_sum_error * sloped_weights
         floors[name] = reference.sum_like(error.square(), shape).sqrt()
     if exact.grad_captured:
         # Autograd gives no root sum of squares, but the same errors with random signs add up to about that.
-        signs = torch.randn(row_sum_error.shape, generator=torch.Generator().manual_seed(0)).sign().to(q.device)
-        for index, error in enumerate(exact.pull_back(signs * (grad_scores_error + row_sum_error * exact.weights))):
+        signs = (
+            torch.randn(row_sum_error.shape, generator=torch.Generator().manual_seed(0)).sign().to(q.device)
+        )
+        for index, error in enumerate(
+            exact.pull_back(signs * (grad_scores_error + row_sum_error * exact.weights))
+        ):
             floors[f"dcaptured{index}"] = _largest(error.abs()).expand(1, 1, 1, error.numel())
     return floors
 

@@ -22,7 +22,8 @@ class Case:
     def __init__(self, q, k, v, grad_out, grad_lse, options, frozen=()):
         """Biases and sinks get gradients, named dbias0, dbias1 and dsinks, unless those are `frozen`.
 
-        So do the tensors of a ScoreMod, as dcaptured0 and so on. With no `grad_out`, the case is a forward pass alone.
+        So do the tensors of a ScoreMod, as dcaptured0 and so on. With no `grad_out`, the case is a forward
+        pass alone.
         """
         self.q, self.k, self.v = q, k, v
         self.grad_out, self.grad_lse = grad_out, grad_lse
@@ -70,7 +71,9 @@ class Case:
         case = self.with_biases(lambda bias: bias.detach().requires_grad_(next(wanted)))
         tensors = dict(zip("qkv", self.inputs, strict=True))
         if "dcaptured0" in learned:
-            case = case.but(score_mod=self.options["score_mod"].with_tensors(lambda x: x.detach().requires_grad_()))
+            case = case.but(
+                score_mod=self.options["score_mod"].with_tensors(lambda x: x.detach().requires_grad_())
+            )
         if "dsinks" in learned:
             tensors["sinks"] = learned["dsinks"]
         return case.but(**{name: tensor.detach().requires_grad_() for name, tensor in tensors.items()})

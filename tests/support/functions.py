@@ -35,25 +35,30 @@ def seeded(device, *shape, seed=0):
 
 
 def score_mod(heads, device, seed=0):
-    return ScoreMod(capped_with_distances, (seeded(device, heads, 41, seed=seed), 1 + seeded(device, heads, seed=seed + 1) / 4))
+    return ScoreMod(
+        capped_with_distances,
+        (seeded(device, heads, 41, seed=seed), 1 + seeded(device, heads, seed=seed + 1) / 4),
+    )
 
 
 def mask_mod(batch, rows, device, seed=0):
-    """Documents that differ among the sequences, with a window in odd heads. Tiles come in all three classes."""
+    """Documents that differ by sequence, with a window in odd heads. Tiles come in all three classes."""
     starts = seeded(device, batch, rows, seed=seed) > 2.7
     documents, reach = starts.cumsum(1), 70 + seed % 100
     return lambda b, h, i, j: (documents[b, i] == documents[b, j]) & ((h % 2 == 0) | ((i - j).abs() < reach))
 
 
 def block_lists(shape, block_size, device, seed=0):
-    """For scores of that shape. Each list names about half the blocks, some twice, and some that do not exist."""
+    """For scores of that shape. A list names about half the blocks, some twice, and some that are absent."""
     batch, heads, queries, keys = shape
     rows, columns = -(-queries // block_size[0]), -(-keys // block_size[1])
     generator = torch.Generator().manual_seed(3000 + seed)
     indices = torch.randint(-1, columns + 1, (batch, heads, rows, columns + 2), generator=generator)
     counts = torch.randint(columns // 2, columns + 4, (batch, heads, rows), generator=generator)
     dtype = (torch.int32, torch.int64)[seed % 2]
-    return masks.blocks(indices.to(device, dtype), block_size, counts=counts.to(device, dtype) if seed % 3 else None)
+    return masks.blocks(
+        indices.to(device, dtype), block_size, counts=counts.to(device, dtype) if seed % 3 else None
+    )
 
 
 def lists_of(mask):
@@ -65,4 +70,8 @@ def with_rows_for(mask, queries):
     """The same lists, and empty ones for further queries."""
     indices, counts = lists_of(mask)
     more = -(-queries // mask.block_size[0]) - indices.shape[2]
-    return masks.blocks(pad(indices, (0, 0, 0, more), value=-1), mask.block_size, counts=None if counts is None else pad(counts, (0, more)))
+    return masks.blocks(
+        pad(indices, (0, 0, 0, more), value=-1),
+        mask.block_size,
+        counts=None if counts is None else pad(counts, (0, more)),
+    )

@@ -321,9 +321,14 @@ def formula(q, k, v, grad_out, grad_lse, batch, dtype):
         return scores, dtype
 
     def modified(scores, dtype):
-        return scores if score_mod is None else stored(score_mod(scores, *batch.places), dtype)
+        if score_mod is None:
+            return scores
+        # Padding may hold NaN, which the function's derivative would spread.
+        return stored(score_mod(scores.where(batch.visible, 0), *batch.places), dtype)
 
-    score_mod = batch.score_mod and batch.score_mod.with_tensors(lambda x: x.detach().to(wide).requires_grad_())
+    score_mod = batch.score_mod and batch.score_mod.with_tensors(
+        lambda x: x.detach().to(wide).requires_grad_()
+    )
 
     q, k, v = (tensor.detach().to(wide).requires_grad_() for tensor in (q, k, v))
     sink = batch.sinks.to(wide).expand_as(q[..., :1]).clone().requires_grad_()
@@ -354,11 +359,16 @@ def formula(q, k, v, grad_out, grad_lse, batch, dtype):
         return Terms(*forward)
     captured = score_mod.tensors if score_mod else ()
     grad_scores, grad_sink, *grads = torch.autograd.grad(
-        (out, lse), (unmodified, sink, q, k, v, *captured), (grad_out.to(wide), grad_lse.to(wide)), retain_graph=bool(score_mod)
+        (out, lse),
+        (unmodified, sink, q, k, v, *captured),
+        (grad_out.to(wide), grad_lse.to(wide)),
+        retain_graph=bool(score_mod),
     )
     slope = 1 - (dots.detach() * batch.scale / batch.softcap).tanh().square() if batch.softcap else 1.0
     terms = Terms(*forward, slope, grad_scores, grad_sink, *map(stored, grads[:3]), grad_captured=grads[3:])
     if score_mod:
-        (terms.function_slope,) = torch.autograd.grad(scores, unmodified, torch.ones_like(scores), retain_graph=True)
+        (terms.function_slope,) = torch.autograd.grad(
+            scores, unmodified, torch.ones_like(scores), retain_graph=True
+        )
         terms.pull_back = lambda grad: torch.autograd.grad(scores, captured, grad, retain_graph=True)
     return terms

@@ -82,6 +82,13 @@ class BlockMask:
     def _table(self) -> Tensor:
         return self._tensors["block_classes" if "block_classes" in self._tensors else "block_mask"]
 
+    def _blocks_reached(self) -> int:
+        """One more than the highest block of keys that a list names."""
+        lists, counts = self._table(), self._tensors.get("block_counts")
+        if counts is not None:
+            lists = lists.where(torch.arange(lists.shape[-1], device=lists.device) < counts[..., None], -1)
+        return max(int(lists.max()) + 1, 0) if lists.numel() else 0
+
     def _zeros(self, queries: int | None, keys: int | None) -> tuple[Tensor, Tensor]:
         """A q and a k that give every visible pair the score 0."""
         table = self._table()
@@ -89,8 +96,7 @@ class BlockMask:
         if queries is None:
             queries = made_for[0] if made_for else table.shape[2] * block_queries
         if keys is None:
-            last = -1 if made_for or table.numel() == 0 else max(int(table.max()), -1)
-            keys = made_for[1] if made_for else (last + 1) * block_keys
+            keys = made_for[1] if made_for else self._blocks_reached() * block_keys
         check_count("query_length", queries)
         check_count("key_length", keys)
         q, k = (

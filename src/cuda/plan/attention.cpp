@@ -35,6 +35,12 @@ int packable_heads(const core::Problem& problem) {
   return has_only(problem.features, allowed) && problem.heads_alike() % heads == 0 && countable ? heads : 1;
 }
 
+bool should_pack_function(const core::Problem& problem, const TileShape& shape) {
+  constexpr int kFewestUses = 4;
+  return problem.has(Features::mask_function) && problem.heads_alike() == problem.query_heads &&
+         problem.query_heads / shape.packed_heads >= kFewestUses && tune("T_PACK", 1);
+}
+
 bool can_share_tiles(const core::Problem& problem) {
   const rules::Sequences& sequences = problem.sequences;
   const auto is_bare = [](const rules::Layout& layout) {
@@ -84,6 +90,7 @@ KernelConfig mask_config(const core::Problem& problem, const TileShape& shape) {
       .flag("kSharesTiles", shape.shares_tiles)
       .flag("kNamesKeys", shape.names_keys)
       .flag("kChunks", shape.chunks)
+      .flag("kPacksFunction", shape.packs_function)
       .flag("kPackedMask", packs_mask(problem))
       .number("kTileQueries", shape.queries)
       .number("kTileKeys", shape.keys)

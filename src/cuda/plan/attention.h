@@ -27,6 +27,8 @@ struct TileShape {
   bool chunks = false;
   /// Whether a tile is heads of one query, which streams its key_indices. Its other rows are then spare.
   bool names_keys = false;
+  /// Whether a pre-pass evaluates the mask function for all heads; see passes/pack_function.cuh.
+  bool packs_function = false;
 
   [[nodiscard]] int owned_rows() const {
     return owner == Owner::keys ? keys : names_keys ? packed_heads : queries;
@@ -68,6 +70,9 @@ inline bool can_split_keys(const core::Problem& problem) {
 inline bool packs_mask(const core::Problem& problem) {
   return problem.has(Features::dense_mask) && !core::rows_overlap(problem.dense_mask());
 }
+
+/// Whether enough tiles of that shape would evaluate the mask function alike for a pre-pass to pay.
+bool should_pack_function(const core::Problem& problem, const TileShape& shape);
 
 /// The query heads that read each byte of K and V. Heads that were expanded with stride 0 count as one.
 int sharing_heads(const core::Problem& problem);

@@ -1,6 +1,6 @@
 #include "cuda/plan/cost.h"
 
-#include "kernels/schedule/tile_numbers.h"
+#include "kernels/tiles/tile_numbers.h"
 
 namespace foveal::cuda {
 namespace {

@@ -18,11 +18,14 @@ class PlannedAttention {
   void classify_dense(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape);
   void classify_own_blocks(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape);
 
+  void reserve_function_steps(LaunchPlan& plan, const core::Problem& problem, const TileShape& shape);
+
   Attention attention_;
   Address hidden_{};
   Address bounds_{};
   Address classes_{};
   Address visible_slots_{};
+  Address function_slots_{};
   Address block_classes_{.pointer = attention_.mask.block_classes.data};
   PlannedTileLists lists_{};
 };

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "cuda/plan/cost.h"
+#include "cuda/plan/functions/source.h"
 #include "cuda/plan/pass_launch.h"
 #include "kernels/schedule/chunks.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 constexpr KernelTemplate kCountSteps{"foveal_count_steps", "kernels/passes/count_steps.cuh",
                                      "passes::CountSteps"};
+constexpr KernelTemplate kPackFunction{"foveal_pack_function", "kernels/passes/pack_function.cuh",
+                                       "passes::PackFunction"};
 constexpr KernelTemplate kPlanWork{"foveal_plan_work", "kernels/passes/plan_work.cuh", "passes::PlanWork"};
 
 /// Enough to even out the blocks' finishing times, but few enough that their heads fit in L2 together.
@@ -120,6 +123,13 @@ void launch_planning(LaunchPlan& plan, const core::Problem& problem, const TileS
   const int counted = planned.schedule.counts.tile_count;
   if (counted > 0)
     launch_pass(plan, kCountSteps, mask_config(problem, shape), ceil_div(counted, passes::kWarps), params);
+  if (shape.packs_function) {
+    const int threads = shape.owned_rows() / kWarpRows * 32;
+    plan.launch(mask_config(problem, shape)
+                    .members(function_source(problem, core::Role::mask))
+                    .instantiate(kPackFunction, threads),
+                {i64{counted} * passes::kPackingShares, threads}, params);
+  }
   const int things = greater(
       problem.sequences.ragged() || planned.entries.in_workspace ? problem.sequences.batch_size : 0, counted);
   const int threads = things == 0                 ? 32
@@ -211,6 +221,7 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
                    .owns_keys = owns_keys,
                    .shares_tiles = limits.shares_tiles,
                    .last_first = limited_right != owns_keys,
+                   .batch_first = limits.batch_first,
                    .sorted_items = sorted_items(problem, device, shape),
                    .fewest_rows = limits.fewest_rows},
       .is_repeat = limits.repeats[0].in_workspace};

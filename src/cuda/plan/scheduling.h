@@ -40,6 +40,7 @@ struct ScheduleLimits {
   int fewest_rows = 0;
   bool splits = true;
   bool shares_tiles = false;
+  bool batch_first = false;
   /// If given, the states of kernels whose sequences shared tiles. There is then work only after crosstalk.
   std::array<Address, 2> repeats{};
 };

@@ -1,9 +1,9 @@
 // What the kernels of a backward pass hand to each other: one record for each head of each query tile.
 #pragma once
 
-#include "kernels/schedule/tile_numbers.h"
 #include "kernels/scores/attention.h"
 #include "kernels/scores/bias_sums.h"
+#include "kernels/tiles/tile_numbers.h"
 
 namespace foveal {
 
@@ -121,12 +121,6 @@ struct FusedPassState {
   [[nodiscard]] FOVEAL_PORTABLE static int group(int key_heads, int batch, int key_head) {
     return batch * key_heads + key_head;
   }
-};
-
-/// For each of the score function's tensors that needs a gradient, a float or a rules::ExactSum for each
-/// element.
-struct CapturedSums {
-  void* of_tensors[Captures::kTensors] = {};
 };
 
 struct BackwardWorkspace {

@@ -4,7 +4,6 @@
 // each run of such pairs before it adds to global memory, and a warp joins its last runs if they agree.
 #pragma once
 
-#include "kernels/backward/workspace.h"
 #include "kernels/functions/operations.cuh"
 #include "kernels/tiles/fragment.cuh"
 #include "rules/exact_sum.h"

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "kernels/functions/lookup.cuh"
-#include "kernels/scores/logits.cuh"
+#include "kernels/tiles/score_math.cuh"
+#include "rules/divisor.h"
 #include "rules/ranges.h"
 
 namespace foveal {
@@ -123,7 +124,14 @@ FOVEAL_DEVICE float on_reals(Operation operation, float a, float b = 0) {
   // clang-format on
 }
 
-/// The same for values that follow from the score. That is rounded anyway, so a last bit may go for speed.
+/// To 15 bits, for scores that are not fp32. The formula cancels near 0, where x itself is as close.
+FOVEAL_DEVICE float short_tanh(float x) {
+  const float sum = ptx::rounded_sum(ptx::exp2(ptx::rounded_product(x, 2 * kLog2E)), 1);
+  return ptx::abs(x) < 0x1p-7F ? x : ptx::fused(-2, ptx::reciprocal(sum), 1);
+}
+
+/// The same as on_reals for values that follow from the score. That is rounded anyway, so a last bit may go
+/// for speed.
 template <class Element>
 FOVEAL_DEVICE float on_scores(Operation operation, float a, float b = 0) {
   using enum Operation;
@@ -132,7 +140,7 @@ FOVEAL_DEVICE float on_scores(Operation operation, float a, float b = 0) {
     case sqrt:    return ptx::sqrt(a);
     case exp:     return ptx::exp2(ptx::rounded_product(a, kLog2E));
     case exp2:    return ptx::exp2(a);
-    case tanh:    return ScoreMath<Element>::tanh(a);
+    case tanh:    return kSame<Element, float> ? ScoreMath<float>::tanh(a) : short_tanh(a);
     case sigmoid: return ptx::reciprocal(ptx::rounded_sum(ptx::exp2(ptx::rounded_product(a, -kLog2E)), 1));
     case div:     return ptx::rounded_product(a, ptx::reciprocal(b));
     default:      return on_reals(operation, a, b);

@@ -32,18 +32,35 @@ struct ClassifyDense {
 
     bool visible = false;
     bool hidden = false;
-#pragma unroll 4
-    for (int i = ptx::thread_index(); i < params.tile_queries * kPieces; i += kThreads) {
-      const int query = i / kPieces;
-      const int key = i % kPieces * kPiece;
-      const int count = query < queries ? clamped(keys - key, 0, kPiece) : 0;
-      const u32 piece = read_piece(tile + query * strides.query + key * strides.key, strides.key, count);
-      visible |= piece != 0, hidden |= piece != ptx::low_bits(count);
-      bits[query].values[i % kPieces] = piece;
+    const int key = ptx::thread_index() % kPieces * kPiece;
+    const auto query_of = [](int round) {
+      return ptx::thread_index() / kPieces + round * (kMostRows / kRounds);
+    };
+    const auto count_in = [&](int round) {
+      return query_of(round) < queries ? clamped(keys - key, 0, kPiece) : 0;
+    };
+    const auto flags_of = [&](int round) {
+      return tile + query_of(round) * strides.query + key * strides.key;
+    };
+    const auto is_vector = [&](int round) {
+      return strides.key == 1 && count_in(round) == kPiece &&
+             reinterpret_cast<u64>(flags_of(round)) % kPiece == 0;
+    };
+    FourWords vectors[kRounds] = {};
+    FOVEAL_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      if (is_vector(round)) vectors[round] = *reinterpret_cast<const FourWords*>(flags_of(round));
+    }
+    FOVEAL_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      const u32 piece = is_vector(round) ? as_bits(vectors[round])
+                                         : read_bits(flags_of(round), strides.key, count_in(round));
+      visible |= piece != 0, hidden |= piece != ptx::low_bits(count_in(round));
+      bits[query_of(round)].values[key / kPiece] = piece;
     }
     const bool any_visible = __syncthreads_or(static_cast<int>(visible)) != 0;
     const bool any_hidden = __syncthreads_or(static_cast<int>(hidden)) != 0;
-    if (any_visible && any_hidden && params.visible_slots != nullptr) pack(params, bits);
+    if (params.visible_slots != nullptr) pack(params, bits, any_visible && any_hidden);
     if (ptx::thread_index() != 0) return;
     params.classes[blockIdx.x] = !any_visible ? rules::TileClass::hidden
                                  : any_hidden ? rules::TileClass::partial
@@ -54,38 +71,41 @@ struct ClassifyDense {
   static constexpr int kMostRows = 128;
   static constexpr int kPiece = 16;
   static constexpr int kPieces = kMostRows / kPiece;
+  static constexpr int kRounds = kMostRows * kPieces / kThreads;
   /// A bit for each key of each query.
   using Bits = Vector<unsigned short, kPieces>[kMostRows];
 
-  FOVEAL_DEVICE static u32 read_piece(const unsigned char* flags, i64 stride, int count) {
+  FOVEAL_DEVICE static u32 as_bits(const FourWords& flags) {
     u32 piece = 0;
-    if (stride == 1 && count == kPiece && reinterpret_cast<u64>(flags) % kPiece == 0) {
-      const auto words = *reinterpret_cast<const FourWords*>(flags);
-      FOVEAL_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        // The top bit of each byte that is not 0. The product gathers those four.
-        const u32 set = (words.values[i] | ((words.values[i] & 0x7f7f7f7f) + 0x7f7f7f7f)) & 0x80808080;
-        piece |= set * 0x00204081 >> 28 << 4 * i;
-      }
-    } else {
-      for (int i = 0; i < count; ++i) piece |= (flags[i * stride] != 0 ? 1U : 0U) << i;
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      // The top bit of each byte that is not 0. The product gathers those four.
+      const u32 set = (flags.values[i] | ((flags.values[i] & 0x7f7f7f7f) + 0x7f7f7f7f)) & 0x80808080;
+      piece |= set * 0x00204081 >> 28 << 4 * i;
     }
     return piece;
   }
 
-  /// See MaskTables::visible_slots.
-  FOVEAL_DEVICE static void pack(const Params& params, const Bits& bits) {
+  FOVEAL_DEVICE static u32 read_bits(const unsigned char* flags, i64 stride, int count) {
+    u32 piece = 0;
+#pragma unroll 4
+    for (int i = 0; i < count; ++i) piece |= (flags[i * stride] != 0 ? 1U : 0U) << i;
+    return piece;
+  }
+
+  /// See PackedSlots. Only a partial tile's words count, but any tile's may be read ahead.
+  FOVEAL_DEVICE static void pack(const Params& params, const Bits& bits, bool partial) {
     const int words = 4 * (params.owns_keys ? params.tile_keys : params.tile_queries);
     for (int i = ptx::thread_index(); i < words; i += kThreads) {
       const int row = i / 4;
       const int first_column = i % 4 * 2;
       u32 slots = 0;
-      if (params.owns_keys) {
+      if (partial && params.owns_keys) {
 #pragma unroll 4
         for (int slot = 0; slot < params.tile_queries / 4; ++slot)
           slots |= (bits[slot / 2 * 8 + first_column + slot % 2].values[row / kPiece] >> row % kPiece & 1U)
                    << slot;
-      } else {
+      } else if (partial) {
         const auto of_row = __builtin_bit_cast(FourWords, bits[row]);
         // Two bits of each byte. The product gathers those eight.
         FOVEAL_UNROLL

@@ -32,7 +32,9 @@ struct ClassifyDenseParams {
 struct ClassifyFunctionParams {
   /// Its block_classes are the result.
   Attention attention{};
-  /// The blocks of threads that share a row.
+  /// The blocks of the mask that a block of threads takes, and how many of those share a row.
+  int rows_at_once = 1;
+  int columns_at_once = 1;
   int shares = 1;
 };
 
@@ -68,6 +70,9 @@ struct PlanWorkParams {
   /// If given, the pass is a repeat, and has work only if one of these reports crosstalk.
   const ScheduleState* repeats[2] = {};
 };
+
+/// The blocks that share a tile in pack_function.cuh.
+inline constexpr int kPackingShares = 8;
 
 /// A large batch is planned by this many threads.
 inline constexpr int kMostPlanningThreads = 1024;
@@ -177,7 +182,7 @@ struct FinishCapturedParams {
 
 struct FinishBiasGradientParams {
   /// For each thread.
-  static constexpr int kKeys = 8;
+  static constexpr int kKeys = 16;
 
   BiasSums sums{};
   BroadcastTensor gradient{};

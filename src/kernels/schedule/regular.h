@@ -31,6 +31,19 @@ struct TileOrder {
   }
 };
 
+struct SequenceHead {
+  int batch;
+  int head;
+};
+
+/// `number` counts heads over all sequences. The `period` is the size of the axis that runs first.
+template <class Count>
+FOVEAL_PORTABLE SequenceHead sequence_head(int number, const Count& period, bool batch_first) {
+  const int slow = number / period;
+  const int fast = number % period;
+  return batch_first ? SequenceHead{fast, slow} : SequenceHead{slow, fast};
+}
+
 /// For sequences that are all alike, with no ordered reduction and no tile-count pre-pass. A block's first
 /// loads wait for its first item, so the host works out all that it can.
 struct RegularSchedule {
@@ -40,7 +53,9 @@ struct RegularSchedule {
   Divisor parts{};
   /// Counts heads over all sequences.
   TileOrder<Divisor> order{};
-  Divisor heads{};
+  /// As for `sequence_head`.
+  Divisor period{};
+  bool batch_first = false;
   Divisor inner_size{};
   /// All but its coordinates hold for every sequence.
   rules::Sequence sequence{};
@@ -52,8 +67,9 @@ struct RegularSchedule {
     const bool exists = item < items;
     const int number = exists ? item : 0;
     const auto pick = order[number / parts];
-    Work found{sequence, pick.head % heads, exists ? pick.tile * tile_rows : Work::kNoneLeft};
-    found.sequence.batch = pick.head / heads;
+    const SequenceHead place = sequence_head(pick.head, period, batch_first);
+    Work found{sequence, place.head, exists ? pick.tile * tile_rows : Work::kNoneLeft};
+    found.sequence.batch = place.batch;
     found.sequence.outer = found.sequence.batch / inner_size;
     found.sequence.inner = found.sequence.batch % inner_size;
     found.part = {number % parts, parts, number};

@@ -3,8 +3,8 @@
 
 #include "kernels/schedule/regular.h"
 #include "kernels/schedule/splitting.h"
-#include "kernels/schedule/tile_numbers.h"
 #include "kernels/scores/attention.h"
+#include "kernels/tiles/tile_numbers.h"
 
 namespace foveal {
 
@@ -130,6 +130,8 @@ struct Schedule {
   bool shares_tiles = false;
   /// Whether a head's last tile costs more than its first.
   bool last_first = false;
+  /// Whether one head of all sequences comes before the next head, so that they meet their shared bias in L2.
+  bool batch_first = false;
   /// About how many items at the end are sorted by cost.
   int sorted_items = 0;
   /// Sequences with fewer owned rows are left to another kernel. Needs a list.
@@ -158,7 +160,8 @@ struct Schedule {
     regular = {.items = reduction_groups.count() * tiles * parts,
                .parts = parts,
                .order = order<Divisor>(reduction_groups.count(), tiles),
-               .heads = heads,
+               .period = batch_first ? sequences.batch_size : heads,
+               .batch_first = batch_first,
                .inner_size = sequences.inner_size,
                .sequence = sequences[0]};
   }
@@ -212,18 +215,14 @@ struct Schedule {
                                                   int group_step) const {
     if (item >= reduction_groups.count() * tiles) return {};
     const auto pick = order<int>(reduction_groups.count(), tiles)[item];
-    const SequenceHead place = group_steps == 1 ? SequenceHead{pick.head / heads, pick.head % heads}
-                                                : member_of_group(sequences, pick.head, group_step);
+    const SequenceHead place =
+        group_steps == 1 ? sequence_head(pick.head, batch_first ? sequences.batch_size : heads, batch_first)
+                         : member_of_group(sequences, pick.head, group_step);
     if (place.batch < 0) return {.first_row = Work::kSkip};
     const rules::Sequence sequence = sequences[place.batch];
     return {sequence, place.head,
             pick.tile < tiles_of(sequence) ? pick.tile * numbers.tile_rows : Work::kSkip};
   }
-
-  struct SequenceHead {
-    int batch;
-    int head;
-  };
 
   /// The batch is -1 if the reduction group has no such step.
   [[nodiscard]] FOVEAL_PORTABLE SequenceHead member_of_group(const rules::Sequences& sequences,

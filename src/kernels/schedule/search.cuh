@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/ptx/thread.cuh"
-#include "kernels/schedule/tile_numbers.h"
 #include "kernels/scores/attention.h"
+#include "kernels/tiles/tile_numbers.h"
 #include "rules/search.h"
 
 namespace foveal {

@@ -16,21 +16,15 @@ class TileWalk {
   static constexpr int kOwnedRows = Config::kOwnsKeys ? Config::kTileKeys : Config::kTileQueries;
 
   FOVEAL_DEVICE TileWalk(const Attention& attention, const Work& work)
-      : work_(work),
-        lists_(attention.mask_tables.lists),
+      : attention_(attention),
+        work_(work),
         mask_(attention, work.sequence),
         heads_(Config::kOwnsKeys ? attention.group_size : 1) {
     const rules::BandMask band = mask_.band();
     const Interval owned = mask_.queries_in({work.first_row, work.first_row + kOwnedRows});
     range_ =
         Config::kOwnsKeys ? band.query_tiles(owned, kStreamedRows) : band.key_tiles(owned, kStreamedRows);
-    if constexpr (kListed) {
-      const rules::Sequences& sequences = attention.sequences;
-      if (work.exists())
-        listed_ = lists_.run(Config::kOwnsKeys ? sequences.keys : sequences.queries, work.sequence.batch,
-                             (Config::kOwnsKeys ? work.sequence.keys : work.sequence.queries).start,
-                             work.first_row, work.head * heads_);
-    }
+    if (kListed && work.exists()) listed_ = lists_.run(own_number(lists_.numbers), work.head * heads_);
     if constexpr (Config::kChunks) {
       static_assert(!Config::kOwnsKeys && !TileMask<Config>::kSparse);
       if (work.part.count == 1) return;
@@ -78,11 +72,13 @@ class TileWalk {
     const int stride = kSparse ? 1 : part.count;
     int index = 0;
     int passed = 0;
+    int asked = 0;
     FOVEAL_NO_UNROLL
     for (int first = kSparse ? work_.hidden_candidates : part.index; index < work_.steps;
          first += ptx::kWarpSize * stride) {
       Step own{};
       const bool visited = examine(first + ptx::lane() * stride, own);
+      if constexpr (Config::kPacksFunction) place_function_step(visited, own, asked);
       u32 left = ptx::lanes_where(visited);
       if (kSparse && part.count > 1) {
         const int number = passed + ptx::count_bits(left & ptx::low_bits(ptx::lane()));
@@ -131,8 +127,28 @@ class TileWalk {
     return kListed && Config::kOwnsKeys ? heads_ / lists_.members : heads_;
   }
 
+  /// Gives a step that asks the mask function its place in FunctionSteps, if its tile has room. `asked`
+  /// counts such steps. All lanes take part.
+  FOVEAL_DEVICE void place_function_step(bool visited, Step& step, int& asked) const {
+    const FunctionSteps& steps = attention_.mask_tables.function_steps;
+    const bool asks = visited && asks_function(step.tests);
+    const u32 lanes = ptx::lanes_where(asks);
+    const int number = (asked + ptx::count_bits(lanes & ptx::low_bits(ptx::lane()))) / heads_;
+    asked += ptx::count_bits(lanes);
+    if (asks && number < steps.of_tile)
+      step.tests |= (static_cast<int>(own_number(steps.numbers)) * steps.of_tile + number + 1) * kPackedStep;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE i64 own_number(const TileNumbers& numbers) const {
+    const rules::Sequence& sequence = work_.sequence;
+    return numbers.first(Config::kOwnsKeys ? attention_.sequences.keys : attention_.sequences.queries,
+                         sequence.batch, (Config::kOwnsKeys ? sequence.keys : sequence.queries).start) +
+           work_.first_row / kOwnedRows;
+  }
+
+  const Attention& attention_;
   const Work& work_;
-  const TileLists& lists_;
+  const TileLists& lists_ = attention_.mask_tables.lists;
   TileMask<Config> mask_;
   int heads_;
   rules::TileRange range_;

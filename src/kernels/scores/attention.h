@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/functions/captures.h"
-#include "kernels/schedule/tile_lists.h"
 #include "kernels/tiles/rows.h"
+#include "kernels/tiles/tile_lists.h"
 #include "rules/broadcast.h"
 #include "rules/divisor.h"
 #include "rules/dropout.h"
@@ -27,6 +27,17 @@ struct BroadcastTensor {
   }
 };
 
+/// A mask function's answers for the first few steps of each tile that ask it; see passes/pack_function.cuh.
+struct FunctionSteps {
+  /// What a Step has bits for.
+  static constexpr int kMost = (1 << 19) - 1;
+
+  /// PackedSlots for [numbers, of_tile].
+  u32* slots = nullptr;
+  TileNumbers numbers{};
+  int of_tile = 0;
+};
+
 /// What a pre-pass has found out about the masks, for one shape of tile.
 struct MaskTables {
   /// The column mask in clean form, [batches, heads, keys], and its summaries, [batches, heads, key tiles].
@@ -34,9 +45,10 @@ struct MaskTables {
   rules::ColumnBounds* bounds = nullptr;
   /// The dense mask's rules::TileClass, with tiles in place of queries and keys.
   BroadcastTensor classes{};
-  /// For each of those tiles that is partial, a word of VisibleSlots for [owned rows, lanes of a quad].
+  /// PackedSlots for each of those tiles.
   u32* visible_slots = nullptr;
   TileLists lists{};
+  FunctionSteps function_steps{};
 };
 
 /// What a logit is multiplied by to make a score; see logit_unit. The host works out the other two, so that a

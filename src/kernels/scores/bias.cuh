@@ -4,6 +4,8 @@
 #include "kernels/scores/attention.h"
 #include "kernels/scores/bias_sums.h"
 #include "kernels/scores/place.cuh"
+#include "kernels/scores/read_ahead.cuh"
+#include "kernels/tiles/if_present.h"
 
 namespace foveal {
 
@@ -12,25 +14,33 @@ namespace foveal {
 template <class Bias, int kColumns, bool kTransposed, bool kInPlace = Bias::kGiven && !Bias::kStaged>
 class BiasInPlace {
  public:
-  /// If it varies only by column, as a key bias does in the forward, the lanes begin to load a share each.
+  /// If it varies only by column, as a key bias does in the forward, the lanes load a share each and trade
+  /// them. All lanes take part.
   FOVEAL_DEVICE void prepare(const BroadcastTensor& bias, const rules::Sequence& sequence, int head,
                              TilePlace<kTransposed> place) {
     if constexpr (kByColumn) {
       const Element* values = bias.head<Element>(sequence, head);
       const int last = (kTransposed ? sequence.queries : sequence.keys).length - 1;
-      FOVEAL_UNROLL
-      for (int i = 0; i < kShare; ++i) {
-        const int column = place.column + i / 2 * 2 * ptx::kWarpSize + 2 * ptx::lane() + i % 2;
-        share_[i] = values[lesser(column, last) * (kTransposed ? bias.strides.query : bias.strides.key)];
-      }
+      const Share own = ahead_.at(place.column, [&](int first_column) {
+        Share share;
+        FOVEAL_UNROLL
+        for (int i = 0; i < kShare; ++i) {
+          const int column = first_column + i / 2 * 2 * ptx::kWarpSize + 2 * ptx::lane() + i % 2;
+          const Element value =
+              values[lesser(column, last) * (kTransposed ? bias.strides.query : bias.strides.key)];
+          share.values[i] = __builtin_bit_cast(Either<kSame<Element, float>, u32, unsigned short>, value);
+        }
+        return share;
+      });
+      columns_ = from_lanes(own);
     }
   }
 
-  /// Returns a function of (half, slot). All lanes take part.
+  /// Returns a function of (half, slot).
   [[nodiscard]] FOVEAL_DEVICE auto read(const BroadcastTensor& bias, const rules::Sequence& sequence,
                                         int head, TilePlace<kTransposed> place) const {
     if constexpr (kByColumn) {
-      return [words = from_lanes()](int /*half*/, int slot) { return ptx::element_of<Element>(words, slot); };
+      return [words = columns_](int /*half*/, int slot) { return ptx::element_of<Element>(words, slot); };
     } else {
       return [&bias, place, values = bias.head<Element>(sequence, head),
               last_query = sequence.queries.length - 1,
@@ -49,24 +59,28 @@ class BiasInPlace {
   using Element = typename Bias::Element;
   static constexpr bool kByColumn = Bias::kVariesByQuery == kTransposed && Bias::kVariesByKey != kTransposed;
   static constexpr int kShare = 2 * ceil_div(kColumns, 2 * ptx::kWarpSize);
+  static constexpr int kPairWords = sizeof(Element) / 2;
+  using Share = Vector<u32, kShare>;
+  using Columns = Vector<u32, kColumns / 8 * kPairWords>;
 
   /// This thread's columns, in the order of their slots.
-  [[nodiscard]] FOVEAL_DEVICE auto from_lanes() const {
-    constexpr int kPairWords = sizeof(Element) / 2;
-    Vector<u32, kColumns / 8 * kPairWords> words;
+  FOVEAL_DEVICE static Columns from_lanes(const Share& share) {
+    Columns words;
     FOVEAL_UNROLL
     for (int group = 0; group < kColumns / 8; ++group) {
-      const Vector<Element, 2> pair{{share_[group / 8 * 2], share_[group / 8 * 2 + 1]}};
-      const auto own = __builtin_bit_cast(Vector<int, kPairWords>, pair);
+      const u32* pair = share.values + group / 8 * 2;
       FOVEAL_UNROLL
-      for (int i = 0; i < kPairWords; ++i)
+      for (int i = 0; i < kPairWords; ++i) {
+        const u32 own = kPairWords == 2 ? pair[i] : ptx::pick_bytes(pair[0], pair[1], 0x5410);
         words.values[group * kPairWords + i] =
-            ptx::value_of_lane(own.values[i], group % 8 * 4 + lane_in_quad());
+            ptx::value_of_lane(static_cast<int>(own), group % 8 * 4 + lane_in_quad());
+      }
     }
     return words;
   }
 
-  Element share_[kShare];
+  Columns columns_;
+  ReadAhead<Share, kColumns> ahead_;
 };
 
 template <class Bias, int kColumns, bool kTransposed>

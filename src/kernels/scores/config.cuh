@@ -46,10 +46,11 @@ concept ScoreConfig = requires {
 
 template <class Config>
 concept MaskConfig = requires {
-  Features{Config::kMasks};   // The call's kMaskKinds but the band, which every kernel applies.
-  bool{Config::kPackedMask};  // The dense mask's partial tiles have been packed into bits.
-  int{Config::kTileQueries};  // The queries of a tile of scores.
-  int{Config::kTileKeys};     // Its keys.
+  Features{Config::kMasks};      // The call's kMaskKinds but the band, which every kernel applies.
+  bool{Config::kPackedMask};     // The dense mask's partial tiles have been packed into bits.
+  bool{Config::kPacksFunction};  // The mask function has FunctionSteps.
+  int{Config::kTileQueries};     // The queries of a tile of scores.
+  int{Config::kTileKeys};        // Its keys.
   bool{Config::kOwnsKeys};  // A block owns keys and streams queries, as for dK and dV. Otherwise the reverse.
   bool{Config::kPacksHeads};   // A tile's rows are pairs of a query and a head; see tiles/query_rows.cuh.
   bool{Config::kNamesKeys};    // A tile is heads of one query under key_indices; see schedule/list_walk.cuh.

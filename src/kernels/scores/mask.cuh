@@ -2,16 +2,11 @@
 // tested element by element.
 #pragma once
 
-#include "kernels/functions/tile_function.cuh"
-#include "kernels/scores/cells.cuh"
+#include "kernels/scores/block_tests.cuh"
+#include "kernels/scores/config.cuh"
+#include "kernels/scores/read_ahead.cuh"
 
 namespace foveal {
-
-/// Bit `slot` of word `half` tells whether that element of a thread's is visible. One instruction (R2P) turns
-/// several bits into predicates, which makes this cheaper than comparing each position.
-struct VisibleSlots {
-  u32 rows[2] = {~0U, ~0U};
-};
 
 /// What the masks other than the band do to a tile.
 struct TileVerdict {
@@ -63,7 +58,8 @@ class TileMask {
     if constexpr (kHasBlocks) {
       const Interval keys{key_tile * Config::kTileKeys,
                           lesser((key_tile + 1) * Config::kTileKeys, sequence_.keys.length)};
-      if constexpr (!kListsBlocks) cells = read_classes(head, in_use, keys);
+      if constexpr (!kListsBlocks)
+        cells = read_cells(attention_.mask.block_classes, sequence_, head, in_use, keys);
       verdict.hidden |= cells.visible() == 0;
       verdict.tests |= cells.tests(cells_of(in_use, keys), kHasFunction);
     }
@@ -72,7 +68,8 @@ class TileMask {
 
   /// Runs a partial tile's tests. All lanes take part.
   template <int kColumns, bool kTransposed>
-  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place, int tests) const {
+  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place, int tests,
+                                                   ReadAhead<VisibleSlots, kColumns>& packed) const {
     VisibleSlots slots;
     if (!kSparse || (tests & kBandTest) != 0) {
       const rules::BandMask in_band = band();
@@ -104,9 +101,13 @@ class TileMask {
         }
       }
     }
-    if constexpr (kHasBlocks) hide_cells<kColumns>(slots, head, place, tests);
+    if constexpr (kHasBlocks)
+      slots &= BlockTests<Config, kColumns, kTransposed>(attention_, sequence_, head, place, tests).visible();
     if constexpr (Config::kPackedMask) {
-      if ((tests & kElementTest) != 0) hide_packed(slots, head, place);
+      if ((tests & kElementTest) != 0)
+        slots &= packed.at(place.column, [&](int column) {
+          return read_packed<kColumns, kTransposed>(head, {place.row, column});
+        });
     }
     if constexpr (kByElement != Features::none) {
       if ((tests & kElementTest) != 0) hide_elements<kColumns>(slots, head, place);
@@ -131,68 +132,17 @@ class TileMask {
     return strides.offset(sequence_, head) + query_tile * strides.query + key_tile * strides.key;
   }
 
-  template <bool kTransposed>
-  FOVEAL_DEVICE void hide_packed(VisibleSlots& slots, int head, TilePlace<kTransposed> place) const {
-    constexpr u32 kRows = kTransposed ? Config::kTileKeys : Config::kTileQueries;
-    constexpr u32 kColumns = kTransposed ? Config::kTileQueries : Config::kTileKeys;
-    const int down = place.row / kRows;
-    const int across = place.column / kColumns;
-    const i64 tile = kTransposed ? dense_tile(head, across, down) : dense_tile(head, down, across);
-    const u32* words =
-        attention_.mask_tables.visible_slots + 4 * (tile * kRows + place.row % kRows) + lane_in_quad();
-    // A warp may have only some of a tile's columns.
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half)
-      slots.rows[half] &= words[4 * 8 * half] >> place.column % kColumns / 4;
-  }
-
-  /// Looks up each block that the tile meets.
-  [[nodiscard]] FOVEAL_DEVICE BlockCells read_classes(int head, Interval queries, Interval keys) const {
-    const rules::BlockClasses& classes = attention_.mask.block_classes;
-    if (classes.data == nullptr) return BlockCells::of(cells_of(queries, keys), false);
-    const auto next_part = [](Interval part, const Divisor& block, int end) {
-      return Interval{part.end, lesser((part.end / block + 1) * block, end)};
-    };
-    BlockCells cells;
-    FOVEAL_NO_UNROLL
-    for (Interval rows{0, queries.begin}; rows.end < queries.end;) {
-      rows = next_part(rows, classes.grid.queries, queries.end);
-      FOVEAL_NO_UNROLL
-      for (Interval columns{0, keys.begin}; columns.end < keys.end;) {
-        columns = next_part(columns, classes.grid.keys, keys.end);
-        const rules::TileClass found = classes.of(sequence_, head, rows.begin, columns.begin);
-        if (found != rules::TileClass::hidden)
-          cells.bits |= BlockCells::of(cells_of(rows, columns), found == rules::TileClass::whole).bits;
-      }
-    }
-    return cells;
-  }
-
   template <int kColumns, bool kTransposed>
-  FOVEAL_DEVICE void hide_cells(VisibleSlots& slots, int head, TilePlace<kTransposed> place,
-                                int tests) const {
-    const auto slots_in = [&](int lowest_bit, int half) {
-      return slots_in_cells<kColumns, kTransposed>(tests / static_cast<u32>(lowest_bit) % 16,
-                                                   query_in(place.row + 8 * half), place.column);
-    };
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) slots.rows[half] &= ~slots_in(kHiddenCells, half);
-    if constexpr (kHasFunction) {
-      if (tests < kFunctionCells) return;
-      using Function = typename Config::MaskFunction;
-      const TileFunction<Function, Config::kPacksHeads, kTransposed> function(attention_, sequence_, head,
-                                                                              place.row);
-      constexpr int kAtOnce = Function::kLong ? 1 : Accumulator<kColumns>::kSlots;
-      u32 shown[] = {~slots_in(kFunctionCells, 0), ~slots_in(kFunctionCells, 1)};
-#pragma unroll kAtOnce
-      for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
-        FOVEAL_UNROLL
-        for (int half = 0; half < 2; ++half)
-          ptx::set_bits_if(function(place.column, half, slot), shown[half], 1U << slot);
-      }
-      slots.rows[0] &= shown[0];
-      slots.rows[1] &= shown[1];
-    }
+  [[nodiscard]] FOVEAL_DEVICE VisibleSlots read_packed(int head, TilePlace<kTransposed> place) const {
+    const int query_tile = static_cast<u32>(kTransposed ? place.column : place.row) / Config::kTileQueries;
+    const int key_tile = static_cast<u32>(kTransposed ? place.row : place.column) / Config::kTileKeys;
+    const VisibleSlots slots = PackedSlots<Config>(attention_.mask_tables.visible_slots,
+                                                   dense_tile(head, query_tile, key_tile), place.row)
+                                   .read();
+    // A warp may have only some of a tile's queries.
+    const int skipped =
+        kTransposed && kColumns < Config::kTileQueries ? place.column % Config::kTileQueries / 4 : 0;
+    return {{slots.rows[0] >> skipped, slots.rows[1] >> skipped}};
   }
 
   [[nodiscard]] FOVEAL_DEVICE int query_in(int row) const {

@@ -14,6 +14,10 @@ inline constexpr int kElementTest = 8;
 /// cells.cuh.
 inline constexpr int kHiddenCells = 1 << 4;
 inline constexpr int kFunctionCells = 1 << 8;
+/// The bits from here up count from 1, and say where the function's answers lie; see FunctionSteps.
+inline constexpr int kPackedStep = 1 << 12;
+
+FOVEAL_DEVICE bool asks_function(int tests) { return (tests & 15 * kFunctionCells) != 0; }
 
 /// One step of a main loop: the tile that it streams.
 struct alignas(16) Step {

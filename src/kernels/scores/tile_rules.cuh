@@ -45,10 +45,9 @@ class TileRules {
     first_bias_.prepare(attention_.bias[0], sequence_, head_, place_);
     second_bias_.prepare(attention_.bias[1], sequence_, head_, place_);
     partial_ = step.tests != 0 || flips_sign();
-    visible_ =
-        partial_
-            ? TileMask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_, step.tests)
-            : VisibleSlots{};
+    visible_ = partial_ ? TileMask<Config>(attention_, sequence_)
+                              .template visible<kColumns>(head_, place_, step.tests, packed_mask_)
+                        : VisibleSlots{};
     // After the mask's branch, or ptxas would spread this among the instructions of the product before.
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
   }
@@ -178,6 +177,7 @@ class TileRules {
   rules::Dropout dropout_;
   bool partial_ = false;
   VisibleSlots visible_;
+  ReadAhead<VisibleSlots, kColumns> packed_mask_;
   KeptSlots<kColumns, kTransposed> kept_;
   decltype(keep({})) derivatives_;
 };

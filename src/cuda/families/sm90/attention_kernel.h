@@ -37,9 +37,9 @@ class AttentionKernel {
  public:
   AttentionKernel(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device,
                   const Tiling& tiling, const ScheduleLimits& limits = {})
-      : tiling_(tiling),
-        attention_(plan, problem, tiling),
-        schedule_(plan_schedule(plan, problem, device, tiling, attention_, limits)),
+      : tiling_(with_function_packed(tiling, problem)),
+        attention_(plan, problem, tiling_),
+        schedule_(plan_schedule(plan, problem, device, tiling_, attention_, limits)),
         box_keys_(box_keys(problem, tiling)) {}
 
   [[nodiscard]] const PlannedSchedule& schedule() const { return schedule_; }
@@ -78,6 +78,11 @@ class AttentionKernel {
   }
 
  private:
+  static Tiling with_function_packed(Tiling tiling, const core::Problem& problem) {
+    tiling.packs_function = should_pack_function(problem, tiling);
+    return tiling;
+  }
+
   Tiling tiling_;
   PlannedAttention attention_;
   PlannedSchedule schedule_;

@@ -39,6 +39,7 @@ class BackwardPlanner {
   std::array<Address, 2> plan_round(const ScheduleLimits& limits) {
     ScheduleLimits of_keys = limits;
     of_keys.reduction_groups = pass_.workspace().bias_sums.reduction_groups();
+    of_keys.batch_first = sums_bias_over_batch(problem_);
     const AttentionKernel keys(plan_, problem_, device_, tiling_.grad_k, of_keys);
     Address query_state{};
     if (tiling_.grad_q) {

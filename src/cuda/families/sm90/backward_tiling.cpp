@@ -54,7 +54,7 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   TileShape shape{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128};
 
   BackwardTiling tiling;
-  tiling.early_terms = !narrow && is_plain(problem);
+  tiling.early_terms = !narrow && is_plain(problem) && tune("T_TERMS", 1);
   if (problem.has(Features::deterministic)) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
   } else if (needs_row_sums(problem)) {
@@ -69,7 +69,8 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
     fused.other = 2 * shape.keys * row_bytes(shape.queries) + static_cast<int>(sizeof(GradQSums));
     tiling.grad_k = fitted(shape, fused);
     tiling.overlaps_exponentials = !narrow && is_plain(problem);
-    tiling.preprocessed_groups = groups_preprocessed_first(problem, device, shape.keys);
+    if (!sums_bias_over_batch(problem))
+      tiling.preprocessed_groups = groups_preprocessed_first(problem, device, shape.keys);
     return tiling;
   }
 

@@ -74,7 +74,7 @@ void fit_to_blocks(ForwardTiling& tiling, const core::Problem& problem) {
   if (!problem.has(Features::block_lists)) return;
   const rules::BlockGrid& grid = problem.mask.block_lists.grid;
   tiling.keys = std::gcd<int>(tiling.keys, int{grid.keys});
-  tiling.skips_cells = tiling.packed_heads == 1 && grid.queries % tiling.queries != 0 && tune("T_SKIP", 1);
+  tiling.skips_cells = tiling.packed_heads == 1 && grid.queries % tiling.queries != 0;
 }
 
 }  // namespace
@@ -101,7 +101,7 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   // A key costs half a register for its score and a quarter for its P.
   tiling.keys = lesser((registers - value / 2) * 4 / 3, kWidestTile) / 16 * 16;
   // A lone stage of an fp32 bias takes longer to refill than the softmax lasts.
-  fit(tiling, bytes, bytes.staged_bias == sizeof(float) ? tune("T_BSTAGES", 2) : 1);
+  fit(tiling, bytes, bytes.staged_bias == sizeof(float) ? 2 : 1);
   if (problem.has(kBlockMasks)) fit_to_blocks(tiling, problem);
   // Wide heads gain more from tiles that divide the usual lengths than from 16 more keys.
   if (value > 128 && tiling.keys > 64) tiling.keys = tiling.keys / 32 * 32;
@@ -110,9 +110,9 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (!gathers && problem.pages.given() &&
       tiling.keys / std::gcd(problem.pages.page_size, tiling.keys) % 2 == 0)
     tiling.producer_warps = 2;
-  tiling.queries_in_registers = tune("T_QREG", !problem.has(Features::mask_function)) && is_plain(problem) &&
-                                !tiling.skips_cells &&
-                                tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
+  tiling.queries_in_registers =
+      tune("T_QREG", !problem.has(Features::mask_function | Features::dense_mask)) && is_plain(problem) &&
+      !tiling.skips_cells && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
 
   // What is left of shared memory is spent in the order of its worth.
   const auto spend = [&](int more) {
@@ -133,6 +133,10 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   // once the groups have had time to drift apart.
   tiling.ping_pong = !tiling.skips_cells && tune("T_PING", groups > 2 || value <= 64 || value > 128 ||
                                                                !is_plain(problem) || tiling.splits);
+  // Random bits fill the wait for the ping-pong. And reads of shared memory, like shuffles, would queue
+  // behind the products, which matters where most steps have some.
+  tiling.prepares_early = tune("T_EARLY", problem.has(Features::dropout | Features::dense_mask |
+                                                      Features::mask_function | Features::bias));
   tiling.skips_steps = groups > 2 && problem.mask.band.limited() && !tiling.chunks;
   return tiling;
 }

@@ -11,6 +11,7 @@ struct ForwardTiling : Tiling {
   bool queries_in_registers = false;
   bool splits = false;
   bool ping_pong = false;
+  bool prepares_early = false;
   bool skips_steps = false;
   bool skips_cells = false;
   bool stages_chunks = false;

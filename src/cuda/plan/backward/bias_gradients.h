@@ -36,6 +36,9 @@ class PlannedBiasSums {
 void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradient, const BiasSums& layout,
                           Address sums, Address state);
 
+/// Whether sequences add to the same sums for each score, of which each head has its own.
+bool sums_bias_over_batch(const core::BackwardProblem& problem);
+
 /// Whether the dQ kernel must sum dS along its rows; see kernels/passes/row_gradient.cuh.
 bool needs_row_sums(const core::BackwardProblem& problem);
 

@@ -27,6 +27,10 @@ std::string spelt(Operation operation) {
   return fmt::format("Operation::{}{}", is_keyword ? "bit_" : "", core::name_of(operation));
 }
 
+std::string spelt_range_of_type(const Node& node) {
+  return node.type == ValueType::boolean ? "rules::Range{0, 1}" : "rules::Range{}";
+}
+
 /// Such as "v1, v2".
 std::string listed(std::string_view pattern, const std::vector<int>& nodes) {
   const auto spell = [&](int node) { return fmt::format(fmt::runtime(pattern), node); };
@@ -197,8 +201,12 @@ class Printer {
         range = range_of_pairs(number);
       } else if (node.reads_any(kReadsPair)) {
         std::vector<int>& side = node.reads_any(kReadsKey) ? of_key : of_query;
-        range = fmt::format("{}.of[{}]", node.reads_any(kReadsKey) ? "keys" : "queries", side.size());
-        side.push_back(number);
+        // They pass through shared memory, which has room for only so many.
+        constexpr std::size_t kMostOfSide = 64;
+        range = side.size() == kMostOfSide
+                    ? spelt_range_of_type(node)
+                    : fmt::format("{}.of[{}]", node.reads_any(kReadsKey) ? "keys" : "queries", side.size());
+        if (side.size() < kMostOfSide) side.push_back(number);
       }
       ranges += fmt::format("      const rules::Range r{} = {};\n", number, range);
     }
@@ -208,7 +216,8 @@ class Printer {
           "}}\n",
           nodes.size(), name, statements_within(input), listed("rules::Range::only(v{})", nodes));
     };
-    return side_method("of_query", kReadsQuery, of_query) + side_method("of_key", kReadsKey, of_key) +
+    return fmt::format("    using KeyRanges = SideRanges<{}>;\n", of_key.size()) +
+           side_method("of_query", kReadsQuery, of_query) + side_method("of_key", kReadsKey, of_key) +
            fmt::format(
                "    FOVEAL_DEVICE rules::Range bound(const SideRanges<{}>& queries, const SideRanges<{}>& "
                "keys) const {{\n"
@@ -220,7 +229,7 @@ class Printer {
     const Node& node = graph_[number];
     if (core::follows_operands(graph_, node))
       return fmt::format("rules::range_of({}, {})", spelt(node.operation), listed("r{}", node.operands));
-    std::string of_type = node.type == ValueType::boolean ? "rules::Range{0, 1}" : "rules::Range{}";
+    std::string of_type = spelt_range_of_type(node);
     if (node.operation != Operation::lookup) return of_type;
     // A table of blocks has one entry for a whole block.
     return fmt::format("rules::are_single({}) ? rules::Range::only({}.value) : {}",

@@ -20,6 +20,7 @@ concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && r
   int{Config::kStreamedStages};       // Buffers for K, and as many for V.
   bool{Config::kQueriesInRegisters};  // Q K^T takes Q from registers instead of shared memory.
   bool{Config::kPingPong};            // Warpgroups start their products in a fixed order.
+  bool{Config::kPreparesEarly};       // Masks and dropout do their work before the products start, not after.
   bool{Config::kSkipsSteps};          // A warpgroup skips the steps that the band hides from all its rows.
   bool{Config::kSkipsCells};          // A warpgroup skips the steps in which its cells are hidden.
   bool{Config::kStagesChunks};        // The sum of the earlier chunks is kept in shared memory.

@@ -72,7 +72,7 @@ struct Forward : ForwardPipeline<Config> {
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(coords));
         bias.release();
-        first ? softmax.step(scores) : softmax.step_by_bits(scores, rules.is_partial());
+        first ? softmax.step(scores) : softmax.step_by_bits(scores, rules.is_partial() && !Config::kTryBits);
         rules.drop(scores);
       };
       Carry<Config::kValueSize> local_carry;
@@ -93,8 +93,7 @@ struct Forward : ForwardPipeline<Config> {
       while (steps_left > 0) {
         take(k);
         const Step step = steps[k.index()];
-        // Random bits take long to draw, so they fill the wait for the ping-pong.
-        if constexpr (Config::kDropout) rules.prepare(step);
+        if constexpr (Config::kPreparesEarly) rules.prepare(step);
         --steps_left;
         const bool new_chunk =
             Config::kChunks && Chunks(Config::kTileKeys).ends_with(step.first_row / Config::kTileKeys);
@@ -103,7 +102,7 @@ struct Forward : ForwardPipeline<Config> {
         mma_async(scores, queries, rows_of(k.stage()));  // S = Q K^T
         add_values_async(out, p, take(v));               // O += P V, of the tile before
         ping_pong_signal();
-        if constexpr (!Config::kDropout) rules.prepare(step);
+        if constexpr (!Config::kPreparesEarly) rules.prepare(step);
         mma_wait<1>(scores);
         softmax_step(false);  // P = exp(S - m)
         fence_operand(scores);

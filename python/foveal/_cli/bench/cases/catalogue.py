@@ -100,7 +100,11 @@ def _flex() -> Group:
     yield "flex/neighbourhood-17x17", Throughput(replace(base, variant=Neighbourhood(17)))
     for size in 128, 64:
         yield f"flex/blocks{size}-top-eighth", Throughput(replace(base, variant=RandomBlocks(size, 8)))
-    for name, variant in ("relative-bias", RelativeBias(128)), ("learned-relative-bias", RelativeBias(128, learned=True)), ("tanh", Tanh(30.0)):
+    for name, variant in (
+        ("relative-bias", RelativeBias(128)),
+        ("learned-relative-bias", RelativeBias(128, learned=True)),
+        ("tanh", Tanh(30.0)),
+    ):
         yield f"flex/{name}-causal", Throughput(replace(base, causal=True, variant=variant))
 
 
@@ -210,11 +214,17 @@ def _host() -> Group:
     small, usual = dense(1, 128, 8, 8, 64, causal=True), dense(2, 1024, 16, 16, 128, causal=True)
     yield "host/warm-call", WarmCall(small, requires_grad=False)
     yield "host/warm-call-with-grad", WarmCall(small, requires_grad=True)
-    yield "host/warm-call-with-function", WarmCall(replace(small, variant=RelativeBias(128)), requires_grad=False)
+    yield (
+        "host/warm-call-with-function",
+        WarmCall(replace(small, variant=RelativeBias(128)), requires_grad=False),
+    )
     yield "host/layer-step", LayerStep(replace(decoding([128] * 8), page_size=16, always_packed=True))
     yield "host/first-call-empty-cache", FirstCall(usual, from_disk=False)
     yield "host/first-call-disk-cache", FirstCall(usual, from_disk=True)
-    yield "host/first-call-with-function", FirstCall(replace(usual, variant=RelativeBias(128)), from_disk=False)
+    yield (
+        "host/first-call-with-function",
+        FirstCall(replace(usual, variant=RelativeBias(128)), from_disk=False),
+    )
 
 
 def _memory() -> Group:

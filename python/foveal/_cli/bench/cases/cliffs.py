@@ -16,7 +16,15 @@ Named = Iterator[tuple[str, Neighbours]]
 
 
 def cliffs() -> Named:
-    for group in _few_queries, _prefills, _hints_and_lanes, _decodes, _shared_gpu, _masks_and_biases, _functions:
+    for group in (
+        _few_queries,
+        _prefills,
+        _hints_and_lanes,
+        _decodes,
+        _shared_gpu,
+        _masks_and_biases,
+        _functions,
+    ):
         yield from ((f"cliff/{name}", case) for name, case in group())
 
 
@@ -112,7 +120,10 @@ def _masks_and_biases() -> Named:
 
 
 def _functions() -> Named:
-    yield "causal-function", _changed(dense(1, 16384, 16, 16, 128, causal=True), causal=False, variant=CausalFunction())
+    yield (
+        "causal-function",
+        _changed(dense(1, 16384, 16, 16, 128, causal=True), causal=False, variant=CausalFunction()),
+    )
     documents = CausalDocuments(ragged_lengths(32768, 4096))
     built_in = replace(dense(1, 32768, 16, 16, 128, causal=False), mask=documents)
     yield "document-function", _changed(built_in, mask=None, variant=CausalFunction(documents))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import foveal
 from foveal._attention import _explicit
+from foveal._attention._options import LEARNABLE
 from foveal._cli.bench.cases.case import Row
 from foveal._cli.bench.measuring.check import RESULTS, check_close, check_finite
 from foveal._cli.bench.measuring.contenders import OURS, bind
@@ -60,7 +61,8 @@ class Split:
         if phase == "fwd":
             return lambda: forward()[:1]
         saved = forward()[2]
-        return lambda: ring.backward(saved, grad_out, None, self.whole.kv_heads, [False] * 3, options)[:3]
+        wanted = [False] * len(LEARNABLE)
+        return lambda: ring.backward(saved, grad_out, None, self.whole.kv_heads, wanted, options)[:3]
 
 
 @dataclass(frozen=True)

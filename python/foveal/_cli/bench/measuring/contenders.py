@@ -68,7 +68,9 @@ def _sdpa(backend: SDPBackend, workload: Workload) -> Attend:
 
 
 def _flash(workload: Workload) -> Attend:
-    _decline(workload, "PyTorch's flash kernel", mask="column mask", alibi="ALiBi", variant="bias or functions")
+    _decline(
+        workload, "PyTorch's flash kernel", mask="column mask", alibi="ALiBi", variant="bias or functions"
+    )
     if not workload.packed and workload.window is None:
         return _sdpa(SDPBackend.FLASH_ATTENTION, workload)
     cu_seqlens = workload.cu_seqlens() if workload.packed else None
@@ -123,7 +125,14 @@ def _flex(workload: Workload) -> Attend:
 
 
 def _fa3(workload: Workload) -> Attend:
-    _decline(workload, "FlashAttention-3", mask="column mask", alibi="ALiBi", variant="bias or functions", dropout="dropout")
+    _decline(
+        workload,
+        "FlashAttention-3",
+        mask="column mask",
+        alibi="ALiBi",
+        variant="bias or functions",
+        dropout="dropout",
+    )
     fa3 = importlib.import_module("flash_attn_interface")
     if fa3.__name__.startswith("foveal."):
         raise UnableError("flash_attn_interface is foveal's own drop-in module, not FlashAttention-3")

@@ -146,7 +146,10 @@ class Workload:
 
     def visibility(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """A function (head, query, key) that says whether a query sees a key of its own sequence."""
-        sees, mask_mod = self._visibility_in_all_heads(), self.variant and self.variant.mask_mod(self.score_shape())
+        sees, mask_mod = (
+            self._visibility_in_all_heads(),
+            None if self.variant is None else self.variant.mask_mod(self.score_shape()),
+        )
         if mask_mod is None:
             return lambda _, query, key: sees(query, key)
         return lambda head, query, key: sees(query, key) & mask_mod(0, head, query, key)
@@ -167,7 +170,7 @@ class Workload:
     def score_terms(self) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
         """A function (scaled scores, head, query, key) that applies ALiBi and the variant."""
         slopes = self.slopes() if self.alibi else None
-        score_mod = self.variant and self.variant.score_mod(self.score_shape())
+        score_mod = None if self.variant is None else self.variant.score_mod(self.score_shape())
 
         def add(scores: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             if slopes is not None:

@@ -2,7 +2,7 @@
 // passes/list_blocks.cuh.
 #pragma once
 
-#include "kernels/schedule/tile_numbers.h"
+#include "kernels/tiles/tile_numbers.h"
 #include "rules/divisor.h"
 
 namespace foveal {
@@ -25,11 +25,9 @@ struct TileLists {
   /// A tile of keys serves a whole GQA group. If its heads have different blocks, they are its members.
   Divisor members{};
 
-  /// For the tile that begins at `first_row`, and the first query head that it serves.
-  [[nodiscard]] FOVEAL_PORTABLE Interval run(const rules::Layout& layout, int batch, int start, int first_row,
-                                             int head) const {
-    return runs[(numbers.first(layout, batch, start) + first_row / numbers.tile_rows) * heads +
-                head / heads_served];
+  /// For a tile's number, and the first query head that it serves.
+  [[nodiscard]] FOVEAL_PORTABLE Interval run(i64 number, int head) const {
+    return runs[number * heads + head / heads_served];
   }
 };
 
