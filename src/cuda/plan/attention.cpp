@@ -14,7 +14,7 @@ KernelConfig bias_config(const core::InputBroadcast& bias, const BiasUse& use) {
         .flag("kVariesByQuery", bias.strides.query != 0)
         .flag("kVariesByKey", bias.strides.key != 0);
   }
-  if (use.sums) config.flag("kSumsByQuery", use.sums->queries > 1).flag("kFour", tune("T_FOUR", 1));
+  if (use.sums) config.flag("kSumsByQuery", use.sums->queries > 1);
   return config;
 }
 
@@ -38,7 +38,7 @@ int packable_heads(const core::Problem& problem) {
 bool should_pack_function(const core::Problem& problem, const TileShape& shape) {
   constexpr int kFewestUses = 4;
   return problem.has(Features::mask_function) && problem.heads_alike() == problem.query_heads &&
-         problem.query_heads / shape.packed_heads >= kFewestUses && tune("T_PACK", 1);
+         problem.query_heads / shape.packed_heads >= kFewestUses;
 }
 
 bool can_share_tiles(const core::Problem& problem) {

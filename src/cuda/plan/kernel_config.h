@@ -6,7 +6,6 @@
 
 #include <string_view>
 
-#include "cuda/plan/tune.h"
 #include "cuda/runtime/jit.h"
 #include "foveal/tensor.h"
 #include "rules/features.h"

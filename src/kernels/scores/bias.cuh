@@ -106,15 +106,46 @@ FOVEAL_DEVICE void gather_four_keys(float (&four)[4]) {
   }
 }
 
+/// Adds a transposed tile to rows of `row_stride` floats. From Hopper on, one instruction adds four keys.
+template <int kColumns>
+FOVEAL_DEVICE void add_tile(const Accumulator<kColumns>& tile, float* plane, int row_stride, int queries,
+                            int keys, TilePlace<true> place) {
+#if __CUDA_ARCH__ >= 900
+  const int key = place.key(row_in_warp() / 2 % 2, 0) - row_in_warp() % 4;
+  const int first_query = place.query(0, 0) + row_in_warp() % 2;
+  const int own_queries = key < keys ? queries - first_query : 0;
+  float* sum = plane + i64{first_query} * row_stride + key;
+  FOVEAL_UNROLL
+  for (int column = 0; column < kColumns; column += 8, sum += i64{8} * row_stride) {
+    const int slot = column / 4;
+    float four[] = {tile(0, slot), tile(0, slot + 1), tile(1, slot), tile(1, slot + 1)};
+    gather_four_keys(four);
+    if (column < own_queries) ptx::add_four_to_global(sum, four);
+  }
+#else
+  FOVEAL_UNROLL
+  for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
+    const int query = place.query(0, slot);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int key = place.key(half, 0);
+      if (query < queries && key < keys)
+        ptx::add_to_global(plane + i64{query} * row_stride + key, tile(half, slot));
+    }
+  }
+#endif
+}
+
 /// An element of the sums always falls to the same thread of a block, so the order of additions is fixed if
 /// only one block adds to it.
 template <class Bias, int kColumns>
 FOVEAL_DEVICE void add_bias_gradient(const Accumulator<kColumns>& grad_scores, const BiasSums& sums,
                                      const rules::Sequence& sequence, int head, TilePlace<true> place) {
   float* plane = sums.head(sequence, head);
-  const int queries = sequence.queries.length;
   const int keys = sequence.keys.length;
-  if constexpr (!Bias::kSumsByQuery) {
+  if constexpr (Bias::kSumsByQuery) {
+    add_tile(grad_scores, plane, sums.shape.keys, sequence.queries.length, keys, place);
+  } else {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       float row_sum = 0;
@@ -123,34 +154,6 @@ FOVEAL_DEVICE void add_bias_gradient(const Accumulator<kColumns>& grad_scores, c
       row_sum = quad_sum(row_sum);
       if (lane_in_quad() == 0 && place.key(half, 0) < keys)
         ptx::add_to_global(plane + place.key(half, 0), row_sum);
-    }
-    return;
-  }
-#if __CUDA_ARCH__ >= 900
-  if constexpr (Bias::kFour) {
-    const int key = place.key(row_in_warp() / 2 % 2, 0) - row_in_warp() % 4;
-    const int first_query = place.query(0, 0) + row_in_warp() % 2;
-    const int own_queries = key < keys ? queries - first_query : 0;
-    float* sum = plane + i64{first_query} * sums.shape.keys + key;
-    FOVEAL_UNROLL
-    for (int column = 0; column < kColumns; column += 8, sum += i64{8} * sums.shape.keys) {
-      const int slot = column / 4;
-      float four[] = {grad_scores(0, slot), grad_scores(0, slot + 1), grad_scores(1, slot),
-                      grad_scores(1, slot + 1)};
-      gather_four_keys(four);
-      if (column < own_queries) ptx::add_four_to_global(sum, four);
-    }
-    return;
-  }
-#endif
-  FOVEAL_UNROLL
-  for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
-    const int query = place.query(0, slot);
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int key = place.key(half, 0);
-      if (query < queries && key < keys)
-        ptx::add_to_global(plane + i64{query} * sums.shape.keys + key, grad_scores(half, slot));
     }
   }
 }

@@ -1,8 +1,8 @@
 // What block masks and the mask function do to a tile.
 #pragma once
 
-#include "kernels/functions/tile_function.cuh"
 #include "kernels/scores/cells.cuh"
+#include "kernels/scores/tile_function.cuh"
 #include "kernels/scores/visible_slots.cuh"
 
 namespace foveal {

@@ -7,7 +7,7 @@
 
 namespace foveal {
 
-FOVEAL_DEVICE int cell_parity(int position) { return position / u32{rules::kCellRows} % 2; }
+FOVEAL_DEVICE u32 cell_parity(u32 position) { return position / rules::kCellRows % 2; }
 
 FOVEAL_DEVICE u32 cell_of(int query, int key) { return 1U << (2 * cell_parity(query) + cell_parity(key)); }
 

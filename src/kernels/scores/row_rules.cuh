@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/functions/captured_sums.cuh"
+#include "kernels/scores/logits.cuh"
 #include "kernels/tiles/query_rows.cuh"
 
 namespace foveal {

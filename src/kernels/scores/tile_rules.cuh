@@ -2,11 +2,11 @@
 // score function, masks and dropout. Kernels call these few functions; Config decides what is in them.
 #pragma once
 
-#include "kernels/functions/score_function.cuh"
 #include "kernels/scores/bias.cuh"
 #include "kernels/scores/dropout.cuh"
 #include "kernels/scores/logits.cuh"
 #include "kernels/scores/mask.cuh"
+#include "kernels/scores/score_function.cuh"
 
 namespace foveal {
 

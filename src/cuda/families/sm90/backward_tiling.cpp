@@ -54,7 +54,8 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   TileShape shape{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128};
 
   BackwardTiling tiling;
-  tiling.early_terms = !narrow && is_plain(problem) && tune("T_TERMS", 1);
+  // A mask function needs those registers.
+  tiling.early_terms = !narrow && is_plain(problem) && !problem.has(Features::mask_function);
   if (problem.has(Features::deterministic)) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
   } else if (needs_row_sums(problem)) {

@@ -28,7 +28,6 @@ Address launch_kernel(LaunchPlan& plan, const core::ForwardProblem& problem, con
       .flag("kSplits", tiling.splits)
       .flag("kPingPong", tiling.ping_pong)
       .flag("kPreparesEarly", tiling.prepares_early)
-      .flag("kTryBits", tune("T_BITS", 0))
       .flag("kSkipsSteps", tiling.skips_steps)
       .flag("kSkipsCells", tiling.skips_cells)
       .flag("kStagesChunks", tiling.stages_chunks)

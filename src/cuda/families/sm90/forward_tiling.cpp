@@ -110,9 +110,9 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (!gathers && problem.pages.given() &&
       tiling.keys / std::gcd(problem.pages.page_size, tiling.keys) % 2 == 0)
     tiling.producer_warps = 2;
-  tiling.queries_in_registers =
-      tune("T_QREG", !problem.has(Features::mask_function | Features::dense_mask)) && is_plain(problem) &&
-      !tiling.skips_cells && tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
+  tiling.queries_in_registers = !problem.has(Features::mask_function | Features::dense_mask) &&
+                                is_plain(problem) && !tiling.skips_cells &&
+                                tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
 
   // What is left of shared memory is spent in the order of its worth.
   const auto spend = [&](int more) {
@@ -131,12 +131,12 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
 
   // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
   // once the groups have had time to drift apart.
-  tiling.ping_pong = !tiling.skips_cells && tune("T_PING", groups > 2 || value <= 64 || value > 128 ||
-                                                               !is_plain(problem) || tiling.splits);
+  tiling.ping_pong = !tiling.skips_cells &&
+                     (groups > 2 || value <= 64 || value > 128 || !is_plain(problem) || tiling.splits);
   // Random bits fill the wait for the ping-pong. And reads of shared memory, like shuffles, would queue
   // behind the products, which matters where most steps have some.
-  tiling.prepares_early = tune("T_EARLY", problem.has(Features::dropout | Features::dense_mask |
-                                                      Features::mask_function | Features::bias));
+  tiling.prepares_early =
+      problem.has(Features::dropout | Features::dense_mask | Features::mask_function | Features::bias);
   tiling.skips_steps = groups > 2 && problem.mask.band.limited() && !tiling.chunks;
   return tiling;
 }

@@ -96,12 +96,11 @@ void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradien
 }
 
 bool sums_bias_over_batch(const core::BackwardProblem& problem) {
-  return tune("T_BATCH", 1) &&
-         std::ranges::any_of(problem.grad_bias, [&](const core::OutputBroadcast& gradient) {
-           const rules::BroadcastShape& shape = gradient.shape;
-           return needs_sums(gradient) && shape.queries > 1 && shape.heads > 1 &&
-                  shape.outer * shape.inner < problem.sequences.batch_size;
-         });
+  return std::ranges::any_of(problem.grad_bias, [&](const core::OutputBroadcast& gradient) {
+    const rules::BroadcastShape& shape = gradient.shape;
+    return needs_sums(gradient) && shape.queries > 1 && shape.heads > 1 &&
+           shape.outer * shape.inner < problem.sequences.batch_size;
+  });
 }
 
 bool needs_row_sums(const core::BackwardProblem& problem) {

@@ -24,7 +24,7 @@ i64 stride_in_bytes(const TensorView& tensor, std::size_t axis) {
 
 template <class T>
 int write(Captures& captures, int offset, const T& value) {
-  std::memcpy(captures.bytes + offset, &value, sizeof(value));
+  std::memcpy(captures.bytes + offset, static_cast<const void*>(&value), sizeof(value));
   return offset + int{sizeof(value)};
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/functions/captured_sums.cuh"
-#include "kernels/functions/tile_function.cuh"
+#include "kernels/scores/tile_function.cuh"
 
 namespace foveal {
 

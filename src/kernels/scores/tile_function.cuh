@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/functions/operations.cuh"
+#include "kernels/scores/attention.h"
 #include "kernels/tiles/query_rows.cuh"
 
 namespace foveal {
