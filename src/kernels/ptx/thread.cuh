@@ -34,6 +34,13 @@ FOVEAL_DEVICE T* value_of_lane(T* pointer, int source) {
       value_of_lane(reinterpret_cast<i64>(pointer), source));  // NOLINT(performance-no-int-to-ptr)
 }
 
+/// The value in this lane's place in another quad. The instruction itself keeps the two low bits of the
+/// lane's index, so a constant `quad` needs no register.
+FOVEAL_DEVICE u32 value_of_quad(u32 value, int quad) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x031f, -1;" : "+r"(value) : "r"(4 * quad));
+  return value;
+}
+
 /// The shuffle shows the compiler that the whole warp agrees, so what follows from the index (matrix
 /// descriptors above all) can live in uniform registers.
 FOVEAL_DEVICE int warp_index() { return value_of_lane(static_cast<int>(threadIdx.x / kWarpSize), 0); }

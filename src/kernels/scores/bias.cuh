@@ -9,86 +9,120 @@
 
 namespace foveal {
 
-/// A bias that threads read where it lies, with any strides and any broadcast pattern. Positions past the end
-/// read the last one, so that padding is never touched.
-template <class Bias, int kColumns, bool kTransposed, bool kInPlace = Bias::kGiven && !Bias::kStaged>
-class BiasInPlace {
+/// One head of a bias, with any strides. Positions past the end read the last one, so that padding is never
+/// touched.
+template <class Bias>
+class BiasPlane {
  public:
-  /// If it varies only by column, as a key bias does in the forward, the lanes load a share each and trade
-  /// them. All lanes take part.
-  FOVEAL_DEVICE void prepare(const BroadcastTensor& bias, const rules::Sequence& sequence, int head,
-                             TilePlace<kTransposed> place) {
-    if constexpr (kByColumn) {
-      const Element* values = bias.head<Element>(sequence, head);
-      const int last = (kTransposed ? sequence.queries : sequence.keys).length - 1;
-      const Share own = ahead_.at(place.column, [&](int first_column) {
-        Share share;
-        FOVEAL_UNROLL
-        for (int i = 0; i < kShare; ++i) {
-          const int column = first_column + i / 2 * 2 * ptx::kWarpSize + 2 * ptx::lane() + i % 2;
-          const Element value =
-              values[lesser(column, last) * (kTransposed ? bias.strides.query : bias.strides.key)];
-          share.values[i] = __builtin_bit_cast(Either<kSame<Element, float>, u32, unsigned short>, value);
-        }
-        return share;
-      });
-      columns_ = from_lanes(own);
-    }
-  }
+  using Element = typename Bias::Element;
 
-  /// Returns a function of (half, slot).
-  [[nodiscard]] FOVEAL_DEVICE auto read(const BroadcastTensor& bias, const rules::Sequence& sequence,
-                                        int head, TilePlace<kTransposed> place) const {
-    if constexpr (kByColumn) {
-      return [words = columns_](int /*half*/, int slot) { return ptx::element_of<Element>(words, slot); };
-    } else {
-      return [&bias, place, values = bias.head<Element>(sequence, head),
-              last_query = sequence.queries.length - 1,
-              last_key = sequence.keys.length - 1](int half, int slot) {
-        i64 offset = 0;
-        if constexpr (Bias::kVariesByQuery)
-          offset += lesser(place.query(half, slot), last_query) * bias.strides.query;
-        if constexpr (Bias::kVariesByKey)
-          offset += lesser(place.key(half, slot), last_key) * bias.strides.key;
-        return ptx::widen(values[offset]);
-      };
-    }
+  FOVEAL_DEVICE BiasPlane(const BroadcastTensor& bias, const rules::Sequence& sequence, int head)
+      : strides_(bias.strides),
+        values_(bias.head<Element>(sequence, head)),
+        last_query_(sequence.queries.length - 1),
+        last_key_(sequence.keys.length - 1) {}
+
+  /// Unsigned positions need fewer multiplications.
+  [[nodiscard]] FOVEAL_DEVICE Element at(u32 query, u32 key) const {
+    i64 offset = 0;
+    if constexpr (Bias::kVariesByQuery) offset += lesser(query, last_query_) * strides_.query;
+    if constexpr (Bias::kVariesByKey) offset += lesser(key, last_key_) * strides_.key;
+    return values_[offset];
   }
 
  private:
-  using Element = typename Bias::Element;
-  static constexpr bool kByColumn = Bias::kVariesByQuery == kTransposed && Bias::kVariesByKey != kTransposed;
-  static constexpr int kShare = 2 * ceil_div(kColumns, 2 * ptx::kWarpSize);
-  static constexpr int kPairWords = sizeof(Element) / 2;
-  using Share = Vector<u32, kShare>;
-  using Columns = Vector<u32, kColumns / 8 * kPairWords>;
+  const rules::BroadcastStrides& strides_;
+  const Element* values_;
+  u32 last_query_;
+  u32 last_key_;
+};
 
-  /// This thread's columns, in the order of their slots.
-  FOVEAL_DEVICE static Columns from_lanes(const Share& share) {
-    Columns words;
+/// Each thread loads the elements that it adds.
+template <class Bias, bool kTransposed>
+class BiasByElement {
+ public:
+  FOVEAL_DEVICE BiasByElement(const BroadcastTensor& bias, const rules::Sequence& sequence, int head)
+      : bias_(bias), sequence_(sequence), head_(head) {}
+
+  FOVEAL_DEVICE void prepare(TilePlace<kTransposed> /*place*/) {}
+
+  /// Returns a function of (half, slot).
+  [[nodiscard]] FOVEAL_DEVICE auto read(TilePlace<kTransposed> place) const {
+    return [place, plane = BiasPlane<Bias>(bias_, sequence_, head_)](int half, int slot) {
+      return ptx::widen(plane.at(place.query(half, slot), place.key(half, slot)));
+    };
+  }
+
+  FOVEAL_DEVICE void move_past(TilePlace<kTransposed> /*place*/) {}
+
+ private:
+  const BroadcastTensor& bias_;
+  const rules::Sequence& sequence_;
+  int head_;
+};
+
+/// For a bias that varies only by column, as a key bias does in the forward. The lanes load a share each and
+/// trade them.
+template <class Bias, int kColumns, bool kTransposed>
+class BiasByColumn {
+ public:
+  FOVEAL_DEVICE BiasByColumn(const BroadcastTensor& bias, const rules::Sequence& sequence, int head)
+      : shares_({{bias, sequence, head}}) {}
+
+  /// All lanes take part.
+  FOVEAL_DEVICE void prepare(TilePlace<kTransposed> place) {
+    const Share share = shares_.at(place.column);
     FOVEAL_UNROLL
     for (int group = 0; group < kColumns / 8; ++group) {
       const u32* pair = share.values + group / 8 * 2;
       FOVEAL_UNROLL
       for (int i = 0; i < kPairWords; ++i) {
         const u32 own = kPairWords == 2 ? pair[i] : ptx::pick_bytes(pair[0], pair[1], 0x5410);
-        words.values[group * kPairWords + i] =
-            ptx::value_of_lane(static_cast<int>(own), group % 8 * 4 + lane_in_quad());
+        columns_.values[group * kPairWords + i] = ptx::value_of_quad(own, group % 8);
       }
     }
-    return words;
   }
 
-  Columns columns_;
-  ReadAhead<Share, kColumns> ahead_;
+  [[nodiscard]] FOVEAL_DEVICE auto read(TilePlace<kTransposed> /*place*/) const {
+    return [words = columns_](int /*half*/, int slot) { return ptx::element_of<Element>(words, slot); };
+  }
+
+  FOVEAL_DEVICE void move_past(TilePlace<kTransposed> place) { shares_.move_past(place.column); }
+
+ private:
+  using Element = typename Bias::Element;
+  static constexpr int kShare = 2 * ceil_div(kColumns, 2 * ptx::kWarpSize);
+  static constexpr int kPairWords = sizeof(Element) / 2;
+  using Share = Vector<u32, kShare>;
+
+  struct ReadShare {
+    BiasPlane<Bias> plane;
+
+    FOVEAL_DEVICE Share operator()(int first_column) const {
+      Share share;
+      FOVEAL_UNROLL
+      for (int i = 0; i < kShare; ++i) {
+        const int column = first_column + i / 2 * 2 * ptx::kWarpSize + 2 * ptx::lane() + i % 2;
+        share.values[i] =
+            __builtin_bit_cast(Either<kSame<Element, float>, u32, unsigned short>, plane.at(column, column));
+      }
+      return share;
+    }
+  };
+
+  ReadAhead<ReadShare, kColumns> shares_;
+  /// This thread's, in the order of their slots.
+  Vector<u32, kColumns / 8 * kPairWords> columns_;
 };
 
+template <class Bias, bool kTransposed>
+concept VariesOnlyByColumn = Bias::kGiven && !Bias::kStaged && Bias::kVariesByQuery == kTransposed &&
+                             Bias::kVariesByKey != kTransposed;
+
+/// A bias that threads read where it lies. One that is absent or staged is never read.
 template <class Bias, int kColumns, bool kTransposed>
-class BiasInPlace<Bias, kColumns, kTransposed, false> {
- public:
-  FOVEAL_DEVICE void prepare(const BroadcastTensor& /*bias*/, const rules::Sequence& /*sequence*/,
-                             int /*head*/, TilePlace<kTransposed> /*place*/) {}
-};
+using BiasInPlace = Either<VariesOnlyByColumn<Bias, kTransposed>, BiasByColumn<Bias, kColumns, kTransposed>,
+                           BiasByElement<Bias, kTransposed>>;
 
 /// Takes a thread's four elements of eight columns of a transposed tile, and trades them for four adjacent
 /// keys of one query. The lane that had key 4 * n + i gets element i of keys 4 * n to 4 * n + 3.

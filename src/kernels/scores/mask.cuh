@@ -4,7 +4,6 @@
 
 #include "kernels/scores/block_tests.cuh"
 #include "kernels/scores/config.cuh"
-#include "kernels/scores/read_ahead.cuh"
 
 namespace foveal {
 
@@ -50,8 +49,9 @@ class TileMask {
       for (int i = 0; i < 2; ++i) verdict.tests |= bounds.may_hide(i, ranks) ? kIntervalTest << i : 0;
     }
     if constexpr (has_any(Config::kMasks, Features::dense_mask)) {
-      const auto of_tile =
-          static_cast<rules::TileClass*>(tables.classes.data)[dense_tile(head, query_tile, key_tile)];
+      const rules::BroadcastStrides& strides = tables.classes.strides;
+      const auto of_tile = tables.classes.head<rules::TileClass>(
+          sequence_, head)[query_tile * strides.query + key_tile * strides.key];
       verdict.hidden |= of_tile == hidden;
       verdict.tests |= of_tile == partial ? kElementTest : 0;
     }
@@ -66,10 +66,9 @@ class TileMask {
     return verdict;
   }
 
-  /// Runs a partial tile's tests. All lanes take part.
+  /// Runs a partial tile's tests, but for that of a PackedMask. All lanes take part.
   template <int kColumns, bool kTransposed>
-  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place, int tests,
-                                                   ReadAhead<VisibleSlots, kColumns>& packed) const {
+  [[nodiscard]] FOVEAL_DEVICE VisibleSlots visible(int head, TilePlace<kTransposed> place, int tests) const {
     VisibleSlots slots;
     if (!kSparse || (tests & kBandTest) != 0) {
       const rules::BandMask in_band = band();
@@ -103,12 +102,6 @@ class TileMask {
     }
     if constexpr (kHasBlocks)
       slots &= BlockTests<Config, kColumns, kTransposed>(attention_, sequence_, head, place, tests).visible();
-    if constexpr (Config::kPackedMask) {
-      if ((tests & kElementTest) != 0)
-        slots &= packed.at(place.column, [&](int column) {
-          return read_packed<kColumns, kTransposed>(head, {place.row, column});
-        });
-    }
     if constexpr (kByElement != Features::none) {
       if ((tests & kElementTest) != 0) hide_elements<kColumns>(slots, head, place);
     }
@@ -125,25 +118,6 @@ class TileMask {
                         (Config::kPackedMask ? Features::dense_mask : Features::none));
   static_assert(!kHasBlocks ||
                 (Config::kTileQueries <= 128 && (Config::kTileKeys == 128 || Config::kTileKeys <= 64)));
-
-  /// Its number in the dense mask's tables.
-  [[nodiscard]] FOVEAL_DEVICE i64 dense_tile(int head, int query_tile, int key_tile) const {
-    const rules::BroadcastStrides& strides = attention_.mask_tables.classes.strides;
-    return strides.offset(sequence_, head) + query_tile * strides.query + key_tile * strides.key;
-  }
-
-  template <int kColumns, bool kTransposed>
-  [[nodiscard]] FOVEAL_DEVICE VisibleSlots read_packed(int head, TilePlace<kTransposed> place) const {
-    const int query_tile = static_cast<u32>(kTransposed ? place.column : place.row) / Config::kTileQueries;
-    const int key_tile = static_cast<u32>(kTransposed ? place.row : place.column) / Config::kTileKeys;
-    const VisibleSlots slots = PackedSlots<Config>(attention_.mask_tables.visible_slots,
-                                                   dense_tile(head, query_tile, key_tile), place.row)
-                                   .read();
-    // A warp may have only some of a tile's queries.
-    const int skipped =
-        kTransposed && kColumns < Config::kTileQueries ? place.column % Config::kTileQueries / 4 : 0;
-    return {{slots.rows[0] >> skipped, slots.rows[1] >> skipped}};
-  }
 
   [[nodiscard]] FOVEAL_DEVICE int query_in(int row) const {
     return Config::kPacksHeads ? row / attention_.packed_heads : row;

@@ -6,6 +6,7 @@
 #include "kernels/scores/dropout.cuh"
 #include "kernels/scores/logits.cuh"
 #include "kernels/scores/mask.cuh"
+#include "kernels/scores/packed_mask.cuh"
 #include "kernels/scores/score_function.cuh"
 
 namespace foveal {
@@ -31,9 +32,12 @@ class TileRules {
         head_(head),
         place_{row, 0},
         logit_(attention, sequence, head),
+        first_bias_(attention.bias[0], sequence, head),
+        second_bias_(attention.bias[1], sequence, head),
         function_(attention, sequence, head, row),
         k_scale_(Config::kQuantised ? cache_scale(attention.k_scale, attention, sequence, head) : 1),
-        distance_at_zero_(place_.query(0, 0) - place_.key(0, 0) + sequence.diagonal) {
+        distance_at_zero_(place_.query(0, 0) - place_.key(0, 0) + sequence.diagonal),
+        packed_mask_({attention.mask_tables, sequence, head, static_cast<u32>(row)}) {
     if constexpr (Config::kDropout)
       dropout_ = {attention.dropout, attention.sequences.origin, sequence, head};
   }
@@ -42,12 +46,15 @@ class TileRules {
   /// lanes take part.
   FOVEAL_DEVICE void prepare(Step step) {
     place_.column = step.first_row;
-    first_bias_.prepare(attention_.bias[0], sequence_, head_, place_);
-    second_bias_.prepare(attention_.bias[1], sequence_, head_, place_);
+    first_bias_.prepare(place_);
+    second_bias_.prepare(place_);
     partial_ = step.tests != 0 || flips_sign();
-    visible_ = partial_ ? TileMask<Config>(attention_, sequence_)
-                              .template visible<kColumns>(head_, place_, step.tests, packed_mask_)
-                        : VisibleSlots{};
+    visible_ = {};
+    if (partial_) {
+      visible_ =
+          TileMask<Config>(attention_, sequence_).template visible<kColumns>(head_, place_, step.tests);
+      if (Config::kPackedMask && (step.tests & kElementTest) != 0) visible_ &= packed_mask_.at(place_.column);
+    }
     // After the mask's branch, or ptxas would spread this among the instructions of the product before.
     if constexpr (Config::kDropout) kept_.draw(dropout_, place_);
   }
@@ -58,8 +65,12 @@ class TileRules {
     partial_ = ptx::any_lane(slots != ptx::low_bits(Tile::kSlots)) || flips_sign();
   }
 
-  /// Whether the latest step's tile may have hidden pairs.
-  [[nodiscard]] FOVEAL_DEVICE bool is_partial() const { return partial_; }
+  /// Whether a thread may see no pair in one of its rows of the latest step's tile. Only under a dense mask,
+  /// whose tiles may all be partial, is it worth finding out. All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE bool may_hide_rows() const {
+    if constexpr (Config::kPackedMask) return ptx::any_lane(visible_.rows[0] == 0 || visible_.rows[1] == 0);
+    return partial_;
+  }
 
   /// Where the latest step's tile begins.
   [[nodiscard]] FOVEAL_DEVICE int first_column() const { return place_.column; }
@@ -81,6 +92,7 @@ class TileRules {
         if ((visible_.rows[half] & (1U << slot)) == 0) tile(half, slot) = -ptx::infinity();
       }
     }
+    if constexpr (Config::kPackedMask) packed_mask_.move_past(place_.column);
   }
 
   FOVEAL_DEVICE void make_logits(Tile& tile) { make_logits(tile, nullptr); }
@@ -150,7 +162,7 @@ class TileRules {
   }
 
   template <int kIndex, class Bias, class InPlace, class StagedBias>
-  FOVEAL_DEVICE void add_bias(Tile& tile, const InPlace& in_place, StagedBias staged_bias) const {
+  FOVEAL_DEVICE void add_bias(Tile& tile, InPlace& in_place, StagedBias staged_bias) {
     const auto add = [&](const auto& values) {
       tile.for_each([&](float& score, int half, int slot) {
         score = logit_.template add_bias<kIndex>(score, values(half, slot));
@@ -159,7 +171,8 @@ class TileRules {
     if constexpr (Bias::kStaged) {
       add(staged_bias());
     } else if constexpr (Bias::kGiven) {
-      add(in_place.read(attention_.bias[kIndex], sequence_, head_, place_));
+      add(in_place.read(place_));
+      in_place.move_past(place_);
     }
   }
 
@@ -174,10 +187,10 @@ class TileRules {
   float k_scale_;
   /// ALiBi's distance for element (0, 0) of the tile at column 0.
   i64 distance_at_zero_;
+  ReadAhead<PackedMask<Config, kColumns, kTransposed>, kColumns> packed_mask_;
   rules::Dropout dropout_;
   bool partial_ = false;
   VisibleSlots visible_;
-  ReadAhead<VisibleSlots, kColumns> packed_mask_;
   KeptSlots<kColumns, kTransposed> kept_;
   decltype(keep({})) derivatives_;
 };

@@ -22,7 +22,11 @@ class PackedSlots {
   FOVEAL_DEVICE PackedSlots(u32* tiles, i64 tile, u32 row)
       : upper_(tiles + 4 * (tile * kRows + row % kRows) + lane_in_quad()) {}
 
-  [[nodiscard]] FOVEAL_DEVICE VisibleSlots read() const { return {{upper_[0], upper_[kToLower]}}; }
+  [[nodiscard]] FOVEAL_DEVICE VisibleSlots read(i64 tiles_later = 0) const {
+    const u32* upper = upper_ + 4 * kRows * tiles_later;
+    return {{upper[0], upper[kToLower]}};
+  }
+
   FOVEAL_DEVICE void write(const VisibleSlots& slots) const {
     upper_[0] = slots.rows[0], upper_[kToLower] = slots.rows[1];
   }

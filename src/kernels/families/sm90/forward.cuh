@@ -72,7 +72,7 @@ struct Forward : ForwardPipeline<Config> {
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
         rules.make_logits(scores, bias.reader(coords));
         bias.release();
-        first ? softmax.step(scores) : softmax.step_by_bits(scores, rules.is_partial());
+        first ? softmax.step(scores) : softmax.step_by_bits(scores, rules.may_hide_rows());
         rules.drop(scores);
       };
       Carry<Config::kValueSize> local_carry;
