@@ -6,6 +6,7 @@ import itertools
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -518,6 +519,17 @@ def compiler_log(source):
 
 
 @pytest.mark.slow
+def test_no_array_of_arrays_counts_on_its_members_defaults():
+    """NVRTC 13.0 gives them to the first row only, and zeroes the rest. An array of Vectors is safe."""
+    numbers = {"bool", "int", "u32", "float", "Element", "Scale", "FourWords", "Piece", "OutPair"}
+    without_defaults = {"Accumulator", "Carry", "LocalPieces", "PairSquare", "PartStats"}
+    written_before_use = {"HiddenQueries", "RowTerms"}
+    text = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/kernels").rglob("*.cuh"))
+    found = set(re.findall(r"(\w+)(?:<[^;=]*>)? (?:\(&)?\w+\)?\[[^]=]+\]\[", text)) - {"return"}
+    assert found >= without_defaults
+    assert found - numbers - without_defaults - written_before_use == set()
+
+
 def test_the_detectors_detect():
     sound = compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", ""))
     assert (serialised(sound), spilled_bytes(sound)) == ([], 0)

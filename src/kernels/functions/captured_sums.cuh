@@ -38,7 +38,7 @@ class CapturedGradients {
     FOVEAL_UNROLL
     for (int n = 0; n < Function::kLookups; ++n) {
       if (!is_learned(n)) continue;
-      Run& run = runs_[n][Function::lookup(n).varies_by_query ? slot & 1 : half];
+      Run& run = runs_[n].values[Function::lookup(n).varies_by_query ? slot & 1 : half];
       const auto [element, derivative] = modified.lookups[n];
       if (element != run.element) add(n, run), run = {element};
       if (gradient != 0) run.sum = ptx::fused(gradient, derivative, run.sum);
@@ -51,7 +51,7 @@ class CapturedGradients {
     FOVEAL_UNROLL
     for (int n = 0; n < Function::kLookups; ++n) {
       if (!is_learned(n)) continue;
-      const auto [first, second] = runs_[n];
+      const auto [first, second] = runs_[n].values;
       const i64 common = ptx::value_of_lane(first.element, 0);
       if (ptx::any_lane(first.element != common || second.element != common)) {
         add(n, first), add(n, second);
@@ -82,7 +82,7 @@ class CapturedGradients {
 
   const CapturedSums& sums_;
   bool adds_;
-  Run runs_[greater(Function::kLookups, 1)][2];
+  Vector<Run, 2> runs_[greater(Function::kLookups, 1)];
 };
 
 }  // namespace foveal

@@ -39,6 +39,8 @@ class Backward {
   using Queries = HeadRows<Config, Config::kHeadSize>;
   using GradOut = HeadRows<Config, Config::kValueSize>;
   using Scores = Accumulator<Config::kTileKeys>;
+  /// For one row. NVRTC 13.0 gives its members' defaults only to the first row of a two-dimensional array.
+  using Traces = Vector<LogitTrace, Scores::kSlots>;
   using ScoreTile = SharedTile<Element, Config::kTileHeads, Config::kTileKeys>;
 
   struct Memory {
@@ -63,10 +65,11 @@ class Backward {
   FOVEAL_DEVICE void step(const int* keys, const KeyTile& k, const ValueTile& v) {
     const Attention& attention = params_.attention;
     Scores p{};
-    LogitTrace traces[2][Scores::kSlots];
+    Traces traces[2];
     Multiply::mma_abt(&p, q_, k);  // S = Q K^T
     p.for_each([&](float& score, int half, int slot) {
-      score = rules_[half].template logit<Config::kMasks>(score, keys[column_of(slot)], traces[half][slot]);
+      score = rules_[half].template logit<Config::kMasks>(score, keys[column_of(slot)],
+                                                          traces[half].values[slot]);
     });
     make_probabilities(&p, logit_unit<Config>(attention), terms_);  // P = exp(S - LSE)
 
@@ -83,7 +86,7 @@ class Backward {
     add_bias_gradient<typename Config::SecondBias>(params_.workspace.bias_sums[1], grad_s, keys);
     grad_s.for_each([&](float& grad, int half, int slot) {
       row_sums_[half] += grad;
-      grad *= traces[half][slot].derivative;
+      grad *= traces[half].values[slot].derivative;
     });
 
     if (leads_strip()) {
@@ -101,12 +104,13 @@ class Backward {
 
   /// Takes dS back through the score function. All warps on a strip do so, but only the first one's sums
   /// count.
-  FOVEAL_DEVICE void differentiate_function(Scores& grad_s, const LogitTrace (&traces)[2][Scores::kSlots],
+  FOVEAL_DEVICE void differentiate_function(Scores& grad_s, const Traces (&traces)[2],
                                             const int* keys) const {
     if constexpr (Config::ScoreFunction::kGiven) {
       CapturedGradients<Config> captured(params_.workspace.captured_sums, leads_strip());
       grad_s.for_each([&](float& grad, int half, int slot) {
-        const auto modified = rules_[half].modified(traces[half][slot].unmodified, keys[column_of(slot)]);
+        const auto modified =
+            rules_[half].modified(traces[half].values[slot].unmodified, keys[column_of(slot)]);
         grad = captured.pull_back(grad, modified, half, slot);
       });
       captured.finish();
