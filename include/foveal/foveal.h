@@ -124,6 +124,10 @@ struct Options {
   /// Lets a GPU round the factors of fp32 products to TF32.
   bool allow_tf32 = false;
   Backend backend = Backend::automatic;
+  /// What float8_e4m3 queries are multiplied by. It is fp32, and is broadcast to [B,Hk] or has q's shape with
+  /// a last axis of 1. Such queries need float8_e4m3 k and v, and let Hopper multiply in fp8. `out` is then
+  /// bfloat16, float16 or float32, and a bias is bfloat16 or float32. There is no backward.
+  std::optional<TensorView> q_scale{};
 };
 
 struct ForwardTensors {

@@ -30,7 +30,7 @@ std::string describe_features(const Problem& problem) {
   using enum Features;
   std::vector<std::string> parts;
   // The line of shapes shows these, and the plan says what `deterministic` changes.
-  Features rest = problem.features - (ragged | gqa | two_batch_axes | deterministic);
+  Features rest = problem.features - (ragged | fp8_queries | gqa | two_batch_axes | deterministic);
   const auto takes = [&](Features some) { return has_any(std::exchange(rest, rest - some), some); };
 
   if (takes(pages)) {
@@ -38,6 +38,7 @@ std::string describe_features(const Problem& problem) {
                                 problem.pages.page_size));
   }
   if (takes(fp8_cache)) parts.push_back(fmt::format("{} k and v", problem.k.dtype));
+  if (problem.q_scales.given()) parts.emplace_back("q_scale");
   if (problem.k_scale.given() || problem.k_token_scales.data != nullptr) parts.emplace_back("k_scale");
   if (problem.v_scale.given() || problem.v_token_scales.data != nullptr) parts.emplace_back("v_scale");
   if (const rules::Band& edges = problem.mask.band; takes(band) && edges.limited())

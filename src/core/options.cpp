@@ -43,6 +43,7 @@ constexpr auto kOptions = [] {
     {"bias[1]",         bias,            [](Options& o) -> Member { return &o.score.bias.back(); }},
     {"sinks",           sinks,           [](Options& o) -> Member { return &o.score.sinks; }},
     {"score_mod",       score_function,  [](Options& o) -> Member { return &o.score.function; }},
+    {"q_scale",         fp8_queries,     [](Options& o) -> Member { return &o.q_scale; }},
     {"k_scale",         fp8_cache,       [](Options& o) -> Member { return &o.cache_scales.k; }},
     {"v_scale",         fp8_cache,       [](Options& o) -> Member { return &o.cache_scales.v; }},
     {"dropout_p",       dropout,         [](Options& o) -> Member { return &o.dropout.probability; }},
@@ -146,9 +147,9 @@ Features features_of(const Options& options) {
   return has_any(features, alibi) ? features : features - sqrt_distance;
 }
 
-Features features_of(const Sizes& sizes, DType key_dtype) {
+Features features_of(const Sizes& sizes, DType query_dtype, DType key_dtype) {
   using enum Features;
-  return (is_fp8(key_dtype) ? fp8_cache : none) |
+  return (is_fp8(query_dtype) ? fp8_queries : none) | (is_fp8(key_dtype) ? fp8_cache : none) |
          (sizes.queries.heads.size > sizes.keys.heads.size ? gqa : none) |
          (sizes.batch.rank() == 2 ? two_batch_axes : none);
 }
@@ -161,7 +162,7 @@ std::string names_of(Features features) {
     features = features - feature;
   };
   take("ragged sequences", ragged), take("causal or window", band), take("an fp8 cache", fp8_cache);
-  take("GQA", gqa), take("two batch axes", two_batch_axes);
+  take("fp8 queries", fp8_queries), take("GQA", gqa), take("two batch axes", two_batch_axes);
   take("column_mask.ranks", query_ranks), take("scales for each token", token_scales);
   take("a cache of mixed dtypes", mixed_keys), take("return_max", largest_score);
   take("block_mask", block_lists | block_classes | token_blocks);
@@ -252,9 +253,9 @@ rules::HeadValues make_cache_scale(const char* name, const TensorView& scale, co
   }
   if (!broadcasts) {
     refuse(
-        "{} has shape {}, but must broadcast to [B, Hk] = [{}, {}], or have the cache's shape with a last "
+        "{} has shape {}, but must broadcast to [B, Hk] = [{}, {}], or have the shape of {} with a last "
         "axis of 1",
-        name, shape_of(scale), full[0].size, full[1].size);
+        name, shape_of(scale), full[0].size, full[1].size, name[0]);
   }
   return head_values(name, scale, form, arguments);
 }

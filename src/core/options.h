@@ -33,7 +33,7 @@ std::span<const Option> option_table();
 
 Features features_of(const Options& options);
 /// The few that follow from the tensors.
-Features features_of(const Sizes& sizes, DType key_dtype);
+Features features_of(const Sizes& sizes, DType query_dtype, DType key_dtype);
 
 /// For people, such as "softcap, dropout_p".
 std::string names_of(Features features);
@@ -49,7 +49,7 @@ rules::PageTable make_page_table(const TensorView& table, const Side& pool, cons
 
 rules::KeyIndices make_key_indices(const TensorView& tensor, const Sizes& sizes, Arguments& arguments);
 
-/// k_scale or v_scale, by sequence and head.
+/// q_scale, k_scale or v_scale, by sequence and head.
 rules::HeadValues make_cache_scale(const char* name, const TensorView& scale, const Sizes& sizes,
                                    Arguments& arguments);
 

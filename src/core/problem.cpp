@@ -15,6 +15,12 @@
 namespace foveal::core {
 namespace {
 
+void check_bias_dtype(const char* name, DType bias, DType q) {
+  if (!is_fp8(q)) return check_is_like_q_or_float32(name, bias, q);
+  if (bias != DType::bfloat16 && bias != DType::float32)
+    refuse_dtype(name, bias, fmt::format("bfloat16 or float32, because q is {}", q));
+}
+
 void add_masks_and_biases(Problem& problem, const Options& options, const Sizes& sizes,
                           Arguments& arguments) {
   if (const auto& columns = options.mask.columns) {
@@ -36,14 +42,16 @@ void add_masks_and_biases(Problem& problem, const Options& options, const Sizes&
   for (std::size_t index = 0; index < problem.bias.size(); ++index) {
     if (const auto& bias = options.score.bias[index]) {
       const char* name = bias_name(index, options.score.bias[1].has_value());
-      check_is_like_q_or_float32(name, bias->dtype, problem.q.dtype);
+      check_bias_dtype(name, bias->dtype, problem.q.dtype);
       problem.bias[index] = make_broadcast(name, *bias, sizes, arguments);
     }
   }
 }
 
-void check_key_dtypes(DType q, DType k, DType v) {
-  if (!is_fp8(k)) {
+void check_input_dtypes(DType q, DType k, DType v) {
+  if (q != DType::float8_e4m3 && q != DType::float16 && q != DType::bfloat16 && q != DType::float32)
+    refuse_dtype("q", q, "float16, bfloat16 or float32, or float8_e4m3 with k and v");
+  if (is_fp8(q) || !is_fp8(k)) {
     check_is_like("k", k, "q", q);
     check_is_like("v", v, "q", q);
     return;
@@ -51,6 +59,19 @@ void check_key_dtypes(DType q, DType k, DType v) {
   check_is_like("v", v, "k", k);
   if (q == DType::float32)
     refuse_dtype("q", q, fmt::format("float16 or bfloat16, because k and v are {}", k));
+}
+
+rules::QueryScales make_query_scales(const TensorView& scale, const Problem& problem, const Sizes& sizes,
+                                     Arguments& arguments) {
+  if (!is_fp8(problem.q.dtype))
+    refuse("q_scale is given, but q has dtype {}; only float8_e4m3 queries take a scale", problem.q.dtype);
+  if (scale.rank <= 2) {
+    return {.by_head = make_cache_scale("q_scale", scale, sizes, arguments),
+            .group_size = greater(problem.group_size(), 1)};
+  }
+  check_is("q_scale", scale.dtype, DType::float32);
+  const InputRows rows = arguments.input("q_scale", scale, sizes.query_scales());
+  return {.by_token = static_cast<const float*>(rows.data), .strides = rows.strides};
 }
 
 void add_cache(Problem& problem, const Options& options, const Sizes& sizes, Arguments& arguments) {
@@ -79,6 +100,7 @@ void add_cache(Problem& problem, const Options& options, const Sizes& sizes, Arg
 void add_mixed_keys(Problem& problem, const MixedKeys<TensorView>& keys, const Sizes& sizes,
                     Arguments& arguments) {
   if (!problem.has(Features::key_indices)) refuse("mixed_keys is given without key_indices, which it needs");
+  check_is_floating("q", problem.q.dtype);
   check_is_like("k", problem.k.dtype, "q", problem.q.dtype);
   check_is("mixed_keys[0]", keys.narrow.dtype, DType::float8_e4m3);
   if (keys.scales.dtype != DType::uint8) check_is("mixed_keys[1]", keys.scales.dtype, DType::float32);
@@ -104,6 +126,9 @@ bool has_largest_score(const TensorView& stats) { return stats.rank > 0 && stats
 
 /// Looks at no gradient, so a caller need not allocate one as large as a cache only to be refused.
 void check_has_backward(const BackwardTensors& tensors, const Options& options) {
+  if (is_fp8(tensors.q.dtype)) {
+    refuse("q has dtype {}, but fp8 queries have no backward; train with 16-bit q, k and v", tensors.q.dtype);
+  }
   if (options.sequences.page_table) {
     refuse("page_table is given, but a paged cache has no backward; gather its pages into k and v first");
   }
@@ -136,12 +161,11 @@ template <class Tensors>
 Problem make_shared_part(const Tensors& tensors, const Options& options, const rules::Origin& origin,
                          const Sizes& sizes, Arguments& arguments) {
   const TensorView& q = tensors.q;
-  check_is_floating("q", q.dtype);
-  check_key_dtypes(q.dtype, tensors.k.dtype, tensors.v.dtype);
+  check_input_dtypes(q.dtype, tensors.k.dtype, tensors.v.dtype);
   Problem problem{
       .device = q.device,
       .backend = choose_backend(options.backend, q.device),
-      .features = features_of(options) | features_of(sizes, tensors.k.dtype),
+      .features = features_of(options) | features_of(sizes, q.dtype, tensors.k.dtype),
       .query_heads = static_cast<int>(sizes.queries.heads.size),
       .key_heads = static_cast<int>(sizes.keys.heads.size),
       .head_size = sizes.head_size,
@@ -155,6 +179,7 @@ Problem make_shared_part(const Tensors& tensors, const Options& options, const r
       .q = arguments.input("q", q, sizes.q()),
       .k = arguments.input("k", tensors.k, sizes.k()),
       .v = arguments.input("v", tensors.v, sizes.v())};
+  if (options.q_scale) problem.q_scales = make_query_scales(*options.q_scale, problem, sizes, arguments);
   add_cache(problem, options, sizes, arguments);
   add_masks_and_biases(problem, options, sizes, arguments);
   add_lengths(problem, options.sequences, sizes);
@@ -233,7 +258,11 @@ ForwardProblem make_problem(const ForwardTensors& tensors, const Options& option
   ForwardProblem problem{make_shared_part(tensors, options, private_options.origin, sizes, arguments)};
   if (const auto& keys = private_options.mixed_keys) add_mixed_keys(problem, *keys, sizes, arguments);
 
-  check_is_like_q_or_float32("out", tensors.out.dtype, tensors.q.dtype);
+  if (problem.has(Features::fp8_queries)) {
+    check_is_floating("out", tensors.out.dtype);
+  } else {
+    check_is_like_q_or_float32("out", tensors.out.dtype, tensors.q.dtype);
+  }
   problem.out = arguments.output("out", tensors.out, sizes.out());
   if (tensors.lse) {
     check_is("lse", tensors.lse->dtype, DType::float32);

@@ -14,6 +14,7 @@
 #include "rules/key_indices.h"
 #include "rules/mask.h"
 #include "rules/pages.h"
+#include "rules/query_scales.h"
 #include "rules/score.h"
 #include "rules/sequences.h"
 
@@ -105,6 +106,7 @@ struct Problem {
   std::array<InputBroadcast, 2> bias{};
   rules::HeadValues sinks{};
   rules::DropoutTerms dropout{};
+  rules::QueryScales q_scales{};
   /// By sequence and key head. Given only if k and v are fp8; otherwise they have q's dtype.
   rules::HeadValues k_scale{};
   rules::HeadValues v_scale{};
@@ -124,6 +126,8 @@ struct Problem {
   InputRows v{};
 
   [[nodiscard]] bool has(Features some) const { return has_any(features, some); }
+  /// q's dtype, or the one that fp8 queries are widened to.
+  [[nodiscard]] DType element() const { return is_fp8(q.dtype) ? DType::bfloat16 : q.dtype; }
   /// Whether tiles inside the band may be hidden too.
   [[nodiscard]] bool is_sparse() const { return has(kMaskKinds - Features::band); }
   [[nodiscard]] InputBroadcast dense_mask() const {

@@ -53,6 +53,8 @@ enum class Features : u32 {  // NOLINT(performance-enum-size): there is room for
   block_classes = 1 << 24,
   /// Only beside `key_indices`, which are then the keys of each query's own list of blocks.
   token_blocks = 1 << 25,
+  /// Only beside `fp8_cache`.
+  fp8_queries = 1 << 26,
 };
 
 FOVEAL_PORTABLE constexpr Features operator|(Features a, Features b) {
@@ -87,18 +89,18 @@ inline constexpr Features kScoreTerms = Features::softcap | Features::alibi | Fe
 
 /// With only these, the score of a visible pair is just scale * q.k.
 inline constexpr Features kOnlyScaled =
-    kMaskKinds | Features::ragged | Features::pages | Features::fp8_cache | Features::token_scales |
-    Features::gqa | Features::two_batch_axes | Features::sinks | Features::dropout | Features::deterministic |
-    Features::batch_invariant | Features::key_indices | Features::mixed_keys | Features::token_blocks |
-    Features::largest_score;
+    kMaskKinds | Features::ragged | Features::pages | Features::fp8_cache | Features::fp8_queries |
+    Features::token_scales | Features::gqa | Features::two_batch_axes | Features::sinks | Features::dropout |
+    Features::deterministic | Features::batch_invariant | Features::key_indices | Features::mixed_keys |
+    Features::token_blocks | Features::largest_score;
 
 /// These treat all heads of a GQA group alike until the epilogue, so a tile's rows can mix those heads. The
 /// masks must then be the same for them.
-inline constexpr Features kPackable = Features::ragged | Features::pages | Features::fp8_cache |
-                                      Features::gqa | Features::two_batch_axes | Features::token_scales |
-                                      Features::band | Features::column_mask | Features::query_ranks |
-                                      kBlockMasks | Features::softcap | Features::score_function |
-                                      Features::sinks | Features::deterministic | Features::largest_score;
+inline constexpr Features kPackable =
+    Features::ragged | Features::pages | Features::fp8_cache | Features::fp8_queries | Features::gqa |
+    Features::two_batch_axes | Features::token_scales | Features::band | Features::column_mask |
+    Features::query_ranks | kBlockMasks | Features::softcap | Features::score_function | Features::sinks |
+    Features::deterministic | Features::largest_score;
 
 /// With only these, a score depends on neither its sequence nor where that starts, so sequences can share
 /// tiles.

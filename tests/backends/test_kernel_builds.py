@@ -189,6 +189,27 @@ def cache(head_size, dtype=BF16, cached=None, queries=1, **options):
     return functools.partial(_explicit.compile_kernels, q, pool, pool, causal=True, **indices, **options)
 
 
+FP8_PRODUCTS = {
+    "d64": call((1, 16384), (32, 32), 64, dtype=FP8),
+    "d128": call((1, 16384), (16, 16), 128, dtype=FP8, causal=True),
+    "d192v128": call((600,), (8, 2), 192, 128, dtype=FP8, causal=True),
+    "d256": call((1, 16384), (8, 8), 256, dtype=FP8),
+    "d80-bias": call((2, 300), (2, 2), 80, dtype=FP8, softcap=30.0, bias=grid(2, 300, 300), out_dtype=FP16),
+    "d128-blocks": call((2, 300), (2, 2), 128, dtype=FP8, block_mask=listed(300, 64)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FP8_PRODUCTS)
+def test_products_in_fp8_keep_their_tiles_in_registers(name):
+    shapes, dtype, options = FP8_PRODUCTS[name]
+    kernels = _explicit.compile_kernels(*(grid(*shape, dtype=dtype) for shape in shapes), **options)
+    assert any("using Element = e4m3" in kernel.source for kernel in kernels)
+    # At head size 256, ptxas parks some of what only the epilogue needs.
+    allowed = 256 if name == "d256" else 0
+    fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log) > allowed])
+
+
 def both_passes(shapes, dtype, options):
     return lambda **target: compile_both_passes(shapes, dtype, options | target)
 
@@ -212,6 +233,7 @@ PORTABLE = {
     "blocks": both_passes(*call((2, 300), (2, 2), 64, block_mask=listed(300, 64))),
     "fp8-cache": cache(128, cached=FP8),
     "e5m2-cache": cache(128, cached=E5M2),
+    "fp8-queries": cache(128, FP8, queries=300),
     "token-scales": cache(128, cached=FP8, k_scale=grid(9, 16, 2, 1, dtype=FP32)),
 }
 LARGEST = {
@@ -521,8 +543,8 @@ def compiler_log(source):
 @pytest.mark.slow
 def test_no_array_of_arrays_counts_on_its_members_defaults():
     """NVRTC 13.0 gives them to the first row only, and zeroes the rest. An array of Vectors is safe."""
-    numbers = {"bool", "int", "u32", "float", "Element", "Scale", "FourWords", "Piece", "OutPair"}
-    without_defaults = {"Accumulator", "Carry", "LocalPieces", "PairSquare", "PartStats"}
+    numbers = {"bool", "short", "int", "u32", "float", "Element", "Scale", "FourWords", "Piece", "OutPair"}
+    without_defaults = {"Accumulator", "Carry", "LocalPieces", "Owned", "PairSquare", "PartStats"}
     written_before_use = {"HiddenQueries", "RowTerms"}
     text = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/kernels").rglob("*.cuh"))
     found = set(re.findall(r"(\w+)(?:<[^;=]*>)? (?:\(&)?\w+\)?\[[^]=]+\]\[", text)) - {"return"}

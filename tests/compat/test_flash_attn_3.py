@@ -10,7 +10,7 @@ import torch
 import foveal
 from foveal.compat import flash_attn_3 as fa3
 from foveal.compat.flash_attn import cute
-from support import reference
+from support import fp8, reference
 from support.accuracy import Expected
 from support.backends import BF16, GPU_BACKEND, Backend, cpu_only, on
 from support.caches import FP8, cached, each_fp8_backend, paged, quantised
@@ -298,6 +298,17 @@ def test_descales_serve_an_fp8_cache_and_its_new_tokens(backend):
     Expected(case).check({"out": out})
 
 
+@each_fp8_backend
+def test_descales_serve_fp8_queries(backend):
+    case = fp8.in_fp8(backend.case((2, 200), (2, 200), (4, 2), causal=True), "BH")
+    descales = {f"{name}_descale": case.options[f"{name}_scale"] for name in "qkv"}
+    expected = fp8.check(case)["out"]
+    assert torch.equal(fa3.flash_attn_func(*case.inputs, causal=True, **descales), expected)
+    assert torch.equal(fa3.flash_attn_with_kvcache(*case.inputs, causal=True, **descales), expected)
+    qkv = torch.cat([x.view(torch.uint8) for x in case.inputs], 2).view(FP8)
+    assert torch.equal(fa3.flash_attn_qkvpacked_func(qkv, causal=True, num_heads_q=4, **descales), expected)
+
+
 def test_asking_for_fixed_splits_asks_for_batch_invariance():
     x, table = torch.ones(2, 4, 2, 8), torch.tensor([[0], [1]])
     with mock.patch.object(foveal, "attention", wraps=foveal.attention) as spy:
@@ -360,8 +371,8 @@ X, WIDE = torch.zeros(2, 4, 2, 8), torch.zeros(2, 4, 2, 576)
     ("call", "message"),
     [
         (
-            lambda: fa3.flash_attn_func(*[X.to(FP8)] * 3),
-            "q has dtype torch.float8_e4m3fn; foveal takes no fp8",
+            lambda: fa3.flash_attn_with_kvcache(*[X.to(FP8)] * 3, X, X, None, X[0, :, 0], X[0, :, 0], 0),
+            "rotary_cos is given, but q has dtype torch.float8_e4m3fn",
         ),
         (lambda: cute.flash_attn_func(*[X.to(FP8)] * 3), "q has dtype torch.float8_e4m3fn"),
         (lambda: fa3.flash_attn_func(X, X, X, q_descale=X), "q_descale is given, but q has dtype"),

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import foveal
 from foveal import _native
 from foveal._cli._warm import Needs
-from support import evoformer, merging, softmax
+from support import evoformer, fp8, merging, softmax
 from support.appending import appending, check_append, rotary_tables
 from support.backends import BF16, CPU, FP32, GPU, GPU_BACKEND
 from support.caches import E5M2, cached, paged, quantised
@@ -44,6 +44,11 @@ class Family(NamedTuple):
 
 def attention(case):
     return Family(functools.partial(check, case), functools.partial(run, case), repeatable(case))
+
+
+def in_fp8(case):
+    case = fp8.with_exact_weights(case)
+    return Family(functools.partial(fp8.check_exact, case), functools.partial(fp8.run, case), ("out", "lse"))
 
 
 def dense(backend, head_size, length, **options):
@@ -160,6 +165,12 @@ FAMILIES = {
     "prefill-pages-of-1": lambda backend: attention(paged(cached(backend, 90, [2000, 100]), 1)),
     "prefill-e5m2": lambda backend: attention(quantised(cached(backend, [90, 1], [300, 700]), dtype=E5M2)),
     "prefill-fp8": lambda backend: attention(quantised(paged(cached(backend, [90, 1], [2000, 700])))),
+    "fp8-products": lambda backend: in_fp8(
+        backend.but(head_size=128).case((1, 300), (1, 900), window=(400, 0))
+    ),
+    "fp8-products-mixed": lambda backend: in_fp8(
+        paged(cached(backend, [150, 1], [700, 300], max_seqlen_q=2), 1)
+    ),
     "tiny-sequences": lambda backend: attention(backend.packed([3, 9, 1] * 50, [3, 9, 1] * 50, (8, 2))),
     "key-indices": lambda backend: attention(indexed(backend.packed([40, 3], [300, 77], (40, 2)), 100)),
     "key-indices-paged-fp8": lambda backend: attention(

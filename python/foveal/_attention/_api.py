@@ -83,6 +83,7 @@ def attention(
     bias: Tensor | Sequence[Tensor] | None = None,
     sinks: Tensor | None = None,
     score_mod: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+    q_scale: Tensor | float | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
     dropout_p: float = 0.0,
@@ -101,7 +102,8 @@ def attention(
     sequence.
 
     Args:
-        q: [B, Sq, Hq, D], or [total_q, Hq, D] with `cu_seqlens_q`.
+        q: [B, Sq, Hq, D], or [total_q, Hq, D] with `cu_seqlens_q`. If it is float8_e4m3fn, k and v must be
+            too, and a Hopper GPU multiplies in fp8.
         k: [B, Sk, Hk, D], or [total_k, Hk, D] with `cu_seqlens_k`, or [n_pages, page_size, Hk, D] with
             `page_table`. Query head h reads head h // (Hq / Hk). In q's dtype, or float8_e4m3fn or
             float8_e5m2 under 16-bit queries.
@@ -133,17 +135,18 @@ def attention(
         sinks: [Hq] logits that join the softmax's denominator, and so the lse. Differentiable.
         score_mod: A function of (score, b, h, i, j), like `mask_mod`, that returns the new score. The tensors
             that it captures are differentiable.
-        k_scale, v_scale: What fp8 k and v are multiplied by: a float, a tensor broadcastable to [B, Hk], or
-            one for each token, of k's shape with a last axis of 1.
+        q_scale, k_scale, v_scale: What fp8 q, k and v are multiplied by: a float, a tensor broadcastable to
+            [B, Hk], or one for each token, of their own shape with a last axis of 1.
         dropout_p: The share of probabilities to drop, from 0 to 1, in steps of 2 ** -16.
         rng_state: (seed, offset), as an int64 tensor on q's device or as ints. The same state drops the same
             positions. By default it is drawn from PyTorch's generator.
         deterministic: Makes the backward bit-repeatable, as the forward always is. None follows
             `torch.are_deterministic_algorithms_enabled()`.
         batch_invariant: Gives a token's out and lse the same bits in any batch, and in training and decode.
-        out: Receives the result, and is returned. In q's dtype or float32, with any strides, and apart from
+        out: Receives the result, and is returned. In any `out_dtype`, with any strides, and apart from
             every input. Not with autograd.
-        out_dtype: q's dtype (the default) or torch.float32.
+        out_dtype: q's dtype (the default) or torch.float32. For fp8 queries, bfloat16 (the default), float16
+            or float32.
         return_lse: Also return the natural log of each row's softmax denominator.
         return_max: Also return each row's largest score, last. A sink is no score.
 

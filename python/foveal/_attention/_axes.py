@@ -11,6 +11,8 @@ Each axis is a letter, and the letters line up with a tensor's last axes.
 
 from foveal._attention._options import TABLE, Options
 
+_SCALES = ("q_scale", "k_scale", "v_scale")
+
 
 def of_inputs(options: Options) -> tuple[str, str, str]:
     """Those of q, k and v."""
@@ -22,5 +24,7 @@ def of_inputs(options: Options) -> tuple[str, str, str]:
 
 
 def of_option(name: str, rank: int, options: Options) -> str | None:
-    """Those of an option's tensor, which has `rank` axes. Scales for each token lie as the keys do."""
-    return of_inputs(options)[1] if name in ("k_scale", "v_scale") and rank > 2 else TABLE[name].axes
+    """Those of an option's tensor, which has `rank` axes. Scales for each token lie as their tensor does."""
+    if name in _SCALES and rank > 2:
+        return of_inputs(options)[_SCALES.index(name)]
+    return TABLE[name].axes

@@ -40,7 +40,7 @@ def new_results(
         check_input(v, "v")
         raise
     # Slicing and unpacking a shape costs as much as an allocation, so the usual call avoids both.
-    if len(shape) == 4 and out is None and out_dtype is None:
+    if len(shape) == 4 and out is None and out_dtype is None and q.dtype is not torch.float8_e4m3fn:
         return (
             q.new_empty(shape[0], rows, heads, value_size),
             q.new_empty(shape[0], heads, rows, dtype=torch.float32) if with_lse else None,
@@ -49,7 +49,7 @@ def new_results(
     batch = shape[:-3]
     if out is None:
         _tensors.check_result_dtype(out_dtype, "out_dtype", q)
-        out = q.new_empty(*batch, rows, heads, value_size, dtype=out_dtype)
+        out = q.new_empty(*batch, rows, heads, value_size, dtype=out_dtype or _tensors.result_dtypes(q)[0])
     lse = q.new_empty(*batch, heads, rows, dtype=torch.float32) if with_lse else None
     stats = q.new_empty(*batch, heads, rows, stats_size, dtype=torch.float32) if stats_size else None
     return out, lse, stats

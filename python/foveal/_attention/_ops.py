@@ -4,7 +4,6 @@ They carry the calls that PyTorch must see: under torch.compile, tracing, torch.
 on fake, meta and subclassed tensors. The first is public, and the second private.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -47,7 +46,9 @@ def attention(
 
 def _mapped_like(q: Tensor, others: Sequence[Tensor]) -> Tensor:
     """The dispatcher does not look into an optional list, so q must show that vmap maps its tensors."""
-    return q * math.prod([x.new_ones((), dtype=q.dtype, device=q.device) for x in others]) if others else q
+    for x in others:
+        q = torch.where(x.new_ones((), dtype=torch.bool, device=q.device), q, q)
+    return q
 
 
 def attention_backward(

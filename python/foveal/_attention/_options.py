@@ -122,7 +122,8 @@ TABLE = {
     "score_integers": Option("SymInt[]", public=False),
     "score_floats": Option("float[]", public=False),
     **dict.fromkeys(CAPTURED["score"], Option("Tensor", learnable=True, public=False)),
-    # fp8 caches
+    # fp8
+    "q_scale": Option("Tensor", REFUSED, REFUSED, "bk", convert=_conversions.cache_scale),
     "k_scale": Option("Tensor", REFUSED, REFUSED, "bk", convert=_conversions.cache_scale),
     "v_scale": Option("Tensor", REFUSED, REFUSED, "bk", convert=_conversions.cache_scale),
     # (narrow, scales, tail): a latent cache that holds each key in pieces; see MixedKeys in core/problem.h.

@@ -117,8 +117,8 @@ def _refuse_gradients(inputs: dict[str, Any], out: Tensor) -> None:
 
 def _check_form(q: Tensor, v: Tensor, out: Tensor) -> None:
     """As the core does for a direct call. A copy would broadcast, convert and move."""
-    if out.dtype not in (q.dtype, torch.float32):
-        raise TypeError(f"out has dtype {out.dtype}; it must be like q ({q.dtype}) or torch.float32")
+    if out.dtype not in (allowed := _tensors.result_dtypes(q)):
+        raise TypeError(f"out has dtype {out.dtype}; it must be {' or '.join(map(str, allowed))}")
     shape = (*q.shape[:-1], v.shape[-1])
     if tuple(out.shape) != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but must have shape {list(shape)}")

@@ -19,6 +19,7 @@ SETTLED_TENSORS = (
     *("seqlens_k", "align", "column_mask", "mask", "alibi_slopes", "k_scale", "v_scale", "rng_state"),
     *("column_ranks", "key_indices"),
     *("score_tensors", "mask_tensors", "block_lists", "block_classes"),
+    "q_scale",
 )
 
 # A schema may have only 64 arguments, so these options share some. A call gives the first few of each.

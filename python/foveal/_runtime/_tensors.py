@@ -42,9 +42,16 @@ def to_capsule(value: Any, name: str) -> object:
         ) from error
 
 
+def result_dtypes(q: Tensor) -> tuple[torch.dtype, ...]:
+    """Those that attention's output may have. The first is the default."""
+    return (torch.bfloat16, torch.float16, torch.float32) if q.dtype in FP8 else (q.dtype, torch.float32)
+
+
 def check_result_dtype(dtype: torch.dtype | None, name: str, q: Tensor) -> None:
-    if dtype not in (None, q.dtype, torch.float32):
-        raise TypeError(f"{name} is {dtype!r}; it must be q's dtype ({q.dtype}) or torch.float32")
+    if dtype is None or dtype in result_dtypes(q):
+        return
+    narrow = "torch.bfloat16, torch.float16" if q.dtype in FP8 else f"q's dtype ({q.dtype})"
+    raise TypeError(f"{name} is {dtype!r}; it must be {narrow} or torch.float32")
 
 
 def stream_and_threads(tensor: Tensor) -> tuple[int, int]:

@@ -44,6 +44,7 @@ struct Sizes {
   [[nodiscard]] Form q() const { return queries.vectors("D", head_size); }
   [[nodiscard]] Form k() const { return (pool ? *pool : keys).vectors("D", head_size); }
   [[nodiscard]] Form v() const { return (pool ? *pool : keys).vectors("Dv", value_size); }
+  [[nodiscard]] Form query_scales() const { return queries.vectors("1", 1); }
   [[nodiscard]] Form token_scales() const { return (pool ? *pool : keys).vectors("1", 1); }
   [[nodiscard]] Form out() const { return queries.vectors("Dv", value_size); }
   [[nodiscard]] Form residual() const {

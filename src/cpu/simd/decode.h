@@ -57,7 +57,7 @@ class SplitWalk {
     masks_.reserve(rows.heads.size());
     for (int head = rows.heads.begin; head < rows.heads.end; ++head) {
       masks_.emplace_back(problem, masks, rows.sequence, head);
-      load_rows(query_rows(problem.q, rows.sequence, head), rows.strip.queries, problem.head_size, q(head));
+      load_queries(problem, rows.sequence, head, rows.strip.queries, q(head));
       apply_cache_scale(problem.k_scale, {rows.sequence.batch, key_head_of(head)}, q(head),
                         rows.strip.queries.size(), problem.head_size);
     }

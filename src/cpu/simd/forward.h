@@ -99,7 +99,8 @@ class Forward {
   Matrix staging() { return {scratch_.staging.data(), KeyRows::kPitch}; }
 
   void start(const Panel& panel) {
-    load_panel(query_rows(problem_.q, sequence_, head_), panel, problem_.head_size, staging(), q(panel));
+    load_queries(problem_, sequence_, head_, panel.queries, staging());
+    rows_to_columns(staging(), panel, problem_.head_size, q(panel));
     apply_cache_scale(problem_.k_scale, group(), q(panel), problem_.head_size, panel.lanes());
     // A sink is a first key whose value is zero.
     const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head_) : -kInfinity;

@@ -92,7 +92,11 @@ void plan_slice(LaunchPlan& plan, const core::ForwardProblem& problem, const Dev
       kernel.launch == nullptr || (gathers && pieces < (problem.has(Features::fp8_cache) ? 16 : 4));
   const Routing routing = route(problem, kernel, blocked);
   const bool gathers_queries = routing.few.size() > 0 || blocked || packable_heads(problem) > 1;
-  const DeviceTensor q = stage_queries(plan, problem, gathers_queries ? Reader::threads : kernel.reader);
+  const Reader reader = gathers_queries ? Reader::threads : kernel.reader;
+  const bool keeps_fp8 = kernel.multiplies_fp8 && !blocked && routing.many.size() > 0;
+  const DeviceTensor q =
+      keeps_fp8 && routing.few.size() == 0 ? DeviceTensor{} : stage_queries(plan, problem, reader);
+  const DeviceTensor q_of_tiles = keeps_fp8 ? stage_queries_as_they_are(plan, problem, reader) : q;
   const StagedOutput out(plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
 
   // The last kernel notes whether sequences overlap.
@@ -108,7 +112,7 @@ void plan_slice(LaunchPlan& plan, const core::ForwardProblem& problem, const Dev
       plan.note([] { return "foveal_forward is not used, because it would need a copy of k or v"; });
     launch_decode(routing.many, rules::kMaxRows, true);
   } else if (routing.many.size() > 0) {
-    state = kernel.launch(plan, problem, device, {q, out.target(), routing.many.begin, pieces});
+    state = kernel.launch(plan, problem, device, {q_of_tiles, out.target(), routing.many.begin, pieces});
   }
 
   if (needs_filling(problem, !blocked && routing.many.size() > 0)) {

@@ -32,6 +32,8 @@ struct ForwardKernel {
   Reader reader = Reader::threads;
   /// Whether it keeps up with memory even when its tiles are nearly empty.
   bool outruns_memory = false;
+  /// Whether it takes this call's fp8 queries as they are, and not widened.
+  bool multiplies_fp8 = false;
   /// Returns the schedule's state. If this is null, the decode kernel takes every sequence.
   Address (*launch)(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                     const ForwardTask& task) = nullptr;

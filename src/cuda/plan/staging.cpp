@@ -42,7 +42,7 @@ passes::CopyRowsParams::Axis fastest_axis(const DeviceTensor& tensor) {
 
 DeviceTensor reserve_like(LaunchPlan& plan, const DeviceTensor& tensor, DType dtype) {
   const passes::Extent& extent = tensor.extent;
-  const int width = round_up(tensor.width, kChannelStep);
+  const int width = round_up(tensor.width, core::is_fp8(dtype) ? 2 * kChannelStep : kChannelStep);
   const i64 row = i64{extent.heads} * width;
   const i64 entry = row * extent.rows;
   // An axis of size 1 has stride 0, so that it broadcasts.
@@ -58,11 +58,12 @@ DeviceTensor reserve_like(LaunchPlan& plan, const DeviceTensor& tensor, DType dt
           .width = width};
 }
 
-void copy_rows(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination) {
-  const passes::CopyRowsParams known{.destination = {.width = destination.width},
-                                     .extent = source.extent,
-                                     .fastest = fastest_axis(source),
-                                     .stores_vectors = misalignment(destination, Reader::threads) == nullptr};
+void copy_rows(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination,
+               passes::CopyRowsParams known) {
+  known.destination.width = destination.width;
+  known.extent = source.extent;
+  known.fastest = fastest_axis(source);
+  known.stores_vectors = misalignment(destination, Reader::threads) == nullptr;
   launch_pass(plan, kCopyRows,
               KernelConfig().type("Source", source.dtype).type("Destination", destination.dtype),
               blocks_for(row_count(source.extent) * known.threads_in_row()), [=](void* workspace) {
@@ -145,6 +146,18 @@ std::array<DeviceTensor, 2> keys_and_values(const core::Problem& problem) {
 }
 
 DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reader reader) {
+  if (!problem.has(Features::fp8_queries)) return stage_queries_as_they_are(plan, problem, reader);
+  const DeviceTensor q = device_tensor(problem.q, query_extent(problem), problem.head_size);
+  const DeviceTensor widened =
+      reserve_copy(plan, "q", "a kernel multiplies in 16 bits", q, problem.element());
+  copy_rows(plan, q, widened,
+            {.scales = problem.q_scales,
+             .boundaries = problem.sequences.queries.boundaries,
+             .sequences = problem.sequences.batch_size});
+  return widened;
+}
+
+DeviceTensor stage_queries_as_they_are(LaunchPlan& plan, const core::Problem& problem, Reader reader) {
   const DeviceTensor q = device_tensor(problem.q, query_extent(problem), problem.head_size);
   return stage_input(plan, "q", q, q.dtype, reader);
 }

@@ -47,11 +47,13 @@ Rows residual_rows(const Problem& problem) {
   return rows;
 }
 
-/// Room in the workspace for a contiguous tensor of the same extent, whose width is rounded up to 8.
+/// Room in the workspace for a contiguous tensor of the same extent, whose width is rounded up to 8 channels
+/// and to 16 bytes.
 DeviceTensor reserve_like(LaunchPlan& plan, const DeviceTensor& tensor, DType dtype);
 
-/// Adds the kernel that copies, from any layout and dtype to any other.
-void copy_rows(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination);
+/// Adds the kernel that copies, from any layout and dtype to any other. `known` may have scales.
+void copy_rows(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor& destination,
+               passes::CopyRowsParams known = {});
 
 /// TMA can stop at any width, but threads take 8 channels at a time.
 enum class Reader : std::uint8_t { tma, threads };
@@ -72,7 +74,9 @@ DeviceTensor stage_input(LaunchPlan& plan, const char* name, const DeviceTensor&
 /// K and V as they are.
 std::array<DeviceTensor, 2> keys_and_values(const core::Problem& problem);
 
+/// In Problem::element. Widening fp8 queries applies their scales.
 DeviceTensor stage_queries(LaunchPlan& plan, const core::Problem& problem, Reader reader);
+DeviceTensor stage_queries_as_they_are(LaunchPlan& plan, const core::Problem& problem, Reader reader);
 std::array<DeviceTensor, 2> stage_keys_and_values(LaunchPlan& plan, const core::Problem& problem,
                                                   Reader reader);
 

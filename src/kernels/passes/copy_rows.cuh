@@ -1,9 +1,11 @@
 // Copies between any two layouts, converting the element type. Channels that the source lacks become zeros.
+// Widening fp8 applies its scales.
 #pragma once
 
 #include "kernels/passes/params.h"
 #include "kernels/ptx/numbers.cuh"
 #include "kernels/schedule/search.cuh"
+#include "rules/search.h"
 
 namespace foveal::passes {
 
@@ -30,7 +32,8 @@ struct CopyRows {
     if (params.fastest != Params::Axis::rows) row = unravel(extent.rows);
     if (unravel.rest >= static_cast<u64>(extent.batch_size)) return;
     const int batch = static_cast<int>(unravel.rest);
-    const rules::Sequence entry{.outer = batch / extent.inner_size, .inner = batch % extent.inner_size};
+    const rules::Sequence entry{
+        .batch = batch, .outer = batch / extent.inner_size, .inner = batch % extent.inner_size};
     const auto first_channel = [&](int piece) {
       return (first_piece + piece * params.threads_in_row()) * Params::kChannels;
     };
@@ -46,19 +49,37 @@ struct CopyRows {
       }
     }
     Destination* destination = params.destination.row<Destination>(entry, head, row);
+    const float scale = kScales ? scale_of(params, entry, head, row) : 1;
     FOVEAL_UNROLL
     for (int piece = 0; piece < Params::kPieces; ++piece)
-      store(params, destination, first_channel(piece), pieces[piece]);
+      store(params, destination, first_channel(piece), pieces[piece], scale);
   }
 
  private:
+  static constexpr bool kScales = Fp8<Source> && !Fp8<Destination>;
+
+  FOVEAL_DEVICE static float scale_of(const Params& params, rules::Sequence entry, int head, int row) {
+    if (params.boundaries.given() && params.scales.by_head.batch_stride != 0) {
+      entry.batch = rules::last_batch_where(params.sequences,
+                                            [&](int batch) { return params.boundaries[batch] <= row; });
+    }
+    return params.scales.at(entry, head, row);
+  }
+
+  FOVEAL_DEVICE static Destination convert(Source value, float scale) {
+    if constexpr (Fp8<Destination>) {
+      return value;
+    } else {
+      return ptx::narrow<Destination>(kScales ? ptx::widen(value) * scale : ptx::widen(value));
+    }
+  }
+
   FOVEAL_DEVICE static void store(const Params& params, Destination* row, int first_channel,
-                                  const Vector<Source, Params::kChannels>& piece) {
+                                  const Vector<Source, Params::kChannels>& piece, float scale) {
     const int count = params.destination.width - first_channel;
     Vector<Destination, Params::kChannels> converted;
     FOVEAL_UNROLL
-    for (int i = 0; i < Params::kChannels; ++i)
-      converted.values[i] = ptx::narrow<Destination>(ptx::widen(piece.values[i]));
+    for (int i = 0; i < Params::kChannels; ++i) converted.values[i] = convert(piece.values[i], scale);
     if (params.stores_vectors) {
       using Words = Vector<u32, sizeof(converted) / 4>;
       if (count > 0) *reinterpret_cast<Words*>(row + first_channel) = __builtin_bit_cast(Words, converted);

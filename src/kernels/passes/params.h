@@ -5,6 +5,7 @@
 #include "kernels/schedule/schedule.h"
 #include "kernels/scores/attention.h"
 #include "kernels/softmax/results.h"
+#include "rules/query_scales.h"
 
 namespace foveal::passes {
 
@@ -115,6 +116,10 @@ struct CopyRowsParams {
   Axis fastest = Axis::channels;
   /// Whether each piece of the destination is whole, contiguous and aligned.
   bool stores_vectors = false;
+  /// For fp8 queries that are widened. `boundaries` are those of packed sequences.
+  rules::QueryScales scales{};
+  rules::IndexArray boundaries{};
+  int sequences = 0;
 
   [[nodiscard]] FOVEAL_PORTABLE int threads_in_row() const {
     return ceil_div(destination.width, kChannels * kPieces);

@@ -211,6 +211,16 @@ FOVEAL_DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+/// Rounds four floats to e4m3, from Ada on. NaN stays NaN.
+FOVEAL_DEVICE u32 pack_e4m3(const float (&four)[4]) {
+  u32 bytes = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  return bytes;
+}
+
 FOVEAL_DEVICE float widen(float x) { return x; }
 FOVEAL_DEVICE float widen(bf16 x) { return as_float(u32{x.bits} << 16); }
 
@@ -275,6 +285,8 @@ FOVEAL_DEVICE u32 widen_pair(u32 bytes, int index) {
   const u32 pair = kSame<Narrow, e5m2> ? as_high_bytes(bytes, index) : widen_e4m3_pair(bytes, index);
   return kSame<Element, f16> ? pair : pack<Element>(unpack<f16>(pair, 0), unpack<f16>(pair, 1));
 }
+
+FOVEAL_DEVICE float widen(e4m3 x) { return unpack<f16>(widen_e4m3_pair(x.bits, 0), 0); }
 
 template <class Element>
 FOVEAL_DEVICE Element narrow(float x) {

@@ -1,4 +1,5 @@
-// The warpgroup matrix product: C[64 x width] (+)= A[64 x 16] B[16 x width], running asynchronously.
+// The warpgroup matrix product: C[64 x width] (+)= A[64 x depth] B[depth x width], running asynchronously.
+// The depth is 16, or 32 in fp8.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
@@ -7,20 +8,23 @@
 namespace foveal::ptx {
 
 /// B is always a descriptor of shared memory; A is one too, or four registers. An operand is "transposed"
-/// when its summed axis runs down the stored rows.
+/// when its summed axis runs down the stored rows, which one in fp8 cannot be.
 template <int kWidth>
 struct Wgmma;
 
 // clang-format off
-#define FOVEAL_WGMMA(width, type, rest, ...)                                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type               \
+#define FOVEAL_WGMMA(width, depth, type, rest, ...)                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k" #depth ".f32." type "." type       \
                " {" FOVEAL_NAMES_##width "}, " rest ";" : FOVEAL_OPERANDS_##width(c) : __VA_ARGS__)
 
-#define FOVEAL_TYPED_WGMMA(width, ...)             \
-  if constexpr (kSame<Element, bf16>) {            \
-    FOVEAL_WGMMA(width, "bf16", __VA_ARGS__);      \
-  } else {                                         \
-    FOVEAL_WGMMA(width, "f16", __VA_ARGS__);       \
+#define FOVEAL_TYPED_WGMMA(width, rest, transposes, ...)            \
+  if constexpr (kSame<Element, e4m3>) {                             \
+    static_assert(!kTransposeB);                                    \
+    FOVEAL_WGMMA(width, 32, "e4m3", rest, __VA_ARGS__);             \
+  } else if constexpr (kSame<Element, bf16>) {                      \
+    FOVEAL_WGMMA(width, 16, "bf16", rest transposes, __VA_ARGS__);  \
+  } else {                                                          \
+    FOVEAL_WGMMA(width, 16, "f16", rest transposes, __VA_ARGS__);   \
   }
 
 #define FOVEAL_DEFINE_WGMMA(width, x0, x1, x2, x3, x4, x5, x6)                                           \
@@ -28,13 +32,13 @@ struct Wgmma;
   struct Wgmma<width> {                                                                                  \
     template <class Element, bool kAccumulate, bool kTransposeA, bool kTransposeB>                       \
     FOVEAL_DEVICE static void from_shared(float (&c)[(width) / 2], u64 a, u64 b) {                       \
-      FOVEAL_TYPED_WGMMA(width, x0 ", " x1 ", " x2 ", 1, 1, " x3 ", " x4,                                \
+      FOVEAL_TYPED_WGMMA(width, x0 ", " x1 ", " x2 ", 1, 1", ", " x3 ", " x4,                            \
                          "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposeA}),                   \
                          "n"(int{kTransposeB}))                                                          \
     }                                                                                                    \
     template <class Element, bool kAccumulate, bool kTransposeB>                                         \
     FOVEAL_DEVICE static void from_registers(float (&c)[(width) / 2], const u32 (&a)[4], u64 b) {        \
-      FOVEAL_TYPED_WGMMA(width, "{" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1, " x6,           \
+      FOVEAL_TYPED_WGMMA(width, "{" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1", ", " x6,       \
                          "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAccumulate}),      \
                          "n"(int{kTransposeB}))                                                          \
     }                                                                                                    \

@@ -30,7 +30,7 @@ concept BiasConfig = (!Bias::kGiven || GivenBias<Bias>) && (!Bias::kSummed || Su
 
 template <class Config>
 concept ScoreConfig = requires {
-  typename Config::Element;                          // Q's dtype.
+  typename Config::Element;                          // Q's dtype in the products.
   Features{Config::kTerms};                          // The call's kScoreTerms.
   bool{Config::kFoldsScale};                         // The scale waits for the softmax; see logit_unit.
   requires BiasConfig<typename Config::FirstBias>;   // Added first.

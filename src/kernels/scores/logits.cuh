@@ -18,12 +18,13 @@ template <class Config>
 inline constexpr bool kFoldsKeyScale =
     Config::kQuantised && Config::kFoldsScale && Config::kTerms == Features::none;
 
+/// It makes scores of 0 in all but name, and still has a reciprocal. NaN stays NaN.
+inline constexpr float kLeastUnit = 1e-30F;
+
 /// logit_unit for one head of a tile kernel's forward.
 template <class Config>
 FOVEAL_DEVICE LogitUnit logit_unit(const Attention& attention, const rules::Sequence& sequence, int head) {
   if constexpr (!kFoldsKeyScale<Config>) return logit_unit<Config>(attention);
-  // The least unit makes scores of 0 in all but name, and still has a reciprocal. NaN stays NaN.
-  constexpr float kLeastUnit = 1e-30F;
   const float key_scale = ptx::abs(cache_scale(attention.k_scale, attention, sequence, head));
   const float unit = greater(attention.logit_unit.value * key_scale, kLeastUnit);
   return {unit, unit * kLog2E, 1 / unit};

@@ -23,7 +23,7 @@ class PackedSlots {
       : upper_(tiles + 4 * (tile * kRows + row % kRows) + lane_in_quad()) {}
 
   [[nodiscard]] FOVEAL_DEVICE VisibleSlots read(i64 tiles_later = 0) const {
-    const u32* upper = upper_ + 4 * kRows * tiles_later;
+    const u32* upper = upper_ + tiles_later * 4 * kRows;
     return {{upper[0], upper[kToLower]}};
   }
 

@@ -56,8 +56,36 @@ struct RowEnd {
 template <int kColumns>
 using ChunkRoom = LocalPieces<kColumns / 8>;
 
-/// For a thread's two rows. Once the last chunk is in, it stands for the online softmax in the epilogue.
-class ChunkSums {
+/// The whole m and l of a thread's two rows. In the epilogue it stands for an OnlineSoftmax.
+class MergedRows {
+ public:
+  [[nodiscard]] FOVEAL_DEVICE PartStats stats(int half) const { return merged_[half]; }
+  [[nodiscard]] FOVEAL_DEVICE static float rounding_gain(int /*half*/, float /*sum*/) { return 1; }
+
+  template <int kColumns>
+  FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, const float (&sinks)[2], float gain) {
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) ends_[half] = RowEnd(merged_[half], sinks[half], gain);
+    out.for_each([&](float& value, int half, int /*slot*/) {
+      value = ptx::rounded_product(value, ends_[half].factor);
+    });
+  }
+
+  template <bool kPacked>
+  FOVEAL_DEVICE void store(const Rows& lse, const Rows& stats, const QueryRows<kPacked>& rows) const {
+    const int half = lane_in_quad();
+    const RowEnd own = half == 0 ? ends_[0] : ends_[1];
+    if (half < 2 && rows.exists(half)) rows.stats_place(lse, stats, half).store(own.row_max, own.log_sum);
+  }
+
+ protected:
+  PartStats merged_[2] = {no_keys(), no_keys()};
+
+ private:
+  RowEnd ends_[2];
+};
+
+class ChunkSums : public MergedRows {
  public:
   /// Takes the m and l of a chunk whose P is complete, and restarts the softmax. All lanes take part.
   template <class Softmax>
@@ -99,34 +127,11 @@ class ChunkSums {
     }
   }
 
-  // These are as in OnlineSoftmax.
-
-  [[nodiscard]] FOVEAL_DEVICE PartStats stats(int half) const { return merged_[half]; }
-  [[nodiscard]] FOVEAL_DEVICE static float rounding_gain(int /*half*/, float /*sum*/) { return 1; }
-
-  template <int kColumns>
-  FOVEAL_DEVICE void normalise(Accumulator<kColumns>& out, const float (&sinks)[2], float gain) {
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) ends_[half] = RowEnd(merged_[half], sinks[half], gain);
-    out.for_each([&](float& value, int half, int /*slot*/) {
-      value = ptx::rounded_product(value, ends_[half].factor);
-    });
-  }
-
-  template <bool kPacked>
-  FOVEAL_DEVICE void store(const Rows& lse, const Rows& stats, const QueryRows<kPacked>& rows) const {
-    const int half = lane_in_quad();
-    const RowEnd own = half == 0 ? ends_[0] : ends_[1];
-    if (half < 2 && rows.exists(half)) rows.stats_place(lse, stats, half).store(own.row_max, own.log_sum);
-  }
-
  private:
-  PartStats merged_[2] = {no_keys(), no_keys()};
   /// Of the chunk that was closed last.
   ChunkWeights weights_[2];
   float gains_[2] = {};
   bool has_earlier_ = false;
-  RowEnd ends_[2];
 };
 
 }  // namespace foveal

@@ -11,13 +11,14 @@
 
 #include "kernels/ptx/mma.cuh"
 #include "kernels/scores/attention.h"
+#include "kernels/softmax/peaks.cuh"
 #include "kernels/softmax/results.h"
 #include "kernels/tiles/carry.cuh"
 #include "kernels/tiles/query_rows.cuh"
 
 namespace foveal {
 
-/// Tracks a thread's two rows. A peak is the largest logit in this thread's part of a row of one tile.
+/// Tracks a thread's two rows.
 ///
 /// A warp takes each branch together, but no branch changes the bits of a row that did not need it.
 ///
@@ -237,35 +238,14 @@ class OnlineSoftmax {
   }
 
  private:
-  using Peaks = Vector<float, 2>;
-
   /// Well inside fp16's range.
   static constexpr float kLargestP = 256;
   static constexpr float kSlack = 8 * kLn2;
-
-  template <int kColumns>
-  [[nodiscard]] FOVEAL_DEVICE static Peaks find_peaks(const Accumulator<kColumns>& logits) {
-    const auto greatest = [](float a, float b, float c) { return ptx::max(a, ptx::max(b, c)); };
-    return {{fold_row(logits, 0, greatest), fold_row(logits, 1, greatest)}};
-  }
 
   FOVEAL_DEVICE void note(const Peaks& peaks) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2 && kLargestScore; ++half)
       largest_[half] = ptx::max(largest_[half], peaks.values[half]);
-  }
-
-  /// Reduces this thread's part of a row, three numbers at a time.
-  template <int kColumns, class Choose>
-  [[nodiscard]] FOVEAL_DEVICE static float fold_row(const Accumulator<kColumns>& logits, int half,
-                                                    Choose choose) {
-    // Two chains, so that each comparison need not wait for the last.
-    float chains[2] = {logits(half, 0), logits(half, 1)};
-    FOVEAL_UNROLL
-    for (int slot = 2; slot + 2 < Accumulator<kColumns>::kSlots; slot += 2)
-      chains[slot / 2 % 2] = choose(chains[slot / 2 % 2], logits(half, slot), logits(half, slot + 1));
-    constexpr int kLast = Accumulator<kColumns>::kSlots - 1;
-    return choose(choose(chains[0], logits(half, kLast - 1), logits(half, kLast)), chains[1], chains[1]);
   }
 
   /// m + kSlack, as a logit. A huge m has no slack: every key counts as outgrowing it.

@@ -60,10 +60,14 @@ struct Accumulator {
   FOVEAL_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
 };
 
-/// A 16-bit tile: the left operand of a product, in blocks of 16 columns.
+/// The elements that one instruction of a product sums over: 32 bytes of a row.
+template <class Element>
+inline constexpr int kBlockDepth = Fp8<Element> ? 32 : 16;
+
+/// A narrow tile: the left operand of a product, in blocks of kBlockDepth columns.
 template <class Element, int kColumns>
 struct Operand {
-  static constexpr int kBlocks = kColumns / 16;
+  static constexpr int kBlocks = kColumns / kBlockDepth<Element>;
 
   u32 blocks[kBlocks][4];
 
@@ -79,6 +83,21 @@ FOVEAL_DEVICE Operand<Element, kColumns> to_operand(const Accumulator<kColumns>&
   FOVEAL_UNROLL
   for (int i = 0; i < kColumns / 4; ++i) {
     operand.blocks[i / 4][i % 4] = ptx::pack<Element>(tile.values[2 * i], tile.values[2 * i + 1]);
+  }
+  return operand;
+}
+
+/// An 8-bit operand wants four adjacent columns from a thread, where a result has two pairs that lie 8 apart.
+/// A sum has no order, so they stay where they are, and the right operand must be permuted to match.
+template <Fp8 Element, int kColumns>
+FOVEAL_DEVICE Operand<Element, kColumns> to_operand(const Accumulator<kColumns>& tile) {
+  Operand<Element, kColumns> operand;
+  FOVEAL_UNROLL
+  for (int i = 0; i < kColumns / 8; ++i) {
+    const int half = i % 2;
+    const int slot = i / 2 * 4;
+    operand.blocks[i / 4][i % 4] =
+        ptx::pack_e4m3({tile(half, slot), tile(half, slot + 1), tile(half, slot + 2), tile(half, slot + 3)});
   }
   return operand;
 }

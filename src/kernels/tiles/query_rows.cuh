@@ -40,6 +40,7 @@ class QueryRows {
       : sequence_(sequence), upper_(upper), lower_(lower) {}
 
   [[nodiscard]] FOVEAL_DEVICE int head(int half) const { return half == 0 ? upper_.head : lower_.head; }
+  [[nodiscard]] FOVEAL_DEVICE int tensor_row(int half) const { return sequence_.queries.start + query(half); }
   [[nodiscard]] FOVEAL_DEVICE bool exists(int half) const { return query(half) < sequence_.queries.length; }
 
   template <class Element>
@@ -62,7 +63,6 @@ class QueryRows {
 
  private:
   [[nodiscard]] FOVEAL_DEVICE int query(int half) const { return half == 0 ? upper_.query : lower_.query; }
-  [[nodiscard]] FOVEAL_DEVICE int tensor_row(int half) const { return sequence_.queries.start + query(half); }
 
   rules::Sequence sequence_;
   RowPlace upper_;

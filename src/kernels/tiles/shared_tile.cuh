@@ -57,11 +57,11 @@ struct alignas(1024) SharedTile {
     return const_cast<SharedTile&>(*this).template in_block<T>(first_row, first_column, row, column);
   }
 
-  /// A warp reads or writes 16-bit elements in the 16 rows from `first_row`, a multiple of 16.
+  /// A warp reads narrow elements, or writes 16-bit ones, in the 16 rows from `first_row`, a multiple of 16.
   [[nodiscard]] FOVEAL_DEVICE Operand<Element, kColumns> read_rows(int first_row) const {
     Operand<Element, kColumns> operand;
     FOVEAL_UNROLL
-    for (int block = 0; block < kColumns / 16; ++block) {
+    for (int block = 0; block < operand.kBlocks; ++block) {
       ptx::load_matrices(operand.blocks[block], lane_address(first_row, block));
     }
     return operand;

@@ -80,10 +80,7 @@ def qkv_places(qkv: Tensor, num_heads_q: int | None) -> list[tuple[slice | int, 
 def check_queries(q: Tensor, name: str = "q") -> None:
     check_tensor(q, name)
     if q.is_floating_point() and q.dtype.itemsize == 1:
-        raise TypeError(
-            f"{name} has dtype {q.dtype}; foveal takes no fp8 queries, so it must be float16, bfloat16 or "
-            "float32"
-        )
+        raise TypeError(f"{name} has dtype {q.dtype}; here it must be float16, bfloat16 or float32")
 
 
 def scores(

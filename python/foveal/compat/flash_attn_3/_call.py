@@ -9,7 +9,7 @@ from foveal._runtime import _scalars
 from foveal._runtime._tensors import check_tensor
 from foveal.compat import _stacked
 from foveal.compat._axes import check_axes
-from foveal.compat.flash_attn import _arguments, _qv
+from foveal.compat.flash_attn import _qv
 from foveal.compat.flash_attn_3 import _chunks
 
 
@@ -17,7 +17,7 @@ class Additions(NamedTuple):
     qv: Tensor | None
     # 0 for no chunks
     chunk: int
-    # k_scale and v_scale, if given
+    # q_scale, k_scale and v_scale, if given
     scales: Options
 
     def queries_advance(self, options: Options) -> bool:
@@ -34,7 +34,7 @@ def additions(
     attention_chunk: int,
 ) -> Additions:
     """Checks them apart from `attend`, so that a refusal comes before any write to a cache."""
-    _arguments.check_queries(q)
+    check_tensor(q, "q")
     scales = {}
     for name, x, descale in zip("qkv", (q, k, v), descales, strict=True):
         if descale is not None:
@@ -42,7 +42,7 @@ def additions(
             if x.dtype.itemsize != 1:
                 raise ValueError(
                     f"{name}_descale is given, but {name} has dtype {x.dtype}; it must be None unless "
-                    f"{name} is fp8, which only k and v may be"
+                    f"{name} is fp8"
                 )
             scales[f"{name}_scale"] = descale
     if qv is not None:

@@ -66,7 +66,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is [B, S, 3, H, D], or [B, S, Hq + 2 * Hk, D] with `num_heads_q`."""
-    _arguments.check_queries(qkv, "qkv")
+    check_tensor(qkv, "qkv")
     places = _arguments.qkv_places(qkv, num_heads_q)
     if qkv.dim() == 5:
         q, k, v = _stacked.unbind(_autocast.cast(qkv), 2)
@@ -162,7 +162,12 @@ def flash_attn_with_kvcache(
         if any(x is not None for x in (k, v, rotary, cu_seqlens_k_new)):
             advance = added.queries_advance(options)
             packing = cu_seqlens_q, cu_seqlens_k_new
-            q, cache = _cache.append(cache, q, k, v, rotary, advance, *packing, rotary_seqlens, added.scales)
+            if rotary is not None and q.dtype.itemsize == 1:
+                raise TypeError(
+                    f"rotary_cos is given, but q has dtype {q.dtype}; rotate it before quantising"
+                )
+            scales = {name: scale for name, scale in added.scales.items() if name != "q_scale"}
+            q, cache = _cache.append(cache, q, k, v, rotary, advance, *packing, rotary_seqlens, scales)
         results = _call.attend(q, cache.k, cache.v, options | cache.options(), added, with_lse)
     return _call.with_no_splits(*results) if with_lse else results
 

@@ -37,8 +37,7 @@ inline void indexed_forward(const core::ForwardProblem& problem, int batch, int 
   const Matrix q = scratch.q.matrix();
   const Matrix p = scratch.p.matrix();
   for (int head = heads.begin; head < heads.end; ++head)
-    load_rows(query_rows(problem.q, sequence, head), rows.strip.queries, problem.head_size,
-              q.from(rows.first_of(head)));
+    load_queries(problem, sequence, head, rows.strip.queries, q.from(rows.first_of(head)));
   apply_cache_scale(problem.k_scale, {batch, key_head}, q, heads.size(), problem.head_size);
 
   const SplitMerge merge(problem, rows);

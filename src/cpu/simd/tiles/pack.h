@@ -81,6 +81,18 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
                [&]<class Element>(Element) { load_rows_of<Element>(from, rows, channels, to); });
 }
 
+/// One head's queries, times their scales if they are fp8.
+[[gnu::noinline]] inline void load_queries(const core::Problem& problem, const rules::Sequence& sequence,
+                                           int head, Interval rows, Matrix to) {
+  const InputHead from = query_rows(problem.q, sequence, head);
+  if (!problem.has(Features::fp8_queries)) return load_rows(from, rows, problem.head_size, to);
+  load_rows_of<Float8E4M3>(from, rows, problem.head_size, to);
+  for (int row = 0; row < rows.size(); ++row) {
+    const float scale = problem.q_scales.at(sequence, head, sequence.queries.start + rows.begin + row);
+    for (int at = 0; at < problem.head_size; ++at) *to.at(row, at) *= scale;
+  }
+}
+
 /// Rows out of use become zero: their P is 0, but 0 times NaN is NaN.
 [[gnu::noinline]] inline void load_rows(const TileRows& from, Interval rows, int channels, Matrix to) {
   const Interval used{clamped(from.in_use.begin, rows.begin, rows.end),

@@ -107,7 +107,7 @@ KernelConfig common_config(const core::ForwardProblem& problem, const Tiling& ti
 KernelConfig decode_config(const core::ForwardProblem& problem, const Tiling& tiling,
                            const kernels::SplitKv& split_kv, int pieces) {
   KernelConfig config = common_config(problem, tiling, split_kv);
-  config.type("Element", problem.q.dtype)
+  config.type("Element", problem.element())
       .type("Cached", problem.k.dtype)
       .number("kHeadSize", tiling.head_size)
       .number("kWarps", tiling.warps)
@@ -133,13 +133,13 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
 }  // namespace
 
-constexpr Family kFamily{.name = "decode",
-                         .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
-                                     Features::pages | Features::fp8_cache | Features::token_scales |
-                                     Features::gqa | Features::two_batch_axes | Features::bias |
-                                     Features::sinks | Features::dropout | Features::deterministic |
-                                     Features::batch_invariant | Features::largest_score,
-                         .forward = plan_forward};
+constexpr Family kFamily{
+    .name = "decode",
+    .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged | Features::pages |
+                Features::fp8_cache | Features::fp8_queries | Features::token_scales | Features::gqa |
+                Features::two_batch_axes | Features::bias | Features::sinks | Features::dropout |
+                Features::deterministic | Features::batch_invariant | Features::largest_score,
+    .forward = plan_forward};
 
 Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device,
                const Task& task) {

@@ -38,7 +38,7 @@ bool fits(Tiling& tiling, const core::Problem& problem, const DeviceInfo& device
       clamped(power_of_two_below(kStageBytes * lesser(tiling.warps, kUsualWarps) / kUsualWarps / key_bytes),
               fewest_keys, most_keys);
 
-  const int query_bytes = tiling.rows * shared_row_bytes(tiling.head_size, problem.q.dtype);
+  const int query_bytes = tiling.rows * shared_row_bytes(tiling.head_size, problem.element());
   const int traded_row_bytes =
       (tiling.value_size + foveal::decode::kTradedRowPadding) * int{sizeof(float)} + int{sizeof(PartStats)};
   const int traded_bytes = round_up(tiling.warps * kWarpRows * traded_row_bytes, 1024);

@@ -31,7 +31,7 @@ class Planner {
                                     int learned_tensors = 0) const {
     KernelConfig config;
     add_score_config(config, problem_, biases, learned_tensors);
-    config.type("Element", problem_.q.dtype)
+    config.type("Element", problem_.element())
         .type("Cached", problem_.k.dtype)
         .type("Result", result)
         .features("kMasks", problem_.features & (kMaskKinds - Features::band))
@@ -148,10 +148,10 @@ const char* find_obstacle(const core::Problem& problem) {
 constexpr Family kFamily{
     .name = "indexed",
     .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged | Features::pages |
-                Features::fp8_cache | Features::token_scales | Features::gqa | Features::two_batch_axes |
-                Features::bias | Features::sinks | Features::dropout | Features::deterministic |
-                Features::batch_invariant | Features::key_indices | Features::token_blocks |
-                Features::mixed_keys | Features::largest_score,
+                Features::fp8_cache | Features::fp8_queries | Features::token_scales | Features::gqa |
+                Features::two_batch_axes | Features::bias | Features::sinks | Features::dropout |
+                Features::deterministic | Features::batch_invariant | Features::key_indices |
+                Features::token_blocks | Features::mixed_keys | Features::largest_score,
     .is_for = [](const core::Problem& problem) { return problem.has(Features::key_indices); },
     .obstacle = find_obstacle,
     .forward = plan_forward,

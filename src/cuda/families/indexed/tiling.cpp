@@ -17,7 +17,7 @@ constexpr int kMostWarps = 8;
 constexpr int kPanelChannels = 64;
 
 int shared_bytes(const Tiling& tiling, const core::Problem& problem, core::Pass pass) {
-  const auto bytes = [&](int columns) { return shared_row_bytes(columns, problem.q.dtype); };
+  const auto bytes = [&](int columns) { return shared_row_bytes(columns, problem.element()); };
   const int of_backward = bytes(problem.value_size) + 2 * bytes(tiling.keys);
   const int of_head = bytes(problem.head_size) + (pass == core::Pass::backward ? of_backward : 0);
   const int of_key = bytes(tiling.key_columns) + bytes(tiling.value_columns);
@@ -58,7 +58,7 @@ Tiling choose_tiling(const core::Problem& problem, const DeviceInfo& device, cor
     core::refuse(
         "key_indices with head sizes {} and {} in {} needs {} bytes of shared memory in the {}, but this GPU "
         "has {}; use a 16-bit dtype",
-        problem.head_size, problem.value_size, problem.q.dtype, tiling.shared_bytes,
+        problem.head_size, problem.value_size, problem.element(), tiling.shared_bytes,
         forward ? "forward" : "backward", device.shared_bytes);
   }
   return tiling;

@@ -41,7 +41,7 @@ class AttentionKernel {
                                     int learned_tensors = 0) const {
     KernelConfig config = mask_config(problem, tiling_);
     add_score_config(config, problem, biases, learned_tensors);
-    config.type("Element", problem.q.dtype)
+    config.type("Element", problem.element())
         .type("Result", result)
         .flag("kRegular", schedule_.schedule.regular.given())
         .flag("kListed", schedule_.entries.in_workspace)
@@ -196,14 +196,14 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
 
 }  // namespace
 
-constexpr Family kFamily{.name = "sm80",
-                         .backend = Backend::sm80,
-                         .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
-                                     Features::pages | Features::fp8_cache | Features::token_scales |
-                                     Features::gqa | Features::two_batch_axes | Features::bias |
-                                     Features::sinks | Features::dropout | Features::deterministic |
-                                     Features::batch_invariant | Features::largest_score,
-                         .forward = plan_forward,
-                         .backward = plan_backward};
+constexpr Family kFamily{
+    .name = "sm80",
+    .backend = Backend::sm80,
+    .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged | Features::pages |
+                Features::fp8_cache | Features::fp8_queries | Features::token_scales | Features::gqa |
+                Features::two_batch_axes | Features::bias | Features::sinks | Features::dropout |
+                Features::deterministic | Features::batch_invariant | Features::largest_score,
+    .forward = plan_forward,
+    .backward = plan_backward};
 
 }  // namespace foveal::cuda::sm80

@@ -14,12 +14,14 @@ struct Footprint {
   int other = 0;
 };
 
-int element_bytes(const core::Problem& problem) { return static_cast<int>(core::size_of(problem.q.dtype)); }
+int element_bytes(const core::Problem& problem) { return static_cast<int>(core::size_of(problem.element())); }
 
-int head_bytes(const core::Problem& problem) { return shared_row_bytes(problem.head_size, problem.q.dtype); }
+int head_bytes(const core::Problem& problem) {
+  return shared_row_bytes(problem.head_size, problem.element());
+}
 
 int both_bytes(const core::Problem& problem) {
-  return head_bytes(problem) + shared_row_bytes(problem.value_size, problem.q.dtype);
+  return head_bytes(problem) + shared_row_bytes(problem.value_size, problem.element());
 }
 
 /// fp32 takes more registers too, since its factors are split.
@@ -69,7 +71,7 @@ std::optional<Tiling> fused_tiling(const core::BackwardProblem& problem, const D
     Tiling tiling{{.owner = Owner::keys, .queries = queries, .keys = keys}};
     tiling.strips = keys == 128 ? 2 : 1;
     tiling.warps_on_strip = keys == 32 ? 4 : 2;
-    const int scores_bytes = 2 * keys * shared_row_bytes(queries, problem.q.dtype);
+    const int scores_bytes = 2 * keys * shared_row_bytes(queries, problem.element());
     for (; tiling.stages > 0; --tiling.stages) {
       if (fits(tiling, {both_bytes(problem), both_bytes(problem), scores_bytes}, device)) return tiling;
     }

@@ -33,16 +33,16 @@ KernelConfig AttentionKernel::config(const core::Problem& problem, DType result,
   const std::optional<int> staged = tiling_.bias_stages > 0 ? staged_bias(problem) : std::nullopt;
   add_score_config(config, problem, {BiasUse{staged == 0, bias_sums[0]}, BiasUse{staged == 1, bias_sums[1]}},
                    learned_tensors);
-  config.type("Element", problem.q.dtype)
+  config.type("Element", tiling_.fp8_products ? problem.q.dtype : problem.element())
       .type("Result", result)
       .flag("kRegular", schedule_.schedule.regular.given())
       .flag("kListed", schedule_.entries.in_workspace)
-      .number("kHeadSize", compiled_size(problem.head_size))
+      .number("kHeadSize", compiled_head_size(problem, tiling_))
       .number("kValueSize", compiled_size(problem.value_size))
       .number("kProducerWarps", tiling_.producer_warps)
       .number("kBoxKeys", box_keys_)
       .number("kOwnedStages", tiling_.owned_stages)
-      .type("StagedElement", staged_bias_bytes(problem) == sizeof(float) ? DType::float32 : problem.q.dtype)
+      .type("StagedElement", staged_bias_bytes(problem) == sizeof(float) ? DType::float32 : problem.element())
       .number("kBiasStages", tiling_.bias_stages);
   return config;
 }

@@ -32,17 +32,20 @@ Address launch_kernel(LaunchPlan& plan, const core::ForwardProblem& problem, con
       .flag("kSkipsCells", tiling.skips_cells)
       .flag("kStagesChunks", tiling.stages_chunks)
       .flag("kStagesResult", tiling.stages_result);
+  if (tiling.fp8_products) plan.note([] { return "foveal_forward multiplies in fp8"; });
   const SplitResults results(plan, kernel.schedule(), forward_result(problem, task.out));
-  kernel.launch(plan, kForward, config, inputs,
-                [=, out = task.out, staged = tiling.stages_result](void* workspace) {
-                  foveal::sm90::ForwardParams params{.q_rows = inputs.q.in(workspace),
-                                                     .k_rows = inputs.k.in(workspace),
-                                                     .v_rows = inputs.v.in(workspace),
-                                                     .results = results.whole(workspace),
-                                                     .parts = results.parts(workspace)};
-                  if (staged) params.out_tiles = tile_source(out, kWarpRows, workspace);
-                  return params;
-                });
+  kernel.launch(
+      plan, kForward, config, inputs,
+      [=, out = task.out, staged = tiling.stages_result, q_scales = problem.q_scales](void* workspace) {
+        foveal::sm90::ForwardParams params{.q_rows = inputs.q.in(workspace),
+                                           .k_rows = inputs.k.in(workspace),
+                                           .v_rows = inputs.v.in(workspace),
+                                           .results = results.whole(workspace),
+                                           .parts = results.parts(workspace),
+                                           .q_scales = q_scales};
+        if (staged) params.out_tiles = tile_source(out, kWarpRows, workspace);
+        return params;
+      });
   results.merge(plan, kernel.schedule(), kernel.attention());
   return kernel.schedule().state;
 }
@@ -61,7 +64,10 @@ Address launch_forward(LaunchPlan& plan, const core::ForwardProblem& problem, co
 
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device) {
   route_forward(plan, problem, device,
-                {.reader = Reader::tma, .outruns_memory = true, .launch = launch_forward});
+                {.reader = Reader::tma,
+                 .outruns_memory = true,
+                 .multiplies_fp8 = multiplies_fp8(problem),
+                 .launch = launch_forward});
 }
 
 }  // namespace
@@ -69,10 +75,10 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 constexpr Family kFamily{.name = "sm90",
                          .backend = Backend::sm90,
                          .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
-                                     Features::pages | Features::fp8_cache | Features::gqa |
-                                     Features::two_batch_axes | Features::bias | Features::sinks |
-                                     Features::dropout | Features::deterministic | Features::batch_invariant |
-                                     Features::largest_score,
+                                     Features::pages | Features::fp8_cache | Features::fp8_queries |
+                                     Features::gqa | Features::two_batch_axes | Features::bias |
+                                     Features::sinks | Features::dropout | Features::deterministic |
+                                     Features::batch_invariant | Features::largest_score,
                          .is_for = [](const core::Problem& problem) { return !wide::is_wide(problem); },
                          .obstacle = find_obstacle,
                          .forward = plan_forward,

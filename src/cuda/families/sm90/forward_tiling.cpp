@@ -77,7 +77,54 @@ void fit_to_blocks(ForwardTiling& tiling, const core::Problem& problem) {
   tiling.skips_cells = tiling.packed_heads == 1 && grid.queries % tiling.queries != 0;
 }
 
+int producer_warps(const Tiling& tiling, const core::Problem& problem) {
+  // Helpers that convert cannot load too.
+  if (tiling.gathers) return problem.has(Features::fp8_cache) ? 2 : 4;
+  const int boxes = tiling.keys / std::gcd(problem.pages.page_size, tiling.keys);
+  return problem.pages.given() && boxes % 2 == 0 ? 2 : 1;
+}
+
+bool may_stage_result(const Tiling& tiling, const core::ForwardProblem& problem) {
+  return tiling.packed_heads == 1 && core::size_of(problem.out.dtype) == 2;
+}
+
+/// Takes that many more bytes of shared memory, if they are left.
+bool spend(const Tiling& tiling, Footprint& bytes, int more) {
+  bytes.other += more;
+  const bool is_left = fits(tiling, bytes);
+  if (!is_left) bytes.other -= more;
+  return is_left;
+}
+
+void size_for_fp8(ForwardTiling& tiling, const core::ForwardProblem& problem) {
+  using foveal::sm90::kChannelsOfOnes, foveal::sm90::kTransposedStages;
+  tiling.fp8_products = true;
+  const int head = compiled_head_size(problem, tiling);
+  const int value = compiled_size(problem.value_size);
+  const int registers = tile_registers(2) - 16;
+  const auto bytes_of = [&](int columns) { return shared_row_bytes(columns, problem.q.dtype); };
+  Footprint bytes{bytes_of(head), bytes_of(head) + bytes_of(value), staged_bias_bytes(problem),
+                  kTransposedStages * (value + kChannelsOfOnes) * kWidestTile};
+  // A key costs half a register for its score and an eighth for its P.
+  tiling.keys = lesser((registers - value / 2) * 8 / 5, kWidestTile) / 32 * 32;
+  fit(tiling, bytes);
+  tiling.keys = tiling.keys / 32 * 32;
+  if (problem.has(kBlockMasks)) fit_to_blocks(tiling, problem);
+  tiling.producer_warps = producer_warps(tiling, problem);
+  tiling.ping_pong = !tiling.skips_cells;
+  tiling.queries_in_registers = is_plain(problem) && !problem.is_sparse() && head <= 128 && value <= 128;
+  if (!tiling.queries_in_registers) deepen(tiling, &Tiling::owned_stages, bytes);
+  tiling.stages_result =
+      may_stage_result(tiling, problem) && spend(tiling, bytes, tiling.queries * row_bytes(value));
+  deepen(tiling, &Tiling::streamed_stages, bytes);
+}
+
 }  // namespace
+
+bool multiplies_fp8(const core::Problem& problem) {
+  // Dropout would come between P and its row sums, and the same bits in decode need the same P there.
+  return problem.has(Features::fp8_queries) && !problem.has(Features::dropout | Features::batch_invariant);
+}
 
 ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device,
                                     bool gathers) {
@@ -89,6 +136,10 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   tiling.has_helpers = gathers || problem.has(Features::fp8_cache);
   tiling.chunks = sums_in_chunks(problem);
   choose_rows(tiling, problem, device);
+  if (multiplies_fp8(problem)) {
+    size_for_fp8(tiling, problem);
+    return tiling;
+  }
   const int groups = tiling.queries / kWarpgroupRows;
   // Chunks need the same width of tile with helpers and without.
   const int registers =
@@ -105,38 +156,27 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (problem.has(kBlockMasks)) fit_to_blocks(tiling, problem);
   // Wide heads gain more from tiles that divide the usual lengths than from 16 more keys.
   if (value > 128 && tiling.keys > 64) tiling.keys = tiling.keys / 32 * 32;
-  // Helpers that widen cannot load too.
-  if (gathers) tiling.producer_warps = problem.has(Features::fp8_cache) ? 2 : 4;
-  if (!gathers && problem.pages.given() &&
-      tiling.keys / std::gcd(problem.pages.page_size, tiling.keys) % 2 == 0)
-    tiling.producer_warps = 2;
+  tiling.producer_warps = producer_warps(tiling, problem);
   tiling.queries_in_registers = !problem.has(Features::mask_function | Features::dense_mask) &&
                                 is_plain(problem) && !tiling.skips_cells &&
                                 tiling.keys * 3 / 4 + value / 2 + head / 4 <= registers;
 
   // What is left of shared memory is spent in the order of its worth.
-  const auto spend = [&](int more) {
-    bytes.other += more;
-    const bool is_left = fits(tiling, bytes);
-    if (!is_left) bytes.other -= more;
-    return is_left;
-  };
-  tiling.stages_chunks = tiling.chunks && spend(tiling.queries * value * int{sizeof(float)});
+  tiling.stages_chunks = tiling.chunks && spend(tiling, bytes, tiling.queries * value * int{sizeof(float)});
   if (problem.has(Features::block_lists) && tiling.keys < kWidestTile)
     deepen(tiling, &Tiling::streamed_stages, bytes);
   if (!tiling.queries_in_registers || head <= 64) deepen(tiling, &Tiling::owned_stages, bytes);
-  tiling.stages_result = tiling.packed_heads == 1 && core::size_of(problem.out.dtype) == 2 &&
-                         spend(tiling.queries * row_bytes(value));
+  tiling.stages_result =
+      may_stage_result(tiling, problem) && spend(tiling, bytes, tiling.queries * row_bytes(value));
   if (groups > 2) deepen(tiling, &Tiling::streamed_stages, bytes);
 
   // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
   // once the groups have had time to drift apart.
   tiling.ping_pong = !tiling.skips_cells &&
                      (groups > 2 || value <= 64 || value > 128 || !is_plain(problem) || tiling.splits);
-  // Random bits fill the wait for the ping-pong. And reads of shared memory, like shuffles, would queue
+  // Random bits fill the wait for the ping-pong. And a mask's reads of shared memory would queue
   // behind the products, which matters where most steps have some.
-  tiling.prepares_early =
-      problem.has(Features::dropout | Features::dense_mask | Features::mask_function | Features::bias);
+  tiling.prepares_early = problem.has(Features::dropout | Features::dense_mask | Features::mask_function);
   tiling.skips_steps = groups > 2 && problem.mask.band.limited() && !tiling.chunks;
   return tiling;
 }

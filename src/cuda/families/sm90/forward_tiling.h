@@ -18,6 +18,9 @@ struct ForwardTiling : Tiling {
   bool stages_result = false;
 };
 
+/// Otherwise fp8 queries are widened.
+bool multiplies_fp8(const core::Problem& problem);
+
 ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const DeviceInfo& device,
                                     bool gathers);
 

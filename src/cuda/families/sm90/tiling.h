@@ -19,9 +19,15 @@ struct Tiling : TileShape {
   /// K and V come by cp.async.
   bool gathers = false;
   int producer_warps = 1;
-  /// A further warpgroup gathers them, or widens fp8.
+  /// A further warpgroup gathers them, or converts fp8.
   bool has_helpers = false;
+  bool fp8_products = false;
 };
+
+/// A product in fp8 sums 32 channels at a time.
+inline int compiled_head_size(const core::Problem& problem, const Tiling& tiling) {
+  return tiling.fp8_products ? round_up(problem.head_size, 32) : compiled_size(problem.head_size);
+}
 
 /// Bytes of shared memory.
 struct Footprint {

@@ -5,12 +5,16 @@
 // softmax/online_softmax.cuh keeps the row max m and the row sum l. The main loop is pipelined in two ways.
 // Within a warpgroup, the softmax of tile j begins while the tensor cores work on P V of tile j - 1. Between
 // warpgroups, ping-pong puts the softmax of one under the products of another.
+//
+// With fp8 queries both products are in fp8, and softmax/fp8_softmax.cuh keeps m and l.
 #pragma once
 
 #include "kernels/families/sm90/config.cuh"
 #include "kernels/families/sm90/forward_pipeline.cuh"
+#include "kernels/scores/row_scales.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/softmax/epilogue.cuh"
+#include "kernels/softmax/fp8_softmax.cuh"
 
 namespace foveal::sm90 {
 
@@ -27,7 +31,10 @@ struct Forward : ForwardPipeline<Config> {
   struct Consumer : Role {
     using Role::params, Role::q, Role::kv, Role::bias;
     using Out = Accumulator<Config::kValueSize>;
-    using Softmax = OnlineSoftmax<Value, Config::kLargestScore>;
+    using Softmax = Either<Fp8<Value>, Fp8Softmax, OnlineSoftmax<Value, Config::kLargestScore>>;
+
+    /// The channels of one product of P and V in fp8.
+    static constexpr int kAtOnce = Config::kValueSize <= 128 ? 128 : 64;
 
     WarpCoords coords;
     StagedResult<Config> result;
@@ -39,12 +46,16 @@ struct Forward : ForwardPipeline<Config> {
     }
 
     FOVEAL_DEVICE void compute(const Work& work) {
-      Softmax softmax(logit_unit<Config>(params.attention, work.sequence, work.head));
+      const RowScales<Config> q_scales(
+          params.q_scales, work.sequence,
+          {work.sequence, work.head, work.first_row + coords.row(), params.attention.packed_heads});
+      Softmax softmax =
+          make_softmax(logit_unit<Config>(params.attention, work.sequence, work.head), q_scales);
       Out out{};
       const int own_steps = work.steps - skip_unseen_steps(work);
       ChunkSums chunks;
-      if constexpr (Config::kSkipsCells) {
-        if (own_steps > 0) attend_own_cells(work, softmax, out);
+      if constexpr (Config::kSkipsCells || Fp8<Value>) {
+        if (own_steps > 0) attend_in_turn(work, q_scales, softmax, out);
       } else if (own_steps > 0) {
         attend(work, own_steps, softmax, chunks, out);
       }
@@ -58,6 +69,14 @@ struct Forward : ForwardPipeline<Config> {
     }
 
    private:
+    FOVEAL_DEVICE static Softmax make_softmax(LogitUnit unit, const RowScales<Config>& q_scales) {
+      if constexpr (Fp8<Value>) {
+        return {q_scales.unit_of(0, unit), q_scales.unit_of(1, unit)};
+      } else {
+        return Softmax(unit);
+      }
+    }
+
     FOVEAL_DEVICE void attend(const Work& work, int own_steps, Softmax& softmax, ChunkSums& chunks,
                               Out& out) {
       auto& [k, v, steps] = kv;
@@ -128,13 +147,13 @@ struct Forward : ForwardPipeline<Config> {
       if constexpr (Config::kChunks) chunks.close(softmax), chunks.merge(earlier_chunks, out);
     }
 
-    /// Where each warpgroup's queries have a list of their own, most steps are of use to only one. Loading
-    /// K and V is then the limit, and a warpgroup that held V for a later step would stop the loads. So there
-    /// is no pipeline here.
-    FOVEAL_DEVICE void attend_own_cells(const Work& work, Softmax& softmax, Out& out) {
-      static_assert(!Config::kPingPong && !Config::kPacksHeads && !Config::kQueriesInRegisters);
+    /// The same steps with no pipeline, for two cases. Where each warpgroup's queries have a list of their
+    /// own, most steps are of use to only one. Loading K and V is then the limit, and a warpgroup that held V
+    /// for a later step would stop the loads. And in fp8, each tile's P V needs the registers of its scores.
+    FOVEAL_DEVICE void attend_in_turn(const Work& work, const RowScales<Config>& q_scales, Softmax& softmax,
+                                      Out& out) {
+      static_assert(!(Config::kPingPong && Config::kSkipsCells) && !Config::kSkipsSteps && !Config::kChunks);
       auto& [k, v, steps] = kv;
-      const int first_query = work.first_row + coords.group_row();
       TileRules<Config, false> rules(params.attention, work.sequence, work.head,
                                      work.first_row + coords.row());
       const auto queries = take_queries();
@@ -144,37 +163,64 @@ struct Forward : ForwardPipeline<Config> {
       for (int left = work.steps - 1; left >= 0; --left) {
         take(k);
         Step step = steps[k.index()];
-        const u32 cells =
-            cells_of({first_query, first_query + 1}, {step.first_row, step.first_row + Config::kTileKeys});
-        const int hidden = static_cast<int>(cells) * kHiddenCells;
-        if (ptx::any_lane((step.tests & hidden) == hidden)) {
+        const bool frees_q = left == (Config::kQueriesInRegisters ? work.steps - 1 : 0);
+        if (!keep_own_cells(work, step)) {
           k.release(), bias.skip();
-          if (left == 0) q.release();
+          if (frees_q) q.release();
           v.skip();
         } else {
           Accumulator<Config::kTileKeys> scores;
           mma_async(scores, queries, rows_of(k.stage()));  // S = Q K^T
-          step.tests &= ~(15 * kHiddenCells) | hidden;
           rules.prepare(step);
           mma_wait(scores);
           k.release();
-          if (left == 0) q.release();
+          if (frees_q) q.release();
+          q_scales.apply(scores);
           rules.make_logits(scores, bias.reader(coords));
           bias.release();
-          softmax.step(scores);  // P = exp(S - m)
-          softmax.rescale(out);  // O *= exp(m_before - m)
-          rules.drop(scores);
-          auto p = to_operand<Value>(scores);
-          take(v);
-          if constexpr (!Config::kGathers) clear_unused_keys(work, step.first_row, v.stage());
-          add_values_async(out, p, v.stage());  // O += P V
-          mma_wait(out);
+          if constexpr (Fp8<Value>) {
+            softmax.weigh_tile(scores, out);
+            // The exponentials outlast the products, so here they are what the warpgroups take turns at.
+            ping_pong_wait();
+            fence_operand(scores);
+            softmax.exponentiate(scores);  // P = exp(S - t)
+            auto p = to_operand<Value>(scores);
+            fence_operand(p);
+            take(v);
+            // After that wait, or ptxas would move the signal ahead of the exponentials.
+            ping_pong_signal();
+            add_fp8_values(softmax, out, p, v.stage());  // O += exp(t - m) * P V
+          } else {
+            softmax.step(scores);  // P = exp(S - m)
+            softmax.rescale(out);  // O *= exp(m_before - m)
+            rules.drop(scores);
+            auto p = to_operand<Value>(scores);
+            take(v);
+            if constexpr (!Config::kGathers) clear_unused_keys(work, step.first_row, v.stage());
+            add_values_async(out, p, v.stage());  // O += P V
+            mma_wait(out);
+          }
           v.release();
         }
-        softmax.carry_over(carry, carried_sums, out,
-                           Progress<Config::kTileKeys, OnlineSoftmax<typename Config::Element>::kChunkKeys>{
-                               work.steps, left});
+        if constexpr (!Fp8<Value>) {
+          softmax.carry_over(carry, carried_sums, out,
+                             Progress<Config::kTileKeys, OnlineSoftmax<typename Config::Element>::kChunkKeys>{
+                                 work.steps, left});
+        }
       }
+    }
+
+    /// Drops the step's tests of other warpgroups' cells. Returns whether this one sees any of its own.
+    FOVEAL_DEVICE bool keep_own_cells(const Work& work, Step& step) const {
+      if constexpr (!Config::kSkipsCells) return true;
+      static_assert(!Config::kSkipsCells || (!Config::kPacksHeads && !Config::kQueriesInRegisters));
+      const int first_query = work.first_row + coords.group_row();
+      const u32 cells =
+          cells_of({first_query, first_query + 1}, {step.first_row, step.first_row + Config::kTileKeys});
+      const int hidden = static_cast<int>(cells) * kHiddenCells;
+      if (ptx::any_lane((step.tests & hidden) == hidden)) return false;
+      step.tests &= ~(15 * kHiddenCells) | hidden;
+      return true;
     }
 
     /// Where queries may be few, a warpgroup that has no rows lets all steps pass. On a diagonal, a tall
@@ -194,8 +240,8 @@ struct Forward : ForwardPipeline<Config> {
       FOVEAL_NO_UNROLL
       for (int step = 1; step <= unseen; ++step) {
         kv.k.skip(), bias.skip();
-        // As in `attend`, an item has one ping-pong fewer than it has steps.
-        if (step < work.steps) ping_pong_wait(), ping_pong_signal();
+        // In `attend`, an item has one ping-pong fewer than it has steps.
+        if (Fp8<Value> || step < work.steps) ping_pong_wait(), ping_pong_signal();
         kv.v.skip();
       }
       return unseen;
@@ -211,11 +257,27 @@ struct Forward : ForwardPipeline<Config> {
       }
     }
 
+    /// Takes the channels from kFirst on, as many at a time as the registers hold beside O. The parts share
+    /// one `room`, or ptxas would give each its own.
+    template <int kFirst = 0, class P, class Tile>
+    FOVEAL_DEVICE static void add_fp8_values(Softmax& softmax, Out& out, P& p, const Tile& v,
+                                             Accumulator<kAtOnce + kChannelsOfOnes> room = {}) {
+      constexpr bool kIsLast = kFirst + kAtOnce >= Config::kValueSize;
+      using Part = Accumulator<kIsLast ? Config::kValueSize - kFirst + kChannelsOfOnes : kAtOnce>;
+      Part& part = *reinterpret_cast<Part*>(&room);
+      fence_operand(p);
+      mma_async(part, p, rows_of(v, kFirst));
+      mma_wait(part);
+      softmax.template add<kFirst>(out, part);
+      fence_operand(out);
+      if constexpr (!kIsLast) add_fp8_values<kFirst + kAtOnce>(softmax, out, p, v, room);
+    }
+
     /// Waits for a tile of K or V. The tensor cores see what cp.async wrote only after a fence.
     template <class Tile, int kStages>
     FOVEAL_DEVICE static Tile& take(Ring<Tile, kStages>& ring) {
       Tile& tile = ring.wait();
-      if constexpr (Config::kGathers && !Config::kQuantised) ptx::fence_async_proxy();
+      if constexpr (Config::kGathers && !Forward::kWidens) ptx::fence_async_proxy();
       return tile;
     }
 

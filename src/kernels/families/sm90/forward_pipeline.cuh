@@ -7,6 +7,7 @@
 #include "kernels/families/sm90/staged_bias.cuh"
 #include "kernels/families/sm90/staged_chunks.cuh"
 #include "kernels/families/sm90/staged_result.cuh"
+#include "kernels/families/sm90/transposer.cuh"
 #include "kernels/families/sm90/widener.cuh"
 #include "kernels/tiles/query_rows.cuh"
 
@@ -16,11 +17,13 @@ template <class Config>
 struct ForwardPipeline {
   using Params = ForwardParams;
   using Element = typename Config::Element;
+  static constexpr bool kWidens = Config::kQuantised && !Fp8<Element>;
   /// The dtype of V and P. fp8 takes one instruction to become fp16, and four to become bf16.
-  using Value = Either<Config::kQuantised, f16, Element>;
+  using Value = Either<kWidens, f16, Element>;
 
   using QTile = SharedTile<Element, Config::kTileQueries, Config::kHeadSize>;
-  using Kv = KvRings<Config, Element, Value, Config::kStreamedStages>;
+  using Kv =
+      Either<Fp8<Element>, TransposedKv<Config>, KvRings<Config, Element, Value, Config::kStreamedStages>>;
   using NarrowKv = KvRings<Config, typename Config::Cached, typename Config::Cached, Config::kStreamedStages>;
 
   template <class Part>
@@ -44,8 +47,14 @@ struct ForwardPipeline {
     FOVEAL_DEVICE void init(int warps) {
       q.init(warps, Config::kPacksHeads ? kGatheringArrivals : 1), bias.init(warps);
       const int loading = Config::kProducerWarps * (Config::kGathers ? kGatheringArrivals : 1);
-      kv.init(warps, Config::kQuantised ? ptx::kWarpgroupSize : loading);
-      if constexpr (Config::kQuantised) this->narrow.init(kWarpsInGroup, loading);
+      if constexpr (Fp8<Element>) {
+        this->narrow.k.init(warps + kWarpsInGroup, loading);
+        this->narrow.v.init(kWarpsInGroup, loading);
+        kv.v.init(warps, ptx::kWarpgroupSize);
+      } else {
+        kv.init(warps, kWidens ? ptx::kWarpgroupSize : loading);
+        if constexpr (kWidens) this->narrow.init(kWarpsInGroup, loading);
+      }
     }
   };
 
@@ -61,11 +70,19 @@ struct ForwardPipeline {
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
         : params(params),
           q(tiles.q, barriers.q),
-          kv(tiles.kv, barriers.kv),
+          kv(make_kv(tiles, barriers)),
           arriving(of_cache(tiles), of_cache(barriers)),
           bias(tiles, barriers.bias) {}
 
    private:
+    FOVEAL_DEVICE static Kv make_kv(Tiles& tiles, Barriers& barriers) {
+      if constexpr (Fp8<Element>) {
+        return {{tiles.narrow, barriers.narrow}, tiles.kv, barriers.kv};
+      } else {
+        return {tiles.kv, barriers.kv};
+      }
+    }
+
     template <class Memory>
     FOVEAL_DEVICE static auto& of_cache(Memory& memory) {
       if constexpr (Config::kQuantised) {
@@ -132,9 +149,9 @@ struct ForwardPipeline {
     }
   };
 
-  FOVEAL_DEVICE static auto make_widener(const Params& params, Tiles& tiles, Barriers& barriers) {
+  FOVEAL_DEVICE static auto make_converter(const Params& params, Tiles& tiles, Barriers& barriers) {
     const Role role(params, tiles, barriers);
-    return Widener(role.arriving, role.kv);
+    return Either<kWidens, Widener<NarrowKv, Kv>, Transposer<Config>>(role.arriving, role.kv);
   }
 };
 

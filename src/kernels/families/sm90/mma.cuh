@@ -10,11 +10,11 @@ namespace foveal::sm90 {
 /// A shared tile as a factor of a product, which sums over kDepth of its columns, or rows if kTransposed.
 template <class Element, int kDepth, bool kTransposed, int kPanelBytes>
 struct SharedOperand {
-  static constexpr int kBlocks = kDepth / 16;
+  static constexpr int kBlocks = kDepth / kBlockDepth<Element>;
 
   u32 address;
 
-  /// Describes the 16 summed elements of one wgmma.
+  /// Describes the summed elements of one wgmma.
   [[nodiscard]] FOVEAL_DEVICE u64 descriptor(int block) const {
     const u32 offset = kTransposed ? block * 16 * 128 : block / 4 * kPanelBytes + block % 4 * 32;
     // Fields count 16 bytes: the start, the distance between panels, and between groups of 8 rows.
@@ -52,7 +52,7 @@ FOVEAL_DEVICE void fence_operand(const SharedOperand<Element, kDepth, kTranspose
 template <class Element, int kColumns>
 FOVEAL_DEVICE void fence_operand(Operand<Element, kColumns>& tile) {
   FOVEAL_UNROLL
-  for (int i = 0; i < kColumns / 4; ++i) ptx::fence_operand(tile.blocks[i / 4][i % 4]);
+  for (int i = 0; i < 4 * tile.kBlocks; ++i) ptx::fence_operand(tile.blocks[i / 4][i % 4]);
 }
 
 namespace detail {

@@ -6,6 +6,7 @@
 #include "kernels/schedule/schedule.h"
 #include "kernels/scores/attention.h"
 #include "kernels/softmax/results.h"
+#include "rules/query_scales.h"
 
 namespace foveal::sm90 {
 
@@ -17,6 +18,10 @@ inline constexpr int kSharedBytes = 227 * 1024;
 
 /// Buffers for each tile that a backward kernel streams. More were measured to gain nothing.
 inline constexpr int kStreamedStages = 2;
+
+/// For products in fp8; see transposer.cuh.
+inline constexpr int kTransposedStages = 2;
+inline constexpr int kChannelsOfOnes = 16;
 
 struct ForwardParams {
   TileSource q{};
@@ -34,6 +39,8 @@ struct ForwardParams {
   Rows v_rows{};
   ForwardResults results{};
   ForwardParts parts{};
+  /// For products in fp8.
+  rules::QueryScales q_scales{};
 };
 
 /// What the backward for wide heads has too.

@@ -6,7 +6,8 @@
 //   consumers   warpgroups    do the arithmetic, 64 rows each
 //
 // The first two roles share a warpgroup, whose spare warps the dK/dV kernel uses (fused_passes.cuh). One more
-// warpgroup helps where the producers have too much to do: it gathers rows, or it widens fp8 (widener.cuh).
+// warpgroup helps where the producers have too much to do: it gathers rows, or it converts fp8 (widener.cuh
+// and transposer.cuh).
 //
 // Each role waits for the previous kernel as late as it can, since getting to the first load takes
 // microseconds.
@@ -136,13 +137,13 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   constexpr int kConsumerWarps = Kernel::kConsumers * kWarpsInGroup;
   constexpr int kOwnedProducers = requires { typename Kernel::OwnedProducer; } ? 1 : 0;
   constexpr bool kHelpersLoad = Config::kProducerWarps == kWarpsInGroup;
-  constexpr bool kHelpersWiden = Config::kQuantised && !kHelpersLoad;
+  constexpr bool kHelpersConvert = Config::kQuantised && !kHelpersLoad;
   constexpr bool kHasFollower = requires { typename Kernel::Follower; };
-  constexpr int kHelpers = kHelpersWiden || kHelpersLoad ? 1 : 0;
+  constexpr int kHelpers = kHelpersConvert || kHelpersLoad ? 1 : 0;
   if (ptx::thread_index() == 0) {
     block.barriers.init(kConsumerWarps);
     block.queue.barriers.init(
-        kConsumerWarps + Config::kProducerWarps + kOwnedProducers + (kHelpersWiden ? kWarpsInGroup : 0),
+        kConsumerWarps + Config::kProducerWarps + kOwnedProducers + (kHelpersConvert ? kWarpsInGroup : 0),
         ptx::kWarpSize);
     block.queue.next_wanted.init(1);
     ptx::fence_barrier_init();
@@ -184,9 +185,9 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
     }
   } else if (kHelpers > 0 && warp >= kWarpsInGroup + kConsumerWarps) {
     ptx::shrink_registers<kProducerRegisters + spared_registers<Kernel>()>();
-    if constexpr (kHelpersWiden) {
-      auto widener = Kernel::make_widener(params, block.tiles, block.barriers);
-      for_each_item(block.queue, [&](const Work& work) { widener.load(work); });
+    if constexpr (kHelpersConvert) {
+      auto converter = Kernel::make_converter(params, block.tiles, block.barriers);
+      for_each_item(block.queue, [&](const Work& work) { converter.load(work); });
     } else {
       produce();
     }

@@ -10,6 +10,7 @@ import torch
 from foveal._cli.bench.cases.case import Case
 from foveal._cli.bench.cases.cliffs import cliffs, invariance
 from foveal._cli.bench.cases.evoformer import RowMemory, Rows, RowThroughput
+from foveal._cli.bench.cases.fp8 import Fp8Forward
 from foveal._cli.bench.cases.host import FirstCall, LayerStep, WarmCall
 from foveal._cli.bench.cases.memory import PeakMemory
 from foveal._cli.bench.cases.ring import RingShares, Split
@@ -106,6 +107,18 @@ def _flex() -> Group:
         ("tanh", Tanh(30.0)),
     ):
         yield f"flex/{name}-causal", Throughput(replace(base, causal=True, variant=variant))
+
+
+def _fp8() -> Group:
+    for batch, length, heads, size, causal in (
+        (4, 4096, 16, 128, True),
+        (1, 16384, 16, 128, True),
+        (1, 32768, 16, 128, False),
+        (1, 16384, 8, 256, False),
+        (1, 16384, 32, 64, False),
+    ):
+        name = f"fp8/b{batch}-s{length}-h{heads}-d{size}-{'causal' if causal else 'full'}"
+        yield name, Fp8Forward(dense(batch, length, heads, heads, size, causal=causal))
 
 
 def _paged_and_ragged(batch: int) -> Step:
@@ -253,6 +266,7 @@ CASES: dict[str, Case] = dict(
         _feature(),
         _mask(),
         _flex(),
+        _fp8(),
         _decode(),
         _prefill(),
         _mixed(),

@@ -9,8 +9,8 @@ from torch import Tensor
 from foveal._cli.bench.workloads.workload import Inputs, Workload
 
 RESULTS = {"fwd": ("out",), "bwd": ("dq", "dk", "dv")}
-# Of the error's norm over the result's. Rounding alone gives about 3e-3 in bf16 and 1e-6 in fp32.
-TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
+# Of the error's norm over the result's. Rounding gives about 3e-2 in fp8, 3e-3 in bf16 and 1e-6 in fp32.
+TOLERANCE = {torch.float8_e4m3fn: 4e-2, torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 ROWS_AT_A_TIME = 4096
 # Some kernels round the probability to 8 bits, and some of those scale by the rounded one.
 DROPOUT_RESOLUTION = 1 / 256
@@ -32,9 +32,9 @@ def check_finite(name: str, result: Tensor) -> None:
         raise WrongResultError(f"{name} is not finite")
 
 
-def check_close(name: str, result: Tensor, expected: Tensor) -> None:
-    """`expected` is in fp32, and `result` in the dtype that sets the tolerance."""
-    error, size, tolerance = (result - expected).norm(), expected.norm(), TOLERANCE[result.dtype]
+def check_close(name: str, result: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> None:
+    """`expected` is in fp32. The tolerance is that of `dtype`, or else of the result's."""
+    error, size, tolerance = (result - expected).norm(), expected.norm(), TOLERANCE[dtype or result.dtype]
     if error > tolerance * size:
         raise WrongResultError(
             f"{name} is off by {error / size:.1e} of its norm; the limit is {tolerance:.0e}"
@@ -54,7 +54,7 @@ class Reference:
             for sample in samples(workload.lengths, workload.kv_heads)
         }
 
-    def check(self, phase: str, results: Sequence[Tensor]) -> None:
+    def check(self, phase: str, results: Sequence[Tensor], dtype: torch.dtype | None = None) -> None:
         """Raises WrongResultError unless `results` are (out,) for "fwd" or (dq, dk, dv) for "bwd".
 
         Latent values have no dv: their gradient is part of dk.
@@ -64,7 +64,7 @@ class Reference:
             check_finite(name, result)
             for (sequence, kv_head), expected in self._expected.items():
                 part = self._workload.cut(result, sequence, kv_head)
-                check_close(f"{name} of sequence {sequence}, key head {kv_head}", part, expected[name])
+                check_close(f"{name} of sequence {sequence}, key head {kv_head}", part, expected[name], dtype)
 
     def _plain_attention(
         self, inputs: Inputs, sample: Sample, dropped_out: Tensor | None

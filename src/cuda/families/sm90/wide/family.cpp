@@ -55,10 +55,11 @@ const char* find_obstacle(const core::Problem& problem) {
 constexpr Family kFamily{.name = "wide",
                          .backend = Backend::sm90,
                          .features = kMaskKinds | kScoreTerms | Features::score_function | Features::ragged |
-                                     Features::pages | Features::fp8_cache | Features::gqa |
-                                     Features::two_batch_axes | Features::bias | Features::sinks |
-                                     Features::dropout | Features::deterministic | Features::batch_invariant |
-                                     Features::key_indices | Features::mixed_keys | Features::largest_score,
+                                     Features::pages | Features::fp8_cache | Features::fp8_queries |
+                                     Features::gqa | Features::two_batch_axes | Features::bias |
+                                     Features::sinks | Features::dropout | Features::deterministic |
+                                     Features::batch_invariant | Features::key_indices |
+                                     Features::mixed_keys | Features::largest_score,
                          .is_for = is_wide,
                          .obstacle = find_obstacle,
                          .backward_obstacle = find_backward_obstacle,

@@ -1,0 +1,55 @@
+"""Cases that measure the forward on e4m3 q, k and v."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+import foveal
+from foveal._attention import _explicit
+from foveal._cli.bench.cases.case import Row
+from foveal._cli.bench.measuring.check import Reference
+from foveal._cli.bench.measuring.contenders import OURS
+from foveal._cli.bench.measuring.race import race
+from foveal._cli.bench.measuring.timing import Call
+from foveal._cli.bench.workloads.workload import Workload
+from foveal._runtime._kernels import Kernel
+
+_E4M3 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Fp8Forward:
+    """No peer runs."""
+
+    shapes: Workload
+
+    @property
+    def workload(self) -> "Fp8Forward":
+        return self
+
+    @property
+    def device(self) -> str:
+        return self.shapes.device
+
+    def family(self) -> Hashable:
+        return _E4M3, self.shapes.family()
+
+    def compile_kernels(self, phase: str) -> list[Kernel]:
+        q, k, v, _ = (torch.empty(shape, dtype=_E4M3) for shape in self.shapes.shapes())
+        return _explicit.compile_kernels(q, k, v, **self.shapes.options("cpu")) if phase == "fwd" else []
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        if "fwd" in phases:
+            row = Row(name, "fwd", "TFLOP/s")
+            yield race(row, self.device, [OURS], self._checked_call, self.shapes.flops("fwd"))
+
+    def _checked_call(self, contender: str) -> Call:
+        inputs, options = self.shapes.inputs(), self.shapes.options()
+        q, k, v = (x.to(_E4M3) for x in inputs[:3])
+
+        def call() -> tuple[torch.Tensor]:
+            return (foveal.attention(q, k, v, **options),)
+
+        Reference(self.shapes, inputs._replace(q=q, k=k, v=v)).check("fwd", call(), _E4M3)
+        return call
