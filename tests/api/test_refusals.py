@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import foveal
 from foveal.masks import ColumnMask
 from support.backends import FP32, GPU, cpu_only, gpu_only, on
-from support.caches import FP8
+from support.caches import E5M2, FP8
 
 
 def zeros(*shape, dtype=None):
@@ -167,7 +167,7 @@ WRONG_TYPES = {
         ["v", "float16", "float8_e4m3"],
     ),
     "fp8-under-fp32": (FP8_CACHE | {"q": zeros(2, 5, 4, 8, dtype=FP32)}, ["q", "float32", "bfloat16"]),
-    "fp8-queries": (FP8_CACHE | {"q": zeros(2, 5, 4, 8, dtype=FP8)}, ["q", "float8_e4m3", "bfloat16"]),
+    "e5m2-queries": (FP8_CACHE | {"q": zeros(2, 5, 4, 8, dtype=E5M2)}, ["q", "float8_e5m2", "bfloat16"]),
     "fp8-fnuz": (
         FP8_CACHE | dict.fromkeys("kv", zeros(2, 7, 2, 8, dtype=torch.float8_e4m3fnuz)),
         ["k", "float8_e4m3fnuz"],

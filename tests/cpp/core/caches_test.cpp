@@ -105,7 +105,7 @@ TEST_F(Caches, OnlyEntriesThatHoldKeysInUseAreChecked) {
   EXPECT_TRUE(refuses(check, "page_table[1, 0] is 99"));
 }
 
-TEST_F(Caches, Fp8IsForBothKAndVUnder16BitQueries) {
+TEST_F(Caches, Fp8IsForBothKAndVUnderNarrowQueries) {
   quantise();
   EXPECT_FALSE(forward().k_scale.given());
   forward_.v.dtype = DType::bfloat16;
@@ -117,7 +117,9 @@ TEST_F(Caches, Fp8IsForBothKAndVUnder16BitQueries) {
   EXPECT_TRUE(forward_refuses<DTypeError>("float16 or bfloat16, because k and v are float8_e4m3"));
   quantise();
   forward_.q.dtype = DType::float8_e4m3;
-  EXPECT_TRUE(forward_refuses<DTypeError>("q has dtype float8_e4m3"));
+  EXPECT_EQ(forward().element(), DType::bfloat16);
+  forward_.q.dtype = DType::float8_e5m2;
+  EXPECT_TRUE(forward_refuses<DTypeError>("q has dtype float8_e5m2"));
 }
 
 TEST_F(Caches, ScalesBroadcastOverSequencesAndKeyHeads) {

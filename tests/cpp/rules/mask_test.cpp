@@ -40,7 +40,8 @@ TEST_F(TwoMasks, OnlyTheKindsAskedForHide) {
     EXPECT_FALSE(hides(Features::none, head, query, key)) << pair;
     EXPECT_EQ(hides(Features::dense_mask, head, query, key), by_dense) << pair;
     EXPECT_EQ(hides(Features::column_mask, head, query, key), by_columns) << pair;
-    EXPECT_EQ(hides(kMaskKinds, head, query, key), by_dense || by_columns) << pair;
+    EXPECT_EQ(hides(Features::dense_mask | Features::column_mask, head, query, key), by_dense || by_columns)
+        << pair;
   }
 }
 
