@@ -60,6 +60,14 @@ class IndexedBackward {
     for (int row = 0; row < heads_.size(); ++row) finish(row);
   }
 
+  void add_sink_gradients() const {
+    for (int row = 0; row < heads_.size(); ++row) {
+      if (const core::OutputRows& sums = sums_[row].sinks; sums.data != nullptr)
+        *OutputHead(sums, sequence_, {}, heads_.begin + row).at<float>(0) +=
+            static_cast<float>(grad_sinks_[row]);
+    }
+  }
+
  private:
   /// One head's. The defaults make a row that sees no key add nothing.
   struct Terms {
@@ -192,8 +200,7 @@ class IndexedBackward {
     const SharedSums& sums = sums_[row];
     const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head) : -kInfinity;
     const float sink_weight = exp(broadcast(sink - terms.row_max))[0] * terms.normaliser;
-    if (sums.sinks.data != nullptr)
-      *OutputHead(sums.sinks, sequence_, {}, head).at<float>(0) -= sink_weight * terms.delta;
+    grad_sinks_[row] -= sink_weight * terms.delta;
     for (int bias = 0; bias < 2; ++bias) {
       if (sums.bias[bias].data == nullptr || !is_key_constant(problem_, bias)) continue;
       *OutputHead(sums.bias[bias], sequence_, {}, head).at<float>(query_) +=
@@ -210,12 +217,15 @@ class IndexedBackward {
   IndexedBackwardScratch& scratch_;
   int query_ = 0;
   std::array<Terms, kIndexedHeads> terms_;
+  /// In fp32, adding one query after another would lose more than a sum in any other order.
+  std::array<double, kIndexedHeads> grad_sinks_{};
 };
 
 inline void indexed_backward(const core::BackwardProblem& problem, int batch, Interval queries,
                              Interval heads, std::span<const SharedSums> sums) {
   IndexedBackward pass(problem, batch, heads, sums);
   for (int query = queries.begin; query < queries.end; ++query) pass.run(query);
+  pass.add_sink_gradients();
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME
