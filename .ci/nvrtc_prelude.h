@@ -37,5 +37,6 @@ template <class T>
 __device__ T atomicOr(T* address, decltype(+T{}) value);
 
 __device__ long long __float2ll_rz(float x);
-__device__ float atanf(float), ceilf(float), cosf(float), erff(float), exp2f(float), expf(float), expm1f(float), floorf(float),
-    fmodf(float, float), log1pf(float), log2f(float), logf(float), powf(float, float), rintf(float), sinf(float), tanhf(float), truncf(float);
+__device__ float atanf(float), ceilf(float), cosf(float), erff(float), exp2f(float), expf(float),
+    expm1f(float), floorf(float), fmodf(float, float), log1pf(float), log2f(float), logf(float),
+    powf(float, float), rintf(float), sinf(float), tanhf(float), truncf(float);
