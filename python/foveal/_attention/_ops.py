@@ -46,9 +46,11 @@ def attention(
 
 def _mapped_like(q: Tensor, others: Sequence[Tensor]) -> Tensor:
     """The dispatcher does not look into an optional list, so q must show that vmap maps its tensors."""
-    for x in others:
-        q = torch.where(x.new_ones((), dtype=torch.bool, device=q.device), q, q)
-    return q
+    if not others:
+        return q
+    mapped = torch.stack([x.new_ones((), dtype=torch.bool, device=q.device) for x in others]).all()
+    # Not a product, which fp8 lacks.
+    return torch.where(mapped, q, q)
 
 
 def attention_backward(
