@@ -137,6 +137,30 @@ def test_any_strides_of_queries(backend, strides):
     assert_identical(fp8.run(case.but(q=q, q_scale=scale)), fp8.run(clean))
 
 
+def weights_of_one_tile(backend, keys, q_scale):
+    """[queries, keys]: each key's weight, beside a first key whose score is 0."""
+    q, k = torch.zeros(1, len(q_scale), 1, 128), torch.zeros(1, 128, 1, 128)
+    q[..., 0], k[0, 1:, 0, 0] = 1, keys
+    q, k, v = (x.to(FP8).to(backend.device) for x in (q, k, torch.eye(128)[None, :, None]))
+    q_scale = q_scale.view(1, -1, 1, 1).to(backend.device)
+    out = foveal.attention(q, k, v, q_scale=q_scale, scale=math.log(2), out_dtype=FP32)[0, :, 0].cpu()
+    return out[:, 1:] / out[:, :1]
+
+
+@each_fp8_backend
+def test_every_weight_is_rounded_to_a_near_e4m3(backend):
+    exponents = torch.arange(13 * 256) / 256
+    weights = weights_of_one_tile(backend, -1, exponents)
+    assert (2 ** -exponents[:, None] / weights - 1).abs().max() <= fp8.WEIGHT_ERROR
+
+
+@each_fp8_backend
+def test_a_nan_key_shows_in_any_place_of_a_tile(backend):
+    for place in range(32):
+        keys = torch.zeros(127).index_fill(0, torch.tensor(place), math.nan)
+        assert weights_of_one_tile(backend, keys, torch.ones(300)).isnan().all()
+
+
 KEYS = 128_000
 
 

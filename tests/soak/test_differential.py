@@ -11,7 +11,7 @@ import torch
 from hypothesis import strategies as st
 
 from foveal import _native
-from support import evoformer
+from support import evoformer, fp8
 from support.backends import BF16, FP16, FP32, GPU_BACKEND, Backend
 from support.cases import run
 from support.drawing import LENGTHS, cases, check_drawn, restrided, steps
@@ -78,9 +78,18 @@ def test_training(backend, number):
 def test_serving(backend, number):
     draw = random.Random(f"serving {number}")
     chosen = variant(backend, draw, [FP16, BF16, FP32])
-    fp8 = chosen.dtype != FP32 and draw.random() < 0.3
-    drawn = steps(chosen, features(draw), fp8, one_tile=draw.random() < 0.7, as_on_gpu=True)
+    narrow = chosen.dtype != FP32 and draw.random() < 0.3
+    drawn = steps(chosen, features(draw), narrow, one_tile=draw.random() < 0.7, as_on_gpu=True)
     check_drawn(drawn, f"serving {number}", CALLS, is_gpu=True)
+
+
+@configurations(12)
+def test_fp8_queries(backend, number):
+    draw = random.Random(f"fp8 {number}")
+    chosen = variant(backend, draw, [BF16])
+    masks = Features(**{name: draw.random() < 0.25 for name in ("columns", "dense", "mask_mod", "blocks")})
+    drawn = (cases if number % 2 == 0 else steps)(chosen, masks, as_on_gpu=True).map(fp8.with_exact_weights)
+    check_drawn(drawn, f"fp8 {number}", CALLS, is_gpu=True, check=fp8.check_exact)
 
 
 @configurations(12)

@@ -211,6 +211,19 @@ FOVEAL_DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+/// The same for fp16, with 0 in place of a negative number. NaN stays NaN.
+FOVEAL_DEVICE u32 pack_if_positive(float low, float high) {
+  u32 pair = 0;
+  asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+/// a * b + c, for pairs of fp16.
+FOVEAL_DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 /// Rounds four floats to e4m3, from Ada on. NaN stays NaN.
 FOVEAL_DEVICE u32 pack_e4m3(const float (&four)[4]) {
   u32 bytes = 0;

@@ -1,17 +1,22 @@
 // Inline assembly wants every register of an accumulator spelled out, once in the text and once as an
-// operand. These macros do so for each width of wgmma, from 16 to 256 columns.
+// operand. These macros do so for the widths of wgmma that are in use: multiples of 16 up to 256
+// columns, and of 8 up to 96.
 #pragma once
 
 // clang-format off
-#define FOVEAL_EIGHT(c, i) \
-  "+f"((c)[i]), "+f"((c)[(i) + 1]), "+f"((c)[(i) + 2]), "+f"((c)[(i) + 3]), \
-  "+f"((c)[(i) + 4]), "+f"((c)[(i) + 5]), "+f"((c)[(i) + 6]), "+f"((c)[(i) + 7])
+#define FOVEAL_FOUR(c, i) "+f"((c)[i]), "+f"((c)[(i) + 1]), "+f"((c)[(i) + 2]), "+f"((c)[(i) + 3])
+#define FOVEAL_EIGHT(c, i) FOVEAL_FOUR(c, i), FOVEAL_FOUR(c, (i) + 4)
 
 #define FOVEAL_OPERANDS_16(c) FOVEAL_EIGHT(c, 0)
+#define FOVEAL_OPERANDS_24(c) FOVEAL_OPERANDS_16(c), FOVEAL_FOUR(c, 8)
 #define FOVEAL_OPERANDS_32(c) FOVEAL_OPERANDS_16(c), FOVEAL_EIGHT(c, 8)
+#define FOVEAL_OPERANDS_40(c) FOVEAL_OPERANDS_32(c), FOVEAL_FOUR(c, 16)
 #define FOVEAL_OPERANDS_48(c) FOVEAL_OPERANDS_32(c), FOVEAL_EIGHT(c, 16)
+#define FOVEAL_OPERANDS_56(c) FOVEAL_OPERANDS_48(c), FOVEAL_FOUR(c, 24)
 #define FOVEAL_OPERANDS_64(c) FOVEAL_OPERANDS_48(c), FOVEAL_EIGHT(c, 24)
+#define FOVEAL_OPERANDS_72(c) FOVEAL_OPERANDS_64(c), FOVEAL_FOUR(c, 32)
 #define FOVEAL_OPERANDS_80(c) FOVEAL_OPERANDS_64(c), FOVEAL_EIGHT(c, 32)
+#define FOVEAL_OPERANDS_88(c) FOVEAL_OPERANDS_80(c), FOVEAL_FOUR(c, 40)
 #define FOVEAL_OPERANDS_96(c) FOVEAL_OPERANDS_80(c), FOVEAL_EIGHT(c, 40)
 #define FOVEAL_OPERANDS_112(c) FOVEAL_OPERANDS_96(c), FOVEAL_EIGHT(c, 48)
 #define FOVEAL_OPERANDS_128(c) FOVEAL_OPERANDS_112(c), FOVEAL_EIGHT(c, 56)
@@ -25,10 +30,15 @@
 #define FOVEAL_OPERANDS_256(c) FOVEAL_OPERANDS_240(c), FOVEAL_EIGHT(c, 120)
 
 #define FOVEAL_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FOVEAL_NAMES_24 FOVEAL_NAMES_16 ", %8, %9, %10, %11"
 #define FOVEAL_NAMES_32 FOVEAL_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FOVEAL_NAMES_40 FOVEAL_NAMES_32 ", %16, %17, %18, %19"
 #define FOVEAL_NAMES_48 FOVEAL_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FOVEAL_NAMES_56 FOVEAL_NAMES_48 ", %24, %25, %26, %27"
 #define FOVEAL_NAMES_64 FOVEAL_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FOVEAL_NAMES_72 FOVEAL_NAMES_64 ", %32, %33, %34, %35"
 #define FOVEAL_NAMES_80 FOVEAL_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FOVEAL_NAMES_88 FOVEAL_NAMES_80 ", %40, %41, %42, %43"
 #define FOVEAL_NAMES_96 FOVEAL_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define FOVEAL_NAMES_112 FOVEAL_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define FOVEAL_NAMES_128 FOVEAL_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
@@ -44,10 +54,15 @@
 // X(width, the names of the seven operands that follow the accumulator)
 #define FOVEAL_FOR_EACH_WIDTH(X) \
   X(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14") \
+  X(24, "%12", "%13", "%14", "%15", "%16", "%17", "%18") \
   X(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22") \
+  X(40, "%20", "%21", "%22", "%23", "%24", "%25", "%26") \
   X(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30") \
+  X(56, "%28", "%29", "%30", "%31", "%32", "%33", "%34") \
   X(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38") \
+  X(72, "%36", "%37", "%38", "%39", "%40", "%41", "%42") \
   X(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46") \
+  X(88, "%44", "%45", "%46", "%47", "%48", "%49", "%50") \
   X(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54") \
   X(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62") \
   X(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70") \

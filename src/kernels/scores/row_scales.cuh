@@ -33,6 +33,9 @@ class RowScales {
     }
   }
 
+  /// Among the warp's rows.
+  [[nodiscard]] FOVEAL_DEVICE bool any_negative() const { return any_negative_; }
+
   /// What the softmax multiplies a row's logits by, given the head's `unit`.
   [[nodiscard]] FOVEAL_DEVICE float unit_of(int half, LogitUnit unit) const {
     return kFoldsKeyScale<Config> ? greater(unit.value * ptx::abs(values_[half]), kLeastUnit) : unit.value;

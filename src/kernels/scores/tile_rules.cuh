@@ -72,6 +72,9 @@ class TileRules {
     return partial_;
   }
 
+  /// Whether `make_logits` hides any pair of the latest step, or flips their sign.
+  [[nodiscard]] FOVEAL_DEVICE bool is_partial() const { return partial_; }
+
   /// Where the latest step's tile begins.
   [[nodiscard]] FOVEAL_DEVICE int first_column() const { return place_.column; }
 

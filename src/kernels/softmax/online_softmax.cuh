@@ -240,7 +240,6 @@ class OnlineSoftmax {
  private:
   /// Well inside fp16's range.
   static constexpr float kLargestP = 256;
-  static constexpr float kSlack = 8 * kLn2;
 
   FOVEAL_DEVICE void note(const Peaks& peaks) {
     FOVEAL_UNROLL
@@ -337,9 +336,9 @@ class OnlineSoftmax {
     return sums;
   }
 
-  /// exp(earlier - m). A row that has seen no key yet must not compute -inf - -inf.
+  /// exp(earlier - m)
   [[nodiscard]] FOVEAL_DEVICE float shrink_from(float earlier, int half) const {
-    return ptx::exp2((earlier - (row_max_[half] == -ptx::infinity() ? 0 : row_max_[half])) * kLog2E);
+    return ptx::exp2(above(earlier, row_max_[half]) * kLog2E);
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool is_huge(int half) const {

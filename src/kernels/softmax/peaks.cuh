@@ -1,12 +1,21 @@
 // A peak is the largest logit in a thread's part of a row of one tile.
 #pragma once
 
+#include "kernels/scores/attention.h"
 #include "kernels/tiles/fragment.cuh"
 
 namespace foveal {
 
 /// Of a thread's two rows.
 using Peaks = Vector<float, 2>;
+
+/// How far a score may exceed the row max before that moves. P then stays within 256.
+inline constexpr float kSlack = 8 * kLn2;
+
+/// score - m. A row that has seen no key yet must not compute -inf - -inf.
+FOVEAL_DEVICE float above(float score, float row_max) {
+  return score - (row_max == -ptx::infinity() ? 0 : row_max);
+}
 
 /// Reduces this thread's part of a row, three numbers at a time.
 template <int kColumns, class Choose>

@@ -89,15 +89,16 @@ FOVEAL_DEVICE Operand<Element, kColumns> to_operand(const Accumulator<kColumns>&
 
 /// An 8-bit operand wants four adjacent columns from a thread, where a result has two pairs that lie 8 apart.
 /// A sum has no order, so they stay where they are, and the right operand must be permuted to match.
-template <Fp8 Element, int kColumns>
-FOVEAL_DEVICE Operand<Element, kColumns> to_operand(const Accumulator<kColumns>& tile) {
-  Operand<Element, kColumns> operand;
+/// pack(four, half) gives the bytes of four elements.
+template <int kColumns, class Pack>
+FOVEAL_DEVICE Operand<e4m3, kColumns> to_fp8_operand(const Accumulator<kColumns>& tile, Pack pack) {
+  Operand<e4m3, kColumns> operand;
   FOVEAL_UNROLL
   for (int i = 0; i < kColumns / 8; ++i) {
     const int half = i % 2;
     const int slot = i / 2 * 4;
-    operand.blocks[i / 4][i % 4] =
-        ptx::pack_e4m3({tile(half, slot), tile(half, slot + 1), tile(half, slot + 2), tile(half, slot + 3)});
+    const float four[] = {tile(half, slot), tile(half, slot + 1), tile(half, slot + 2), tile(half, slot + 3)};
+    operand.blocks[i / 4][i % 4] = pack(four, half);
   }
   return operand;
 }

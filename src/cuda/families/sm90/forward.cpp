@@ -26,6 +26,7 @@ Address launch_kernel(LaunchPlan& plan, const core::ForwardProblem& problem, con
   config.number("kStreamedStages", tiling.streamed_stages)
       .flag("kQueriesInRegisters", tiling.queries_in_registers)
       .flag("kSplits", tiling.splits)
+      .flag("kInTurn", tiling.in_turn)
       .flag("kPingPong", tiling.ping_pong)
       .flag("kPreparesEarly", tiling.prepares_early)
       .flag("kSkipsSteps", tiling.skips_steps)

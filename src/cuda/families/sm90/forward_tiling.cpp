@@ -15,7 +15,9 @@ constexpr int kWidestTile = 128;
 /// tiles waste more rows, and make fewer items to share out.
 int consumer_groups(const core::Problem& problem, const DeviceInfo& device, const Tiling& tiling) {
   const int size = greater(problem.head_size, problem.value_size);
-  if (size > 96 || !is_plain(problem) || problem.is_sparse() || tiling.has_helpers) return 2;
+  const bool has_registers =
+      tiling.fp8_products ? size <= 64 && !tiling.gathers : size <= 96 && !tiling.has_helpers;
+  if (!has_registers || !is_plain(problem) || problem.is_sparse()) return 2;
   // A row's bits depend on the width of the tiles, which only two and three groups have in common.
   const bool same_width = problem.has(Features::batch_invariant);
   if (same_width && (size > 64 || !tiling.chunks)) return 2;
@@ -29,9 +31,9 @@ int consumer_groups(const core::Problem& problem, const DeviceInfo& device, cons
   };
   // The factors are what a key costs each tile, fitted to measurements.
   const double of_two = load(2);
-  const double of_three = load(3) * (size <= 64 ? 1.2 : 1.33);
+  const double of_three = load(3) * (size <= 64 && !tiling.fp8_products ? 1.2 : 1.33);
   const double of_four = load(4) * 1.65;
-  if (size <= 64 && !same_width) {
+  if (size <= 64 && !same_width && !tiling.fp8_products) {
     // A ragged batch has more helper kernels, so it gets only one of the tall tiles, whatever its lengths.
     const bool ragged = problem.sequences.ragged();
     if (ragged && (size <= 32 || band_width(problem) <= i64{2} * kWidestTile))
@@ -96,27 +98,36 @@ bool spend(const Tiling& tiling, Footprint& bytes, int more) {
   return is_left;
 }
 
-void size_for_fp8(ForwardTiling& tiling, const core::ForwardProblem& problem) {
+/// Chooses the width of a tile, and returns its footprint.
+Footprint size_for_fp8(ForwardTiling& tiling, const core::ForwardProblem& problem) {
   using foveal::sm90::kChannelsOfOnes, foveal::sm90::kTransposedStages;
-  tiling.fp8_products = true;
   const int head = compiled_head_size(problem, tiling);
   const int value = compiled_size(problem.value_size);
-  const int registers = tile_registers(2) - 16;
   const auto bytes_of = [&](int columns) { return shared_row_bytes(columns, problem.q.dtype); };
-  Footprint bytes{bytes_of(head), bytes_of(head) + bytes_of(value), staged_bias_bytes(problem),
-                  kTransposedStages * (value + kChannelsOfOnes) * kWidestTile};
-  // A key costs half a register for its score and an eighth for its P.
-  tiling.keys = lesser((registers - value / 2) * 8 / 5, kWidestTile) / 32 * 32;
+  // V arrives in half as many stages as K.
+  const Footprint bytes{bytes_of(head), bytes_of(head) + bytes_of(value) / 2, staged_bias_bytes(problem),
+                        kTransposedStages * (value + kChannelsOfOnes) * kWidestTile};
+  // Other score terms need registers of their own.
+  tiling.keys = value > 192 && !is_plain(problem) ? 96 : kWidestTile;
   fit(tiling, bytes);
   tiling.keys = tiling.keys / 32 * 32;
   if (problem.has(kBlockMasks)) fit_to_blocks(tiling, problem);
+  return bytes;
+}
+
+void choose_for_fp8(ForwardTiling& tiling, const core::ForwardProblem& problem) {
+  Footprint bytes = size_for_fp8(tiling, problem);
+  const int size = greater(problem.head_size, problem.value_size);
+  const bool is_tall = tiling.queries > 2 * kWarpgroupRows;
   tiling.producer_warps = producer_warps(tiling, problem);
-  tiling.ping_pong = !tiling.skips_cells;
-  tiling.queries_in_registers = is_plain(problem) && !problem.is_sparse() && head <= 128 && value <= 128;
+  tiling.in_turn = tiling.skips_cells || is_tall || problem.value_size > 128;
+  tiling.ping_pong = tiling.in_turn && !tiling.skips_cells;
+  tiling.skips_steps = is_tall && problem.mask.band.limited();
+  tiling.queries_in_registers = is_plain(problem) && !problem.is_sparse() && size <= 128;
   if (!tiling.queries_in_registers) deepen(tiling, &Tiling::owned_stages, bytes);
-  tiling.stages_result =
-      may_stage_result(tiling, problem) && spend(tiling, bytes, tiling.queries * row_bytes(value));
   deepen(tiling, &Tiling::streamed_stages, bytes);
+  tiling.stages_result = may_stage_result(tiling, problem) &&
+                         spend(tiling, bytes, tiling.queries * row_bytes(compiled_size(problem.value_size)));
 }
 
 }  // namespace
@@ -135,9 +146,10 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   tiling.gathers = gathers;
   tiling.has_helpers = gathers || problem.has(Features::fp8_cache);
   tiling.chunks = sums_in_chunks(problem);
+  tiling.fp8_products = multiplies_fp8(problem);
   choose_rows(tiling, problem, device);
-  if (multiplies_fp8(problem)) {
-    size_for_fp8(tiling, problem);
+  if (tiling.fp8_products) {
+    choose_for_fp8(tiling, problem);
     return tiling;
   }
   const int groups = tiling.queries / kWarpgroupRows;
@@ -170,6 +182,7 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
       may_stage_result(tiling, problem) && spend(tiling, bytes, tiling.queries * row_bytes(value));
   if (groups > 2) deepen(tiling, &Tiling::streamed_stages, bytes);
 
+  tiling.in_turn = tiling.skips_cells;
   // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
   // once the groups have had time to drift apart.
   tiling.ping_pong = !tiling.skips_cells &&

@@ -10,6 +10,7 @@ namespace foveal::cuda::sm90 {
 struct ForwardTiling : Tiling {
   bool queries_in_registers = false;
   bool splits = false;
+  bool in_turn = false;
   bool ping_pong = false;
   bool prepares_early = false;
   bool skips_steps = false;

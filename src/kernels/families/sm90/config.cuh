@@ -19,6 +19,7 @@ template <class Config>
 concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && requires {
   int{Config::kStreamedStages};       // Buffers for K, and as many for V.
   bool{Config::kQueriesInRegisters};  // Q K^T takes Q from registers instead of shared memory.
+  bool{Config::kInTurn};              // Nothing overlaps within a warpgroup.
   bool{Config::kPingPong};            // Warpgroups start their products in a fixed order.
   bool{Config::kPreparesEarly};       // Masks and dropout do their work before the products start, not after.
   bool{Config::kSkipsSteps};          // A warpgroup skips the steps that the band hides from all its rows.

@@ -6,15 +6,16 @@
 // Within a warpgroup, the softmax of tile j begins while the tensor cores work on P V of tile j - 1. Between
 // warpgroups, ping-pong puts the softmax of one under the products of another.
 //
-// With fp8 queries both products are in fp8, and softmax/fp8_softmax.cuh keeps m and l.
+// With fp8 queries both products are in fp8, and softmax/fp8_softmax.cuh keeps m and l. value_products.cuh
+// has the two forms of P V.
 #pragma once
 
 #include "kernels/families/sm90/config.cuh"
 #include "kernels/families/sm90/forward_pipeline.cuh"
+#include "kernels/families/sm90/value_products.cuh"
 #include "kernels/scores/row_scales.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/softmax/epilogue.cuh"
-#include "kernels/softmax/fp8_softmax.cuh"
 
 namespace foveal::sm90 {
 
@@ -31,10 +32,12 @@ struct Forward : ForwardPipeline<Config> {
   struct Consumer : Role {
     using Role::params, Role::q, Role::kv, Role::bias;
     using Out = Accumulator<Config::kValueSize>;
-    using Softmax = Either<Fp8<Value>, Fp8Softmax, OnlineSoftmax<Value, Config::kLargestScore>>;
-
-    /// The channels of one product of P and V in fp8.
-    static constexpr int kAtOnce = Config::kValueSize <= 128 ? 128 : 64;
+    using Softmax =
+        Either<Fp8<Value>, Fp8Softmax<Config::kLargestScore>, OnlineSoftmax<Value, Config::kLargestScore>>;
+    using Values = Either<Fp8<Value>, ValuesInParts<Config>, WholeValues<Config>>;
+    using Scores = Accumulator<Config::kTileKeys>;
+    using Rules = TileRules<Config, false>;
+    using ItemProgress = Progress<Config::kTileKeys, OnlineSoftmax<typename Config::Element>::kChunkKeys>;
 
     WarpCoords coords;
     StagedResult<Config> result;
@@ -54,10 +57,10 @@ struct Forward : ForwardPipeline<Config> {
       Out out{};
       const int own_steps = work.steps - skip_unseen_steps(work);
       ChunkSums chunks;
-      if constexpr (Config::kSkipsCells || Fp8<Value>) {
-        if (own_steps > 0) attend_in_turn(work, q_scales, softmax, out);
+      if constexpr (Config::kInTurn) {
+        if (own_steps > 0) attend_in_turn(work, own_steps, q_scales, softmax, out);
       } else if (own_steps > 0) {
-        attend(work, own_steps, softmax, chunks, out);
+        attend(work, own_steps, q_scales, softmax, chunks, out);
       }
       finish_rows<Config>(params, work, work.first_row + coords.row(), final_sums<Config>(softmax, chunks),
                           out, [&](const auto& rows) { result.store(params, work, rows, out); });  // O /= l
@@ -77,22 +80,17 @@ struct Forward : ForwardPipeline<Config> {
       }
     }
 
-    FOVEAL_DEVICE void attend(const Work& work, int own_steps, Softmax& softmax, ChunkSums& chunks,
-                              Out& out) {
+    FOVEAL_DEVICE void attend(const Work& work, int own_steps, const RowScales<Config>& q_scales,
+                              Softmax& softmax, ChunkSums& chunks, Out& out) {
       auto& [k, v, steps] = kv;
       // Steps whose scores are not yet begun.
       int steps_left = own_steps - 1;
-      TileRules<Config, false> rules(params.attention, work.sequence, work.head,
-                                     work.first_row + coords.row());
+      Rules rules(params.attention, work.sequence, work.head, work.first_row + coords.row());
       const auto queries = take_queries();
-      Accumulator<Config::kTileKeys> scores;
-      const auto softmax_step = [&](bool first) {
+      Scores scores;
+      const auto release_factors = [&] {
         kv.k.release();
         if (!Config::kQueriesInRegisters && steps_left == 0) q.release();
-        rules.make_logits(scores, bias.reader(coords));
-        bias.release();
-        first ? softmax.step(scores) : softmax.step_by_bits(scores, rules.may_hide_rows());
-        rules.drop(scores);
       };
       Carry<Config::kValueSize> local_carry;
       LocalPieces<1> carried_sums;
@@ -106,8 +104,9 @@ struct Forward : ForwardPipeline<Config> {
       mma_wait(scores);
       // Releasing Q as soon as it was read would take a fence.
       if (Config::kQueriesInRegisters) q.release();
-      softmax_step(true);  // P = exp(S - m)
-      auto p = to_operand<Value>(scores);
+      release_factors();
+      softmax_step<false>(rules, q_scales, softmax, scores, out);  // P = exp(S - m)
+      auto p = weights(softmax, scores);
       FOVEAL_NO_UNROLL
       while (steps_left > 0) {
         take(k);
@@ -116,98 +115,125 @@ struct Forward : ForwardPipeline<Config> {
         --steps_left;
         const bool new_chunk =
             Config::kChunks && Chunks(Config::kTileKeys).ends_with(step.first_row / Config::kTileKeys);
-        if (new_chunk) chunks.close(softmax);
+        if constexpr (Config::kChunks) {
+          if (new_chunk) chunks.close(softmax);
+        }
+        Values values;
         ping_pong_wait();
+        if constexpr (Values::kLeads) values.lead(p, take(v));
         mma_async(scores, queries, rows_of(k.stage()));  // S = Q K^T
-        add_values_async(out, p, take(v));               // O += P V, of the tile before
+        // O += P V, of the tile before
+        values.template start<1>(softmax, out, p, Values::kLeads ? v.stage() : take(v));
         ping_pong_signal();
         if constexpr (!Config::kPreparesEarly) rules.prepare(step);
         mma_wait<1>(scores);
-        softmax_step(false);  // P = exp(S - m)
+        release_factors();
+        softmax_step<true>(rules, q_scales, softmax, scores, out);  // P = exp(S - m)
         fence_operand(scores);
-        mma_wait(out);
+        values.finish(softmax, out);
         v.release();
-        p = to_operand<Value>(scores);
-        // One branch for two rare events, since a second costs 1% at small head sizes.
-        const Progress<Config::kTileKeys, OnlineSoftmax<typename Config::Element>::kChunkKeys> progress{
-            own_steps - 1, steps_left};
+        p = weights(softmax, scores);
         if constexpr (Config::kChunks) {
           new_chunk ? chunks.put_away(earlier_chunks, out) : softmax.rescale(out);
-        } else if (softmax.has_moved() || progress.may_end_chunk()) {
-          softmax.rescale(out);  // O *= exp(m_before - m)
-          softmax.carry_over(carry, carried_sums, out, progress);
+        } else if constexpr (!Fp8<Value>) {
+          // One branch for two rare events, since a second costs 1% at small head sizes.
+          const ItemProgress progress{own_steps - 1, steps_left};
+          if (softmax.has_moved() || progress.may_end_chunk()) {
+            softmax.rescale(out);  // O *= exp(m_before - m)
+            softmax.carry_over(carry, carried_sums, out, progress);
+          }
         }
       }
       // Tiles come last to first, so only this one can begin with keys that are not in use.
       take(v);
-      if constexpr (!Config::kGathers) clear_unused_keys(work, rules.first_column(), v.stage());
-      add_values_async(out, p, v.stage());  // O += P V
-      mma_wait(out);
-      v.release();
+      add_values(work, rules.first_column(), softmax, out, p);  // O += P V
       if constexpr (Config::kChunks) chunks.close(softmax), chunks.merge(earlier_chunks, out);
     }
 
     /// The same steps with no pipeline, for two cases. Where each warpgroup's queries have a list of their
     /// own, most steps are of use to only one. Loading K and V is then the limit, and a warpgroup that held V
-    /// for a later step would stop the loads. And in fp8, each tile's P V needs the registers of its scores.
-    FOVEAL_DEVICE void attend_in_turn(const Work& work, const RowScales<Config>& q_scales, Softmax& softmax,
-                                      Out& out) {
-      static_assert(!(Config::kPingPong && Config::kSkipsCells) && !Config::kSkipsSteps && !Config::kChunks);
+    /// for a later step would stop the loads. And in fp8, P V may need the registers of the scores.
+    FOVEAL_DEVICE void attend_in_turn(const Work& work, int own_steps, const RowScales<Config>& q_scales,
+                                      Softmax& softmax, Out& out) {
+      static_assert(!(Config::kPingPong && Config::kSkipsCells) && !Config::kChunks);
       auto& [k, v, steps] = kv;
-      TileRules<Config, false> rules(params.attention, work.sequence, work.head,
-                                     work.first_row + coords.row());
+      Rules rules(params.attention, work.sequence, work.head, work.first_row + coords.row());
       const auto queries = take_queries();
       Carry<Config::kValueSize> carry;
       LocalPieces<1> carried_sums;
       FOVEAL_NO_UNROLL
-      for (int left = work.steps - 1; left >= 0; --left) {
+      for (int left = own_steps - 1; left >= 0; --left) {
         take(k);
         Step step = steps[k.index()];
-        const bool frees_q = left == (Config::kQueriesInRegisters ? work.steps - 1 : 0);
+        const bool frees_q = left == (Config::kQueriesInRegisters ? own_steps - 1 : 0);
         if (!keep_own_cells(work, step)) {
           k.release(), bias.skip();
           if (frees_q) q.release();
           v.skip();
         } else {
-          Accumulator<Config::kTileKeys> scores;
+          Scores scores;
           mma_async(scores, queries, rows_of(k.stage()));  // S = Q K^T
           rules.prepare(step);
           mma_wait(scores);
           k.release();
           if (frees_q) q.release();
-          q_scales.apply(scores);
-          rules.make_logits(scores, bias.reader(coords));
-          bias.release();
-          if constexpr (Fp8<Value>) {
-            softmax.weigh_tile(scores, out);
-            // The exponentials outlast the products, so here they are what the warpgroups take turns at.
-            ping_pong_wait();
-            fence_operand(scores);
-            softmax.exponentiate(scores);  // P = exp(S - t)
-            auto p = to_operand<Value>(scores);
-            fence_operand(p);
-            take(v);
-            // After that wait, or ptxas would move the signal ahead of the exponentials.
-            ping_pong_signal();
-            add_fp8_values(softmax, out, p, v.stage());  // O += exp(t - m) * P V
-          } else {
-            softmax.step(scores);  // P = exp(S - m)
-            softmax.rescale(out);  // O *= exp(m_before - m)
-            rules.drop(scores);
-            auto p = to_operand<Value>(scores);
-            take(v);
-            if constexpr (!Config::kGathers) clear_unused_keys(work, step.first_row, v.stage());
-            add_values_async(out, p, v.stage());  // O += P V
-            mma_wait(out);
-          }
-          v.release();
+          softmax_step<Fp8<Value>>(rules, q_scales, softmax, scores, out);  // P = exp(S - m)
+          if constexpr (!Fp8<Value>) softmax.rescale(out);                  // O *= exp(m_before - m)
+          // In fp8 the exponentials outlast the products, so they are what the warpgroups take turns at.
+          ping_pong_wait();
+          fence_operand(scores);
+          auto p = weights(softmax, scores);
+          fence_operand(p);
+          take(v);
+          // After that wait, or ptxas would move the signal ahead of the exponentials.
+          ping_pong_signal();
+          add_values(work, step.first_row, softmax, out, p);  // O += P V
         }
-        if constexpr (!Fp8<Value>) {
-          softmax.carry_over(carry, carried_sums, out,
-                             Progress<Config::kTileKeys, OnlineSoftmax<typename Config::Element>::kChunkKeys>{
-                                 work.steps, left});
-        }
+        if constexpr (!Fp8<Value>)
+          softmax.carry_over(carry, carried_sums, out, ItemProgress{own_steps, left});
       }
+    }
+
+    /// From dot products to the new m. With kHurries it first tries the quicker way to a row's max.
+    template <bool kHurries>
+    FOVEAL_DEVICE void softmax_step(Rules& rules, const RowScales<Config>& q_scales, Softmax& softmax,
+                                    Scores& scores, Out& out) {
+      if constexpr (Fp8<Value> && kFoldsKeyScale<Config> && kHurries) {
+        // These dot products are the logits. Each branch round a rare case would cost 1%, so all share one.
+        const bool is_usual =
+            (u32{rules.is_partial()} | u32{q_scales.any_negative()} | softmax.unpromising_lanes()) == 0;
+        if (is_usual && softmax.try_step(scores)) return;
+      }
+      q_scales.apply(scores);
+      rules.make_logits(scores, bias.reader(coords));
+      bias.release();
+      if constexpr (Fp8<Value>) {
+        softmax.step(scores, out);
+      } else {
+        kHurries ? softmax.step_by_bits(scores, rules.may_hide_rows()) : softmax.step(scores);
+        rules.drop(scores);
+      }
+    }
+
+    /// P, as a factor. In fp8 the exponentials come only now, since they give bytes.
+    FOVEAL_DEVICE static auto weights(Softmax& softmax, const Scores& scores) {
+      if constexpr (Fp8<Value>) {
+        return softmax.weights(scores);
+      } else {
+        return to_operand<Value>(scores);
+      }
+    }
+
+    /// With nothing else under way, for a tile of V that has landed. It may begin with keys not in use.
+    template <class P>
+    FOVEAL_DEVICE void add_values(const Work& work, int first_key, Softmax& softmax, Out& out, P& p) {
+      auto& v = kv.v.stage();
+      if constexpr (!Config::kGathers && !Fp8<Value>) clear_unused_keys(work, first_key, v);
+      Values values;
+      if constexpr (Values::kLeads) values.lead(p, v);
+      values.start(softmax, out, p, v);
+      values.finish(softmax, out);
+      kv.v.release();
     }
 
     /// Drops the step's tests of other warpgroups' cells. Returns whether this one sees any of its own.
@@ -241,36 +267,10 @@ struct Forward : ForwardPipeline<Config> {
       for (int step = 1; step <= unseen; ++step) {
         kv.k.skip(), bias.skip();
         // In `attend`, an item has one ping-pong fewer than it has steps.
-        if (Fp8<Value> || step < work.steps) ping_pong_wait(), ping_pong_signal();
+        if (Config::kInTurn || step < work.steps) ping_pong_wait(), ping_pong_signal();
         kv.v.skip();
       }
       return unseen;
-    }
-
-    template <class P, class Tile>
-    FOVEAL_DEVICE static void add_values_async(Out& out, P& p, const Tile& v) {
-      // A helping warpgroup leaves each thread only 128 registers at the launch.
-      if constexpr ((Config::kQuantised || Config::kGathers) && Config::kValueSize > 192) {
-        mma_accumulate_halves_async(out, p, columns_of(v));
-      } else {
-        mma_accumulate_async(out, p, columns_of(v));
-      }
-    }
-
-    /// Takes the channels from kFirst on, as many at a time as the registers hold beside O. The parts share
-    /// one `room`, or ptxas would give each its own.
-    template <int kFirst = 0, class P, class Tile>
-    FOVEAL_DEVICE static void add_fp8_values(Softmax& softmax, Out& out, P& p, const Tile& v,
-                                             Accumulator<kAtOnce + kChannelsOfOnes> room = {}) {
-      constexpr bool kIsLast = kFirst + kAtOnce >= Config::kValueSize;
-      using Part = Accumulator<kIsLast ? Config::kValueSize - kFirst + kChannelsOfOnes : kAtOnce>;
-      Part& part = *reinterpret_cast<Part*>(&room);
-      fence_operand(p);
-      mma_async(part, p, rows_of(v, kFirst));
-      mma_wait(part);
-      softmax.template add<kFirst>(out, part);
-      fence_operand(out);
-      if constexpr (!kIsLast) add_fp8_values<kFirst + kAtOnce>(softmax, out, p, v, room);
     }
 
     /// Waits for a tile of K or V. The tensor cores see what cp.async wrote only after a fence.

@@ -24,17 +24,20 @@ struct ForwardPipeline {
   using QTile = SharedTile<Element, Config::kTileQueries, Config::kHeadSize>;
   using Kv =
       Either<Fp8<Element>, TransposedKv<Config>, KvRings<Config, Element, Value, Config::kStreamedStages>>;
-  using NarrowKv = KvRings<Config, typename Config::Cached, typename Config::Cached, Config::kStreamedStages>;
+  using NarrowKv =
+      Either<Fp8<Element>, typename TransposedKv<Config>::Arriving,
+             KvRings<Config, typename Config::Cached, typename Config::Cached, Config::kStreamedStages>>;
 
   template <class Part>
   struct IfNarrow {
     Part narrow;
   };
 
-  struct Tiles : StagedBias<Config>::Tiles,
+  /// The address of any base but the first costs a test for null.
+  struct Tiles : IfPresent<Config::kQuantised, IfNarrow<typename NarrowKv::Tiles>>,
+                 StagedBias<Config>::Tiles,
                  StagedResult<Config>::Tiles,
-                 StagedChunks<Config>::Tiles,
-                 IfPresent<Config::kQuantised, IfNarrow<typename NarrowKv::Tiles>> {
+                 StagedChunks<Config>::Tiles {
     QTile q[Config::kOwnedStages];
     typename Kv::Tiles kv;
   };
@@ -102,7 +105,7 @@ struct ForwardPipeline {
     Loader values{};
     typename Loader::Place previous{};
 
-    /// K runs one tile ahead of V, as in the consumers.
+    /// K runs one tile ahead of V, as in the consumers. But a V that must be transposed needs the time.
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       if (index == 0) {
         const int key_head = work.head / params.attention.group_size;
@@ -113,6 +116,8 @@ struct ForwardPipeline {
         if (share == 0 && ptx::elect_one()) arriving.steps[arriving.k.index()] = step;
       });
       if (share == 0) bias.load(params.bias, work, step);
+      if constexpr (Fp8<Element>)
+        return values.load(arriving.v, params.v, params.v_rows, work, place, share, [] {});
       FOVEAL_NO_UNROLL
       for (int tile = greater(index - 1, 0); tile < (index + 1 == work.steps ? index + 1 : index); ++tile)
         values.load(arriving.v, params.v, params.v_rows, work, tile < index ? previous : place, share, [] {});

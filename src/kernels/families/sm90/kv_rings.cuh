@@ -6,18 +6,19 @@
 
 namespace foveal::sm90 {
 
-template <class Config, class Key, class Value, int kStages>
+template <class Config, class Key, class Value, int kStages, int kValueStages = kStages>
 struct KvRings {
   using KTile = SharedTile<Key, Config::kTileKeys, Config::kHeadSize>;
   using VTile = SharedTile<Value, Config::kTileKeys, Config::kValueSize>;
 
   struct Tiles {
     KTile k[kStages];
-    VTile v[kStages];
+    VTile v[kValueStages];
   };
 
   struct Barriers {
-    RingBarriers<kStages> k, v;
+    RingBarriers<kStages> k;
+    RingBarriers<kValueStages> v;
     /// Travels with K.
     Step steps[kStages];
 
@@ -27,7 +28,7 @@ struct KvRings {
   };
 
   Ring<KTile, kStages> k;
-  Ring<VTile, kStages> v;
+  Ring<VTile, kValueStages> v;
   Step* steps;
 
   FOVEAL_DEVICE KvRings(Tiles& tiles, Barriers& barriers)

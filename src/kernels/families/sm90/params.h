@@ -21,7 +21,7 @@ inline constexpr int kStreamedStages = 2;
 
 /// For products in fp8; see transposer.cuh.
 inline constexpr int kTransposedStages = 2;
-inline constexpr int kChannelsOfOnes = 16;
+inline constexpr int kChannelsOfOnes = 8;
 
 struct ForwardParams {
   TileSource q{};

@@ -153,10 +153,10 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
 
   // Warpgroups start with equal shares of 512 registers a thread. All but the consumers give most of theirs
   // away.
-  constexpr int kProducerRegisters = Kernel::kConsumers > 2 ? 32 : 40;
+  constexpr int kProducerRegisters = Kernel::kConsumers > 2 || Fp8<typename Config::Element> ? 32 : 40;
   constexpr int kShare = 512 / (Kernel::kConsumers + 1 + kHelpers) / 8 * 8;
   constexpr int kConsumerRegisters =
-      kShare + (1 + kHelpers) * (kShare - kProducerRegisters) / Kernel::kConsumers;
+      kShare + (1 + kHelpers) * (kShare - kProducerRegisters) / Kernel::kConsumers / 8 * 8;
   const int warp = ptx::warp_index();
   const auto produce = [&] {
     run_producer<Config>(block.queue, params.attention,
