@@ -18,31 +18,15 @@
 #include "foveal/cache_scales.h"
 #include "foveal/function.h"
 #include "foveal/merge.h"
+#include "foveal/quantise.h"
 #include "foveal/resources.h"
+#include "foveal/sequences.h"
 #include "foveal/softmax.h"
 #include "foveal/tensor.h"
 
 namespace foveal {
 
 enum class Backend : std::uint8_t { automatic, cpu, sm90, sm80 };
-
-/// Where sequences live. Index tensors are int32 or int64, on q's device.
-struct SequenceOptions {
-  /// [B+1] starts; that side's tensors are then [total,H,D].
-  std::optional<TensorView> cu_seqlens_q{};
-  std::optional<TensorView> cu_seqlens_k{};
-  /// Hints for the choice of tiles. Absent or too small, the answer is still right.
-  std::optional<std::int64_t> max_seqlen_q{};
-  std::optional<std::int64_t> max_seqlen_k{};
-  /// [B] first key in use within each sequence (left padding).
-  std::optional<TensorView> starts_k{};
-  /// [B] rows in use from each start; the rest is padding.
-  std::optional<TensorView> seqlens_q{};
-  std::optional<TensorView> seqlens_k{};
-  /// [B,pages]: each sequence's pages in order. k and v are then [n_pages,page_size,Hk,D]. Excludes
-  /// cu_seqlens_k, and has no backward.
-  std::optional<TensorView> page_table{};
-};
 
 /// Query i sees key j when i + d - left <= j <= i + d + right. An absent side is unlimited.
 struct Window {

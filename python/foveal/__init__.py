@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from foveal._native import version as __version__
 
 __all__ = [
+    "Quantised",
     "Rotary",
     "__version__",
     "append_kv",
@@ -16,6 +17,7 @@ __all__ = [
     "explain",
     "masks",
     "merge",
+    "quantise",
     "scaled_masked_softmax",
     "use_backend",
 ]
@@ -25,6 +27,8 @@ _MODULES = {
     "Rotary": "_operations._append",
     "append_kv": "_operations._append",
     "merge": "_operations._merge",
+    "Quantised": "_operations._quantise",
+    "quantise": "_operations._quantise",
     "attention": "_attention._api",
     "explain": "_attention._api",
     "evoformer_attention": "_operations._evoformer",
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
     from foveal._operations._append import Rotary, append_kv
     from foveal._operations._evoformer import evoformer_attention
     from foveal._operations._merge import merge
+    from foveal._operations._quantise import Quantised, quantise
     from foveal._operations._softmax import scaled_masked_softmax
     from foveal._runtime._backend import use_backend
 else:

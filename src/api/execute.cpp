@@ -11,10 +11,12 @@
 #include "cpu/masks/classify_function.h"
 #include "cpu/ops/append.h"
 #include "cpu/ops/merge.h"
+#include "cpu/ops/quantise.h"
 #include "cpu/ops/softmax.h"
 #include "cpu/threads/parallel.h"
 #include "cuda/ops/append.h"
 #include "cuda/ops/merge.h"
+#include "cuda/ops/quantise.h"
 #include "cuda/ops/softmax.h"
 #include "cuda/plan/functions/classify.h"
 
@@ -46,16 +48,19 @@ bool checks_gpu_indices() {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
+void check_sequences(const core::Problem& problem, core::Pass pass, const Resources& resources) {
+  if (!problem.has(Features::ragged | Features::pages | Features::key_indices)) return;
+  if (problem.device.kind == DeviceKind::cpu) {
+    core::check_indices(problem, pass);
+  } else if (checks_gpu_indices()) {
+    core::check_indices(HostCopies(problem.device.index, resources.stream).of(problem), pass);
+  }
+}
+
 void check_and_run(const core::Problem& problem, core::Pass pass, const core::Plan& plan,
                    const Resources& resources) {
   check_resources(resources, plan.workspace_bytes());
-  if (problem.has(Features::ragged | Features::pages | Features::key_indices)) {
-    if (problem.device.kind == DeviceKind::cpu) {
-      core::check_indices(problem, pass);
-    } else if (checks_gpu_indices()) {
-      core::check_indices(HostCopies(problem.device.index, resources.stream).of(problem), pass);
-    }
-  }
+  check_sequences(problem, pass, resources);
   plan.run(resources);
 }
 
@@ -97,6 +102,24 @@ void execute(const core::MergeProblem& problem, const Resources& resources) {
   cuda::LaunchPlan plan(usable_gpu("outs[0]", problem.device).index);
   cuda::plan_merge(plan, problem);
   plan.run(resources);
+}
+
+std::size_t workspace_bytes(const core::QuantiseProblem& problem) {
+  if (problem.device.kind == DeviceKind::cpu) return 0;
+  cuda::LaunchPlan plan(problem.device.index);
+  cuda::plan_quantise(plan, problem);
+  return plan.workspace_bytes();
+}
+
+void execute(const core::QuantiseProblem& problem, const Resources& resources) {
+  if (problem.device.kind == DeviceKind::cpu) {
+    check_resources(resources);
+    check_sequences(problem, core::Pass::quantise, resources);
+    return cpu::quantise(problem, resources);
+  }
+  cuda::LaunchPlan plan(usable_gpu("q", problem.device).index);
+  cuda::plan_quantise(plan, problem);
+  check_and_run(problem, core::Pass::quantise, plan, resources);
 }
 
 void execute(const core::SoftmaxProblem& problem, const Resources& resources) {

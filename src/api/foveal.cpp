@@ -46,6 +46,14 @@ void classify_blocks(const Function& mask, const BlockGrid& grid, const MutableT
   api::execute(core::make_problem(mask, grid, classes), resources);
 }
 
+std::size_t workspace_size(const QuantiseTensors& tensors, const SequenceOptions& sequences) {
+  return api::workspace_bytes(core::make_problem(tensors, sequences));
+}
+
+void quantise(const QuantiseTensors& tensors, const SequenceOptions& sequences, const Resources& resources) {
+  api::execute(core::make_problem(tensors, sequences), resources);
+}
+
 void merge(std::span<const MergePart> parts, const MutableTensorView& out, const MutableTensorView& lse,
            const Resources& resources) {
   api::execute(core::make_problem(parts, out, lse), resources);

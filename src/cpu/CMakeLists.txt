@@ -1,6 +1,6 @@
 # Instruction sets are switched on inside the sources (simd/tiles/target.h says why), so there are no -m flags here.
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS *.cpp)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ops/append.cpp ops/merge.cpp simd/isa/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ops/append.cpp ops/merge.cpp ops/quantise.cpp simd/isa/*.cpp)
 target_sources(foveal PRIVATE ${cpu_sources})
 
 # Contraction would fuse score * scale - largest, which leaves a huge residue when the scores are huge.

@@ -26,6 +26,7 @@
 #include "python/append_and_merge.h"
 #include "python/kernels.h"
 #include "python/options.h"
+#include "python/quantise.h"
 #include "python/small_call.h"
 #include "python/softmax.h"
 #include "python/tensors.h"
@@ -208,6 +209,7 @@ void bind(nb::module_& module) {
   module.attr("residual_alignment") = rules::kResidualAlignment;
   module.def("read_directly", read_directly);
   bind_append_and_merge(module);
+  bind_quantise(module);
   bind_call<ClassifyCall>(module, "classify");
   nb::class_<api::AnySize> any_size(module, "AnySize");
   any_size.def(nb::new_([](int capability) { return api::AnySize(cuda::typical_device(capability)); }));

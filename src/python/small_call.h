@@ -1,4 +1,4 @@
-// Binds an operation that needs no workspace.
+// Binds an operation other than attention.
 //
 // A `Call` is made from a tuple of arguments and the `Tensors` that view them. It has `run(resources)`, and
 // `plan(plan, gpu)`, which adds its launches to a cuda::LaunchPlan.

@@ -12,8 +12,10 @@ import pytest
 import torch
 from cuda.bindings import nvrtc
 
+import foveal
 from foveal import _native, masks
 from foveal._attention import _buffers, _explicit
+from foveal._cli._warm import Needs
 from foveal._runtime import _tensors
 from foveal._runtime._kernels import compile_all
 from support.backends import BF16, FP16, FP32
@@ -205,9 +207,18 @@ def test_products_in_fp8_keep_their_tiles_in_registers(name):
     shapes, dtype, options = FP8_PRODUCTS[name]
     kernels = _explicit.compile_kernels(*(grid(*shape, dtype=dtype) for shape in shapes), **options)
     assert any("using Element = e4m3" in kernel.source for kernel in kernels)
-    # At head size 256, ptxas parks some of what only the epilogue needs.
-    allowed = 256 if name == "d256" else 0
-    fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log) > allowed])
+    fail_for([kernel for kernel in kernels if serialised(kernel.log) or spilled_bytes(kernel.log)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_quantise_compiles(capability):
+    needs = Needs([capability])
+    with needs.listening():
+        foveal.quantise(*[torch.zeros(1, 9, 2, 128, dtype=BF16)] * 3)
+    kernels = compile_all(needs.sources[capability], capability)
+    assert len(kernels) == 4
+    fail_for([kernel for kernel in kernels if capability == 90 and spilled_bytes(kernel.log)])
 
 
 def both_passes(shapes, dtype, options):

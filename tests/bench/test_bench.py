@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import foveal
 from foveal import masks
 from foveal._attention import _explicit
 from foveal._cli._main import main
 from foveal._cli.bench import command
 from foveal._cli.bench.cases.case import PHASES, Row
 from foveal._cli.bench.cases.catalogue import CASES, select
+from foveal._cli.bench.cases.fp8 import Quantising
 from foveal._cli.bench.cases.host import FirstCall, WarmCall
 from foveal._cli.bench.cases.memory import PeakMemory
 from foveal._cli.bench.cases.throughput import Throughput
@@ -395,3 +397,14 @@ def test_the_device_clock_retries_a_call_that_the_gpu_waited_for(monkeypatch):
     calls = []
     timing.device_seconds(lambda: calls.append(torch.cuda.synchronize()))
     assert len(calls) == 3
+
+
+@pytest.mark.parametrize("attends", [False, True])
+def test_quantising_is_checked_before_it_is_timed(attends, monkeypatch):
+    case = Quantising(replace(dense(1, 200, 2, 2, 64, causal=True), device="cpu"), attends)
+    (row,) = case.measure("name", ["fwd"], [])
+    assert (len(row.values), row.failures) == (1 + attends, {})
+    quantise = foveal.quantise
+    monkeypatch.setattr(foveal, "quantise", lambda q, k, v: quantise(q, k.flip(1), v))
+    (row,) = case.measure("name", ["fwd"], [])
+    assert "k is off" in row.error

@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
+from foveal import _native
 from support.backends import cpu_only
+from support.caches import each_fp8_backend
 from support.drop_ins import check_drop_in
 from support.ranks import WORLD, Processes
 from support.switch import check_model, counted_passes, sharpened, switched_on
@@ -88,6 +90,29 @@ each_model = pytest.mark.parametrize("build", [wan, flux, ltx])
 def test_models(diffusers, backend, build):
     model, run, attentions = build(diffusers)
     check_model(backend, model, run, diffusers.attention_backend("foveal"), attentions)
+
+
+@each_model
+@each_fp8_backend
+def test_models_in_fp8(diffusers, backend, build):
+    model, run, attentions = build(diffusers)
+    with torch.no_grad():
+        expected = run(model, lambda x: x)
+        model.to(backend.device)
+        with (
+            diffusers.attention_backend("foveal_fp8"),
+            torch.autocast(backend.device.type, torch.float16),
+            mock.patch.object(_native, "quantise", wraps=_native.quantise) as quantise,
+        ):
+            out = run(model, lambda x: x.to(backend.device))
+    assert quantise.call_count == attentions
+    assert torch.cosine_similarity(out.cpu().float().flatten(), expected.flatten(), 0) > 0.99
+
+
+def test_fp8_refuses_to_train(diffusers):
+    model, run, _ = flux(diffusers)
+    with diffusers.attention_backend("foveal_fp8"), pytest.raises(ValueError, match="has no backward"):
+        run(model, lambda x: x)
 
 
 def test_each_way_to_choose_it(diffusers):
@@ -191,14 +216,14 @@ def ranks(diffusers, tmp_path_factory):
         yield processes
 
 
-def parallel_model(shape):
+def parallel_model(shape, name="foveal"):
     import diffusers
 
     import foveal.compat.diffusers
 
     foveal.compat.diffusers.register()
     model, run, _ = wan(diffusers)
-    model.set_attention_backend("foveal")
+    model.set_attention_backend(name)
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("ring", "ulysses"))
     # diffusers takes the rank modulo the count of GPUs.
     with mock.patch("torch.accelerator.device_count", lambda: 1):
@@ -226,6 +251,19 @@ def test_context_parallelism(diffusers, ranks, ring, ulysses):
         assert (sum(terms) - layer.weight.grad).norm() <= 1e-4 * layer.weight.grad.norm()
     # In each of two blocks, a call for each step of the ring, and one for the text.
     assert passes == WORLD * (2 * [2 * (ring + 1)],)
+
+
+def parallel_fp8(_):
+    model, run = parallel_model((2, 2), "foveal_fp8")
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        return run(model, lambda x: x)
+
+
+def test_context_parallelism_in_fp8(diffusers, ranks):
+    model, run, _ = wan(diffusers)
+    expected = run(model, lambda x: x).flatten()
+    for out in ranks.run(WORLD, parallel_fp8):
+        assert 0.99 < torch.cosine_similarity(out.float().flatten(), expected, 0) < 0.99999
 
 
 def long_ring(_):

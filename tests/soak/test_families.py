@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import foveal
 from foveal import _native
 from foveal._cli._warm import Needs
-from support import evoformer, fp8, merging, softmax
+from support import evoformer, fp8, merging, quantising, softmax
 from support.appending import appending, check_append, rotary_tables
 from support.backends import BF16, CPU, FP32, GPU, GPU_BACKEND
 from support.caches import E5M2, cached, paged, quantised
@@ -49,6 +49,12 @@ def attention(case):
 def in_fp8(case):
     case = fp8.with_exact_weights(case)
     return Family(functools.partial(fp8.check_exact, case), functools.partial(fp8.run, case), ("out", "lse"))
+
+
+def quantise(backend):
+    case = quantising.lopsided(backend.but(head_size=160).packed([300, 0, 20], [150, 9, 40], (4, 2)))
+    check = functools.partial(quantising.check_quantised, case)
+    return Family(check, lambda: quantising.bits(quantising.quantise(case)), range(7))
 
 
 def dense(backend, head_size, length, **options):
@@ -168,6 +174,7 @@ FAMILIES = {
     "fp8-products": lambda backend: in_fp8(
         backend.but(head_size=128).case((1, 300), (1, 900), window=(400, 0))
     ),
+    "fp8-products-d256": lambda backend: in_fp8(backend.but(head_size=256).case((1, 200), (1, 600))),
     "fp8-products-mixed": lambda backend: in_fp8(
         paged(cached(backend, [150, 1], [700, 300], max_seqlen_q=2), 1)
     ),
@@ -195,6 +202,7 @@ FAMILIES = {
     "softmax-chunks": lambda backend: scores(backend, 300_001),
     "append": append,
     "merge": merge,
+    "quantise": quantise,
 }
 if GPU_BACKEND == "sm80":
     FAMILIES |= {

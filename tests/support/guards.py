@@ -20,6 +20,7 @@ WRITTEN = {
     "backward": range(8, 14),
     "softmax": [2],
     "merge": [2, 3],
+    "quantise": range(3, 10),
     "append_kv": [0, 1, 13],
 }
 
@@ -79,6 +80,8 @@ def _guarded(name):
         moved, others = tree_map_only(torch.Tensor, call.moved, (tensors, list(others)))
         if name in ("forward", "backward"):
             others[2] = call.new_workspace
+        if name == "quantise":
+            moved = (*moved[:-1], call.new_workspace)
         run(moved, *others)
         call.finish([tensors[index] for index in WRITTEN[name]])
 

@@ -110,7 +110,8 @@ class Layer:
         self.impl.do_kv_cache_update(self, k, v, self.kv_cache, slots)
 
     def attend(self, q, k, v, metadata, **arguments):
-        out = q.new_full((*q.shape[:2], self.backend.value_size or self.backend.head_size), math.nan)
+        shape = *q.shape[:2], self.backend.value_size or self.backend.head_size
+        out = q.new_full(shape, math.nan, dtype=arguments.get("unquantized_query", q).dtype)
         self.impl.forward(self, q, k, v, self.kv_cache, metadata, output=out, **arguments)
         return out
 

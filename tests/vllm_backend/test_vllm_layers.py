@@ -2,13 +2,16 @@
 
 import math
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 
 import foveal
+from support import fp8
 from support.accuracy import Expected
 from support.backends import BF16, CPU, FP16, FP32, GPU, on
+from support.caches import FP8
 from support.hard_inputs import with_peaks
 from support.vllm_steps import BACKEND, HEADS, Layer, config, padded, reasons
 
@@ -102,6 +105,41 @@ def test_fp8_caches(backend, step, name, dtype, scales):
     # The layer gets values that round to those, so that no tie can go either way.
     k_given, v_given = ((x.float() * by.view(-1, 1)).to(BF16) for x, by in ((k, k_scale), (v, v_scale)))
     judge(case.but(k=k, v=v, k_scale=k_scale, v_scale=v_scale), layer.step(case.but(k=k_given, v=v_given)))
+
+
+@in_16_bits
+@pytest.mark.parametrize("queries", [[1, 200, 3], [1, 100, 3]], ids=["prompt", "short"])
+def test_only_steps_with_prompts_take_their_queries_in_fp8(backend, queries):
+    case, layer = case_of(backend, (queries, [70, 300, 9])), Layer(backend, kv_cache_dtype="fp8")
+    scales = torch.tensor([[0.02, 0.01], [0.03125] * 2, [0.0625] * 2], device=backend.device)
+    layer._q_scale, layer._k_scale, layer._v_scale = scales
+    q8, k8, v8 = (
+        (x / by.repeat_interleave(x.shape[1] // 2)[:, None]).to(FP8)
+        for x, by in zip(case.inputs, scales, strict=True)
+    )
+    _, lengths, *new = layer.write_history(case)
+    common = layer.common(queries, lengths)
+    layer.write(*new, common.slot_mapping)
+    out = layer.attend(q8, *new, layer.builder.build(0, common), unquantized_query=case.q)
+    rounded = case.but(k=k8, v=v8, k_scale=scales[1], v_scale=scales[2])
+    if max(queries) < 128:
+        return judge(rounded, out)
+    expected = fp8.check(rounded.forward_only().but(q=q8, q_scale=scales[0]))["out"].float()
+    unrounded = foveal.attention(*rounded.inputs, **rounded.options).float()
+    # Hopper's rounding of the weights goes by tiles, and is smaller than that of the queries.
+    assert (out - expected).norm() < 0.8 * (out - unrounded).norm()
+    assert (out - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("is_hopper", "dtype", "asks"),
+    [(True, "fp8", True), (False, "fp8", False), (True, "fp8_e5m2", False), (True, "auto", False)],
+)
+def test_it_asks_for_fp8_queries_where_they_are_faster(is_hopper, dtype, asks):
+    with mock.patch("foveal.compat.vllm._impl.current_platform") as platform:
+        platform.is_device_capability.return_value = is_hopper
+        impl = Layer(CPU, kv_cache_dtype=dtype).impl
+    assert impl.supports_quant_query_input == impl.requires_unquantized_query == asks
 
 
 @pytest.mark.parametrize("window", [None, 20])

@@ -12,7 +12,7 @@ from foveal._attention._options import Options
 from foveal._runtime import _tensors
 
 
-def _new_workspace(q: Tensor, size: int) -> Tensor:
+def new_workspace(q: Tensor, size: int) -> Tensor:
     return q.new_empty(size, dtype=torch.uint8)
 
 
@@ -24,7 +24,7 @@ def run(
 ) -> None:
     """Runs the core's `forward` or `backward`, whose tensors begin with q."""
     q = tensors[0]
-    get_workspace = _new_workspace if workspace is None else lambda q, size: workspace
+    get_workspace = new_workspace if workspace is None else lambda q, size: workspace
     stream, threads = _tensors.stream_and_threads(q)
     if q.dtype is torch.float32:
         options = _with_tf32(options)

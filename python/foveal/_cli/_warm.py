@@ -63,6 +63,10 @@ class Needs:
         _native.merge(call, to_capsule, *resources)
         self._note(_native.merge_sources, call, to_capsule)
 
+    def quantise(self, call: Any, to_capsule: Any, *resources: Any) -> None:
+        _native.quantise(call, to_capsule, *resources)
+        self._note(_native.quantise_sources, call, to_capsule)
+
     def softmax(self, call: Any, to_capsule: Any, *resources: Any) -> None:
         _native.softmax(call, to_capsule, *resources)
         self._note(_native.softmax_sources, call, to_capsule)

@@ -1,5 +1,6 @@
-"""foveal as an attention back end of diffusers, under the name "foveal"."""
+"""foveal as an attention back end of diffusers, under the names "foveal" and "foveal_fp8"."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,62 +24,83 @@ from foveal.compat._numbers import number
 __all__ = ["enable", "register"]
 
 _NAME = "foveal"
+_FP8_NAME = "foveal_fp8"
 
 
 def register() -> None:
-    """Lets `model.set_attention_backend` and `diffusers.attention_backend` take "foveal"."""
-    if _NAME.upper() not in AttentionBackendName.__members__:
-        _add_name()
-    name = AttentionBackendName(_NAME)
-    _AttentionBackendRegistry.register(name, supports_context_parallel=True)(_attention)
+    """Lets `model.set_attention_backend` and `diffusers.attention_backend` take both names."""
+    for name in _NAME, _FP8_NAME:
+        if name.upper() not in AttentionBackendName.__members__:
+            _add_name(name)
+        _AttentionBackendRegistry.register(AttentionBackendName(name), supports_context_parallel=True)(
+            _back_end(name == _FP8_NAME)
+        )
 
 
 def enable() -> None:
-    """Registers the back end, and makes it that of every model which has not been given another."""
+    """Registers the back ends, and makes "foveal" that of every model which has not been given another."""
     register()
     _AttentionBackendRegistry.set_active_backend(AttentionBackendName(_NAME))
 
 
-def _add_name() -> None:
+def _add_name(name: str) -> None:
     """diffusers takes only members of this enumeration, and has no call that adds one."""
     names: Any = AttentionBackendName
-    member = str.__new__(names, _NAME)
-    member._name_, member._value_ = _NAME.upper(), _NAME
+    member = str.__new__(names, name)
+    member._name_, member._value_ = name.upper(), name
     setattr(names, member.name, member)
-    names._member_map_[member.name] = names._value2member_map_[_NAME] = member
+    names._member_map_[member.name] = names._value2member_map_[name] = member
     names._member_names_.append(member.name)
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    return_lse: bool = False,
-    _parallel_config: Any = None,
-) -> Any:
-    """The tensors are [B, S, H, D], and the LSE is [B, Sq, H]. diffusers reads the names of the arguments."""
-    is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
-    return_lse = flag(return_lse, "return_lse")
-    _check_shapes(query, key, value, enable_gqa)
-    # As in diffusers' own back end, an axis of size 1 broadcasts.
-    batch = max(x.shape[0] for x in (query, key, value))
-    query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
-    mask = None if attn_mask is None else _scores_mask(attn_mask, batch, key.shape[1])
-    if _parallel_config is None:
-        options = _options(mask, dropout_p, is_causal, scale)
-        results = foveal.attention(query, key, value, return_lse=return_lse, **options)
-        return (results[0], results[1].transpose(1, 2)) if return_lse else results
-    _check_parallel(_parallel_config, (query, key, value), mask, dropout_p, return_lse)
-    query, key, value = _autocast.inputs(query, key, value)
-    arguments = query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, return_lse
-    return _templated_context_parallel_attention(
-        *arguments, forward_op=_local_forward, backward_op=_local_backward, _parallel_config=_parallel_config
-    )
+def _back_end(fp8: bool) -> Callable[..., Any]:
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        return_lse: bool = False,
+        _parallel_config: Any = None,
+    ) -> Any:
+        """The tensors are [B, S, H, D], and the LSE is [B, Sq, H]. diffusers reads the names of the arguments."""
+        is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
+        return_lse = flag(return_lse, "return_lse")
+        _check_shapes(query, key, value, enable_gqa)
+        if fp8 and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
+            raise ValueError(
+                f'"{_FP8_NAME}" has no backward; run it under torch.no_grad(), or train with "{_NAME}"'
+            )
+        # As in diffusers' own back end, an axis of size 1 broadcasts.
+        batch = max(x.shape[0] for x in (query, key, value))
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+        mask = None if attn_mask is None else _scores_mask(attn_mask, batch, key.shape[1])
+        if _parallel_config is None:
+            return _attend(query, key, value, _options(mask, dropout_p, is_causal, scale), return_lse, fp8)
+        _check_parallel(_parallel_config, (query, key, value), mask, dropout_p, return_lse)
+        query, key, value = _autocast.inputs(query, key, value)
+        arguments = query, key, value, mask, dropout_p, is_causal, scale, enable_gqa, return_lse
+        return _templated_context_parallel_attention(
+            *arguments,
+            forward_op=_local_fp8_forward if fp8 else _local_forward,
+            backward_op=_local_backward,
+            _parallel_config=_parallel_config,
+        )
+
+    return attention
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool, fp8: bool) -> Any:
+    if not fp8:
+        results = foveal.attention(q, k, v, return_lse=return_lse, **options)
+    else:
+        if "bias" in options and options["bias"].dtype == torch.float16:
+            options["bias"] = options["bias"].float()
+        results = foveal.quantise(q, k, v).attend(return_lse=return_lse, **options)
+    return (results[0], results[1].transpose(1, 2)) if return_lse else results
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
@@ -151,6 +173,24 @@ def _local_forward(
         ctx.save_for_backward(q, k, v, out, stats, residual)
         ctx.options, ctx.ring_degree = options, _parallel_config.context_parallel_config.ring_degree
     return (out, lse.transpose(1, 2)) if return_lse else out
+
+
+@torch.compiler.disable
+def _local_fp8_forward(
+    ctx: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    return_lse: bool,
+    **unused: Any,
+) -> Any:
+    q, k, v = map(_wait_tensor, (query, key, value))
+    return _attend(q, k, v, _options(mask, dropout_p, is_causal, scale), return_lse, fp8=True)
 
 
 @torch.compiler.disable

@@ -143,6 +143,7 @@ void check_indices(const Problem& problem, Pass pass) {
   const LayoutCheck keys("k", sequences.keys, sequences.batch_size);
   keys.check_ranges(key_coverage(problem));
   if (pass == Pass::backward) keys.check_order("for a backward, key sequences");
+  if (pass == Pass::quantise) keys.check_order("to be quantised, key sequences");
   if (problem.has(Features::key_indices)) return check_key_indices(problem);
   if (problem.pages.given()) check_pages(problem.pages, sequences, problem.mask.band);
 }

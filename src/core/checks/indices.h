@@ -7,7 +7,7 @@
 
 namespace foveal::core {
 
-enum class Pass : std::uint8_t { forward, backward };
+enum class Pass : std::uint8_t { forward, backward, quantise };
 
 /// For a packed layout that the host can read. Messages call its boundaries `name`, and its rows those of
 /// `tensor`.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 import foveal
@@ -21,6 +22,9 @@ CACHE_DTYPES: dict[str, Any] = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
+
+# Fewer are bound by reading the cache, so rounding them to fp8 would gain nothing.
+_FEWEST_FP8_QUERIES = 128
 
 
 class FovealImpl(AttentionImpl[FovealMetadata]):
@@ -56,6 +60,14 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
 
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self._is_fp8 = self._has_cache and kv_cache_dtype.startswith("fp8")
+        self._takes_fp8_queries = self._is_fp8 and CACHE_DTYPES[kv_cache_dtype] == torch.float8_e4m3fn
+        # vLLM then gives each step's queries in both forms. Only Hopper multiplies in fp8.
+        self.supports_quant_query_input = self.requires_unquantized_query = (
+            self._takes_fp8_queries
+            and head_size <= 256
+            and not envs.VLLM_BATCH_INVARIANT
+            and current_platform.is_device_capability(90)
+        )
         # vLLM clears an attribute of this name when it frees the cache.
         self._kv_view_cache: tuple[Tensor, Tensor, Tensor] | None = None
         self._slopes_to_upload = None
@@ -98,12 +110,13 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
+        unquantized_query: Tensor | None = None,
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             name = "output_block_scale" if output_scale is None else "output_scale"
             raise NotImplementedError(f"{name} is given, but {NAME} does not quantise its output")
-        if query.dtype.itemsize == 1:
-            raise TypeError(f"query has dtype {query.dtype}; {NAME} takes it in the model's dtype")
+        if query.dtype.itemsize == 1 and not self._takes_fp8_queries:
+            raise TypeError(f"query has dtype {query.dtype}, which {NAME} takes only with an e4m3 cache")
         if self._slopes_to_upload is not None:
             # Not while the model is built: vLLM's deep sleep discards what was allocated then.
             self._options["alibi_slopes"] = self._slopes_to_upload.to(query.device)
@@ -121,6 +134,10 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
         _, k, v = self._views(kv_cache)
         if self._is_fp8:
             options = options | _scales(layer)
+            if unquantized_query is not None and step.most_queries < _FEWEST_FP8_QUERIES:
+                query = unquantized_query
+            elif query.dtype.itemsize == 1:
+                options["q_scale"] = layer._q_scale
         q, out, shape = query, output, step.uniform_shape
         # Padded queries save a GPU its search for sequences with many.
         if shape is not None and shape[0] * shape[1] == query.shape[0]:
@@ -136,7 +153,7 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
             # Each call gives the other's requests no keys, and so zeros.
             causal_lengths = torch.where(causal != 0, lengths, 0)
             foveal.attention(q, k, v, seqlens_k=causal_lengths, causal=True, out=out, **call)
-            out += foveal.attention(q, k, v, seqlens_k=lengths - causal_lengths, **call)
+            out += foveal.attention(q, k, v, seqlens_k=lengths - causal_lengths, out_dtype=out.dtype, **call)
         if step.spans is not None and layer.use_mm_prefix:
             attend_within(step.spans, query, k, v, output, options, layer.mm_prefix_clamp_sliding_window)
         return output

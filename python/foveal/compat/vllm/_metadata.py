@@ -29,6 +29,7 @@ class FovealMetadata:
     # (requests, queries of each), if all have the same few, in this step and in any replay of it.
     uniform_shape: tuple[int, int] | None
     spans: Spans | None
+    most_queries: int
 
 
 def most_uniform_queries(vllm_config: VllmConfig) -> int:
@@ -73,6 +74,7 @@ class FovealMetadataBuilder(AttentionMetadataBuilder[FovealMetadata]):
             step.causal,
             uniform_shape(step.query_start_loc_cpu, int(step.max_query_len), self._most_uniform_queries),
             scheduled_spans(step) if step.mm_req_doc_ranges else None,
+            int(step.max_query_len),
         )
 
     def update_draft_decode_metadata(self, metadata: FovealMetadata) -> None:

@@ -62,7 +62,12 @@ def attend_within(
 ) -> None:
     """Overwrites the spans' rows of `out`. Unless `clamped`, a query sees its whole span, past the window."""
     q = q[spans.rows]
-    options = {**options, "cu_seqlens_q": spans.cu_seqlens, "page_table": spans.page_table}
+    options = {
+        **options,
+        "cu_seqlens_q": spans.cu_seqlens,
+        "page_table": spans.page_table,
+        "out_dtype": out.dtype,
+    }
     left, _ = options.pop("window", (None, None))
     result = foveal.attention(q, k, v, seqlens_k=spans.ends, window=(left, None), **options)
     if left is not None and not clamped and spans.longest > left + 1:
@@ -71,4 +76,4 @@ def attend_within(
             q, k, v, starts_k=spans.starts, seqlens_k=spans.ends - spans.starts, **options
         )
         result = torch.where(spans.depths[:, None, None] > left, whole, result)
-    out[spans.rows] = result.to(out.dtype)
+    out[spans.rows] = result

@@ -10,7 +10,7 @@ import torch
 from foveal._cli.bench.cases.case import Case
 from foveal._cli.bench.cases.cliffs import cliffs, invariance
 from foveal._cli.bench.cases.evoformer import RowMemory, Rows, RowThroughput
-from foveal._cli.bench.cases.fp8 import Fp8Forward
+from foveal._cli.bench.cases.fp8 import Fp8Forward, Quantising
 from foveal._cli.bench.cases.host import FirstCall, LayerStep, WarmCall
 from foveal._cli.bench.cases.memory import PeakMemory
 from foveal._cli.bench.cases.ring import RingShares, Split
@@ -117,8 +117,11 @@ def _fp8() -> Group:
         (1, 16384, 8, 256, False),
         (1, 16384, 32, 64, False),
     ):
-        name = f"fp8/b{batch}-s{length}-h{heads}-d{size}-{'causal' if causal else 'full'}"
-        yield name, Fp8Forward(dense(batch, length, heads, heads, size, causal=causal))
+        name = f"b{batch}-s{length}-h{heads}-d{size}-{'causal' if causal else 'full'}"
+        shapes = dense(batch, length, heads, heads, size, causal=causal)
+        yield f"fp8/{name}", Fp8Forward(shapes)
+        yield f"quantise/{name}", Quantising(shapes, attends=False)
+        yield f"quantise/{name}-and-attend", Quantising(shapes, attends=True)
 
 
 def _paged_and_ragged(batch: int) -> Step:

@@ -1,4 +1,4 @@
-"""Cases that measure the forward on e4m3 q, k and v."""
+"""Cases that measure the forward on e4m3 q, k and v, and quantising them."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import torch
 import foveal
 from foveal._attention import _explicit
 from foveal._cli.bench.cases.case import Row
-from foveal._cli.bench.measuring.check import Reference
+from foveal._cli.bench.cases.neighbours import NEIGHBOUR
+from foveal._cli.bench.measuring.check import Reference, check_close
 from foveal._cli.bench.measuring.contenders import OURS
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
@@ -53,3 +54,48 @@ class Fp8Forward:
 
         Reference(self.shapes, inputs._replace(q=q, k=k, v=v)).check("fwd", call(), _E4M3)
         return call
+
+
+@dataclass(frozen=True)
+class Quantising:
+    """In µs. With `attends`, the attention follows, and the neighbour is that in 16 bits."""
+
+    shapes: Workload
+    attends: bool
+
+    @property
+    def workload(self) -> "Quantising":
+        return self
+
+    @property
+    def device(self) -> str:
+        return self.shapes.device
+
+    def family(self) -> Hashable:
+        return "quantising", self.shapes.family()
+
+    def compile_kernels(self, phase: str) -> list[Kernel]:
+        return Fp8Forward(self.shapes).compile_kernels(phase)
+
+    def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
+        if "fwd" in phases:
+            columns = [OURS, NEIGHBOUR] if self.attends else [OURS]
+            yield race(Row(name, "fwd", "µs"), self.device, columns, self._checked_call, 0)
+
+    def _checked_call(self, column: str) -> Call:
+        inputs, options = self.shapes.inputs(), self.shapes.options()
+        q, k, v = (x.detach() for x in inputs[:3])
+        if column == NEIGHBOUR:
+            return lambda: (foveal.attention(q, k, v, **options),)
+        rounded = foveal.quantise(q, k, v)
+        real = inputs._replace(
+            q=rounded.q.float() * rounded.q_scale,
+            k=rounded.k.float() * rounded.k_scale[:, None, :, None],
+            v=rounded.v.float() * rounded.v_scale[:, None, :, None],
+        )
+        for name, wide, narrow in zip("qkv", (q, k - k.mean(1, keepdim=True), v), real, strict=False):
+            check_close(name, narrow, wide.float(), _E4M3)
+        Reference(self.shapes, real).check("fwd", [rounded.attend(**options)], _E4M3)
+        if self.attends:
+            return lambda: (foveal.quantise(q, k, v).attend(**options),)
+        return lambda: (foveal.quantise(q, k, v).k,)
