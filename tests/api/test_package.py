@@ -26,6 +26,7 @@ def python(*arguments, **environment):
 
 def test_the_public_names():
     assert sorted(foveal.__all__) == [
+        "Quantised",
         "Rotary",
         "__version__",
         "append_kv",
@@ -36,6 +37,7 @@ def test_the_public_names():
         "explain",
         "masks",
         "merge",
+        "quantise",
         "scaled_masked_softmax",
         "use_backend",
     ]

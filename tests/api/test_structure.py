@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGE, TESTS = ROOT / "python/foveal", ROOT / "tests"
 NAMED_TUPLE_METHODS = {"_asdict", "_make", "_replace"}
 ENUM_TABLES = {"_member_map_", "_member_names_", "_value2member_map_"}
-VLLM_NAMES = {"_k_scale", "_v_scale"}
+VLLM_NAMES = {"_q_scale", "_k_scale", "_v_scale"}
 # What that adapter needs of transformers itself.
 TRANSFORMERS_NAMES = {
     "_attn_implementation",

@@ -109,6 +109,19 @@ def test_models_in_fp8(diffusers, backend, build):
     assert torch.cosine_similarity(out.cpu().float().flatten(), expected.flatten(), 0) > 0.99
 
 
+@pytest.mark.parametrize("additive", [False, True])
+def test_masked_padding_does_not_spoil_fp8(diffusers, additive):
+    q, k, v = normal(3, B, 60, 2, 32).bfloat16()
+    k[:, 40:] = 300
+    seen = (torch.arange(60) < 40).expand(B, 60)
+    mask = torch.where(seen, 0, -1e9).bfloat16() if additive else seen
+    outs = []
+    for name in "foveal", "foveal_fp8":
+        with diffusers.attention_backend(name):
+            outs.append(diffusers.models.attention_dispatch.dispatch_attention_fn(q, k, v, mask).float())
+    assert (outs[1] - outs[0]).norm() < 0.06 * outs[0].norm()
+
+
 def test_fp8_refuses_to_train(diffusers):
     model, run, _ = flux(diffusers)
     with diffusers.attention_backend("foveal_fp8"), pytest.raises(ValueError, match="has no backward"):
@@ -255,15 +268,17 @@ def test_context_parallelism(diffusers, ranks, ring, ulysses):
 
 def parallel_fp8(_):
     model, run = parallel_model((2, 2), "foveal_fp8")
-    with torch.no_grad(), torch.autocast("cpu", torch.float16):
-        return run(model, lambda x: x)
+    counted = mock.patch.object(_native, "quantise", wraps=_native.quantise)
+    with torch.no_grad(), torch.autocast("cpu", torch.float16), counted as quantise:
+        return run(model, lambda x: x), quantise.call_count
 
 
 def test_context_parallelism_in_fp8(diffusers, ranks):
     model, run, _ = wan(diffusers)
-    expected = run(model, lambda x: x).flatten()
-    for out in ranks.run(WORLD, parallel_fp8):
-        assert 0.99 < torch.cosine_similarity(out.float().flatten(), expected, 0) < 0.99999
+    expected = run(model, lambda x: x)
+    for out, calls in ranks.run(WORLD, parallel_fp8):
+        assert calls == 6
+        assert (out - expected).norm() < 0.01 * expected.norm()
 
 
 def long_ring(_):

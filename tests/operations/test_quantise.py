@@ -157,7 +157,7 @@ def test_sequences_that_share_rows(backend, indices):
         with guard_bands():
             assert quantise(case).attend().isnan().all()
     else:
-        with pytest.raises(ValueError, match="seqlens|sequences"):
+        with pytest.raises(ValueError, match=r"seqlens|sequences"):
             quantise(case)
 
 
@@ -216,3 +216,8 @@ def test_refusals(inputs, options, error, message):
 def test_centred_keys_refuse_what_their_mean_would_change(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is given.*centre=False"):
         foveal.quantise(X, X, X).attend(**options)
+
+
+def test_lengths_must_be_known_when_quantising():
+    with pytest.raises(ValueError, match="seqlens_k is given, but quantise"):
+        foveal.quantise(X, X, X).attend(seqlens_k=torch.tensor([2]))

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import foveal
-from support import fp8
 from support.accuracy import Expected
 from support.backends import BF16, CPU, FP16, FP32, GPU, on
 from support.caches import FP8
@@ -124,7 +123,7 @@ def test_only_steps_with_prompts_take_their_queries_in_fp8(backend, queries):
     rounded = case.but(k=k8, v=v8, k_scale=scales[1], v_scale=scales[2])
     if max(queries) < 128:
         return judge(rounded, out)
-    expected = fp8.check(rounded.forward_only().but(q=q8, q_scale=scales[0]))["out"].float()
+    expected = foveal.attention(q8, k8, v8, q_scale=scales[0], **rounded.options).float()
     unrounded = foveal.attention(*rounded.inputs, **rounded.options).float()
     # Hopper's rounding of the weights goes by tiles, and is smaller than that of the queries.
     assert (out - expected).norm() < 0.8 * (out - unrounded).norm()

@@ -40,8 +40,14 @@ class Quantised:
         the original keys.
 
         Raises:
-            ValueError: The keys were centred, and `softcap`, `sinks` or `score_mod` is given.
+            ValueError: An option places the sequences, or the keys were centred and `softcap`, `sinks` or
+                `score_mod` is given.
         """
+        for name in (*_LAYOUT, "page_table"):
+            if options.pop(name, None) is not None:
+                raise ValueError(
+                    f"{name} is given, but quantise has already counted the padding as tokens; give it the sequences' lengths instead"
+                )
         for name in _SEE_THE_SHIFT:
             if self.shift is not None and options.get(name) is not None:
                 raise ValueError(
@@ -73,7 +79,8 @@ def quantise(
     """Rounds q, k and v to float8_e4m3fn, for attention that multiplies in fp8.
 
     Each query gets a scale of its own. The keys and the values get one for each sequence and head. The keys
-    are rounded so that their errors largely cancel in their dot products with these queries.
+    are rounded so that their errors largely cancel in their dot products with these queries. Keys that a later mask
+    hides count too, so give the lengths of padded sequences, or set their padding to 0.
 
     Args:
         q, k, v: As for `foveal.attention`, all float16 or all bfloat16, and not paged.

@@ -66,7 +66,7 @@ def _back_end(fp8: bool) -> Callable[..., Any]:
         return_lse: bool = False,
         _parallel_config: Any = None,
     ) -> Any:
-        """The tensors are [B, S, H, D], and the LSE is [B, Sq, H]. diffusers reads the names of the arguments."""
+        """Tensors are [B, S, H, D], and the LSE is [B, Sq, H]. diffusers reads the arguments' names."""
         is_causal, enable_gqa = flag(is_causal, "is_causal"), flag(enable_gqa, "enable_gqa")
         return_lse = flag(return_lse, "return_lse")
         _check_shapes(query, key, value, enable_gqa)
@@ -97,10 +97,19 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool,
     if not fp8:
         results = foveal.attention(q, k, v, return_lse=return_lse, **options)
     else:
-        if "bias" in options and options["bias"].dtype == torch.float16:
-            options["bias"] = options["bias"].float()
-        results = foveal.quantise(q, k, v).attend(return_lse=return_lse, **options)
+        results = _quantised(q, k, v, options).attend(return_lse=return_lse, **options)
     return (results[0], results[1].transpose(1, 2)) if return_lse else results
+
+
+def _quantised(q: Tensor, k: Tensor, v: Tensor, options: Options) -> foveal.Quantised:
+    """Masked padding may hold anything, which must not enter the keys' mean."""
+    if "mask" in options:
+        mask = options["mask"]
+        seen = mask[(None,) * (4 - mask.dim())].any(2).any(1)[..., None, None]
+        k, v = k.where(seen, 0), v.where(seen, 0)
+    elif "bias" in options and options["bias"].dtype == torch.float16:
+        options["bias"] = options["bias"].float()
+    return foveal.quantise(q, k, v, centre="bias" not in options)
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
