@@ -16,6 +16,7 @@ from foveal._cli.bench.cases.catalogue import CASES, select
 from foveal._cli.bench.cases.fp8 import Quantising
 from foveal._cli.bench.cases.host import FirstCall, WarmCall
 from foveal._cli.bench.cases.memory import PeakMemory
+from foveal._cli.bench.cases.sustained import Sustained
 from foveal._cli.bench.cases.throughput import Throughput
 from foveal._cli.bench.measuring import contenders, timing
 from foveal._cli.bench.measuring.check import Reference, WrongResultError
@@ -408,3 +409,20 @@ def test_quantising_is_checked_before_it_is_timed(attends, monkeypatch):
     monkeypatch.setattr(foveal, "quantise", lambda q, k, v: quantise(q, k.flip(1), v))
     (row,) = case.measure("name", ["fwd"], [])
     assert "k is off" in row.error
+
+
+def test_peaked_scores_spread_wider_and_favour_the_first_key():
+    q, k, *_ = replace(dense(2, 500, 4, 4, 64, causal=True), peaked=True, device="cpu").inputs()
+    scores = torch.einsum("bihd,bjhd->bhij", q.float(), k.float()) / 8
+    assert scores[..., 0].mean() == pytest.approx(16, abs=0.3)
+    assert scores[..., 1:].std() == pytest.approx(4, abs=0.2)
+
+
+def test_a_sustained_case_counts_both_passes(monkeypatch):
+    workload = replace(dense(1, 100, 2, 2, 16, causal=True), device="cpu")
+    (row,) = Sustained(workload, 0.01).measure("name", PHASES, [])
+    assert (row.phase, row.failures) == ("both", {})
+    assert not list(Sustained(workload).measure("name", ["fwd"], []))
+    monkeypatch.setattr(Sustained, "_seconds_per_call", lambda self, call: 1e-9)
+    (row,) = Sustained(workload).measure("name", PHASES, [])
+    assert row.values["foveal"] == pytest.approx(3.5 * workload.flops("fwd"))

@@ -16,6 +16,7 @@ from foveal._cli.bench.cases.memory import PeakMemory
 from foveal._cli.bench.cases.ring import RingShares, Split
 from foveal._cli.bench.cases.serving import Serving
 from foveal._cli.bench.cases.softmax import Bandwidth, Scores
+from foveal._cli.bench.cases.sustained import Sustained
 from foveal._cli.bench.cases.throughput import Throughput
 from foveal._cli.bench.workloads.flash_mla import FlashMlaStep
 from foveal._cli.bench.workloads.patterns import CausalDocuments, PrefixDocuments, SharedQuestions, SinkWindow
@@ -43,6 +44,15 @@ def _dense() -> Group:
         )
     yield _named_by_shape("dense", dense(2, 8192, 32, 8, 128, causal=True))
     yield _named_by_shape("dense", dense(256, 197, 12, 12, 64, causal=False))
+
+
+def _as_in_training() -> Group:
+    for batch, length, heads, size in (4, 4096, 16, 128), (4, 4096, 32, 64), (16, 1024, 16, 128):
+        yield _named_by_shape(
+            "peaked", replace(dense(batch, length, heads, heads, size, causal=True), peaked=True)
+        )
+    for workload in dense(2, 8192, 32, 8, 128, causal=True), dense(4, 4096, 32, 32, 64, causal=True):
+        yield _named_by_shape("sustained", workload)[0], Sustained(workload)
 
 
 def _shape() -> Group:
@@ -264,6 +274,7 @@ def _cpu() -> Group:
 CASES: dict[str, Case] = dict(
     itertools.chain(
         _dense(),
+        _as_in_training(),
         _shape(),
         _fp32(),
         _feature(),

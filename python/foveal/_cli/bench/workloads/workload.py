@@ -49,6 +49,7 @@ class Workload:
     variant: Variant | None = None  # not if packed
     dropout: float = 0.0
     deterministic: bool = False
+    peaked: bool = False  # scores like a trained model's; not if packed
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
 
@@ -80,12 +81,16 @@ class Workload:
         return rows.detach().unflatten(1, (self.kv_heads, -1))[:, kv_head].transpose(0, 1)
 
     def inputs(self) -> Inputs:
-        """Standard normal, and the same on every call."""
+        """Standard normal unless `peaked`, and the same on every call."""
         generator = torch.Generator(self.device).manual_seed(0)
         inputs = Inputs._make(
             torch.randn(shape, generator=generator, dtype=self.dtype, device=self.device)
             for shape in self.shapes()
         )
+        if self.peaked:
+            # Scores spread four times as far, and the first channel adds 16 to the first key's.
+            inputs.q.mul_(4)[..., 0] = inputs.k[:, 0, :, 0] = math.sqrt(16 * math.sqrt(self.head_size))
+            inputs.k[:, 1:, :, 0] = 0
         return inputs._replace(v=inputs.k[..., : self.latent]) if self.latent else inputs
 
     def _lists(self, top_k: TopK) -> Tensor:
