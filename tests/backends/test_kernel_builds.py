@@ -169,6 +169,8 @@ def test_other_kernels_do_not_serialise(name):
 EVOFORMER = {
     "d32": evoformer(),
     "d8-deterministic": evoformer(8, deterministic=True),
+    "d32-hopper": evoformer(backend="sm90"),
+    "d24-hopper-fp32-pair-bias": evoformer(24, FP32, backend="sm90"),
     "d48-no-pair-bias": evoformer(48, None),
     "d64-fp32-pair-bias": evoformer(64, FP32),
 }
@@ -178,10 +180,18 @@ EVOFORMER = {
 @pytest.mark.parametrize("name", EVOFORMER)
 def test_evoformer_kernels_keep_their_tiles_in_registers(name):
     kernels = compile_both_passes(*EVOFORMER[name])
-    assert sum("evoformer" in kernel.entry for kernel in kernels) == 3
+    assert sum("evoformer" in kernel.entry for kernel in kernels) == 3 + ("hopper" in name)
     # ptxas parks a few of this kernel's addresses, which it needs once a step. Narrower chunks are slower.
     allowed = {"foveal_evoformer_backward_dq": 128}
-    fail_for([kernel for kernel in kernels if spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)])
+    # After Hopper's forward, the other one also has a loop over the rows that failed.
+    allowed["foveal_evoformer_forward"] = 48 * ("hopper" in name)
+    fail_for(
+        [
+            kernel
+            for kernel in kernels
+            if serialised(kernel.log) or spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)
+        ]
+    )
 
 
 def cache(head_size, dtype=BF16, cached=None, queries=1, **options):
@@ -568,3 +578,13 @@ def test_the_detectors_detect():
     assert (serialised(sound), spilled_bytes(sound)) == ([], 0)
     assert serialised(compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", "out[999] = d[0];")))
     assert spilled_bytes(compiler_log(TOO_MANY_LIVE_VALUES)) > 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "chosen"), [(96, 96, False), (140, 140, False), (256, 256, True), (4, 256, False)]
+)
+def test_evoformer_gets_hoppers_forward_where_it_is_faster(rows, length, chosen):
+    q, options = grid(1, rows, length, 4, 32), {"bias": grid(1, 1, 4, length, length), "two_batch_axes": True}
+    tensors = _buffers.tensors_for_planning(q, q, q, None, False, False, options)[0]
+    entries = [entry for entry, _ in _native.forward_sources(tensors, options, _tensors.to_capsule, 90)]
+    assert ("foveal_evoformer_hopper_forward" in entries) == chosen

@@ -321,7 +321,7 @@ def test_a_maximum_that_keeps_growing(backend, biases, source, ramp):
 
 
 @on_variants(BOTH_LEARNED, USUAL)
-@pytest.mark.parametrize("offset", [100, -100, 3000, -3000])
+@pytest.mark.parametrize("offset", [-26, -32, 70, 75, 100, -100, 3000, -3000])
 @pytest.mark.one_gpu_case_in(2)
 def test_an_offset_on_all_of_a_row_changes_nothing(backend, biases, offset):
     """Plain PyTorch rounds such scores coarsely, so they are held to the call without the offset."""
@@ -331,6 +331,39 @@ def test_an_offset_on_all_of_a_row_changes_nothing(backend, biases, offset):
     shifted = key_bias.clone()
     shifted[:, 1] = offset
     judge(case, run(case.but(bias=(shifted, pair_bias))))
+
+
+@on_variants(USUAL, replace(D48_FP32_PAIR_FIRST, head_size=24), replace(USUAL, head_size=8))
+def test_a_row_with_extreme_scores_changes_no_bit_of_the_others(backend, biases):
+    """Hopper does such rows again, with another kernel."""
+    case = rows_case(backend, biases, (2, 5), (200, 150))
+    before = check(case)["out"]
+    with torch.no_grad():
+        assert torch.equal(foveal.evoformer_attention(*case.inputs, case.biases), before)
+    extreme = torch.rand(case.q.shape[:-1], generator=torch.Generator().manual_seed(0)) < 0.1
+    case.q[extreme] *= 64
+    assert torch.equal(check(case)["out"][~extreme], before[~extreme])
+
+
+@on_variants(replace(USUAL, head_size=12))
+def test_channels_past_an_odd_head_size_are_never_read(backend, biases):
+    case = rows_case(backend, biases, (1, 3))
+    case.biases[1][..., ::2, :] -= 40
+    check(case.but(**{name: restride(getattr(case, name), margins={-1: 4}) for name in "qkv"}))
+
+
+@on_variants(USUAL)
+@pytest.mark.parametrize(("offset", "size"), [(60, 1e30), (-20, 1e-20)])
+def test_values_at_the_ends_of_the_range(backend, biases, offset, size):
+    case = rows_case(backend, biases, (1, 3), (70, 200))
+    case.biases[0].fill_(offset)
+    out = foveal.evoformer_attention(case.q, case.k, torch.full_like(case.v, size), case.biases)
+    torch.testing.assert_close(out, torch.full_like(out, size), rtol=2**-7, atol=0)
+
+
+@on_variants(USUAL, backends=[GPU_BACKEND])
+def test_hopper_has_a_forward_of_its_own(backend, biases):
+    assert ("hopper_forward" in explain(rows_case(backend, biases))) == (backend.name == "sm90")
 
 
 @on_variants(DETERMINISTIC)

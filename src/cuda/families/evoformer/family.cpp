@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "cuda/families/evoformer/hopper.h"
 #include "cuda/families/evoformer/packing.h"
 #include "cuda/families/evoformer/tiling.h"
 #include "cuda/plan/attention.h"
@@ -39,6 +40,8 @@ struct Launch {
   bool bias_gradient = false;
   /// A block takes several groups of sequences, one after another.
   bool ordered_reduction = false;
+  /// If not 0, that many blocks share out the rows that Hopper's forward has left.
+  int redoing_blocks = 0;
 
   [[nodiscard]] int groups(const core::Problem& problem) const {
     return ceil_div(problem.sequences.inner_size, tiling.sequences);
@@ -59,23 +62,26 @@ struct Launch {
 class Planner {
  public:
   Planner(LaunchPlan& plan, const core::Problem& problem, BiasRoles roles, std::array<int, 2> tile_rows,
-          int sums = 0)
+          int sums = 0, bool for_hopper = false)
       : plan_(plan),
         problem_(problem),
         roles_(roles),
         inputs_{stage("q", problem.q, query_extent(problem), problem.head_size),
                 stage("k", problem.k, key_extent(problem), problem.head_size),
                 stage("v", problem.v, key_extent(problem), problem.value_size)},
-        biases_(pack_biases(plan, problem,
-                            {problem.bias[roles.key], problem.bias[roles.pair], tile_rows, sums})) {}
+        biases_(
+            pack_biases(plan, problem,
+                        {problem.bias[roles.key], problem.bias[roles.pair], tile_rows, sums, for_hopper})) {}
 
   [[nodiscard]] const PackedBiases& biases() const { return biases_; }
+  [[nodiscard]] const std::array<DeviceTensor, 3>& inputs() const { return inputs_; }
 
   /// `make_params(workspace)` need only fill in the members that its own pass has.
   template <class MakeParams>
   void add(const Launch& launch, int reduction_groups, MakeParams make_params) const {
     const Tiling& tiling = launch.tiling;
-    const i64 blocks = launch.blocks_in_reduction_group(problem_) * reduction_groups;
+    const i64 entries = launch.blocks_in_reduction_group(problem_) * reduction_groups;
+    const i64 blocks = launch.redoing_blocks > 0 ? lesser<i64>(entries, launch.redoing_blocks) : entries;
     plan_.note([=] {
       return fmt::format("{}: tiles of {}{}{} sequences, {} blocks", launch.kernel.entry, launch.tiling.rows,
                          launch.owner == Owner::keys ? " keys in " : " queries in ", launch.tiling.sequences,
@@ -87,6 +93,7 @@ class Planner {
                   biases = biases_](void* workspace) {
                    kernels::Params params = make_params(workspace);
                    params.attention = attention;
+                   params.entries = static_cast<int>(entries);
                    params.tiles = tiles;
                    params.heads = attention.query_heads;
                    params.reduction_groups = reduction_groups;
@@ -118,6 +125,7 @@ class Planner {
         .flag("kKeyBiasFirst", roles_.key == 0 || !problem_.bias[roles_.key].given)
         .flag("kBiasGradient", launch.bias_gradient)
         .flag("kOrderedReduction", launch.ordered_reduction)
+        .flag("kRedoes", launch.redoing_blocks > 0)
         .flag("kOwnsKeys", launch.owner == Owner::keys)
         .number("kWidth", tiling.width)
         .number("kTileRows", tiling.rows)
@@ -174,16 +182,27 @@ const char* find_obstacle(const core::Problem& problem) {
 
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device) {
   const BiasRoles roles = bias_roles(problem).value_or(BiasRoles{});
-  const Launch launch{kForward, Owner::queries,
-                      choose_tiling(problem, device, problem.bias[roles.pair], Kernel::forward),
-                      problem.out.dtype};
-  const Planner planner(plan, problem, roles, {launch.tiling.rows, 0});
+  const core::InputBroadcast& pair_bias = problem.bias[roles.pair];
+  const bool hopper = suits_hopper(problem, device, pair_bias);
+  const Tiling tiling = choose_tiling(problem, device, pair_bias, Kernel::forward);
+  const Launch launch{.kernel = kForward,
+                      .owner = Owner::queries,
+                      .tiling = tiling,
+                      .result = problem.out.dtype,
+                      .redoing_blocks = hopper ? device.sm_count * tiling.blocks_per_sm : 0};
+  const Planner planner(plan, problem, roles, {tiling.rows, hopper ? 2 * tiling.rows : 0}, 0, hopper);
   const StagedOutput out(plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
+  const Address failed = hopper ? launch_hopper(plan, problem, device, planner.inputs(), planner.biases(),
+                                                pair_bias.dtype, out.target())
+                                : Address{};
   planner.add(launch, launch.groups(problem),
-              [out = out.target(), residual = residual_rows(problem), lse = scalar_rows(problem.lse),
+              [failed, out = out.target(), residual = residual_rows(problem), lse = scalar_rows(problem.lse),
                stats = scalar_rows(problem.stats)](void* workspace) {
-                return kernels::Params{
-                    .out = out.in(workspace), .residual = residual, .lse = lse, .stats = stats};
+                return kernels::Params{.out = out.in(workspace),
+                                       .residual = residual,
+                                       .lse = lse,
+                                       .stats = stats,
+                                       .failed = failed.in<kernels::FailedRows>(workspace)};
               });
   out.deliver(plan);
 }

@@ -39,8 +39,9 @@ PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, const P
   i64 threads = key.count() * kernels::kStepColumns;
   for (int side = 0; side < 2; ++side) {
     if (!order.pair_bias.given || order.tile_rows[side] == 0) continue;
-    packed.pairs[side] = reserve_pairs(plan, planes_of(order.pair_bias), order.pair_bias.dtype, lengths[side],
-                                       order.tile_rows[side], lengths[1 - side]);
+    const int owner = order.for_hopper ? 0 : side;
+    packed.pairs[side] = reserve_pairs(plan, planes_of(order.pair_bias), order.pair_bias.dtype,
+                                       lengths[owner], order.tile_rows[side], lengths[1 - owner]);
     threads = greater(threads, 32 * packed.pairs[side].layout.count());
   }
   if (order.sums > 0) {
@@ -49,17 +50,26 @@ PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, const P
                       DType::float32, lengths[0], order.tile_rows[0], lengths[1]);
     threads = greater(threads, 32 * packed.pair_sums.layout.count());
   }
+  if (order.for_hopper) {
+    packed.key_terms = plan.reserve(key.count() * sizeof(kernels::KeyTerms));
+    packed.claimed = plan.reserve(sizeof(int));
+  }
 
   KernelConfig config;
-  config.type("KeyBias", order.key_bias.dtype).type("PairBias", order.pair_bias.dtype);
-  launch_pass(plan, kPack, config, blocks_for(threads), [=](void* workspace) {
+  config.type("KeyBias", order.key_bias.dtype)
+      .type("PairBias", order.pair_bias.dtype)
+      .flag("kForHopper", order.for_hopper);
+  launch_pass(plan, kPack, config, blocks_for(threads), [=, scale = problem.score.scale](void* workspace) {
     return kernels::PackParams{.queries = lengths[0],
                                .keys = lengths[1],
                                .key_bias = broadcast_tensor(order.key_bias),
                                .pair_bias = broadcast_tensor(order.pair_bias),
                                .packed_key_bias = packed.key.in(workspace),
                                .packed_pairs = {packed.pairs[0].in(workspace), packed.pairs[1].in(workspace)},
-                               .pair_sums = packed.pair_sums.in(workspace)};
+                               .pair_sums = packed.pair_sums.in(workspace),
+                               .key_terms = packed.key_terms.in<kernels::KeyTerms>(workspace),
+                               .per_scale = 1 / scale,
+                               .claimed = packed.claimed.in<int>(workspace)};
   });
   return packed;
 }

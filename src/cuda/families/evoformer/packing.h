@@ -24,9 +24,12 @@ struct Planned {
 
 struct PackedBiases {
   Planned<foveal::evoformer::PackedKeyBias> key;
-  /// For the forward or the dQ kernel, and for the dK/dV kernel.
+  /// For the forward or the dQ kernel, and for the dK/dV kernel or Hopper's forward.
   std::array<Planned<foveal::evoformer::PackedPairs>, 2> pairs;
   Planned<foveal::evoformer::PackedPairs> pair_sums;
+  /// For Hopper's forward.
+  Address key_terms{};
+  Address claimed{};
 };
 
 struct PackingOrder {
@@ -36,6 +39,8 @@ struct PackingOrder {
   std::array<int, 2> tile_rows;
   /// How many sets of sums the pair bias's gradient has.
   int sums = 0;
+  /// The second copy is then for Hopper's forward, which owns queries too.
+  bool for_hopper = false;
 };
 
 PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, const PackingOrder& order);

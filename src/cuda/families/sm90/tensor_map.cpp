@@ -9,7 +9,7 @@ namespace foveal::cuda::sm90 {
 
 using foveal::sm90::TileSource;
 
-TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspace) {
+TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspace, int box_bytes) {
   const auto element_bytes = static_cast<i64>(core::size_of(tensor.dtype));
   const rules::Strides& strides = tensor.strides;
   // A lone row's stride means nothing, but the driver wants a valid one.
@@ -27,7 +27,7 @@ TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspac
   const std::array<cuuint64_t, 3> byte_strides{static_cast<cuuint64_t>(row_bytes),
                                                cuuint64_t{1} << TileSource::kFineStrideBits,
                                                cuuint64_t{1} << TileSource::kCoarseStrideBits};
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(128 / element_bytes),
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(box_bytes / element_bytes),
                                       static_cast<cuuint32_t>(tile_rows), 1, 1};
   const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
   static_assert(sizeof(source.map) == sizeof(CUtensorMap));
@@ -37,7 +37,8 @@ TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspac
   CUtensorMap map;
   check(driver().cuTensorMapEncodeTiled(
             &map, type, sizes.size(), tensor.address.in(workspace), sizes.data(), byte_strides.data(),
-            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to TMA ");
   std::ranges::copy(map.opaque, source.map);

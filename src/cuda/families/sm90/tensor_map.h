@@ -6,7 +6,8 @@
 
 namespace foveal::cuda::sm90 {
 
-/// The tensor has 16-bit elements and has been staged.
-foveal::sm90::TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspace);
+/// The tensor has been staged. A row of a box has 128 or 64 bytes, and the swizzle of that size.
+foveal::sm90::TileSource tile_source(const DeviceTensor& tensor, int tile_rows, void* workspace,
+                                     int box_bytes = 128);
 
 }  // namespace foveal::cuda::sm90

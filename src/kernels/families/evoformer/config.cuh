@@ -13,6 +13,7 @@ concept AttentionConfig = requires {
   bool{Config::kKeyBiasFirst};  // The order in which the two biases are added.
   bool{Config::kBiasGradient};  // It adds up the gradient of its bias: the pair's with dQ, the key's with dK.
   bool{Config::kOrderedReduction};  // A block takes several groups of sequences in turn, so that sums repeat.
+  bool{Config::kRedoes};            // The forward does only the rows that Hopper's has left.
   bool{Config::kOwnsKeys};          // A block owns keys and streams queries. Otherwise the reverse.
   int{Config::kWidth};              // The head size, rounded up.
   int{Config::kTileRows};           // The rows that a block owns in each of its sequences.

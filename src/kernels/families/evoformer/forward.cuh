@@ -13,7 +13,55 @@ struct Forward {
   using Params = evoformer::Params;
 
   FOVEAL_DEVICE static void run(const Params& params) {
-    const Block block(params);
+    if constexpr (Config::kRedoes) {
+      redo(params);
+    } else {
+      compute(params, ptx::block_index());
+    }
+  }
+
+ private:
+  using Block = QuerySkeleton<Config>;
+  using Chunk = typename Block::Chunk;
+  using Scores = typename Block::Scores;
+  using Element = typename Config::Element;
+  using P = Operand<Element, Config::kChunkColumns>;
+  /// Most chunks find no peaks, so the rounding of all of P is counted here.
+  using Softmax = OnlineSoftmax<float>;
+  using Sums = Softmax::Sums;
+
+  static constexpr int kStrips = Config::kStrips;
+
+  /// Few rows fail, if any. So few blocks are launched, and each first looks at all its entries at once.
+  FOVEAL_DEVICE static void redo(const Params& params) {
+    ptx::follow_previous_kernel();
+    for (int first = ptx::block_index(); first < params.entries;
+         first += ptx::kWarpSize * ptx::block_count()) {
+      const int own = first + ptx::lane() * ptx::block_count();
+      const FailedRows failed = own < params.entries ? params.failed[own] : FailedRows{};
+      const auto [a, b, c, d] = failed.strips;
+      for (u32 lanes = ptx::lanes_where((a | b | c | d) != 0); lanes != 0; lanes &= lanes - 1)
+        compute(params, first + ptx::first_lane(lanes) * ptx::block_count());
+    }
+  }
+
+  /// Those that are to be stored. A row that has not failed keeps its bits.
+  FOVEAL_DEVICE static auto rows_of(const Params& params, int number, const Block& block, int index,
+                                    int strip) {
+    if constexpr (Config::kRedoes) {
+      const u32 failed = params.failed[number].strips[(block.first_strip() + strip) % 4];
+      const auto place = [&](int half) {
+        const bool has_failed = (failed & FailedRows::bit(row_in_warp(), block.stage_slot(index), half)) != 0;
+        return RowPlace{has_failed ? block.row(strip) + 8 * half : rules::kMaxRows, block.head()};
+      };
+      return QueryRows<true>(block.sequence(index), place(0), place(1));
+    } else {
+      return QueryRows(block.sequence(index), block.head(), block.row(strip));
+    }
+  }
+
+  FOVEAL_DEVICE static void compute(const Params& params, int number) {
+    const Block block(params, number);
     Queries queries[Config::kWarpSequences];
     const auto read_queries = [&] {
       Block::for_each_strip(
@@ -37,24 +85,12 @@ struct Forward {
     Block::for_each_strip([&](int i, int strip) {
       Softmax& softmax = queries[i].softmax[strip];
       softmax.normalise(queries[i].out[strip], {-ptx::infinity(), -ptx::infinity()}, 1);  // O /= l
-      block.store_owned(params.out, i, strip, queries[i].out[strip]);
-      const QueryRows rows(block.sequence(i), block.head(), block.row(strip));
+      const auto rows = rows_of(params, number, block, i, strip);
+      rows.template store<typename Config::Result>(params.out, queries[i].out[strip]);
       store_residuals<typename Config::Result>(params.residual, rows, queries[i].out[strip]);
       softmax.store(params.lse, params.stats, rows);
     });
   }
-
- private:
-  using Block = QuerySkeleton<Config>;
-  using Chunk = typename Block::Chunk;
-  using Scores = typename Block::Scores;
-  using Element = typename Config::Element;
-  using P = Operand<Element, Config::kChunkColumns>;
-  /// Most chunks find no peaks, so the rounding of all of P is counted here.
-  using Softmax = OnlineSoftmax<float>;
-  using Sums = Softmax::Sums;
-
-  static constexpr int kStrips = Config::kStrips;
 
   /// A warp's rows of one sequence.
   struct Queries {

@@ -50,6 +50,7 @@ template <class Config>
 concept PackBiasesConfig = requires {
   typename Config::KeyBias;   // The key bias's dtype.
   typename Config::PairBias;  // The pair bias's dtype.
+  bool{Config::kForHopper};   // It also makes the copies for Hopper's forward.
 };
 
 template <PackBiasesConfig Config>
@@ -61,8 +62,9 @@ struct PackBiases {
     ptx::follow_previous_kernel();
     const i64 thread = i64{ptx::block_index()} * passes::kThreads + ptx::thread_index();
     if (thread < params.packed_key_bias.count() * kStepColumns) pack_key(params, thread);
-    pack_square<false>(params, params.packed_pairs[0]);
-    pack_square<true>(params, params.packed_pairs[1]);
+    pack_square<false, false>(params, params.packed_pairs[0]);
+    if (Config::kForHopper && thread == 0) *params.claimed = 0;
+    pack_square<!Config::kForHopper, Config::kForHopper>(params, params.packed_pairs[1]);
     if (thread < params.pair_sums.count() * ptx::kWarpSize) {
       static_cast<Vector<float, 8>*>(params.pair_sums.data)[thread] = {};
     }
@@ -80,9 +82,20 @@ struct PackBiases {
       value = ptx::widen(row[key * params.key_bias.strides.key]);
     }
     packed.data[index / kStepColumns].values[QueryTerms<kStepColumns>::position(key % kStepColumns)] = value;
+    if constexpr (Config::kForHopper)
+      reinterpret_cast<FourWords*>(params.key_terms)[index] = terms_of(value, params.per_scale);
   }
 
-  template <bool kOwnsKeys>
+  FOVEAL_DEVICE static FourWords terms_of(float bias, float per_scale) {
+    // Finite, or the rest would be NaN. Its exponential is 0 all the same.
+    float rest = bias > kLargeBias ? ptx::infinity() : greater(bias * per_scale, -0x1p100F);
+    float terms[3];
+    FOVEAL_UNROLL
+    for (float& term : terms) term = ptx::widen(ptx::narrow<bf16>(rest)), rest -= term;
+    return {{ptx::pack<bf16>(terms[0], terms[1]), ptx::pack<bf16>(terms[2], 0), 0, 0}};
+  }
+
+  template <bool kOwnsKeys, bool kBounded>
   FOVEAL_DEVICE static void pack_square(const Params& params, const PackedPairs& packed) {
     SquarePlace place(packed);
     if (place.index >= packed.count()) return;
@@ -96,6 +109,8 @@ struct PackBiases {
       const int key = kOwnsKeys ? row : column;
       if (query < params.queries && key < params.keys)
         pieces[piece].values[i] = source[query * strides.query + key * strides.key];
+      if (Pair& value = pieces[piece].values[i]; kBounded && ptx::widen(value) > kLargeBias)
+        value = ptx::narrow<Pair>(ptx::infinity());
     });
     auto& square = static_cast<PairSquare<Pair>*>(packed.data)[place.index];
     FOVEAL_UNROLL

@@ -11,6 +11,7 @@
 #include "kernels/families/evoformer/params.h"
 #include "kernels/schedule/search.cuh"
 #include "kernels/scores/logits.cuh"
+#include "kernels/scores/packed_biases.cuh"
 #include "kernels/tiles/copy_ring.cuh"
 #include "kernels/tiles/store.cuh"
 #include "kernels/tiles/warp_product.cuh"
@@ -47,8 +48,8 @@ class Skeleton {
   };
 
   /// Blocks that read the same streamed rows run together, and so do the heads, whose rows are adjacent.
-  FOVEAL_DEVICE explicit Skeleton(const Params& params) : params_(params) {
-    Unravel<int> unravel{ptx::block_index()};
+  FOVEAL_DEVICE explicit Skeleton(const Params& params, int number = ptx::block_index()) : params_(params) {
+    Unravel<int> unravel{number};
     first_row_ = Config::kTileRows * unravel(params.tiles);
     head_ = unravel(params.heads);
     reduction_group_ = unravel(params.reduction_groups);
@@ -156,17 +157,9 @@ class Skeleton {
   FOVEAL_DEVICE void read_pair_bias(Scores (&bias)[Config::kStrips], const Chunk& chunk) const {
     if constexpr (Config::kHasPairBias) {
       FOVEAL_UNROLL
-      for (int strip = 0; strip < Config::kStrips; ++strip) {
-        const PairSquare<Pair>* squares = chunk.stage.pairs[warp_strip() + strip] + chunk.column / 16;
-        constexpr int kInPiece = PairSquare<Pair>::kInPiece;
-        FOVEAL_UNROLL
-        for (int first = 0; first < 2 * Scores::kSlots; first += kInPiece) {
-          const void* piece = squares[first / 8].pieces[first % 8 / kInPiece][ptx::lane()];
-          const auto words = *static_cast<const Vector<u32, 4>*>(piece);
-          FOVEAL_UNROLL
-          for (int i = 0; i < kInPiece; ++i) bias[strip].values[first + i] = ptx::element_of<Pair>(words, i);
-        }
-      }
+      for (int strip = 0; strip < Config::kStrips; ++strip)
+        bias[strip] =
+            read_squares<Config::kChunkColumns>(chunk.stage.pairs[warp_strip() + strip] + chunk.column / 16);
     }
   }
 
