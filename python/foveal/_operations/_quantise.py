@@ -46,7 +46,8 @@ class Quantised:
         for name in (*_LAYOUT, "page_table"):
             if options.pop(name, None) is not None:
                 raise ValueError(
-                    f"{name} is given, but quantise has already counted the padding as tokens; give it the sequences' lengths instead"
+                    f"{name} is given, but quantise has already counted the padding as tokens; give it "
+                    "the sequences' lengths instead"
                 )
         for name in _SEE_THE_SHIFT:
             if self.shift is not None and options.get(name) is not None:
@@ -57,7 +58,8 @@ class Quantised:
         if options.get("out") is None and options.get("out_dtype") is None:
             options["out_dtype"] = self.dtype
         scales: dict[str, Any] = {"q_scale": self.q_scale, "k_scale": self.k_scale, "v_scale": self.v_scale}
-        results = attention(self.q, self.k, self.v, **scales | self.layout, **options)
+        options |= self.layout
+        results = attention(self.q, self.k, self.v, **scales, **options)
         if self.shift is None or isinstance(results, Tensor):
             return results
         scale = self.q.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
@@ -79,8 +81,8 @@ def quantise(
     """Rounds q, k and v to float8_e4m3fn, for attention that multiplies in fp8.
 
     Each query gets a scale of its own. The keys and the values get one for each sequence and head. The keys
-    are rounded so that their errors largely cancel in their dot products with these queries. Keys that a later mask
-    hides count too, so give the lengths of padded sequences, or set their padding to 0.
+    are rounded so that their errors largely cancel in their dot products with these queries.
+    Keys that a later mask hides count too, so give the lengths of padded sequences, or zero their padding.
 
     Args:
         q, k, v: As for `foveal.attention`, all float16 or all bfloat16, and not paged.

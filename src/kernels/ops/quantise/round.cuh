@@ -152,8 +152,8 @@ class KeyRounder {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32 rounded = ptx::widen_e4m3_pair(bytes, half);
-      errors.blocks[block / 2][block % 2 * 2 + half] = ptx::pack<bf16>(
-          exact[2 * half] - ptx::unpack<f16>(rounded, 0), exact[2 * half + 1] - ptx::unpack<f16>(rounded, 1));
+      const auto error = [&](int i) { return exact[2 * half + i] - ptx::unpack<f16>(rounded, i); };
+      errors.blocks[block / 2][block % 2 * 2 + half] = ptx::pack<bf16>(error(0), error(1));
     }
     return bytes;
   }
