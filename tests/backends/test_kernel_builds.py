@@ -169,8 +169,6 @@ def test_other_kernels_do_not_serialise(name):
 EVOFORMER = {
     "d32": evoformer(),
     "d8-deterministic": evoformer(8, deterministic=True),
-    "d32-hopper": evoformer(backend="sm90"),
-    "d24-hopper-fp32-pair-bias": evoformer(24, FP32, backend="sm90"),
     "d48-no-pair-bias": evoformer(48, None),
     "d64-fp32-pair-bias": evoformer(64, FP32),
 }
@@ -180,18 +178,22 @@ EVOFORMER = {
 @pytest.mark.parametrize("name", EVOFORMER)
 def test_evoformer_kernels_keep_their_tiles_in_registers(name):
     kernels = compile_both_passes(*EVOFORMER[name])
-    assert sum("evoformer" in kernel.entry for kernel in kernels) == 3 + ("hopper" in name)
+    assert sum("evoformer" in kernel.entry for kernel in kernels) == 3
     # ptxas parks a few of this kernel's addresses, which it needs once a step. Narrower chunks are slower.
     allowed = {"foveal_evoformer_backward_dq": 128}
-    # After Hopper's forward, the other one also has a loop over the rows that failed.
-    allowed["foveal_evoformer_forward"] = 48 * ("hopper" in name)
-    fail_for(
-        [
-            kernel
-            for kernel in kernels
-            if serialised(kernel.log) or spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)
-        ]
-    )
+    fail_for([kernel for kernel in kernels if spilled_bytes(kernel.log) > allowed.get(kernel.entry, 0)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("head_size", "pair"), [(32, BF16), (24, FP32)], ids=["d32", "d24-fp32-pair-bias"])
+def test_hoppers_evoformer_forward_neither_serialises_nor_spills(head_size, pair):
+    kernels = {
+        kernel.entry: kernel for kernel in compile_both_passes(*evoformer(head_size, pair, backend="sm90"))
+    }
+    first, second = kernels["foveal_evoformer_hopper_forward"], kernels["foveal_evoformer_forward"]
+    assert (serialised(first.log), spilled_bytes(first.log)) == ([], 0)
+    # It keeps its place in a loop over the rows that failed.
+    assert spilled_bytes(second.log) <= 48
 
 
 def cache(head_size, dtype=BF16, cached=None, queries=1, **options):

@@ -57,14 +57,15 @@ FOVEAL_DEVICE void multiply_keys(Accumulator<64>& scores, const Operand<bf16, 32
                                  const evoformer::KeyTerms& terms) {
   using Product = ptx::Wgmma<64>;
   // The terms have no swizzle, and 8 of a product's 16 columns. They stand for the other 8 too, beside zeros.
-  constexpr u32 kEightOnes[] = {Ones::kPair, Ones::kPair, 0, 0};
+  Operand<bf16, 16> eight_ones{{{Ones::kPair, Ones::kPair, 0, 0}}};
   constexpr u64 kRowGroupField = u64{8} << 32;
+  fence_operand(eight_ones);
   ptx::wgmma_fence();
   Product::from_registers<bf16, false, false>(scores.values, q.blocks[0],
                                               HeadTile::descriptor(k.address() / 16));
   Product::from_registers<bf16, true, false>(scores.values, q.blocks[1],
                                              HeadTile::descriptor(k.address() / 16 + 2));
-  Product::from_registers<bf16, true, false>(scores.values, kEightOnes,
+  Product::from_registers<bf16, true, false>(scores.values, eight_ones.blocks[0],
                                              kRowGroupField | ptx::shared_address(&terms) / 16);
   ptx::wgmma_commit();
 }
