@@ -257,8 +257,13 @@ def test_stride_zero_heads_keep_a_mask_for_each_key_head(backend):
 
 @each_kind
 def test_results_are_repeatable_whatever_the_workspace_held(backend, kind):
-    workspace = torch.full((1 << 26,), 0xFF, dtype=torch.uint8, device=backend.device)
+    def after(byte, case):
+        workspace = torch.full((1 << 26,), byte, dtype=torch.uint8, device=backend.device)
+        out, lse, _ = _explicit.forward(*case.inputs, workspace=workspace, **case.options)
+        return {"out": out, "lse": lse}
+
     for lengths in [index * 97 % 600 for index in range(128)], [3000, *range(15)]:
         case = KINDS[kind](cached(backend, 1, lengths, heads=(4, 1)))
-        out, lse, _ = _explicit.forward(*case.inputs, workspace=workspace, **case.options)
-        assert_identical({"out": out, "lse": lse}, check(case))
+        results = after(0xFF, case)
+        Expected(case).check(results)
+        assert_identical(results, after(0, case))
