@@ -57,35 +57,23 @@ class Fp8Forward:
 
 
 @dataclass(frozen=True)
-class Quantising:
+class Quantising(Fp8Forward):
     """In µs. With `attends`, the attention follows, and the neighbour is that in 16 bits."""
 
-    shapes: Workload
     attends: bool
-
-    @property
-    def workload(self) -> "Quantising":
-        return self
-
-    @property
-    def device(self) -> str:
-        return self.shapes.device
 
     def family(self) -> Hashable:
         return "quantising", self.shapes.family()
-
-    def compile_kernels(self, phase: str) -> list[Kernel]:
-        return Fp8Forward(self.shapes).compile_kernels(phase)
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
         if "fwd" in phases:
             columns = [OURS, NEIGHBOUR] if self.attends else [OURS]
             yield race(Row(name, "fwd", "µs"), self.device, columns, self._checked_call, 0)
 
-    def _checked_call(self, column: str) -> Call:
+    def _checked_call(self, contender: str) -> Call:
         inputs, options = self.shapes.inputs(), self.shapes.options()
         q, k, v = (x.detach() for x in inputs[:3])
-        if column == NEIGHBOUR:
+        if contender == NEIGHBOUR:
             return lambda: (foveal.attention(q, k, v, **options),)
         rounded = foveal.quantise(q, k, v)
         real = inputs._replace(

@@ -25,8 +25,8 @@ class Sustained:
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
         if set(phases) != set(PHASES):
             return
-        workload, checked_call = self.workload, Throughput(self.workload).checked_calls()
-        row = Row(name, "both", "TFLOP/s" if workload.device == "cuda" else "GFLOP/s")
+        workload, by_pass = self.workload, Throughput(self.workload)
+        row, checked_call = Row(name, "both", by_pass.unit), by_pass.checked_calls()
         for contender in contenders_on(workload.device, peers):
             with row.attempt(contender):
                 for phase in PHASES:

@@ -22,6 +22,10 @@ class Throughput:
     workload: Workload
     phases: ClassVar[Sequence[str]] = PHASES
 
+    @property
+    def unit(self) -> str:
+        return "TFLOP/s" if self.workload.device == "cuda" else "GFLOP/s"
+
     def checked_calls(self) -> CheckedCalls:
         workload, inputs = self.workload, self.workload.inputs()
         shared_reference = None if workload.dropout else Reference(workload, inputs)
@@ -44,10 +48,9 @@ class Throughput:
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
         workload, checked_call = self.workload, self.checked_calls()
-        unit = "TFLOP/s" if workload.device == "cuda" else "GFLOP/s"
         contenders = contenders_on(workload.device, peers)
         for phase in phases:
-            row, calls = Row(name, phase, unit), functools.partial(checked_call, phase)
+            row, calls = Row(name, phase, self.unit), functools.partial(checked_call, phase)
             with _deterministic_peers() if workload.deterministic else contextlib.nullcontext():
                 race(row, workload.device, contenders, calls, workload.flops(phase))
             yield row
