@@ -1,4 +1,6 @@
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from foveal._cli.bench.cases.case import PHASES
 from foveal._cli.bench.cases.catalogue import CASES
 from foveal._cli.bench.cases.evoformer import RowMemory, Rows, RowThroughput
 from foveal._cli.bench.measuring import timing
+from foveal.compat import cuequivariance
 
 SMALL = Rows(rows=5, length=70, heads=2, device="cpu")
 
@@ -26,6 +29,29 @@ def test_both_contenders_pass_the_check_and_figures_count_every_pair(monkeypatch
         ({}, dict.fromkeys(["foveal", "plain"], pytest.approx(factor * 32 * 2 * 5 * 70 * 70)))
         for factor in (4, 10)
     ]
+
+
+def test_cuequivariance_gets_what_it_need_not_copy_and_passes_the_check(monkeypatch):
+    def triangle_attention(q, k, v, bias, mask):
+        assert all(x.is_contiguous() for x in (q, k, v, bias, mask))
+        assert (q.dtype, bias.dtype, mask.dtype) == (torch.bfloat16, torch.float32, torch.bool)
+        out = cuequivariance.triangle_attention(q, k, v, bias, mask)
+        if out.requires_grad:
+            out.register_hook(lambda grad: contiguous_gradients.add(grad.is_contiguous()))
+        return out
+
+    contiguous_gradients = set()
+    module = SimpleNamespace(triangle_attention=triangle_attention)
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", module)
+    rows = RowThroughput(SMALL).measure("small", PHASES, ["cuequivariance"])
+    assert [(row.failures, list(row.values)) for row in rows] == [({}, ["foveal", "cuequivariance"])] * 2
+    assert contiguous_gradients == {True}
+
+
+def test_the_drop_in_module_is_not_timed_as_cuequivariance(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", cuequivariance)
+    [row] = RowThroughput(SMALL).measure("small", ["fwd"], ["cuequivariance"])
+    assert "foveal's own drop-in module" in row.failures["cuequivariance"]
 
 
 def without_the_key_bias(key_bias, *tensors):

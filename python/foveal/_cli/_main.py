@@ -64,8 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--peers",
-        help="'none', or some of cudnn,flash,efficient,fa3,flex,sdpa,plain,compiled "
-        "(default: all but flex and compiled)",
+        help="'none', or some of cudnn,flash,efficient,fa3,fa4,flex,sdpa,cuequivariance,plain,compiled "
+        "(default: all but fa4, flex and compiled)",
     )
     bench.add_argument(
         "--out",

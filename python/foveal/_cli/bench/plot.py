@@ -18,6 +18,8 @@ STYLES = {
     NEIGHBOUR: ("#f0a982", "its neighbour"),
     "cudnn": ("#35618f", "cuDNN"),
     "fa3": ("#2b8a6e", "FlashAttention-3"),
+    "fa4": ("#74b816", "FlashAttention-4"),
+    "cuequivariance": ("#1f5f4a", "cuEquivariance"),
     "flash": ("#8fb3d6", "PyTorch flash"),
     "efficient": ("#c4c9cf", "PyTorch efficient"),
     "flex": ("#9b84c4", "FlexAttention"),

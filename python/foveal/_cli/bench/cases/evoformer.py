@@ -13,7 +13,7 @@ from foveal._attention import _explicit
 from foveal._cli.bench.cases.case import Row
 from foveal._cli.bench.cases.memory import peak_rows
 from foveal._cli.bench.measuring.check import check_close, check_finite
-from foveal._cli.bench.measuring.contenders import OURS, bind
+from foveal._cli.bench.measuring.contenders import CUEQUIVARIANCE, OURS, bind, peer_function
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
 from foveal._cli.bench.workloads.workload import PRODUCTS
@@ -86,14 +86,34 @@ CONTENDERS: dict[str, Callable[..., Tensor]] = {OURS: _foveal, "plain": _plain}
 
 
 def _contenders(peers: Sequence[str]) -> list[str]:
-    return [OURS, *(peer for peer in peers if peer in CONTENDERS)]
+    return [OURS, *(peer for peer in peers if peer in (*CONTENDERS, CUEQUIVARIANCE))]
+
+
+def _cuequivariance(key_bias: Tensor, inputs: RowInputs) -> tuple[Callable[..., Tensor], RowInputs]:
+    """It would copy anything but contiguous [B,N,H,L,D] tensors, a bool mask and an fp32 pair bias."""
+    triangle_attention, kept = peer_function("cuequivariance_torch", "triangle_attention"), key_bias == 0
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, pair_bias: Tensor) -> Tensor:
+        out: Tensor = triangle_attention(*(x.transpose(2, 3) for x in (q, k, v)), pair_bias, kept)
+        return out.transpose(2, 3)
+
+    *qkv, pair_bias, grad_out = inputs
+    q, k, v, grad_out = (x.transpose(2, 3).contiguous().transpose(2, 3) for x in (*qkv, grad_out))
+    return attend, RowInputs(q, k, v, pair_bias.float(), grad_out)
+
+
+def _prepare(key_bias: Tensor, inputs: RowInputs, contender: str) -> tuple[Callable[..., Tensor], RowInputs]:
+    """The contender's function, and the inputs with the strides and dtypes that suit it."""
+    if contender == CUEQUIVARIANCE:
+        return _cuequivariance(key_bias, inputs)
+    return functools.partial(CONTENDERS[contender], key_bias), inputs
 
 
 class Reference:
     """Plain fp32 attention on one head of the first and the last row, and on a few queries of all rows."""
 
     def __init__(self, inputs: RowInputs, key_bias: Tensor, phase: str) -> None:
-        self._names = RESULTS[phase]
+        self._names, self._dtype = RESULTS[phase], inputs.q.dtype
         self._expected: list[tuple[str, tuple[slice, ...], Tensor]] = []
         whole, first, last = slice(None), slice(1), slice(-1, None)
         samples = [(first, whole, first), (last, whole, last)]
@@ -117,7 +137,7 @@ class Reference:
         for name, result in named.items():
             check_finite(name, result)
         for name, place, expected in self._expected:
-            check_close(name, named[name][place], expected)
+            check_close(name, named[name][place], expected, self._dtype)
 
 
 @dataclass(frozen=True)
@@ -129,7 +149,7 @@ class RowThroughput:
         inputs, key_bias = rows.inputs(), rows.key_bias()
 
         def checked_call(phase: str, reference: Reference, contender: str) -> Call:
-            call = bind(functools.partial(CONTENDERS[contender], key_bias), inputs, phase)
+            call = bind(*_prepare(key_bias, inputs, contender), phase)
             reference.check(call())
             return call
 
@@ -143,11 +163,5 @@ class RowMemory:
     workload: Rows
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
-        key_bias = self.workload.key_bias()
-        return peak_rows(
-            name,
-            phases,
-            _contenders(peers),
-            lambda contender: functools.partial(CONTENDERS[contender], key_bias),
-            self.workload.inputs(),
-        )
+        prepare = functools.partial(_prepare, self.workload.key_bias(), self.workload.inputs())
+        return peak_rows(name, phases, _contenders(peers), prepare)

@@ -16,26 +16,26 @@ class PeakMemory:
     workload: Workload
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
-        workload = self.workload
+        workload, inputs = self.workload, self.workload.inputs()
         contenders = contenders_on(workload.device, peers)
-        return peak_rows(name, phases, contenders, lambda each: CONTENDERS[each](workload), workload.inputs())
+        return peak_rows(name, phases, contenders, lambda each: (CONTENDERS[each](workload), inputs))
 
 
 def peak_rows(
     name: str,
     phases: Sequence[str],
     contenders: Sequence[str],
-    attend_of: Callable[[str], Callable[..., torch.Tensor]],
-    inputs: Sequence[torch.Tensor],
+    prepare: Callable[[str], tuple[Callable[..., torch.Tensor], Sequence[torch.Tensor]]],
 ) -> Iterator[Row]:
-    """`inputs` are as `bind` takes them."""
-    for x in inputs[:-1]:
-        x.requires_grad_()  # what the forward saves for the backward counts
+    """`prepare` gives a contender's function and inputs, as `bind` takes them."""
     for phase in phases:
         row = Row(name, phase, "MiB")
         for contender in contenders:
             with row.attempt(contender):
-                row.values[contender] = _extra_bytes(bind(attend_of(contender), inputs, phase)) / 2**20
+                attend, (*arguments, grad_out) = prepare(contender)
+                # What the forward saves for the backward counts.
+                inputs = [*(x.detach().requires_grad_() for x in arguments), grad_out]
+                row.values[contender] = _extra_bytes(bind(attend, inputs, phase)) / 2**20
         yield row
 
 

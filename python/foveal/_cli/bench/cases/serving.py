@@ -12,7 +12,14 @@ from torch.nn.attention import SDPBackend
 import foveal
 from foveal._cli.bench.cases.case import CheckedCalls, Row
 from foveal._cli.bench.measuring.check import check_close, check_finite, samples
-from foveal._cli.bench.measuring.contenders import OURS, Attend, UnableError, contenders_on, sdpa_with
+from foveal._cli.bench.measuring.contenders import (
+    OURS,
+    Attend,
+    UnableError,
+    contenders_on,
+    fa4_with,
+    sdpa_with,
+)
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
 from foveal._cli.bench.workloads.flash_mla import FlashMlaStep
@@ -85,11 +92,21 @@ def _flash(step: Step) -> Attend:
     return lambda q, k, v: forward(q, k, v)[0]
 
 
+def _fa4(step: Step) -> Attend:
+    if step.fp8 or step.tree or step.top_k or step.batch_invariant:
+        raise UnableError("FlashAttention-4 takes no fp8 cache, tree, lists of keys or batch-invariant mode")
+    options = step.options()
+    options["seqused_k"], options["learnable_sink"] = options.pop("seqlens_k"), options.pop("sinks", None)
+    # With num_splits=0 it chooses the splits itself, as foveal does.
+    return fa4_with("flash_attn_varlen_func", max_seqlen_k=max(step.lengths), num_splits=0, **options)
+
+
 CONTENDERS: dict[str, Callable[[Step], Attend]] = {
     OURS: _foveal,
     CASCADE: _cascade,
     "cudnn": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
     "flash": _flash,
+    "fa4": _fa4,
     "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
 }
 

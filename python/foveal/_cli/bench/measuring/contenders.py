@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
-from foveal._cli.bench.workloads.variants import DenseBias
+from foveal._cli.bench.workloads.variants import DenseBias, Tanh
 from foveal._cli.bench.workloads.workload import Workload
 from foveal._torch import _benchmarking
 from foveal.masks import from_flashmask
@@ -18,6 +19,7 @@ from foveal.masks import from_flashmask
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 OURS = "foveal"
+CUEQUIVARIANCE = "cuequivariance"  # a peer in evoformer.py alone
 
 
 class UnableError(Exception):
@@ -29,6 +31,13 @@ def _decline(workload: Workload, peer: str, **features: str) -> None:
     for field, words in (features | {"top_k": "lists of keys"}).items():  # no peer takes those
         if getattr(workload, field):
             raise UnableError(f"{peer} takes no {words}")
+
+
+def peer_function(module: str, name: str) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+    if function.__module__.startswith("foveal."):
+        raise UnableError(f"{module}.{name} comes from foveal's own drop-in module")
+    return function
 
 
 def _foveal(workload: Workload) -> Attend:
@@ -133,14 +142,32 @@ def _fa3(workload: Workload) -> Attend:
         variant="bias or functions",
         dropout="dropout",
     )
-    fa3 = importlib.import_module("flash_attn_interface")
-    if fa3.__name__.startswith("foveal."):
-        raise UnableError("flash_attn_interface is foveal's own drop-in module, not FlashAttention-3")
     options = workload.options()
     options["window_size"] = options.pop("window", (-1, -1))
-    return functools.partial(
-        fa3.flash_attn_varlen_func if workload.packed else fa3.flash_attn_func, **options
+    name = "flash_attn_varlen_func" if workload.packed else "flash_attn_func"
+    return functools.partial(peer_function("flash_attn_interface", name), **options)
+
+
+def fa4_with(name: str, window: tuple[int | None, int | None] = (None, None), **options: Any) -> Attend:
+    """One of FlashAttention-4's two functions, which return (out, lse)."""
+    attend = functools.partial(peer_function("flash_attn.cute", name), window_size=window, **options)
+    return lambda q, k, v: attend(q, k, v)[0]
+
+
+def _fa4(workload: Workload) -> Attend:
+    softcap = 0.0
+    if isinstance(workload.variant, Tanh):
+        softcap, workload = workload.variant.cap, replace(workload, variant=None)
+    _decline(
+        workload,
+        "FlashAttention-4",
+        mask="column mask",
+        alibi="ALiBi",
+        variant="bias or PyTorch functions",
+        dropout="dropout",
     )
+    name = "flash_attn_varlen_func" if workload.packed else "flash_attn_func"
+    return fa4_with(name, softcap=softcap, **workload.options())
 
 
 CONTENDERS: dict[str, Callable[[Workload], Attend]] = {
@@ -149,13 +176,14 @@ CONTENDERS: dict[str, Callable[[Workload], Attend]] = {
     "flash": _flash,
     "efficient": functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
     "fa3": _fa3,
+    "fa4": _fa4,
     "flex": _flex,
     "sdpa": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),  # PyTorch's only fused CPU kernel
 }
-PEERS_ON = {"cuda": ("cudnn", "flash", "efficient", "fa3", "flex"), "cpu": ("sdpa",)}
+PEERS_ON = {"cuda": ("cudnn", "flash", "efficient", "fa3", "fa4", "flex"), "cpu": ("sdpa",)}
 FORMULA_PEERS = ("plain", "compiled")  # on any device; see softmax.py and evoformer.py
-PEERS = (*(name for name in CONTENDERS if name != OURS), *FORMULA_PEERS)
-DEFAULT_PEERS = tuple(name for name in PEERS if name not in ("flex", "compiled"))  # those compile slowly
+PEERS = (*(name for name in CONTENDERS if name != OURS), CUEQUIVARIANCE, *FORMULA_PEERS)
+DEFAULT_PEERS = tuple(name for name in PEERS if name not in ("fa4", "flex", "compiled"))  # slow to compile
 
 
 def contenders_on(device: str, peers: Iterable[str]) -> list[str]:
