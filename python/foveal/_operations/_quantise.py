@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal import _native
 from foveal._attention import _autocast, _calls
 from foveal._attention._api import attention
 from foveal._runtime import _dispatch, _hook, _scalars, _tensors
+from foveal._runtime._kernels import Kernel, compile_all
 from foveal._torch._untraced import untraced
 
 _LAYOUT = ("cu_seqlens_q", "cu_seqlens_k", "starts_k", "seqlens_q", "seqlens_k")
@@ -114,6 +116,12 @@ def quantise(
         results = torch.ops.foveal.quantise.default(q, k, v, centre, *indices)
     q8, k8, v8, q_scale, k_scale, v_scale, shift = results
     return Quantised(q8, k8, v8, q_scale, k_scale, v_scale, shift if centre else None, layout, q.dtype)
+
+
+def compile_kernels(q: Tensor, k: Tensor, v: Tensor, capability: int = 90) -> list[Kernel]:
+    """Compiles the kernels of `quantise(q, k, v)`. Needs no GPU, and reads no values."""
+    call = q, k, v, *_new_results(q, k, v, True), {}, _calls.new_workspace
+    return compile_all(_native.quantise_sources(call, _tensors.to_capsule, capability), capability)
 
 
 def _new_results(

@@ -14,6 +14,7 @@ from foveal._cli.bench.measuring.contenders import OURS
 from foveal._cli.bench.measuring.race import race
 from foveal._cli.bench.measuring.timing import Call
 from foveal._cli.bench.workloads.workload import Workload
+from foveal._operations import _quantise
 from foveal._runtime._kernels import Kernel
 
 _E4M3 = torch.float8_e4m3fn
@@ -64,6 +65,13 @@ class Quantising(Fp8Forward):
 
     def family(self) -> Hashable:
         return "quantising", self.shapes.family()
+
+    def compile_kernels(self, phase: str) -> list[Kernel]:
+        if phase != "fwd":
+            return []
+        q, k, v, _ = (torch.empty(shape, dtype=self.shapes.dtype) for shape in self.shapes.shapes())
+        neighbour = self.shapes.compile_kernels(phase) if self.attends else []
+        return [*_quantise.compile_kernels(q, k, v), *super().compile_kernels(phase), *neighbour]
 
     def measure(self, name: str, phases: Sequence[str], peers: Sequence[str]) -> Iterator[Row]:
         if "fwd" in phases:
