@@ -107,6 +107,18 @@ def test_other_options(backend, terms):
 
 
 @each_fp8_backend
+@pytest.mark.parametrize("count", [1, 2])
+def test_float16_biases_lose_no_bits(backend, count):
+    case = fp8.in_fp8(backend.case((2, 200), (2, 200), (4, 2)))
+    biases = torch.randn(count, 200, 200, generator=torch.Generator().manual_seed(0)).to(case.q.device, FP16)
+    narrow, wide = (
+        foveal.attention(*case.inputs, **case.options, bias=x[0] if count == 1 else x.unbind())
+        for x in (biases, biases.float())
+    )
+    assert torch.equal(narrow, wide)
+
+
+@each_fp8_backend
 @pytest.mark.parametrize("pattern", ["", "H", "B1"])
 def test_scales_broadcast(backend, pattern):
     fp8.check(fp8.in_fp8(backend.case((2, 200), (2, 200), (4, 2)), pattern))
@@ -244,7 +256,7 @@ E4 = X.to(FP8)
             "out_dtype is torch.float8_e4m3fn; it must be torch.bfloat16",
         ),
         ((E4,) * 3, {"out": E4.clone()}, TypeError, "out has dtype float8_e4m3"),
-        ((E4,) * 3, {"bias": torch.zeros(4, 4, dtype=FP16)}, TypeError, "bias .* bfloat16 or float32"),
+        ((E4,) * 3, {"bias": torch.zeros(4, 4).double()}, TypeError, "bias .* bfloat16 or float32"),
     ],
 )
 def test_refusals(inputs, options, error, message):

@@ -109,12 +109,12 @@ def test_models_in_fp8(diffusers, backend, build):
     assert torch.cosine_similarity(out.cpu().float().flatten(), expected.flatten(), 0) > 0.99
 
 
-@pytest.mark.parametrize("additive", [False, True])
-def test_masked_padding_does_not_spoil_fp8(diffusers, additive):
-    q, k, v = normal(3, B, 60, 2, 32).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float16])
+def test_masked_padding_does_not_spoil_fp8(diffusers, dtype):
+    q, k, v = normal(3, B, 60, 2, 32).to(torch.bfloat16 if dtype is torch.bool else dtype)
     k[:, 40:] = 300
     seen = (torch.arange(60) < 40).expand(B, 60)
-    mask = torch.where(seen, 0, -1e9).bfloat16() if additive else seen
+    mask = seen if dtype is torch.bool else torch.where(seen, 0, torch.finfo(dtype).min).to(dtype)
     outs = []
     for name in "foveal", "foveal_fp8":
         with diffusers.attention_backend(name):

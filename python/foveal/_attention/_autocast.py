@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from foveal._attention._options import BIASES, Options
-from foveal._runtime._dispatch import may_get_gradient
-from foveal._runtime._strides import unexpanded
+from foveal._runtime._strides import widened
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -21,8 +20,7 @@ def bias(values: Tensor, q: Tensor) -> Tensor:
     """Never narrowed. One that autocast has left in another 16-bit dtype than q's becomes float32."""
     if values.dtype == q.dtype or values.dtype not in (torch.float16, torch.bfloat16) or not _applies(q):
         return values
-    # A plain conversion would write out every axis that is only expanded.
-    return values.float() if may_get_gradient(values) else unexpanded(values).float().expand(values.shape)
+    return widened(values)
 
 
 def widen_biases(options: Options, q: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foveal._functions._program import traced
 from foveal._runtime import _scalars
+from foveal._runtime._strides import widened
 from foveal._runtime._tensors import check_tensor
 from foveal.masks import BlockMask, ColumnMask
 
@@ -65,13 +66,17 @@ def block_mask_and_function(mask: object, function: Any, q: Tensor) -> dict[str,
 
 def biases(bias: object, name: str, q: Tensor) -> object:
     if not isinstance(bias, (tuple, list)):
-        check_tensor(bias, name)
-        return bias
+        return _bias(bias, name, q)
     if len(bias) not in (1, 2):
         raise ValueError(f"{name} holds {len(bias)} entries; it must be a tensor, or hold one or two")
-    for index, entry in enumerate(bias):
-        check_tensor(entry, f"{name}[{index}]")
-    return bias[0] if len(bias) == 1 else {name: bias[0], "second_bias": bias[1]}
+    first, *second = (_bias(entry, f"{name}[{index}]", q) for index, entry in enumerate(bias))
+    return {name: first, "second_bias": second[0]} if second else first
+
+
+def _bias(values: Any, name: str, q: Tensor) -> object:
+    """Beside fp8 queries the kernels read a bias in bfloat16 or float32, and only float32 holds a float16."""
+    check_tensor(values, name)
+    return widened(values) if q.dtype is torch.float8_e4m3fn and values.dtype is torch.float16 else values
 
 
 def alibi_slopes(slopes: Tensor, name: str, q: Tensor) -> Tensor:

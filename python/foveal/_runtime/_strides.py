@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from foveal import _torch
+from foveal._runtime._dispatch import may_get_gradient
 
 
 def strides_may_change() -> bool:
@@ -21,3 +22,8 @@ def unexpanded(tensor: Tensor) -> Tensor:
     if 0 not in strides or strides_may_change() or _torch.transforms_active():
         return tensor
     return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]
+
+
+def widened(values: Tensor) -> Tensor:
+    """In float32. A plain conversion would write out every axis that is only expanded."""
+    return values.float() if may_get_gradient(values) else unexpanded(values).float().expand(values.shape)

@@ -107,8 +107,6 @@ def _quantised(q: Tensor, k: Tensor, v: Tensor, options: Options) -> foveal.Quan
         mask = options["mask"]
         seen = mask[(None,) * (4 - mask.dim())].any(2).any(1)[..., None, None]
         k, v = k.where(seen, 0), v.where(seen, 0)
-    elif "bias" in options and options["bias"].dtype == torch.float16:
-        options["bias"] = options["bias"].float()
     return foveal.quantise(q, k, v, centre="bias" not in options)
 
 
