@@ -146,7 +146,7 @@ def test_long_sums(backend, causal):
 
 @each_tiling
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("ramp", ["slow", "steep", "steps", "last-key"])
+@pytest.mark.parametrize("ramp", ["slow", "steep", "steps", "fp16-limit", "bf16-limit", "last-key"])
 @pytest.mark.one_gpu_case_in(2)
 def test_scores_that_keep_growing(backend, ramp, causal):
     """The running maximum moves in every tile, by less or more than makes a lazy kernel rescale."""
@@ -157,6 +157,9 @@ def test_scores_that_keep_growing(backend, ramp, causal):
         "slow": 20 * (position - 1),
         "steep": 300 * (position - 1),
         "steps": 5.5 * ((position * 6).ceil() - 6),
+        # Each rise is just short of what moves the maximum, so P is as large as it gets.
+        "fp16-limit": 9.5 * ((position * 3).ceil() - 3),
+        "bf16-limit": 21.0 * ((position * 3).ceil() - 3),
         "last-key": -100.0 * (position < 1),
     }[ramp]
     # Neighbouring rows rise, fall and stay level, so that the rows of one warp disagree about rescaling.

@@ -38,7 +38,7 @@ class Fp8Softmax : public MergedRows {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half)
       rows_[half].lift = ptx::rounded_product(merged_[half].row_max, -kLog2E);
-    if (ptx::any_lane(ptx::max(growth - kSlack, size - kHugeScore) > 0))
+    if (ptx::any_lane(ptx::max(growth - kSlack<float>, size - kHugeScore) > 0))
       move_row_max(out), subtract_huge_peaks(logits);
   }
 
@@ -130,12 +130,12 @@ class Fp8Softmax : public MergedRows {
       Row& row = rows_[half];
       float& row_max = merged_[half].row_max;
       const float previous = row_max;
-      if (top(half) - previous - kSlack > 0) row_max = top(half);
+      if (top(half) - previous - kSlack<float> > 0) row_max = top(half);
       shrink[half] = ptx::exp2(above(previous, row_max) * kLog2E);
       merged_[half].sum *= shrink[half], row.weight *= shrink[half];
       row.lift = ptx::rounded_product(row_max, -kLog2E);
       // A little low, so that `step` decides at the edge.
-      row.limit = 0.999F * lesser(row_max + kSlack, kHugeScore) * ptx::reciprocal(row.unit);
+      row.limit = 0.999F * lesser(row_max + kSlack<float>, kHugeScore) * ptx::reciprocal(row.unit);
     }
     out.scale_rows(shrink);
   }

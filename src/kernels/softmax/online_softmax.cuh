@@ -238,7 +238,7 @@ class OnlineSoftmax {
   }
 
  private:
-  /// Well inside fp16's range.
+  /// exp(kSlack<float>), for try_step.
   static constexpr float kLargestP = 256;
 
   FOVEAL_DEVICE void note(const Peaks& peaks) {
@@ -249,7 +249,7 @@ class OnlineSoftmax {
 
   /// m + kSlack, as a logit. A huge m has no slack: every key counts as outgrowing it.
   [[nodiscard]] FOVEAL_DEVICE float limit(int half) const {
-    const float usual = ptx::rounded_product(row_max_[half] + kSlack, unit_.reciprocal);
+    const float usual = ptx::rounded_product(row_max_[half] + kSlack<P>, unit_.reciprocal);
     return ptx::abs(row_max_[half]) > kHugeScore ? -ptx::infinity() : usual;
   }
 

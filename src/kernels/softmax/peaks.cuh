@@ -9,8 +9,13 @@ namespace foveal {
 /// Of a thread's two rows.
 using Peaks = Vector<float, 2>;
 
-/// How far a score may exceed the row max before that moves. P then stays within 256.
-inline constexpr float kSlack = 8 * kLn2;
+/// How far a score may exceed the row max before that moves, if P is rounded to this type. A trained model's
+/// scores spread widely, and each move stalls a whole block, so the 16-bit types allow what their range can.
+template <class P>
+inline constexpr float kSlack = (kSame<P, bf16>  ? 32
+                                 : kSame<P, f16> ? 15
+                                                 : 8) *
+                                kLn2;
 
 /// score - m. A row that has seen no key yet must not compute -inf - -inf.
 FOVEAL_DEVICE float above(float score, float row_max) {
