@@ -104,22 +104,21 @@ void execute(const core::MergeProblem& problem, const Resources& resources) {
   plan.run(resources);
 }
 
-std::size_t workspace_bytes(const core::QuantiseProblem& problem) {
-  if (problem.device.kind == DeviceKind::cpu) return 0;
-  cuda::LaunchPlan plan(problem.device.index);
-  cuda::plan_quantise(plan, problem);
-  return plan.workspace_bytes();
+QuantisePlan::QuantisePlan(const core::QuantiseProblem& problem) : problem_(problem) {
+  if (problem.device.kind == DeviceKind::cpu) return;
+  auto plan = std::make_unique<cuda::LaunchPlan>(problem.device.index);
+  cuda::plan_quantise(*plan, problem_);
+  on_gpu_ = std::move(plan);
 }
 
-void execute(const core::QuantiseProblem& problem, const Resources& resources) {
-  if (problem.device.kind == DeviceKind::cpu) {
-    check_resources(resources);
-    check_sequences(problem, core::Pass::quantise, resources);
-    return cpu::quantise(problem, resources);
+void QuantisePlan::execute(const Resources& resources) const {
+  if (on_gpu_) {
+    usable_gpu("q", problem_.device);
+    return check_and_run(problem_, core::Pass::quantise, *on_gpu_, resources);
   }
-  cuda::LaunchPlan plan(usable_gpu("q", problem.device).index);
-  cuda::plan_quantise(plan, problem);
-  check_and_run(problem, core::Pass::quantise, plan, resources);
+  check_resources(resources);
+  check_sequences(problem_, core::Pass::quantise, resources);
+  cpu::quantise(problem_, resources);
 }
 
 void execute(const core::SoftmaxProblem& problem, const Resources& resources) {

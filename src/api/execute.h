@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 #include "core/ops/append.h"
 #include "core/ops/merge.h"
@@ -17,9 +18,20 @@ void execute(const core::BackwardProblem& problem, const core::Plan& plan, const
 void execute(const core::AppendProblem& problem, const Resources& resources);
 void execute(const core::ClassifyProblem& problem, const Resources& resources);
 void execute(const core::MergeProblem& problem, const Resources& resources);
-void execute(const core::QuantiseProblem& problem, const Resources& resources);
 void execute(const core::SoftmaxProblem& problem, const Resources& resources);
 
-std::size_t workspace_bytes(const core::QuantiseProblem& problem);
+/// `quantise` is planned before it runs, since its caller provides the workspace.
+class QuantisePlan {
+ public:
+  explicit QuantisePlan(const core::QuantiseProblem& problem);
+
+  [[nodiscard]] const core::QuantiseProblem& problem() const { return problem_; }
+  [[nodiscard]] std::size_t workspace_bytes() const { return on_gpu_ ? on_gpu_->workspace_bytes() : 0; }
+  void execute(const Resources& resources) const;
+
+ private:
+  core::QuantiseProblem problem_;
+  std::unique_ptr<core::Plan> on_gpu_;
+};
 
 }  // namespace foveal::api

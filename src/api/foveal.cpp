@@ -47,11 +47,11 @@ void classify_blocks(const Function& mask, const BlockGrid& grid, const MutableT
 }
 
 std::size_t workspace_size(const QuantiseTensors& tensors, const SequenceOptions& sequences) {
-  return api::workspace_bytes(core::make_problem(tensors, sequences));
+  return api::QuantisePlan(core::make_problem(tensors, sequences)).workspace_bytes();
 }
 
 void quantise(const QuantiseTensors& tensors, const SequenceOptions& sequences, const Resources& resources) {
-  api::execute(core::make_problem(tensors, sequences), resources);
+  api::QuantisePlan(core::make_problem(tensors, sequences)).execute(resources);
 }
 
 void merge(std::span<const MergePart> parts, const MutableTensorView& out, const MutableTensorView& lse,

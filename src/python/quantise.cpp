@@ -9,11 +9,11 @@ namespace {
 
 /// The arguments are the members of QuantiseTensors, the options, and a function that makes a workspace.
 struct QuantiseCall {
-  core::QuantiseProblem problem;
+  api::QuantisePlan planned;
   std::span<std::byte> workspace;
 
   QuantiseCall(const nb::tuple& values, Tensors& views)
-      : problem(core::make_problem(QuantiseTensors{.q = views.input(values[0], "q"),
+      : planned(core::make_problem(QuantiseTensors{.q = views.input(values[0], "q"),
                                                    .k = views.input(values[1], "k"),
                                                    .v = views.input(values[2], "v"),
                                                    .q8 = views.output(values[3], "q8"),
@@ -24,17 +24,18 @@ struct QuantiseCall {
                                                    .v_scale = views.output(values[8], "v_scale"),
                                                    .shift = views.optional_output(values[9], "shift")},
                                    read_options(values[10], views).sequences)) {
-    if (const std::size_t bytes = api::workspace_bytes(problem); bytes > 0)
-      workspace = views.workspace(values[11](values[0], bytes + kWorkspaceAlignment), problem.device);
+    if (const std::size_t bytes = planned.workspace_bytes(); bytes > 0)
+      workspace =
+          views.workspace(values[11](values[0], bytes + kWorkspaceAlignment), planned.problem().device);
   }
 
   void run(Resources resources) const {
     resources.workspace = workspace.data(), resources.workspace_bytes = workspace.size();
-    api::execute(problem, resources);
+    planned.execute(resources);
   }
 
   void plan(cuda::LaunchPlan& plan, const cuda::DeviceInfo& /*gpu*/) const {
-    cuda::plan_quantise(plan, problem);
+    cuda::plan_quantise(plan, planned.problem());
   }
 };
 
