@@ -25,7 +25,9 @@ __device__ unsigned long __cvta_generic_to_shared(const void* pointer);
 __device__ unsigned long __cvta_generic_to_local(const void* pointer);
 __device__ int __float_as_int(float value);
 __device__ float __int_as_float(int bits);
+__device__ int __popcll(unsigned long long bits);
 __device__ int __syncthreads_or(int condition);
+__device__ unsigned __vmaxu2(unsigned a, unsigned b);
 
 template <class T>
 __device__ T atomicAdd(T* address, decltype(+T{}) value);

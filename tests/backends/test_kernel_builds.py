@@ -167,8 +167,8 @@ def test_other_kernels_do_not_serialise(name):
 
 
 EVOFORMER = {
-    "d32": evoformer(),
-    "d8-deterministic": evoformer(8, deterministic=True),
+    "d32": evoformer(backend="sm80"),
+    "d8-deterministic": evoformer(8, deterministic=True, backend="sm80"),
     "d48-no-pair-bias": evoformer(48, None),
     "d64-fp32-pair-bias": evoformer(64, FP32),
 }
@@ -186,14 +186,12 @@ def test_evoformer_kernels_keep_their_tiles_in_registers(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("head_size", "pair"), [(32, BF16), (24, FP32)], ids=["d32", "d24-fp32-pair-bias"])
-def test_hoppers_evoformer_forward_neither_serialises_nor_spills(head_size, pair):
-    kernels = {
-        kernel.entry: kernel for kernel in compile_both_passes(*evoformer(head_size, pair, backend="sm90"))
-    }
-    first, second = kernels["foveal_evoformer_hopper_forward"], kernels["foveal_evoformer_forward"]
-    assert (serialised(first.log), spilled_bytes(first.log)) == ([], 0)
-    # It keeps its place in a loop over the rows that failed.
-    assert spilled_bytes(second.log) <= 48
+def test_hoppers_evoformer_kernels_neither_serialise_nor_spill(head_size, pair):
+    kernels = compile_both_passes(*evoformer(head_size, pair, backend="sm90"))
+    assert sum("hopper" in kernel.entry for kernel in kernels) == 3
+    # This one keeps its place in a loop over the rows that failed.
+    allowed = {"foveal_evoformer_forward": 48}
+    fail_for([k for k in kernels if serialised(k.log) or spilled_bytes(k.log) > allowed.get(k.entry, 0)])
 
 
 def cache(head_size, dtype=BF16, cached=None, queries=1, **options):
@@ -569,9 +567,7 @@ def test_no_array_of_arrays_counts_on_its_members_defaults():
     numbers = {"bool", "short", "int", "u32", "float", "Element", "Scale", "FourWords", "Piece", "OutPair"}
     without_defaults = {
         "Accumulator",
-        "bf16",
         "Carry",
-        "HeadTile",
         "LocalPieces",
         "Owned",
         "PairSquare",

@@ -243,6 +243,61 @@ def test_padded_rows(backend, biases, fill):
         ].abs().max() <= 2 * eps
 
 
+def padded_protein(backend, biases, fill, live):
+    """Only the `live` keys of 330 are unmasked, and the last three rows of seven are all padding."""
+    case = rows_case(backend, biases, (2, 7), (200, 330))
+    key_bias = bias_of_kind(case, biases, KEY)
+    kept = key_bias[:, :4, ..., live].clamp(min=-3)
+    key_bias.copy_(torch.tensor(fill))
+    key_bias[:, :4, ..., live] = kept
+    return case
+
+
+@on_variants(BOTH_LEARNED, USUAL, DETERMINISTIC, replace(D48_FP32_PAIR_FIRST, head_size=24))
+@pytest.mark.parametrize("fill", [-1e4, MASKED])
+@pytest.mark.parametrize("live", [slice(130), slice(140, 250), slice(1, None, 300)], ids=str)
+@pytest.mark.one_gpu_case_in(2)
+def test_whole_tiles_of_padding(backend, biases, fill, live):
+    check(padded_protein(backend, biases, fill, live))
+
+
+@on_variants(USUAL, backends=[GPU_BACKEND])
+def test_hopper_never_reads_the_values_of_dead_tiles(backend, biases):
+    case = padded_protein(backend, biases, MASKED, slice(100))
+    expected = run(case)
+    case.v[:, :4, 128:] = torch.nan
+    results = run(case)
+    skipped = [torch.equal(results[name][:, :4], expected[name][:, :4]) for name in ("out", "dq")]
+    assert skipped == [backend.name == "sm90"] * 2
+
+
+@on_variants(BOTH_LEARNED, USUAL)
+@pytest.mark.parametrize("source", ["product", "pair-bias-up", "pair-bias-down"])
+def test_a_mask_is_only_a_bias(backend, biases, source):
+    """Something else overcomes it for query 70, so its tile must not be skipped."""
+    case = padded_protein(backend, biases, -8192, slice(100))
+    pair_bias = case.biases[1]
+    if source == "product":
+        case.q[..., 0] = case.k[..., 0] = 0
+        case.q[:, :, 70, :, 0] = case.k[:, :, 300, :, 0] = 240
+    elif source == "pair-bias-up":
+        pair_bias[..., 70, 300] = 16384
+    else:
+        pair_bias[..., 70, :300] = pair_bias[..., 70, 301:] = -16384
+    assert torch.equal(check(case)["out"][:, :, 70], case.v[:, :, 300])
+
+
+@on_variants(USUAL)
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(BF16).min])
+def test_no_finite_key_overcomes_the_lowest_masks(backend, biases, fill):
+    case = rows_case(backend, biases, (1, 3))
+    case.biases[0][..., 5] = fill
+    case.k[:, :, 5] = 0
+    expected = run(case)
+    case.k[:, :, 5] = 1e35
+    torch.testing.assert_close(run(case), expected, rtol=2**-7, atol=0.02)
+
+
 @each_range
 def test_the_pair_bias_hides_keys_and_whole_queries(backend, biases):
     case = rows_case(backend, biases, (1, 3), (140, 200))
@@ -362,8 +417,9 @@ def test_values_at_the_ends_of_the_range(backend, biases, offset, size):
 
 
 @on_variants(USUAL, backends=[GPU_BACKEND])
-def test_hopper_has_a_forward_of_its_own(backend, biases):
-    assert ("hopper_forward" in explain(rows_case(backend, biases))) == (backend.name == "sm90")
+@pytest.mark.parametrize("kernel", ["hopper_forward", "hopper_dq", "hopper_dkdv"])
+def test_hopper_has_kernels_of_its_own(backend, biases, kernel):
+    assert (kernel in explain(rows_case(backend, biases))) == (backend.name == "sm90")
 
 
 @on_variants(DETERMINISTIC)

@@ -100,9 +100,11 @@ def tree(backend):
     return attention(case.but(column_mask=mask))
 
 
-def rows(backend, deterministic):
-    variant = backend.but(head_size=32, deterministic=deterministic)
+def rows(backend, deterministic, padded=False):
+    variant = backend.but(head_size=32, deterministic=deterministic, dtype=BF16 if padded else backend.dtype)
     case = evoformer.rows_case(variant, (evoformer.KEY, evoformer.PAIR), (1, 9), (150, 150))
+    if padded:
+        case.biases[0][:, 5:] = case.biases[0][..., 60:] = evoformer.MASKED
     return Family(
         functools.partial(evoformer.check, case),
         functools.partial(evoformer.run, case),
@@ -195,6 +197,7 @@ FAMILIES = {
         latent(indexed(as_latent(backend).case((1, 20), (1, 200), (64, 1)), 100))
     ),
     "evoformer": lambda backend: rows(backend, deterministic=False),
+    "evoformer-padded": lambda backend: rows(backend, deterministic=True, padded=True),
     "evoformer-deterministic": lambda backend: rows(backend, deterministic=True),
     "softmax-warp": lambda backend: scores(backend, 203),
     "softmax-block": lambda backend: scores(backend, 8192),
@@ -225,15 +228,21 @@ def test_once(backend, family):
 def test_bare(backend, family, monkeypatch):
     """For initcheck: nothing fills new tensors before the kernels do, and no reference runs after them."""
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
-    forward = _native.forward
 
-    def forward_into_zeros(tensors, *rest):
+    def into_zeros(native_pass, results):
         """initcheck does not see what Hopper's TMA stores."""
-        tensors[3].zero_()
-        forward(tensors, *rest)
+
+        def run_pass(tensors, *rest):
+            for result in tensors[results]:
+                result.zero_()
+            native_pass(tensors, *rest)
+
+        return run_pass
 
     if backend.name == "sm90":
-        monkeypatch.setattr(_native, "forward", forward_into_zeros)
+        monkeypatch.setattr(_native, "forward", into_zeros(_native.forward, slice(3, 4)))
+    if backend.name == "sm90" and family.startswith("evoformer"):
+        monkeypatch.setattr(_native, "backward", into_zeros(_native.backward, slice(8, 11)))
     for result in tree_leaves(made(family, backend).results()):
         assert not result.cpu().isnan().any()
 

@@ -163,6 +163,9 @@ FOVEAL_DEVICE int signed_byte(u32 word, int index) {
   return static_cast<int>(pick_bytes(word, 0, 0x8880 + 0x1111 * index));
 }
 
+/// For two 16-bit floats in each word, of which `so_far`'s have no sign. NaN is the largest.
+FOVEAL_DEVICE u32 larger_magnitudes(u32 so_far, u32 pair) { return __vmaxu2(so_far, pair & 0x7fff7fff); }
+
 FOVEAL_DEVICE int count_bits(u32 bits) {
   int count = 0;
   asm("popc.b32 %0, %1;" : "=r"(count) : "r"(bits));
@@ -175,6 +178,9 @@ FOVEAL_DEVICE int highest_bit(u64 bits) {
   asm("bfind.u64 %0, %1;" : "=r"(place) : "l"(bits));
   return place;
 }
+
+FOVEAL_DEVICE int lowest_bit(u64 bits) { return highest_bit(bits & -bits); }
+FOVEAL_DEVICE int count_wide_bits(u64 bits) { return __popcll(bits); }
 
 /// The lowest of the lanes in a ballot, or 32 if it is empty.
 FOVEAL_DEVICE int first_lane(u32 lanes) { return count_bits(~lanes & (lanes - 1)); }

@@ -15,6 +15,12 @@ FOVEAL_DEVICE void load_box(u32 destination, const void* map, Mbarrier& barrier,
       : "memory");
 }
 
+/// Only brings that box into L2.
+FOVEAL_DEVICE void prefetch_box(const void* map, int c0, int c1, int c2, int c3) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(c0),
+               "r"(c1), "r"(c2), "r"(c3));
+}
+
 /// The reverse of load_box. What is out of bounds is not written.
 FOVEAL_DEVICE void store_box(const void* map, u32 source, int c0, int c1, int c2, int c3) {
   asm volatile(

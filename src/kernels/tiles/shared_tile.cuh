@@ -7,21 +7,24 @@
 namespace foveal {
 
 /// Stored as panels whose rows are 128 bytes. A row's 16-byte pieces are permuted by the row
-/// number (the 128-byte swizzle), so that a row and a column of pieces are both free of bank conflicts.
-template <class Element, int kRows, int kColumns>
+/// number (the 128-byte swizzle), so that a row and a column of pieces are both free of bank conflicts. A
+/// tile that is only 64 bytes wide may have the 64-byte swizzle instead, in which two rows count as one.
+template <class Element, int kRows, int kColumns, int kSwizzleBytes = 128>
 struct alignas(1024) SharedTile {
-  static constexpr int kRowBytes = 128;
+  static constexpr int kRowBytes = kSwizzleBytes;
   static constexpr int kPanelColumns = kRowBytes / sizeof(Element);
   static constexpr int kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kPanelBytes = kRows * kRowBytes;
-  static_assert(kRows % 8 == 0 && kColumns % 16 == 0);
+  static_assert(kRows % 8 == 0 && kColumns % 16 == 0 &&
+                (kRowBytes == 128 || (kRowBytes == 64 && kPanels == 1)));
 
   Element storage[kPanels][kRows][kPanelColumns];
 
   [[nodiscard]] FOVEAL_DEVICE u32 address() const { return ptx::shared_address(storage); }
 
   [[nodiscard]] FOVEAL_DEVICE static u32 piece_offset(u32 row, u32 piece) {
-    return piece / 8 * kPanelBytes + row * kRowBytes + (piece ^ row) % 8 * 16;
+    return piece / 8 * kPanelBytes + row * kRowBytes +
+           (piece ^ row / (128 / kRowBytes)) % (kRowBytes / 16) * 16;
   }
 
   /// The columns from `first` on, which starts a panel, as a tile of their own.

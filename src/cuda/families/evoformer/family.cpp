@@ -2,14 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <optional>
-
 #include "cuda/families/evoformer/hopper.h"
-#include "cuda/families/evoformer/packing.h"
 #include "cuda/families/evoformer/tiling.h"
 #include "cuda/plan/attention.h"
 #include "cuda/plan/backward/bias_gradients.h"
-#include "cuda/plan/backward/tensors.h"
 
 namespace foveal::cuda::evoformer {
 namespace {
@@ -22,12 +18,6 @@ constexpr KernelTemplate kKeys{"foveal_evoformer_backward_dkdv",
                                "kernels/families/evoformer/backward_dkdv.cuh", "evoformer::BackwardDkDv"};
 constexpr KernelTemplate kQueries{"foveal_evoformer_backward_dq",
                                   "kernels/families/evoformer/backward_dq.cuh", "evoformer::BackwardDq"};
-
-/// The index, in Problem::bias, of the bias in each role. It need not be given.
-struct BiasRoles {
-  int key;
-  int pair;
-};
 
 /// One launch of a kernel.
 struct Launch {
@@ -58,92 +48,62 @@ struct Launch {
   }
 };
 
-/// Stages what both passes read, and adds their kernels to a plan.
-class Planner {
- public:
-  Planner(LaunchPlan& plan, const core::Problem& problem, BiasRoles roles, std::array<int, 2> tile_rows,
-          int sums = 0, bool for_hopper = false)
-      : plan_(plan),
-        problem_(problem),
-        roles_(roles),
-        inputs_{stage("q", problem.q, query_extent(problem), problem.head_size),
-                stage("k", problem.k, key_extent(problem), problem.head_size),
-                stage("v", problem.v, key_extent(problem), problem.value_size)},
-        biases_(
-            pack_biases(plan, problem,
-                        {problem.bias[roles.key], problem.bias[roles.pair], tile_rows, sums, for_hopper})) {}
+KernelConfig config_of(const Launch& launch, const core::Problem& problem, const Operands& operands) {
+  const Tiling& tiling = launch.tiling;
+  KernelConfig config;
+  config.type("Element", problem.q.dtype)
+      .type("Result", launch.result)
+      .type("Out", launch.out)
+      .type("PairBias", operands.pair_dtype)
+      .flag("kHasPairBias", operands.has_pair_bias)
+      .flag("kKeyBiasFirst", operands.key_bias_first)
+      .flag("kBiasGradient", launch.bias_gradient)
+      .flag("kOrderedReduction", launch.ordered_reduction)
+      .flag("kRedoes", launch.redoing_blocks > 0)
+      .flag("kOwnsKeys", launch.owner == Owner::keys)
+      .number("kWidth", tiling.width)
+      .number("kTileRows", tiling.rows)
+      .number("kBlockSequences", tiling.sequences)
+      .number("kStrips", tiling.strips)
+      .number("kWarpSequences", tiling.warp_sequences)
+      .number("kChunkColumns", tiling.chunk_columns)
+      .number("kStages", tiling.stages)
+      .number("kSharedBytes", tiling.shared_bytes);
+  return config;
+}
 
-  [[nodiscard]] const PackedBiases& biases() const { return biases_; }
-  [[nodiscard]] const std::array<DeviceTensor, 3>& inputs() const { return inputs_; }
-
-  /// `make_params(workspace)` need only fill in the members that its own pass has.
-  template <class MakeParams>
-  void add(const Launch& launch, int reduction_groups, MakeParams make_params) const {
-    const Tiling& tiling = launch.tiling;
-    const i64 entries = launch.blocks_in_reduction_group(problem_) * reduction_groups;
-    const i64 blocks = launch.redoing_blocks > 0 ? lesser<i64>(entries, launch.redoing_blocks) : entries;
-    plan_.note([=] {
-      return fmt::format("{}: tiles of {}{}{} sequences, {} blocks", launch.kernel.entry, launch.tiling.rows,
-                         launch.owner == Owner::keys ? " keys in " : " queries in ", launch.tiling.sequences,
-                         blocks);
-    });
-    plan_.launch(config(launch).instantiate(launch.kernel, tiling.threads(), tiling.blocks_per_sm),
-                 {.blocks = blocks, .threads = tiling.threads(), .shared_bytes = tiling.shared_bytes},
-                 [=, attention = attention_of(problem_), tiles = launch.tiles(problem_), inputs = inputs_,
-                  biases = biases_](void* workspace) {
-                   kernels::Params params = make_params(workspace);
-                   params.attention = attention;
-                   params.entries = static_cast<int>(entries);
-                   params.tiles = tiles;
-                   params.heads = attention.query_heads;
-                   params.reduction_groups = reduction_groups;
-                   params.q = inputs[0].in(workspace);
-                   params.k = inputs[1].in(workspace);
-                   params.v = inputs[2].in(workspace);
-                   params.key_bias = biases.key.in(workspace);
-                   params.pair_bias = biases.pairs[launch.owner == Owner::keys ? 1 : 0].in(workspace);
-                   params.pair_sums = biases.pair_sums.in(workspace);
-                   return params;
-                 });
-  }
-
- private:
-  [[nodiscard]] DeviceTensor stage(const char* name, const core::InputRows& rows,
-                                   const passes::Extent& extent, int width) const {
-    return stage_input(plan_, name, device_tensor(rows, extent, width), rows.dtype, Reader::threads);
-  }
-
-  [[nodiscard]] KernelConfig config(const Launch& launch) const {
-    const core::InputBroadcast& pair = problem_.bias[roles_.pair];
-    const Tiling& tiling = launch.tiling;
-    KernelConfig config;
-    config.type("Element", problem_.q.dtype)
-        .type("Result", launch.result)
-        .type("Out", launch.out)
-        .type("PairBias", pair.given ? pair.dtype : problem_.q.dtype)
-        .flag("kHasPairBias", pair.given)
-        .flag("kKeyBiasFirst", roles_.key == 0 || !problem_.bias[roles_.key].given)
-        .flag("kBiasGradient", launch.bias_gradient)
-        .flag("kOrderedReduction", launch.ordered_reduction)
-        .flag("kRedoes", launch.redoing_blocks > 0)
-        .flag("kOwnsKeys", launch.owner == Owner::keys)
-        .number("kWidth", tiling.width)
-        .number("kTileRows", tiling.rows)
-        .number("kBlockSequences", tiling.sequences)
-        .number("kStrips", tiling.strips)
-        .number("kWarpSequences", tiling.warp_sequences)
-        .number("kChunkColumns", tiling.chunk_columns)
-        .number("kStages", tiling.stages)
-        .number("kSharedBytes", tiling.shared_bytes);
-    return config;
-  }
-
-  LaunchPlan& plan_;
-  const core::Problem& problem_;
-  BiasRoles roles_;
-  std::array<DeviceTensor, 3> inputs_;
-  PackedBiases biases_;
-};
+/// `make_params(workspace)` need only fill in the members that its own pass has.
+template <class MakeParams>
+void add(LaunchPlan& plan, const core::Problem& problem, const Operands& operands, const Launch& launch,
+         int reduction_groups, MakeParams make_params) {
+  const Tiling& tiling = launch.tiling;
+  const i64 entries = launch.blocks_in_reduction_group(problem) * reduction_groups;
+  const i64 blocks = launch.redoing_blocks > 0 ? lesser<i64>(entries, launch.redoing_blocks) : entries;
+  plan.note([=] {
+    return fmt::format("{}: tiles of {}{}{} sequences, {} blocks", launch.kernel.entry, launch.tiling.rows,
+                       launch.owner == Owner::keys ? " keys in " : " queries in ", launch.tiling.sequences,
+                       blocks);
+  });
+  plan.launch(
+      config_of(launch, problem, operands).instantiate(launch.kernel, tiling.threads(), tiling.blocks_per_sm),
+      {.blocks = blocks, .threads = tiling.threads(), .shared_bytes = tiling.shared_bytes},
+      [=, attention = attention_of(problem), tiles = launch.tiles(problem)](void* workspace) {
+        const PackedBiases& biases = operands.biases;
+        kernels::Params params = make_params(workspace);
+        params.attention = attention;
+        params.entries = static_cast<int>(entries);
+        params.tiles = tiles;
+        params.heads = attention.query_heads;
+        params.reduction_groups = reduction_groups;
+        params.q = operands.q.in(workspace);
+        params.k = operands.k.in(workspace);
+        params.v = operands.v.in(workspace);
+        params.key_bias = biases.key.in(workspace);
+        params.pair_bias = biases.pairs[launch.owner == Owner::keys ? 1 : 0].in(workspace);
+        params.pair_sums = biases.pair_sums.in(workspace);
+        return params;
+      });
+}
 
 /// Sums repeat if each has one writer. Every reduction group then has its own, so there are only enough to
 /// fill the GPU.
@@ -152,21 +112,6 @@ int repeatable_reduction_groups(const core::Problem& problem, const Launch& laun
   const i64 resident = i64{device.sm_count} * launch.tiling.blocks_per_sm;
   return static_cast<int>(
       clamped<i64>(resident / launch.blocks_in_reduction_group(problem), 1, launch.groups(problem)));
-}
-
-std::optional<BiasRoles> bias_roles(const core::Problem& problem) {
-  const int queries = problem.sequences.queries.rows;
-  const int keys = problem.sequences.keys.rows;
-  for (const BiasRoles roles : {BiasRoles{0, 1}, BiasRoles{1, 0}}) {
-    const core::InputBroadcast& key = problem.bias[roles.key];
-    const core::InputBroadcast& pair = problem.bias[roles.pair];
-    if ((!key.given || (key.shape.queries == 1 && key.shape.keys == keys)) &&
-        (!pair.given ||
-         (pair.shape.inner == 1 && pair.shape.queries == queries && pair.shape.keys == keys))) {
-      return roles;
-    }
-  }
-  return std::nullopt;
 }
 
 const char* find_obstacle(const core::Problem& problem) {
@@ -183,74 +128,92 @@ const char* find_obstacle(const core::Problem& problem) {
 void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device) {
   const BiasRoles roles = bias_roles(problem).value_or(BiasRoles{});
   const core::InputBroadcast& pair_bias = problem.bias[roles.pair];
-  const bool hopper = suits_hopper(problem, device, pair_bias);
+  const bool on_hopper = hopper::suits_forward(problem, device, roles);
   const Tiling tiling = choose_tiling(problem, device, pair_bias, Kernel::forward);
   const Launch launch{.kernel = kForward,
                       .owner = Owner::queries,
                       .tiling = tiling,
                       .result = problem.out.dtype,
-                      .redoing_blocks = hopper ? device.sm_count * tiling.blocks_per_sm : 0};
-  const Planner planner(plan, problem, roles, {tiling.rows, hopper ? 2 * tiling.rows : 0}, 0, hopper);
+                      .redoing_blocks = on_hopper ? device.sm_count * tiling.blocks_per_sm : 0};
+  const Operands operands(plan, problem, roles,
+                          on_hopper ? hopper::forward_order() : PackingOrder{{tiling.rows, 0}});
   const StagedOutput out(plan, "out", device_tensor(problem.out, query_extent(problem), problem.value_size));
-  const Address failed = hopper ? launch_hopper(plan, problem, device, planner.inputs(), planner.biases(),
-                                                pair_bias.dtype, out.target())
-                                : Address{};
-  planner.add(launch, launch.groups(problem),
-              [failed, out = out.target(), residual = residual_rows(problem), lse = scalar_rows(problem.lse),
-               stats = scalar_rows(problem.stats)](void* workspace) {
-                return kernels::Params{.out = out.in(workspace),
-                                       .residual = residual,
-                                       .lse = lse,
-                                       .stats = stats,
-                                       .failed = failed.in<kernels::FailedRows>(workspace)};
-              });
+  const Address failed =
+      on_hopper ? hopper::launch_forward(plan, problem, device, operands, out.target()) : Address{};
+  add(plan, problem, operands, launch, launch.groups(problem),
+      [failed, out = out.target(), residual = residual_rows(problem), lse = scalar_rows(problem.lse),
+       stats = scalar_rows(problem.stats)](void* workspace) {
+        return kernels::Params{.out = out.in(workspace),
+                               .residual = residual,
+                               .lse = lse,
+                               .stats = stats,
+                               .failed = failed.in<kernels::FailedRows>(workspace)};
+      });
   out.deliver(plan);
+}
+
+/// Plans what comes before and after launch_kernels(operands, backward).
+template <class LaunchKernels>
+void plan_around(LaunchPlan& plan, const core::BackwardProblem& problem, BiasRoles roles, PackingOrder order,
+                 LaunchKernels launch_kernels) {
+  const core::OutputBroadcast& grad_key = problem.grad_bias[roles.key];
+  const core::OutputBroadcast& grad_pair = problem.grad_bias[roles.pair];
+  const rules::Sequences& sequences = problem.sequences;
+  const BiasSums key_layout{.shape = {sequences.batch_size / sequences.inner_size, sequences.inner_size,
+                                      problem.query_heads, 1, sequences.keys.rows}};
+  if (!grad_pair.given) order.sums = 0;
+  const Operands operands(plan, problem, roles, order);
+  const BackwardOperands backward{
+      {plan, problem}, grad_key.given ? plan.reserve(key_layout.shape.size() * sizeof(float)) : Address{}};
+  launch_kernels(operands, backward);
+  if (grad_key.given) finish_bias_gradient(plan, grad_key, key_layout, backward.key_sums, {});
+  if (grad_pair.given) unpack_pair_gradient(plan, operands.biases, grad_pair);
+  backward.tensors.deliver(plan);
 }
 
 void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device) {
   const BiasRoles roles = bias_roles(problem).value_or(BiasRoles{});
+  if (hopper::suits_backward(problem, device, roles)) {
+    plan_around(plan, problem, roles, hopper::backward_order(problem, device, roles),
+                [&](const Operands& operands, const BackwardOperands& backward) {
+                  hopper::launch_backward(plan, problem, device, operands, backward);
+                });
+    return;
+  }
   const core::InputBroadcast& pair_bias = problem.bias[roles.pair];
-  const core::OutputBroadcast& grad_key = problem.grad_bias[roles.key];
-  const core::OutputBroadcast& grad_pair = problem.grad_bias[roles.pair];
+  const bool sums_pairs = problem.grad_bias[roles.pair].given;
+  const bool repeats = sums_pairs && problem.has(Features::deterministic);
   const Launch keys{kKeys,
                     Owner::keys,
                     choose_tiling(problem, device, pair_bias, Kernel::backward_dkdv),
                     problem.grad_k.dtype,
                     problem.out.dtype,
-                    grad_key.given};
-  const bool repeats = grad_pair.given && problem.has(Features::deterministic);
+                    problem.grad_bias[roles.key].given};
   const Launch queries{kQueries,
                        Owner::queries,
                        choose_tiling(problem, device, pair_bias, Kernel::backward_dq),
                        problem.grad_q.dtype,
                        problem.out.dtype,
-                       grad_pair.given,
+                       sums_pairs,
                        repeats};
   const int reduction_groups =
       repeats ? repeatable_reduction_groups(problem, queries, device) : queries.groups(problem);
-  const int pair_sums = repeats ? reduction_groups : 1;
-  const Planner planner(plan, problem, roles, {queries.tiling.rows, keys.tiling.rows},
-                        grad_pair.given ? pair_sums : 0);
-
-  const StagedBackward tensors(plan, problem);
-  const PlannedRecords records = reserve_records(plan, problem, kernels::kStepColumns, false);
-  const rules::Sequences& sequences = problem.sequences;
-  const BiasSums key_layout{.shape = {sequences.batch_size / sequences.inner_size, sequences.inner_size,
-                                      problem.query_heads, 1, sequences.keys.rows}};
-  const Address key_sums = grad_key.given ? plan.reserve(key_layout.shape.size() * sizeof(float)) : Address{};
-  const auto make_params = [=](void* workspace) {
-    return kernels::Params{.term_sources = tensors.term_sources(workspace),
-                           .workspace = {.terms = records.terms.in(workspace)},
-                           .grad_q = tensors.grad_q.target().in(workspace),
-                           .grad_k = tensors.grad_k.target().in(workspace),
-                           .grad_v = tensors.grad_v.target().in(workspace),
-                           .key_sums = key_sums.in<float>(workspace)};
+  const auto launch_kernels = [&](const Operands& operands, const BackwardOperands& backward) {
+    const PlannedRecords records = reserve_records(plan, problem, kernels::kStepColumns, false);
+    const auto make_params = [backward, records](void* workspace) {
+      const StagedBackward& tensors = backward.tensors;
+      return kernels::Params{.term_sources = tensors.term_sources(workspace),
+                             .workspace = {.terms = records.terms.in(workspace)},
+                             .grad_q = tensors.grad_q.target().in(workspace),
+                             .grad_k = tensors.grad_k.target().in(workspace),
+                             .grad_v = tensors.grad_v.target().in(workspace),
+                             .key_sums = backward.key_sums.in<float>(workspace)};
+    };
+    add(plan, problem, operands, queries, reduction_groups, make_params);
+    add(plan, problem, operands, keys, keys.groups(problem), make_params);
   };
-  planner.add(queries, reduction_groups, make_params);
-  planner.add(keys, keys.groups(problem), make_params);
-  if (grad_key.given) finish_bias_gradient(plan, grad_key, key_layout, key_sums, {});
-  if (grad_pair.given) unpack_pair_gradient(plan, planner.biases(), grad_pair);
-  tensors.deliver(plan);
+  plan_around(plan, problem, roles, {{queries.tiling.rows, keys.tiling.rows}, repeats ? reduction_groups : 1},
+              launch_kernels);
 }
 
 }  // namespace

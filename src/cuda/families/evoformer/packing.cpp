@@ -29,47 +29,55 @@ Planned<kernels::PackedPairs> reserve_pairs(LaunchPlan& plan, kernels::Planes pl
 
 }  // namespace
 
-PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, const PackingOrder& order) {
+PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, BiasRoles roles,
+                         const PackingOrder& order, const DeviceTensor& q, const DeviceTensor& k) {
   const rules::Sequences& sequences = problem.sequences;
+  const core::InputBroadcast& key_bias = problem.bias[roles.key];
+  const core::InputBroadcast& pair_bias = problem.bias[roles.pair];
+  const int outer = sequences.batch_size / sequences.inner_size;
   const std::array lengths{sequences.queries.rows, sequences.keys.rows};
-  const kernels::PackedKeyBias key{.planes = planes_of(order.key_bias),
+  const kernels::PackedKeyBias key{.planes = planes_of(key_bias),
                                    .steps = ceil_div(lengths[1], kernels::kStepColumns)};
-  PackedBiases packed{
-      .key = {key, plan.reserve(key.count() * sizeof(kernels::KeyBias))}, .pairs = {}, .pair_sums = {}};
-  i64 threads = key.count() * kernels::kStepColumns;
+  PackedBiases packed{.key = {key, plan.reserve(key.count() * sizeof(kernels::KeyBias))},
+                      .pairs = {},
+                      .pair_sums = {},
+                      .tables = {}};
   for (int side = 0; side < 2; ++side) {
-    if (!order.pair_bias.given || order.tile_rows[side] == 0) continue;
-    const int owner = order.for_hopper ? 0 : side;
-    packed.pairs[side] = reserve_pairs(plan, planes_of(order.pair_bias), order.pair_bias.dtype,
-                                       lengths[owner], order.tile_rows[side], lengths[1 - owner]);
-    threads = greater(threads, 32 * packed.pairs[side].layout.count());
+    if (!pair_bias.given || order.tile_rows[side] == 0) continue;
+    packed.pairs[side] = reserve_pairs(plan, planes_of(pair_bias), pair_bias.dtype, lengths[side],
+                                       order.tile_rows[side], lengths[1 - side]);
   }
   if (order.sums > 0) {
-    packed.pair_sums =
-        reserve_pairs(plan, {sequences.batch_size / sequences.inner_size, order.sums, problem.query_heads},
-                      DType::float32, lengths[0], order.tile_rows[0], lengths[1]);
-    threads = greater(threads, 32 * packed.pair_sums.layout.count());
+    packed.pair_sums = reserve_pairs(plan, {outer, order.sums, problem.query_heads}, DType::float32,
+                                     lengths[0], order.tile_rows[0], lengths[1]);
   }
-  if (order.for_hopper) {
-    packed.key_terms = plan.reserve(key.count() * sizeof(kernels::KeyTerms));
-    packed.claimed = plan.reserve(sizeof(int));
+  kernels::PackParams known{.queries = lengths[0],
+                            .keys = lengths[1],
+                            .key_bias = broadcast_tensor(key_bias),
+                            .pair_bias = broadcast_tensor(pair_bias),
+                            .packed_key_bias = key,
+                            .packed_pairs = {packed.pairs[0].layout, packed.pairs[1].layout},
+                            .per_scale = 1 / problem.score.scale};
+  if (order.with_hopper_tables) {
+    known.summarised = {outer, sequences.inner_size, problem.query_heads};
+    packed.tables = {plan.reserve(key.count() * sizeof(kernels::Addends)),
+                     plan.reserve(known.packed_pairs[0].count() * sizeof(u32)),
+                     plan.reserve(known.summaries() * sizeof(kernels::KeySummary)),
+                     plan.reserve(2 * sizeof(int))};
   }
 
   KernelConfig config;
-  config.type("KeyBias", order.key_bias.dtype)
-      .type("PairBias", order.pair_bias.dtype)
-      .flag("kForHopper", order.for_hopper);
-  launch_pass(plan, kPack, config, blocks_for(threads), [=, scale = problem.score.scale](void* workspace) {
-    return kernels::PackParams{.queries = lengths[0],
-                               .keys = lengths[1],
-                               .key_bias = broadcast_tensor(order.key_bias),
-                               .pair_bias = broadcast_tensor(order.pair_bias),
-                               .packed_key_bias = packed.key.in(workspace),
-                               .packed_pairs = {packed.pairs[0].in(workspace), packed.pairs[1].in(workspace)},
-                               .pair_sums = packed.pair_sums.in(workspace),
-                               .key_terms = packed.key_terms.in<kernels::KeyTerms>(workspace),
-                               .per_scale = 1 / scale,
-                               .claimed = packed.claimed.in<int>(workspace)};
+  config.type("KeyBias", key_bias.dtype).type("PairBias", pair_bias.dtype).type("Element", q.dtype);
+  const i64 warps = greater(known.tasks(), packed.pair_sums.layout.count());
+  launch_pass(plan, kPack, config, blocks_for(32 * warps), [=](void* workspace) {
+    kernels::PackParams params = known;
+    params.packed_key_bias = packed.key.in(workspace);
+    for (int side = 0; side < 2; ++side) params.packed_pairs[side] = packed.pairs[side].in(workspace);
+    params.pair_sums = packed.pair_sums.in(workspace);
+    params.tables = packed.tables.in(workspace);
+    params.q = q.in(workspace);
+    params.k = k.in(workspace);
+    return params;
   });
   return packed;
 }

@@ -4,12 +4,12 @@
 #include <array>
 
 #include "core/problem.h"
-#include "cuda/plan/launch_plan.h"
+#include "cuda/plan/staging.h"
 #include "kernels/families/evoformer/params.h"
 
 namespace foveal::cuda::evoformer {
 
-/// A PackedKeyBias or PackedPairs in the workspace.
+/// A layout, such as PackedPairs, whose `data` will be in the workspace.
 template <class Packed>
 struct Planned {
   Packed layout{};
@@ -22,28 +22,44 @@ struct Planned {
   }
 };
 
+/// Where the HopperTables will be.
+struct PlannedTables {
+  Address key_addends{};
+  Address large_rows{};
+  Address summaries{};
+  Address claimed{};
+
+  [[nodiscard]] foveal::evoformer::HopperTables in(void* workspace) const {
+    return {key_addends.in<foveal::evoformer::Addends>(workspace),
+            large_rows.in<foveal::evoformer::LargeRows>(workspace),
+            summaries.in<foveal::evoformer::KeySummary>(workspace), claimed.in<int>(workspace)};
+  }
+};
+
 struct PackedBiases {
   Planned<foveal::evoformer::PackedKeyBias> key;
-  /// For the forward or the dQ kernel, and for the dK/dV kernel or Hopper's forward.
+  /// For a kernel that owns queries, and for one that owns keys.
   std::array<Planned<foveal::evoformer::PackedPairs>, 2> pairs;
   Planned<foveal::evoformer::PackedPairs> pair_sums;
-  /// For Hopper's forward.
-  Address key_terms{};
-  Address claimed{};
+  PlannedTables tables;
 };
 
 struct PackingOrder {
-  core::InputBroadcast key_bias;
-  core::InputBroadcast pair_bias;
   /// The rows that a block owns of the queries and of the keys; 0 if no kernel does.
   std::array<int, 2> tile_rows;
   /// How many sets of sums the pair bias's gradient has.
   int sums = 0;
-  /// The second copy is then for Hopper's forward, which owns queries too.
-  bool for_hopper = false;
+  bool with_hopper_tables = false;
 };
 
-PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, const PackingOrder& order);
+/// The index, in Problem::bias, of the bias in each role. It need not be given.
+struct BiasRoles {
+  int key;
+  int pair;
+};
+
+PackedBiases pack_biases(LaunchPlan& plan, const core::Problem& problem, BiasRoles roles,
+                         const PackingOrder& order, const DeviceTensor& q, const DeviceTensor& k);
 
 void unpack_pair_gradient(LaunchPlan& plan, const PackedBiases& biases,
                           const core::OutputBroadcast& gradient);

@@ -60,6 +60,7 @@ class BackwardPlanner {
         .flag("kPaired", tiling_.pairs_groups)
         .flag("kOverlapsExponentials", tiling_.overlaps_exponentials)
         .flag("kEarlyTerms", tiling_.early_terms)
+        .number("kHeldChannels", tiling_.held_channels)
         .flag("kFusedPasses", can_fuse_passes);
     if (can_fuse_passes) config.type("Out", problem_.out.dtype);
     const StagedBackward& tensors = pass_.tensors();

@@ -53,6 +53,10 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   const bool wide_terms = !has_lean_scores(problem);
   TileShape shape{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128};
 
+  // dK and dV take half a register for each channel, and a query one for its score and its gradient.
+  const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
+  const int room_for_queries = tile_registers(2) - channels / 2;
+
   BackwardTiling tiling;
   // A mask function needs those registers.
   tiling.early_terms = !narrow && is_plain(problem) && !problem.has(Features::mask_function);
@@ -70,6 +74,11 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
     fused.other = 2 * shape.keys * row_bytes(shape.queries) + static_cast<int>(sizeof(GradQSums));
     tiling.grad_k = fitted(shape, fused);
     tiling.overlaps_exponentials = !narrow && is_plain(problem);
+    // At head size 128 the spare registers hold 32 channels, unless a mask needs them. Narrower heads have
+    // more.
+    if (tiling.early_terms && !problem.is_sparse())
+      tiling.held_channels =
+          lesser(32 + 2 * (room_for_queries - shape.queries), compiled_size(problem.value_size));
     if (!sums_bias_over_batch(problem))
       tiling.preprocessed_groups = groups_preprocessed_first(problem, device, shape.keys);
     return tiling;
@@ -81,9 +90,6 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   // Every packed sequence, even an empty one, may cost a record. Where most are tiny, so are the records.
   // Other short ones lose up to 9% by that, but a second size would be two more kernels to compile.
   if (problem.sequences.queries.packed() && is_short(problem, device)) shape.queries = 64;
-  // dK and dV take half a register for each channel, and a query one for its score and its gradient.
-  const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
-  const int room_for_queries = tile_registers(2) - channels / 2;
   Footprint own = bytes;
   if (room_for_queries < shape.queries) {
     if (room_for_queries >= 32 && !wide_terms) {

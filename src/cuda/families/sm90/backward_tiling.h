@@ -16,6 +16,8 @@ struct BackwardTiling {
   bool overlaps_exponentials = false;
   /// Where it has registers to spare; see early_terms.cuh.
   bool early_terms = false;
+  /// Of V, in registers.
+  int held_channels = 0;
   /// Given if it also preprocesses and postprocesses; see FusedPassState.
   std::optional<int> preprocessed_groups{};
   /// Whether tiny sequences share tiles, in both kernels.

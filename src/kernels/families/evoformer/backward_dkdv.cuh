@@ -96,15 +96,8 @@ struct BackwardDkDv {
       block.store_owned(params.grad_k, index, strip, grad_k[strip]);
       block.store_owned(params.grad_v, index, strip, grad_v[strip]);
       if constexpr (Config::kBiasGradient) {
-        const rules::Sequence sequence = block.sequence(index);
-        float* sums =
-            params.key_sums + (i64{sequence.batch} * params.heads + block.head()) * sequence.keys.length;
-        FOVEAL_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const int key = block.row(strip) + 8 * half;
-          const float sum = quad_sum(grad_bias[strip][half]);
-          if (lane_in_quad() == 0 && key < sequence.keys.length) sums[key] = sum;
-        }
+        store_key_sums(params.key_sums, params.attention, block.sequence(index), block.head(),
+                       block.row(strip), grad_bias[strip]);
       }
     }
   };

@@ -39,8 +39,8 @@ struct Forward {
          first += ptx::kWarpSize * ptx::block_count()) {
       const int own = first + ptx::lane() * ptx::block_count();
       const FailedRows failed = own < params.entries ? params.failed[own] : FailedRows{};
-      const auto [a, b, c, d] = failed.strips;
-      for (u32 lanes = ptx::lanes_where((a | b | c | d) != 0); lanes != 0; lanes &= lanes - 1)
+      const u32 any = failed.in_strip(0) | failed.in_strip(1) | failed.in_strip(2) | failed.in_strip(3);
+      for (u32 lanes = ptx::lanes_where(any != 0); lanes != 0; lanes &= lanes - 1)
         compute(params, first + ptx::first_lane(lanes) * ptx::block_count());
     }
   }
@@ -49,7 +49,7 @@ struct Forward {
   FOVEAL_DEVICE static auto rows_of(const Params& params, int number, const Block& block, int index,
                                     int strip) {
     if constexpr (Config::kRedoes) {
-      const u32 failed = params.failed[number].strips[(block.first_strip() + strip) % 4];
+      const u32 failed = params.failed[number].in_strip((block.first_strip() + strip) % 4);
       const auto place = [&](int half) {
         const bool has_failed = (failed & FailedRows::bit(row_in_warp(), block.stage_slot(index), half)) != 0;
         return RowPlace{has_failed ? block.row(strip) + 8 * half : rules::kMaxRows, block.head()};

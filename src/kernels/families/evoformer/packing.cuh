@@ -2,10 +2,10 @@
 // order in which warps want them. The pair bias's gradient makes the same trip backwards.
 #pragma once
 
-#include "kernels/families/evoformer/params.h"
+#include "kernels/families/evoformer/key_summary.cuh"
 #include "kernels/passes/params.h"
 #include "kernels/schedule/search.cuh"
-#include "kernels/tiles/fragment.cuh"
+#include "kernels/scores/packed_biases.cuh"
 #include "kernels/tiles/global_sums.cuh"
 
 namespace foveal::evoformer {
@@ -21,15 +21,17 @@ struct PlanePlace {
   }
 };
 
-/// The square that a warp of the grid works on.
+FOVEAL_DEVICE i64 warp_in_grid() { return i64{ptx::block_index()} * passes::kWarps + ptx::warp_index(); }
+
+/// The coordinates of a square, from its index.
 struct SquarePlace {
-  i64 index = i64{ptx::block_index()} * passes::kWarps + ptx::thread_index() / ptx::kWarpSize;
-  Unravel<u64> unravel{static_cast<u64>(index)};
+  Unravel<u64> unravel;
   int first_column;
   int first_row;
 
-  FOVEAL_DEVICE explicit SquarePlace(const PackedPairs& pairs)
-      : first_column(16 * unravel(PackedPairs::kSquaresInStrip)),
+  FOVEAL_DEVICE SquarePlace(const PackedPairs& pairs, i64 index)
+      : unravel{static_cast<u64>(index)},
+        first_column(16 * unravel(PackedPairs::kSquaresInStrip)),
         first_row(16 * unravel(greater(pairs.strips, 1))) {
     first_column += kStepColumns * unravel(greater(pairs.steps, 1));
   }
@@ -50,7 +52,7 @@ template <class Config>
 concept PackBiasesConfig = requires {
   typename Config::KeyBias;   // The key bias's dtype.
   typename Config::PairBias;  // The pair bias's dtype.
-  bool{Config::kForHopper};   // It also makes the copies for Hopper's forward.
+  typename Config::Element;   // The dtype of Q and K.
 };
 
 template <PackBiasesConfig Config>
@@ -60,17 +62,27 @@ struct PackBiases {
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
-    const i64 thread = i64{ptx::block_index()} * passes::kThreads + ptx::thread_index();
-    if (thread < params.packed_key_bias.count() * kStepColumns) pack_key(params, thread);
-    pack_square<false, false>(params, params.packed_pairs[0]);
-    if (Config::kForHopper && thread == 0) *params.claimed = 0;
-    pack_square<!Config::kForHopper, Config::kForHopper>(params, params.packed_pairs[1]);
-    if (thread < params.pair_sums.count() * ptx::kWarpSize) {
-      static_cast<Vector<float, 8>*>(params.pair_sums.data)[thread] = {};
-    }
+    i64 task = warp_in_grid();
+    if (task == 0 && ptx::lane() < 2 && params.summaries() > 0) params.tables.claimed[ptx::lane()] = 0;
+    if (task < params.pair_sums.count())
+      static_cast<Vector<float, 8>*>(params.pair_sums.data)[task * ptx::kWarpSize + ptx::lane()] = {};
+
+    if (task < params.summaries()) return summarise(params, task);
+    task -= params.summaries();
+    if (task < params.runs_of_keys()) return pack_key(params, task * ptx::kWarpSize + ptx::lane());
+    task -= params.runs_of_keys();
+    const bool owns_keys = task >= params.packed_pairs[0].count();
+    pack_square(params, owns_keys, owns_keys ? task - params.packed_pairs[0].count() : task);
   }
 
  private:
+  FOVEAL_DEVICE static void summarise(const Params& params, i64 index) {
+    Unravel<u64> unravel{static_cast<u64>(index)};
+    const PlanePlace plane(params.summarised, unravel);
+    const KeySummary found = KeySummariser<Config>(params, plane.sequence, plane.head).summarise();
+    if (ptx::lane() == 0) params.tables.summaries[index] = found;
+  }
+
   FOVEAL_DEVICE static void pack_key(const Params& params, i64 index) {
     const PackedKeyBias& packed = params.packed_key_bias;
     Unravel<u64> unravel{static_cast<u64>(index)};
@@ -82,40 +94,41 @@ struct PackBiases {
       value = ptx::widen(row[key * params.key_bias.strides.key]);
     }
     packed.data[index / kStepColumns].values[QueryTerms<kStepColumns>::position(key % kStepColumns)] = value;
-    if constexpr (Config::kForHopper)
-      reinterpret_cast<FourWords*>(params.key_terms)[index] = terms_of(value, params.per_scale);
+    if (Addends* addends = params.tables.key_addends; addends != nullptr) {
+      // Finite, or its last terms would be NaN. No q . k overcomes bf16's lowest number.
+      const float addend = clamped(value * params.per_scale, -0x1.fep127F, 0x1p100F);
+      addends[index / kStepColumns].rows[key % kStepColumns] = key_addend(addend, key < params.keys);
+    }
   }
 
-  FOVEAL_DEVICE static FourWords terms_of(float bias, float per_scale) {
-    // Finite, or the rest would be NaN. Its exponential is 0 all the same.
-    float rest = bias > kLargeBias ? ptx::infinity() : greater(bias * per_scale, -0x1p100F);
-    float terms[3];
-    FOVEAL_UNROLL
-    for (float& term : terms) term = ptx::widen(ptx::narrow<bf16>(rest)), rest -= term;
-    return {{ptx::pack<bf16>(terms[0], terms[1]), ptx::pack<bf16>(terms[2], 0), 0, 0}};
-  }
-
-  template <bool kOwnsKeys, bool kBounded>
-  FOVEAL_DEVICE static void pack_square(const Params& params, const PackedPairs& packed) {
-    SquarePlace place(packed);
-    if (place.index >= packed.count()) return;
+  FOVEAL_DEVICE static void pack_square(const Params& params, bool owns_keys, i64 index) {
+    const PackedPairs& packed = params.packed_pairs[owns_keys ? 1 : 0];
+    if (index >= packed.count()) return;
+    SquarePlace place(packed, index);
     const PlanePlace plane(packed.planes, place.unravel);
     const Pair* source = params.pair_bias.head<Pair>(plane.sequence, plane.head);
     const rules::BroadcastStrides& strides = params.pair_bias.strides;
     using Piece = Vector<Pair, PairSquare<Pair>::kInPiece>;
     Piece pieces[sizeof(Pair) / 2] = {};
     place.for_each<Pair>([&](int piece, int i, int row, int column) {
-      const int query = kOwnsKeys ? column : row;
-      const int key = kOwnsKeys ? row : column;
+      const int query = owns_keys ? column : row;
+      const int key = owns_keys ? row : column;
       if (query < params.queries && key < params.keys)
         pieces[piece].values[i] = source[query * strides.query + key * strides.key];
-      if (Pair& value = pieces[piece].values[i]; kBounded && ptx::widen(value) > kLargeBias)
-        value = ptx::narrow<Pair>(ptx::infinity());
     });
-    auto& square = static_cast<PairSquare<Pair>*>(packed.data)[place.index];
+    auto& square = static_cast<PairSquare<Pair>*>(packed.data)[index];
     FOVEAL_UNROLL
     for (u32 i = 0; i < sizeof(Pair) / 2; ++i)
       *reinterpret_cast<Piece*>(square.pieces[i][ptx::lane()]) = pieces[i];
+
+    if (owns_keys || params.tables.large_rows == nullptr) return;
+    u32 large = 0;
+    place.for_each<Pair>([&](int piece, int i, int row, int /*column*/) {
+      if (!(ptx::widen(pieces[piece].values[i]) <= kLargeBias))
+        large |= FailedRows::bit(row % 8, 0, row / 8 % 2);
+    });
+    params.tables.large_rows[index / PackedPairs::kSquaresInStrip]
+        .squares[index % PackedPairs::kSquaresInStrip] = ptx::or_in_warp(large);
   }
 };
 
@@ -134,11 +147,12 @@ struct UnpackPairGradient {
     ptx::follow_previous_kernel();
     const PackedPairs& sums = params.sums;
     const rules::BroadcastShape& shape = params.shape;
-    SquarePlace place(sums);
+    const i64 index = warp_in_grid();
+    SquarePlace place(sums, index);
     const PlanePlace plane({shape.outer, 1, shape.heads}, place.unravel);
     if (plane.sequence.outer >= shape.outer) return;
 
-    const i64 in_plane = place.index % (sums.steps * sums.squares_in_step());
+    const i64 in_plane = index % (sums.steps * sums.squares_in_step());
     float totals[2][4] = {};
     for (int outer = plane.sequence.outer; outer < sums.planes.outer; outer += shape.outer) {
       for (int reduction_group = 0; reduction_group < sums.planes.inner; ++reduction_group) {

@@ -16,15 +16,26 @@ struct PackParams {
   BroadcastTensor key_bias{};
   BroadcastTensor pair_bias{};
   PackedKeyBias packed_key_bias{};
-  /// For the forward or the dQ kernel, and for the dK/dV kernel or Hopper's forward. Either may have no
-  /// steps.
+  /// For a kernel that owns queries, and for one that owns keys. Either may have no steps.
   PackedPairs packed_pairs[2] = {};
   /// Cleared.
   PackedPairs pair_sums{};
-  /// For Hopper's forward. The count is cleared.
-  KeyTerms* key_terms = nullptr;
+
+  /// The rest is for Hopper's kernels. `summarised` has no planes otherwise.
+  HopperTables tables{};
+  Planes summarised{.outer = 0};
   float per_scale = 1;
-  int* claimed = nullptr;
+  Rows q{};
+  Rows k{};
+
+  /// A warp has one task. These are the counts of each kind, the slowest first.
+  [[nodiscard]] FOVEAL_PORTABLE i64 summaries() const { return summarised.count(); }
+  [[nodiscard]] FOVEAL_PORTABLE i64 runs_of_keys() const {
+    return packed_key_bias.count() * (kStepColumns / 32);
+  }
+  [[nodiscard]] FOVEAL_PORTABLE i64 tasks() const {
+    return summaries() + runs_of_keys() + packed_pairs[0].count() + packed_pairs[1].count();
+  }
 };
 
 struct UnpackParams {

@@ -10,7 +10,6 @@
 #include "kernels/backward/probabilities.cuh"
 #include "kernels/families/evoformer/params.h"
 #include "kernels/schedule/search.cuh"
-#include "kernels/scores/logits.cuh"
 #include "kernels/scores/packed_biases.cuh"
 #include "kernels/tiles/copy_ring.cuh"
 #include "kernels/tiles/store.cuh"
@@ -163,20 +162,9 @@ class Skeleton {
     }
   }
 
-  /// Turns dot products into logits. key_bias(half, slot) gives that element's. The biases are added in the
-  /// caller's order, since -1e9 swallows whatever comes before it.
   template <class KeyBiasAt>
   FOVEAL_DEVICE void make_logits(Scores& dots, const Scores& pair_bias, KeyBiasAt key_bias) const {
-    const rules::Score<ScoreMath<Element>> score(Features::none, params_.attention.score, {}, head_);
-    dots.for_each([&](float& value, int half, int slot) {
-      if constexpr (!Config::kHasPairBias) {
-        value = score.scale_and_add(value, key_bias(half, slot));
-      } else if constexpr (Config::kKeyBiasFirst) {
-        value = ptx::rounded_sum(score.scale_and_add(value, key_bias(half, slot)), pair_bias(half, slot));
-      } else {
-        value = ptx::rounded_sum(score.scale_and_add(value, pair_bias(half, slot)), key_bias(half, slot));
-      }
-    });
+    evoformer::make_logits<Config, Config::kHasPairBias>(dots, params_.attention, pair_bias, key_bias);
   }
 
  private:

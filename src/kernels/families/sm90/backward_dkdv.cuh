@@ -66,7 +66,7 @@ struct BackwardDkDv : DkDvPipeline<Config> {
     using Base::params, Base::barriers, Base::k, Base::q, Base::grad_out;
     using Exchange = GradQExchange<Config>;
 
-    static constexpr int kNoRecord = -1;
+    static constexpr int kNoRecord = Exchange::kNoRecord;
 
     Exchange exchange;
 
@@ -96,13 +96,14 @@ struct BackwardDkDv : DkDvPipeline<Config> {
 
       typename Exchange::GradQ grad_q;
       mma_accumulate_async(sums.v, p, columns_of(grad_out.stage()));  // dV += P^T dO
+      exchange.send(params.workspace.grad_q_sums);
       exchange.share(grad_s);
       exchange.start(grad_q, k.stage(), previous_record != kNoRecord);  // dQ = dS K, one step late
       mma_accumulate_async(sums.k, grad_s, columns_of(q.stage()));      // dK += dS^T Q
       mma_wait<1>(sums.v);
       grad_out.release();
       fence_operand(grad_q);
-      if (previous_record != kNoRecord) exchange.add(grad_q, params.workspace.grad_q_sums[previous_record]);
+      if (previous_record != kNoRecord) exchange.stage(grad_q, previous_record);
       mma_wait(sums.k);
       q.release();
       return terms.step.record;
@@ -111,9 +112,11 @@ struct BackwardDkDv : DkDvPipeline<Config> {
     FOVEAL_DEVICE void add_last_grad_q(int record) {
       typename Exchange::GradQ grad_q;
       exchange.start(grad_q, k.stage(), true);  // dQ = dS K
+      exchange.send(params.workspace.grad_q_sums);
       mma_wait(grad_q);
       k.release();
-      exchange.add(grad_q, params.workspace.grad_q_sums[record]);
+      exchange.stage(grad_q, record);
+      exchange.send(params.workspace.grad_q_sums);
     }
 
     /// Shared memory must outlive the last additions to dQ.
@@ -132,7 +135,7 @@ struct BackwardDkDv : DkDvPipeline<Config> {
       ScoreExchange<Config::kTileQueries> partner;
 
       FOVEAL_DEVICE Half(const Params& params, Tiles& tiles, Barriers& barriers, WarpCoords coords)
-          : Base(params, tiles, barriers, {coords.warp % kWarpsInGroup}), partner(tiles, barriers.exchange) {}
+          : Base(params, tiles, barriers, coords.in_group()), partner(tiles, barriers.exchange) {}
     };
 
     Half values;

@@ -34,6 +34,7 @@ concept DkDvConfig = SharedConfig<Config> && (!Config::kFusedPasses || DeltaConf
   bool{Config::kPaired};                // Both warpgroups have the same keys: one makes dV, and the other dK.
   bool{Config::kOverlapsExponentials};  // P = exp(S - LSE) is forced to run under dP = dO V^T.
   bool{Config::kEarlyTerms};   // The LSEs go into registers before the first product; see early_terms.cuh.
+  int{Config::kHeldChannels};  // The channels of V that stay in registers; see held_rows.cuh.
   bool{Config::kFusedPasses};  // Spare warps may preprocess and postprocess; see fused_passes.cuh.
 };
 

@@ -5,6 +5,7 @@
 #include "kernels/backward/epilogue.cuh"
 #include "kernels/families/sm90/dkdv_pipeline.cuh"
 #include "kernels/families/sm90/early_terms.cuh"
+#include "kernels/families/sm90/held_rows.cuh"
 #include "kernels/scores/tile_rules.cuh"
 #include "kernels/tiles/carry.cuh"
 
@@ -37,6 +38,7 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
   };
 
   WarpCoords coords;
+  HeldRows<typename Config::Element, Config::kHeldChannels> held_v;
 
   FOVEAL_DEVICE DkDvConsumer(const BackwardParams& params, typename Pipeline::Tiles& tiles,
                              typename Pipeline::Barriers& barriers, WarpCoords coords)
@@ -49,6 +51,7 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
     KeyGradientSums<Config> sums{};
     if (work.steps > 0) {
       clear_unused_keys(work, work.first_row, k.wait(), tiles.v[k.index()]);
+      held_v.read(tiles.v[k.index()], coords);
       grad_out.keep_pace_with(q);
       Carry<Config::kHeadSize> carry_k;
       Carry<Config::kValueSize> carry_v;
@@ -84,7 +87,7 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
   /// Starts dP^T = V dO^T.
   FOVEAL_DEVICE void start_grad_p(Scores& grad_p) {
     grad_out.wait();
-    mma_async(grad_p, rows_of(tiles.v[k.index()], coords.group_row()), rows_of(grad_out.stage()));
+    held_v.multiply(grad_p, rows_of(tiles.v[k.index()], coords.group_row()), rows_of(grad_out.stage()));
   }
 
   /// P^T = exp(S^T - LSE), in place, after the score terms, biases and masks.

@@ -18,6 +18,8 @@ class GradQExchange {
  public:
   using GradQ = Accumulator<GradQSums::kColumns>;
 
+  static constexpr int kNoRecord = -1;
+
   struct Tiles {
     GradScoresTile grad_scores[2];
     GradQSums grad_q;
@@ -46,27 +48,33 @@ class GradQExchange {
               columns_of(keys, GradQSums::first_column(kQueries, coords_.group())));
   }
 
-  /// Adds the finished product to `sums`. Each warp hands its own rows to TMA, with no barrier.
-  FOVEAL_DEVICE void add(const GradQ& grad_q, GradQSums& sums) {
+  /// Writes the finished product to shared memory, for `send` to add to that record's sums.
+  FOVEAL_DEVICE void stage(const GradQ& grad_q, int record) {
     multiplied_.release();
     ptx::wait_store_sources();
     ptx::sync_warp();
-    FOVEAL_UNROLL
-    for (int i = 0; i < GradQSums::kColumns / 8; ++i) {
-      ptx::store_floats(staged_ + (i * ptx::kWarpSize + ptx::lane()) * 16, &grad_q.values[i64{4} * i]);
-    }
+    write_in_register_order(staged_, grad_q);
+    staged_record_ = record;
+  }
+
+  /// Each warp hands its own rows to TMA, with no barrier. The fence waits for the writes, which queue behind
+  /// the products' reads. So this comes long after `stage`, and under a product.
+  FOVEAL_DEVICE void send(GradQSums* sums) {
+    if (staged_record_ == kNoRecord) return;
     ptx::fence_async_proxy();
     ptx::sync_warp();
     if (ptx::elect_one()) {
-      ptx::add_floats(&sums.warps[coords_.warp], staged_, sizeof(GradQSums::WarpRows));
+      ptx::add_floats(&sums[staged_record_].warps[coords_.warp], staged_, sizeof(GradQSums::WarpRows));
       ptx::commit_stores();
     }
+    staged_record_ = kNoRecord;
   }
 
  private:
   Ring<GradScoresTile, 2> written_;
   Ring<GradScoresTile, 2> multiplied_;
   u32 staged_;
+  int staged_record_ = kNoRecord;
   WarpCoords coords_;
 };
 

@@ -7,8 +7,21 @@
 
 namespace foveal::sm90 {
 
+inline constexpr int kWarpsInGroup = ptx::kWarpgroupSize / ptx::kWarpSize;
+
+/// A consumer thread's place in its block's tile.
+struct WarpCoords {
+  int warp;
+
+  [[nodiscard]] FOVEAL_DEVICE int group() const { return warp / kWarpsInGroup; }
+  [[nodiscard]] FOVEAL_DEVICE int group_row() const { return group() * kWarpgroupRows; }
+  [[nodiscard]] FOVEAL_DEVICE int warp_row() const { return warp * kWarpRows; }
+  [[nodiscard]] FOVEAL_DEVICE WarpCoords in_group() const { return {warp % kWarpsInGroup}; }
+  [[nodiscard]] FOVEAL_DEVICE int row() const { return warp_row() + row_in_warp(); }
+};
+
 /// A shared tile as a factor of a product, which sums over kDepth of its columns, or rows if kTransposed.
-template <class Element, int kDepth, bool kTransposed, int kPanelBytes>
+template <class Element, int kDepth, bool kTransposed, int kPanelBytes, int kRowBytes = 128>
 struct SharedOperand {
   static constexpr int kBlocks = kDepth / kBlockDepth<Element>;
 
@@ -16,28 +29,29 @@ struct SharedOperand {
 
   /// Describes the summed elements of one wgmma.
   [[nodiscard]] FOVEAL_DEVICE u64 descriptor(int block) const {
-    const u32 offset = kTransposed ? block * 16 * 128 : block / 4 * kPanelBytes + block % 4 * 32;
+    const u32 offset = kTransposed ? block * 16 * kRowBytes : block / 4 * kPanelBytes + block % 4 * 32;
     // Fields count 16 bytes: the start, the distance between panels, and between groups of 8 rows.
     constexpr u32 kPanelField = kPanelBytes / 16 << 16;
-    constexpr u64 kRowGroupField = u64{8 * 128 / 16} << 32;
-    constexpr u64 kSwizzle128 = u64{1} << 62;
-    return kSwizzle128 | kRowGroupField | (address / 16 + (kPanelField + offset / 16));
+    constexpr u64 kRowGroupField = u64{8 * kRowBytes / 16} << 32;
+    constexpr u64 kSwizzleField = u64{128 / kRowBytes} << 62;
+    return kSwizzleField | kRowGroupField | (address / 16 + (kPanelField + offset / 16));
   }
 };
 
 /// The factor that contributes the tile's rows, from `first` on, to the result.
-template <class Element, int kRows, int kColumns>
-FOVEAL_DEVICE auto rows_of(const SharedTile<Element, kRows, kColumns>& tile, int first = 0) {
-  using Tile = SharedTile<Element, kRows, kColumns>;
-  return SharedOperand<Element, kColumns, false, Tile::kPanelBytes>{tile.address() + first * Tile::kRowBytes};
+template <class Element, int kRows, int kColumns, int kRowBytes>
+FOVEAL_DEVICE auto rows_of(const SharedTile<Element, kRows, kColumns, kRowBytes>& tile, int first = 0) {
+  using Tile = SharedTile<Element, kRows, kColumns, kRowBytes>;
+  return SharedOperand<Element, kColumns, false, Tile::kPanelBytes, kRowBytes>{tile.address() +
+                                                                               first * Tile::kRowBytes};
 }
 
 /// The factor that contributes the tile's columns, from `first` (a multiple of 64) on.
-template <class Element, int kRows, int kColumns>
-FOVEAL_DEVICE auto columns_of(const SharedTile<Element, kRows, kColumns>& tile, int first = 0) {
-  using Tile = SharedTile<Element, kRows, kColumns>;
-  return SharedOperand<Element, kRows, true, Tile::kPanelBytes>{tile.address() +
-                                                                first * (Tile::kPanelBytes / 64)};
+template <class Element, int kRows, int kColumns, int kRowBytes>
+FOVEAL_DEVICE auto columns_of(const SharedTile<Element, kRows, kColumns, kRowBytes>& tile, int first = 0) {
+  using Tile = SharedTile<Element, kRows, kColumns, kRowBytes>;
+  return SharedOperand<Element, kRows, true, Tile::kPanelBytes, kRowBytes>{tile.address() +
+                                                                           first * (Tile::kPanelBytes / 64)};
 }
 
 template <int kColumns>
@@ -46,8 +60,8 @@ FOVEAL_DEVICE void fence_operand(Accumulator<kColumns>& tile) {
   for (int i = 0; i < kColumns / 2; ++i) ptx::fence_operand(tile.values[i]);
 }
 
-template <class Element, int kDepth, bool kTransposed, int kPanelBytes>
-FOVEAL_DEVICE void fence_operand(const SharedOperand<Element, kDepth, kTransposed, kPanelBytes>& /*tile*/) {}
+template <class Element, int kDepth, bool kTransposed, int... kLayout>
+FOVEAL_DEVICE void fence_operand(const SharedOperand<Element, kDepth, kTransposed, kLayout...>& /*tile*/) {}
 
 template <class Element, int kColumns>
 FOVEAL_DEVICE void fence_operand(Operand<Element, kColumns>& tile) {
@@ -57,18 +71,18 @@ FOVEAL_DEVICE void fence_operand(Operand<Element, kColumns>& tile) {
 
 namespace detail {
 
-template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeB, int kPanelB>
+template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeB, int... kLayoutB>
 FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c, const Operand<Element, kDepth>& a,
-                                  SharedOperand<Element, kDepth, kTransposeB, kPanelB> b, int block) {
+                                  SharedOperand<Element, kDepth, kTransposeB, kLayoutB...> b, int block) {
   ptx::Wgmma<kWidth>::template from_registers<Element, kAccumulate, kTransposeB>(c.values, a.blocks[block],
                                                                                  b.descriptor(block));
 }
 
-template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeA, int kPanelA,
-          bool kTransposeB, int kPanelB>
+template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeA, int... kLayoutA,
+          bool kTransposeB, int... kLayoutB>
 FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c,
-                                  SharedOperand<Element, kDepth, kTransposeA, kPanelA> a,
-                                  SharedOperand<Element, kDepth, kTransposeB, kPanelB> b, int block) {
+                                  SharedOperand<Element, kDepth, kTransposeA, kLayoutA...> a,
+                                  SharedOperand<Element, kDepth, kTransposeB, kLayoutB...> b, int block) {
   ptx::Wgmma<kWidth>::template from_shared<Element, kAccumulate, kTransposeA, kTransposeB>(
       c.values, a.descriptor(block), b.descriptor(block));
 }

@@ -31,8 +31,6 @@ struct RingBarriers {
 /// racecheck can follow it.
 template <class Stage, int kStages>
 class Ring {
-  static_assert((kStages & (kStages - 1)) == 0, "the count must wrap round on a whole lap");
-
  public:
   FOVEAL_DEVICE Ring(Stage* stages, RingBarriers<kStages>& barriers) : stages_(stages), barriers_(barriers) {}
 
@@ -108,7 +106,11 @@ class Ring {
   template <class, int>
   friend class Ring;
 
-  FOVEAL_DEVICE void advance() { ++count_; }
+  /// The count must wrap round on a whole lap, which it does by itself for a power of two.
+  FOVEAL_DEVICE void advance() {
+    if (++count_ == 2 * kStages && (kStages & (kStages - 1)) != 0) count_ = 0;
+  }
+
   [[nodiscard]] FOVEAL_DEVICE u32 lap() const { return count_ / kStages % 2; }
 
   Stage* stages_;
@@ -143,6 +145,14 @@ FOVEAL_DEVICE void load_tile(Ring<Tile, kStages>& ring, const TileSource& source
   ring.publish_copies(sizeof(Tile), [&](ptx::Mbarrier& barrier) {
     copy_tile(tile, source, origin, first_row, barrier, first_column);
   });
+}
+
+/// A warp writes its tile to `room` in shared memory, as fp32 sums in global memory have it.
+template <int kColumns>
+FOVEAL_DEVICE void write_in_register_order(u32 room, const Accumulator<kColumns>& tile) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kColumns / 8; ++i)
+    ptx::store_floats(room + (i * ptx::kWarpSize + ptx::lane()) * 16, &tile.values[i64{4} * i]);
 }
 
 }  // namespace foveal::sm90

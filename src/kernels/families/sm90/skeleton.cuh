@@ -22,8 +22,6 @@
 
 namespace foveal::sm90 {
 
-inline constexpr int kWarpsInGroup = ptx::kWarpgroupSize / ptx::kWarpSize;
-
 /// Passes items from the scheduler to the other two roles.
 struct WorkQueue {
   static constexpr int kSlots = 4;
@@ -33,16 +31,6 @@ struct WorkQueue {
   /// The producer's signal that it is nearly through its item. Claiming earlier would unbalance the blocks,
   /// and later would leave the rings empty for a round trip to global memory.
   ptx::Mbarrier next_wanted;
-};
-
-/// A consumer thread's place in its block's tile.
-struct WarpCoords {
-  int warp;
-
-  [[nodiscard]] FOVEAL_DEVICE int group() const { return warp / kWarpsInGroup; }
-  [[nodiscard]] FOVEAL_DEVICE int group_row() const { return group() * kWarpgroupRows; }
-  [[nodiscard]] FOVEAL_DEVICE int warp_row() const { return warp * kWarpRows; }
-  [[nodiscard]] FOVEAL_DEVICE int row() const { return warp_row() + row_in_warp(); }
 };
 
 /// Fills a ring's next stage with a step's tile, and tells the consumers which step it is.
