@@ -28,19 +28,23 @@ bool is_short(const core::Problem& problem, const DeviceInfo& device) {
   return 2 * band_width(problem) <= longest_square || 2 * queries * keys <= longest_square * (queries + keys);
 }
 
-/// See FusedPassState. The fused passes need sequences that are worked through in order, and products that
-/// outlast them.
+/// See FusedPassState. The fused passes need sequences that are worked through in order. The spare warps
+/// take as many groups as the products leave them time for.
 std::optional<int> groups_preprocessed_first(const core::Problem& problem, const DeviceInfo& device,
                                              int tile_keys) {
   if (problem.sequences.ragged() || problem.is_sparse() || problem.query_heads == 0) return std::nullopt;
   const i64 keys = problem.sequences.keys.rows;
   const rules::Band& band = problem.mask.band;
   const i64 reach = lesser(band.left, keys / 2) + lesser(band.right, keys / 2) + 1;
-  if (reach < 1024 || problem.sequences.queries.rows < 384) return std::nullopt;
-  // Three rounds of items give the spare warps a lead that they do not lose.
-  const auto groups = static_cast<int>(ceil_div<i64>(3LL * device.sm_count, ceil_div<i64>(keys, tile_keys)));
-  if (i64{2} * groups > i64{problem.sequences.batch_size} * problem.key_heads) return std::nullopt;
-  return groups;
+  if (reach < 512 || problem.sequences.queries.rows < 384) return std::nullopt;
+  const i64 groups = i64{problem.sequences.batch_size} * problem.key_heads;
+  // Three rounds of items give the spare warps their lead.
+  const i64 lead = ceil_div<i64>(3LL * device.sm_count, ceil_div<i64>(keys, tile_keys));
+  if (2 * lead > groups) return std::nullopt;
+  // They preprocess a query in the time that its products with this many keys take. Fitted to reaches up to
+  // 1,024.
+  constexpr i64 kKeysForEachQuery = 1700;
+  return static_cast<int>(greater(lead, groups - groups * reach / kKeysForEachQuery));
 }
 
 }  // namespace
