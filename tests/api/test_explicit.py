@@ -1,5 +1,6 @@
 """The private forward and backward, on which adapters and context parallelism build."""
 
+import math
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from foveal._attention import _explicit
 from foveal.masks import ColumnMask
 from support import reference
 from support.accuracy import Expected, assert_identical
-from support.backends import BF16, CPU, FP32, GPU, GPU_TILINGS, each_backward, each_dtype, on
+from support.backends import BF16, CPU, FP16, FP32, GPU, GPU_TILINGS, each_backward, each_dtype, on
 from support.cases import FORWARD, GRADIENTS, nan_like, poisoned_allocations, repeatable
 from support.explicit import both_passes, workspace_bytes
 from support.features import D64, D128, EVERYTHING, on_kernels, with_biases, with_features, with_sinks
@@ -43,7 +44,9 @@ def test_stats_are_a_score_near_the_top_and_the_rest_of_the_lse(backend, scale):
         assert (stats[empty] == stats.new_tensor([-torch.inf, 0])).all()
         below_top = (top - stats[..., 0])[~empty]
         assert below_top.min() >= -1e-3
-        assert below_top.max() <= 6 + 1e-3
+        # A GPU's lazy row max may lag as far as the range of P's dtype allows.
+        slack = {BF16: 32, FP16: 15}.get(backend.dtype, 8) * math.log(2) if backend.is_gpu else 6
+        assert below_top.max() <= slack + 1e-3
 
 
 @each_backward
