@@ -4,6 +4,7 @@ The bands' bytes are 0xFF, which is NaN in every floating-point type, so a stray
 """
 
 import contextlib
+from operator import itemgetter
 from unittest import mock
 
 import torch
@@ -16,12 +17,13 @@ FILL = 0xFF
 
 # Which of the tensors in each function's first argument it may write.
 WRITTEN = {
-    "forward": range(3, 7),
-    "backward": range(8, 14),
-    "softmax": [2],
-    "merge": [2, 3],
-    "quantise": range(3, 10),
-    "append_kv": [0, 1, 13],
+    "forward": itemgetter(slice(3, 7)),
+    # The gradients, with those of any captured tensors. Only the residual follows them.
+    "backward": itemgetter(slice(8, -1)),
+    "softmax": itemgetter(slice(2, 3)),
+    "merge": itemgetter(2, 3),
+    "quantise": itemgetter(slice(3, 10)),
+    "append_kv": itemgetter(0, 1, 13),
 }
 
 
@@ -83,7 +85,7 @@ def _guarded(name):
         if name == "quantise":
             moved = (*moved[:-1], call.new_workspace)
         run(moved, *others)
-        call.finish([tensors[index] for index in WRITTEN[name]])
+        call.finish(WRITTEN[name](tensors))
 
     return guarded
 

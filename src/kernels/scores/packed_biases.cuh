@@ -52,6 +52,7 @@ FOVEAL_DEVICE u32 large_rows(const HopperTables& tables, const PackedPairs& pair
                              const rules::Sequence& sequence, int head, int strip, int first_step,
                              int stride) {
   u32 rows = 0;
+  FOVEAL_NO_UNROLL
   for (int step = first_step; step < pairs.steps; step += stride)
     rows |= tables.large_rows[pairs.strip_number(pairs.planes.index(sequence, head), step, strip)].all();
   return rows;

@@ -98,6 +98,8 @@ struct alignas(16) KeySummary {
   float common_mask = 0;
   /// All keys are masked, or one has a large bias or NaN.
   bool is_extreme = false;
+  /// It is read in whole words, so every byte is written.
+  bool unused[3] = {};
 
   FOVEAL_PORTABLE static u64 all_steps(int steps) { return ~u64{0} >> (kMostSteps - steps); }
 };

@@ -138,7 +138,7 @@ Planned<QueryValueTable> make_query_values(LaunchPlan& plan, const core::Backwar
   KernelConfig config;
   config.type("Element", problem.q.dtype).type("Out", problem.out.dtype);
   launch_pass(
-      plan, kQueryValues, config, blocks_for(32 * kStrips * count),
+      plan, kQueryValues, config, blocks_for(count * kStrips * 32),
       [=, sequences = problem.sequences, scale = problem.score.scale](void* workspace) {
         return foveal::sm90::QueryValuesParams{
             .sequences = sequences,
