@@ -565,14 +565,7 @@ def compiler_log(source):
 def test_no_array_of_arrays_counts_on_its_members_defaults():
     """NVRTC 13.0 gives them to the first row only, and zeroes the rest. An array of Vectors is safe."""
     numbers = {"bool", "short", "int", "u32", "float", "Element", "Scale", "FourWords", "Piece", "OutPair"}
-    without_defaults = {
-        "Accumulator",
-        "Carry",
-        "LocalPieces",
-        "Owned",
-        "PairSquare",
-        "PartStats",
-    }
+    without_defaults = {"Accumulator", "Carry", "LocalPieces", "Owned", "PairSquare", "PartStats"}
     written_before_use = {"HiddenQueries", "RowTerms"}
     text = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/kernels").rglob("*.cuh"))
     found = set(re.findall(r"(\w+)(?:<[^;=]*>)? (?:\(&)?\w+\)?\[[^]=]+\]\[", text)) - {"return"}
