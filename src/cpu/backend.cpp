@@ -171,7 +171,7 @@ class BackwardPass {
   }
 
   KeySums run_part(const GroupPart& part, OwnSums& own) const {
-    KeySums sums(problem_, part.keys);
+    KeySums sums(problem_, part.group, part.keys);
     for (int tensor = 0; tensor < kTensors; ++tensor) own[tensor] = tensors_[tensor].make_own(part.group);
     const int group_size = problem_.group_size();
     const auto sums_of = [&](int head) {

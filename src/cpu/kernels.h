@@ -8,6 +8,7 @@
 #include "cpu/functions/captured_sums.h"
 #include "cpu/masks/head_mask.h"
 #include "cpu/schedule/splits.h"
+#include "cpu/sums/head_sums.h"
 #include "cpu/sums/key_sums.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
@@ -18,9 +19,8 @@ namespace foveal::cpu {
 struct SharedSums {
   /// Covers the block's keys.
   const KeySums& keys;
-  /// Rows are queries and channels are keys. `data` is null where no gradient is wanted.
-  std::array<core::OutputRows, 2> bias;
-  core::OutputRows sinks;
+  std::array<HeadSums, 2> bias;
+  HeadSums sinks;
   /// The exception, which all threads share.
   const CapturedSums& captured;
 };

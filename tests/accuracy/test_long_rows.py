@@ -10,7 +10,9 @@ import foveal
 from support.backends import CPU, FP16, FP32, GPU, GPU_TILINGS, on
 from support.caches import GPU_FP32
 from support.cases import check, differentiate, run
+from support.functions import ScoreMod, seeded
 from support.hard_inputs import with_means
+from support.key_indices import indexed
 
 pytestmark = pytest.mark.xdist_group("long-rows")
 CPU_FP16 = CPU.but(dtype=FP16, head_size=16)
@@ -78,6 +80,32 @@ def test_query_gradients_over_many_keys(backend):
     k[..., 0] = v[..., 0] * (1 + normal(backend, keys, 0)[..., 0].abs())
     results = differentiate(case.but(q=torch.zeros_like(case.q), k=k, v=v, grad_out=grad_out))
     assert_near(results["dq"][..., 0], 1024 * k[..., 0].double().abs().mean(), FP16, roundings=2)
+
+
+def halved(score, b, h, i, j):
+    return score / 2
+
+
+# Query heads, queries, keys, and the keys that each query names.
+LONG_AXES = {"queries": (1, 20_000, 32, 32), "scores": (1, 1000, 1000, 200), "heads": (512, 8, 8, 8)}
+
+
+@on(CPU.but(head_size=4))
+@pytest.mark.parametrize("long_axis", LONG_AXES)
+@pytest.mark.parametrize("axes", ["11", "1K", "Q1", "QK"])
+@pytest.mark.parametrize("kind", ["plain", "function", "indexed", "indexed-function"])
+def test_float32_gradients_of_many_terms(backend, long_axis, axes, kind):
+    """A bias, the sinks and one key head collect terms from everywhere, and most terms are positive."""
+    heads, queries, keys, named = LONG_AXES[long_axis]
+    case = backend.case((1, queries), (1, keys), (heads, 1), lse_gradient=True)
+    case = case.but(
+        grad_out=case.grad_out + 1,
+        grad_lse=case.grad_lse.abs() + 1,
+        bias=seeded("cpu", 1, 1, queries if "Q" in axes else 1, keys if "K" in axes else 1),
+        sinks=seeded("cpu", heads, seed=1),
+        score_mod=ScoreMod(halved) if "function" in kind else None,
+    )
+    check(indexed(case, named) if "indexed" in kind else case)
 
 
 @on(*GPU_TILINGS)

@@ -12,6 +12,7 @@
 #include "core/problem.h"
 #include "cpu/kernels.h"
 #include "cpu/masks/head_mask.h"
+#include "cpu/simd/key_gradients.h"
 #include "cpu/simd/scores/dropout.h"
 #include "cpu/simd/scores/scores.h"
 #include "cpu/simd/tile_walk.h"
@@ -51,6 +52,8 @@ struct BackwardScratch {
   KeyRows probabilities;
   /// [key, query]: first dP, then dS.
   KeyRows grad_scores;
+  /// A tile's share of dK or dV, on its way to compensated sums.
+  KeyRows key_share;
   /// [channel, query] of one panel.
   Floats<std::size_t{core::kMaxHeadSize} * kPanelQueries> out;
   Floats<std::size_t{kPanelQueries} * KeyRows::kPitch> staging;
@@ -75,7 +78,7 @@ class Backward {
     const int panels = Panel::count(block_);
     scratch_.grad_q.clear(panels, problem_.head_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
-    if (sums.sinks.data != nullptr) *OutputHead(sums.sinks, sequence_, {}, head_).at<float>(0) += grad_sink();
+    if (sums.sinks.given()) sums.sinks.add(sequence_, head_, 0, 0, grad_sink());
 
     for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
       load_keys(walk.keys());
@@ -212,8 +215,8 @@ class Backward {
   void add_to_grad_bias(const Panel& panel, Interval keys, const SharedSums& sums) {
     const Matrix tile = grad_scores(panel.offset);
     for (int bias = 0; bias < 2; ++bias) {
-      if (sums.bias[bias].data != nullptr && !is_key_constant(problem_, bias))
-        scratch_.scores.tensors.add(tile, panel, keys, OutputHead(sums.bias[bias], sequence_, {}, head_));
+      if (sums.bias[bias].given() && !is_key_constant(problem_, bias))
+        scratch_.scores.tensors.add(tile, panel, keys, sums.bias[bias], sequence_, head_);
     }
     if (!is_key_constant(problem_, 0) && !is_key_constant(problem_, 1)) return;
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
@@ -226,7 +229,7 @@ class Backward {
 
   void add_key_constant_gradients(const Panel& panel, const SharedSums& sums) {
     for (int bias = 0; bias < 2; ++bias) {
-      if (sums.bias[bias].data == nullptr || !is_key_constant(problem_, bias)) continue;
+      if (!sums.bias[bias].given() || !is_key_constant(problem_, bias)) continue;
       const Matrix row = grad_scores(panel.offset);
       for (int lane = 0; lane < panel.lanes(); lane += kLanes)
         store(row.at(0, lane), sink_probabilities(panel.offset + lane));
@@ -236,7 +239,7 @@ class Backward {
         value = rules::key_constant_gradient(value, scratch_.delta[slot], scratch_.grad_lse[slot],
                                              scratch_.row_sum[slot]);
       }
-      scratch_.scores.tensors.add(row, panel, {0, 1}, OutputHead(sums.bias[bias], sequence_, {}, head_));
+      scratch_.scores.tensors.add(row, panel, {0, 1}, sums.bias[bias], sequence_, head_);
     }
   }
 
@@ -267,14 +270,18 @@ class Backward {
   void add_to_key_sums(Interval panels, Interval keys, const KeySums& sums) {
     const int first = panels.begin * kPanelQueries;
     const int queries = lesser(panels.end * kPanelQueries, block_.size()) - first;
+    const auto add = [&](Matrix weights, Matrix rows, int channels, Matrix to) {
+      const Shape shape{.rows = keys.size(), .depth = queries, .columns = channels};
+      if (sums.to_errors() == 0) return multiply(Upright(weights), rows, shape, Add{to}, lookahead_);
+      const Matrix share = scratch_.key_share.matrix();
+      multiply(Upright(weights), rows, shape, Assign{share}, lookahead_);
+      for (int row = 0; row < keys.size(); ++row) add_to_key_row(sums, to.at(row), share.at(row), channels);
+    };
     // dV += P^T dO
-    multiply(Upright(probabilities(first)), grad_out_rows(first),
-             {.rows = keys.size(), .depth = queries, .columns = problem_.value_size},
-             Add{{sums.grad_v(keys.begin), sums.pitch()}}, lookahead_);
+    add(probabilities(first), grad_out_rows(first), problem_.value_size,
+        {sums.grad_v(keys.begin), sums.pitch()});
     // dK += dS^T Q
-    multiply(Upright(grad_scores(first)), q_rows(first),
-             {.rows = keys.size(), .depth = queries, .columns = problem_.head_size},
-             Add{{sums.grad_k(keys.begin), sums.pitch()}}, lookahead_);
+    add(grad_scores(first), q_rows(first), problem_.head_size, {sums.grad_k(keys.begin), sums.pitch()});
   }
 
   void store_grad_q(const Panel& panel) {

@@ -1,4 +1,4 @@
-// The end of the backward pass: from fp32 sums to the caller's dK and dV.
+// Adds to the fp32 sums of dK and dV, and writes the caller's tensors from them.
 #pragma once
 
 #include <span>
@@ -14,6 +14,22 @@
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
+
+/// Adds `share` to `row`, one of the rows of `sums`. That is Kahan's summation, if errors are kept.
+inline void add_to_key_row(const KeySums& sums, float* row, const float* share, int channels) {
+  float* const errors = row + sums.to_errors();
+  for (int at = 0; at < channels; at += kLanes) {
+    const Vector before = load(row + at);
+    if (errors == row) {
+      store(row + at, before + load(share + at));
+    } else {
+      const Vector term = load(share + at) - load(errors + at);
+      const Vector after = before + term;
+      store(row + at, after);
+      store(errors + at, (after - before) - term);
+    }
+  }
+}
 
 inline void store_key_gradients(const core::BackwardProblem& problem, Group group, Interval keys,
                                 std::span<const KeySums> parts) {

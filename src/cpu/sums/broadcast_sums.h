@@ -6,6 +6,7 @@
 
 #include "core/problem.h"
 #include "cpu/schedule/waves.h"
+#include "cpu/sums/head_sums.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
 
@@ -21,15 +22,15 @@ inline bool is_key_constant(const core::BackwardProblem& problem, int bias) {
 class BroadcastSums {
  public:
   /// A task's own sums, [head of the group, key], for a gradient with no query axis. Otherwise empty.
-  using Own = std::vector<float>;
+  using Own = std::vector<double>;
 
   /// Starts at zero. Everything here does nothing if `gradient` is not given.
   BroadcastSums(const core::Problem& problem, const core::OutputBroadcast& gradient, const Waves& waves,
                 int threads);
 
   [[nodiscard]] Own make_own(Group group) const;
-  /// Where a task adds one head's share. Rows are queries and channels are keys.
-  [[nodiscard]] core::OutputRows target(Group group, int head, Own& own) const;
+  /// Where a task adds one head's share.
+  [[nodiscard]] HeadSums target(Group group, int head, Own& own) const;
   /// For one thread at a time.
   void add(Group group, const Own& own) const;
   /// Writes every element of the gradient.
@@ -37,16 +38,18 @@ class BroadcastSums {
 
  private:
   [[nodiscard]] int own_keys(Group group) const;
+  template <class Sum>
+  [[nodiscard]] std::unique_ptr<Sum[]> make_copies(int threads) const;
+  template <class Sum>
+  void join_copies(Sum* sums, int threads) const;
 
   const core::Problem& problem_;
   const core::OutputBroadcast& gradient_;
   const Waves& waves_;
   int copies_;
-  /// The first copy, or the gradient itself where adding to it in place loses nothing.
-  core::OutputBroadcast sums_;
+  /// At most one holds the copies. Neither does where adding to the gradient in place loses nothing.
   std::unique_ptr<float[]> floats_;
-  /// In place of those for a gradient with no query axis, to whose few elements every head may add.
-  std::unique_ptr<double[]> totals_;
+  std::unique_ptr<double[]> doubles_;
 };
 
 }  // namespace foveal::cpu

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/problem.h"
+#include "cpu/sums/long_sums.h"
 #include "cpu/threads/aligned_floats.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
@@ -15,11 +16,11 @@ class KeySums {
   KeySums() = default;
 
   /// All zero. Each row is padded to whole cache lines, and so to whole vectors.
-  KeySums(const core::Problem& problem, Interval keys)
+  KeySums(const core::Problem& problem, Group group, Interval keys)
       : keys_(keys),
         grad_v_offset_(round_up(problem.head_size, kCacheLineFloats)),
         pitch_(pitch_for(grad_v_offset_ + problem.value_size)),
-        to_errors_(is_compensated(problem) ? keys.size() * pitch_ : 0),
+        to_errors_(is_compensated(problem, group) ? keys.size() * pitch_ : 0),
         floats_(keys.size() * pitch_ + to_errors_) {
     std::fill_n(floats_.data(), keys.size() * pitch_ + to_errors_, 0.F);
   }
@@ -32,9 +33,12 @@ class KeySums {
   [[nodiscard]] i64 to_errors() const { return to_errors_; }
 
  private:
-  /// Under key_indices each query adds by itself, and fp32 results would show the error of so long a chain.
-  static bool is_compensated(const core::Problem& problem) {
-    return problem.has(Features::key_indices) && problem.q.dtype == DType::float32;
+  /// A sum gets a term for each head and each tile of queries. Under key_indices each query adds by itself.
+  static bool is_compensated(const core::Problem& problem, Group group) {
+    const i64 queries = problem.sequences.queries.span(group.batch).length;
+    return is_long_sum(problem, problem.has(Features::key_indices)
+                                    ? queries * ceil_div(problem.group_size(), kIndexedHeads)
+                                    : ceil_div<i64>(queries, kTileKeys) * problem.group_size());
   }
 
   Interval keys_{};

@@ -17,6 +17,14 @@ struct Float32 {
   static float narrow(float value) { return value; }
 };
 
+/// Holds only sums. No tensor has it.
+struct Float64 {
+  using Stored = double;
+
+  static double widen(double value) { return value; }
+  static double narrow(double value) { return value; }
+};
+
 /// Is read as 0 for false.
 struct Boolean {
   using Stored = std::uint8_t;

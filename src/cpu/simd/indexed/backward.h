@@ -12,11 +12,13 @@
 #include "cpu/kernels.h"
 #include "cpu/simd/indexed/named_keys.h"
 #include "cpu/simd/indexed/named_scores.h"
+#include "cpu/simd/key_gradients.h"
 #include "cpu/simd/tiles/matrix.h"
 #include "cpu/simd/tiles/multiply.h"
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
 #include "cpu/sums/broadcast_sums.h"
+#include "cpu/sums/head_sums.h"
 #include "cpu/tensors/head_rows.h"
 #include "cpu/tensors/lookahead.h"
 #include "cpu/tensors/row_stats.h"
@@ -58,14 +60,6 @@ class IndexedBackward {
     NamedKeys named(problem_, sequence_, query, heads_.begin / problem_.group_size(), scratch_.keys);
     while (named.advance()) step(named);
     for (int row = 0; row < heads_.size(); ++row) finish(row);
-  }
-
-  void add_sink_gradients() const {
-    for (int row = 0; row < heads_.size(); ++row) {
-      if (const core::OutputRows& sums = sums_[row].sinks; sums.data != nullptr)
-        *OutputHead(sums, sequence_, {}, heads_.begin + row).at<float>(0) +=
-            static_cast<float>(grad_sinks_[row]);
-    }
   }
 
  private:
@@ -159,8 +153,8 @@ class IndexedBackward {
     scores.drop(weights);
     scores.chain_through_function(grads, sums_[row].captured);
     for (int bias = 0; bias < 2; ++bias) {
-      const core::OutputRows& sums = sums_[row].bias[bias];
-      if (sums.data != nullptr && !is_key_constant(problem_, bias)) scores.add_to(sums, grads);
+      const HeadSums& sums = sums_[row].bias[bias];
+      if (sums.given() && !is_key_constant(problem_, bias)) scores.add_to(sums, grads);
     }
     for (int first = 0; first < count; first += kLanes)
       store(grads + first, load(grads + first) * load(&scratch_.derivatives[first]));
@@ -172,22 +166,8 @@ class IndexedBackward {
              {.rows = static_cast<int>(keys.size()), .depth = heads_.size(), .columns = channels},
              Assign{staging()}, idle_);
     const KeySums& all = sums_.front().keys;
-    for (int row = 0; const int key : keys) {
-      float* const sums = (all.*row_of)(key);
-      for (int at = 0; at < channels; at += kLanes)
-        add(sums + at, all.to_errors(), load(staging().at(row, at)));
-      ++row;
-    }
-  }
-
-  /// Kahan's summation, if errors are kept.
-  static void add(float* sum, i64 to_error, Vector term) {
-    const Vector before = load(sum);
-    if (to_error == 0) return store(sum, before + term);
-    const Vector corrected = term - load(sum + to_error);
-    const Vector after = before + corrected;
-    store(sum, after);
-    store(sum + to_error, (after - before) - corrected);
+    for (int row = 0; const int key : keys)
+      add_to_key_row(all, (all.*row_of)(key), staging().at(row++), channels);
   }
 
   void finish(int row) {
@@ -200,11 +180,12 @@ class IndexedBackward {
     const SharedSums& sums = sums_[row];
     const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head) : -kInfinity;
     const float sink_weight = exp(broadcast(sink - terms.row_max))[0] * terms.normaliser;
-    grad_sinks_[row] -= sink_weight * terms.delta;
+    if (sums.sinks.given()) sums.sinks.add(sequence_, head, 0, 0, -sink_weight * terms.delta);
     for (int bias = 0; bias < 2; ++bias) {
-      if (sums.bias[bias].data == nullptr || !is_key_constant(problem_, bias)) continue;
-      *OutputHead(sums.bias[bias], sequence_, {}, head).at<float>(query_) +=
-          rules::key_constant_gradient(sink_weight, terms.delta, terms.grad_lse, terms.row_sum);
+      if (!sums.bias[bias].given() || !is_key_constant(problem_, bias)) continue;
+      sums.bias[bias].add(
+          sequence_, head, query_, 0,
+          rules::key_constant_gradient(sink_weight, terms.delta, terms.grad_lse, terms.row_sum));
     }
   }
 
@@ -217,15 +198,12 @@ class IndexedBackward {
   IndexedBackwardScratch& scratch_;
   int query_ = 0;
   std::array<Terms, kIndexedHeads> terms_;
-  /// In fp32, adding one query after another would lose more than a sum in any other order.
-  std::array<double, kIndexedHeads> grad_sinks_{};
 };
 
 inline void indexed_backward(const core::BackwardProblem& problem, int batch, Interval queries,
                              Interval heads, std::span<const SharedSums> sums) {
   IndexedBackward pass(problem, batch, heads, sums);
   for (int query = queries.begin; query < queries.end; ++query) pass.run(query);
-  pass.add_sink_gradients();
 }
 
 }  // namespace foveal::cpu::FOVEAL_SIMD_NAME

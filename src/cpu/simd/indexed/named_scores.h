@@ -10,6 +10,7 @@
 #include "cpu/simd/tiles/matrix.h"
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
+#include "cpu/sums/head_sums.h"
 #include "cpu/tensors/broadcast.h"
 #include "cpu/tensors/elements.h"
 #include "cpu/tensors/head_rows.h"
@@ -62,10 +63,9 @@ class NamedScores {
     }
   }
 
-  /// dBias += dS. Rows of `sums` are queries, and channels are keys.
-  void add_to(const core::OutputRows& sums, const float* row) const {
-    const OutputHead head(sums, sequence_, {}, head_);
-    for (const int key : keys_) *head.at<float>(query_, key) += *row++;
+  /// dBias += dS
+  void add_to(const HeadSums& sums, const float* row) const {
+    for (const int key : keys_) sums.add(sequence_, head_, query_, key, *row++);
   }
 
  private:

@@ -9,9 +9,11 @@
 #include "cpu/simd/tiles/matrix.h"
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
+#include "cpu/sums/head_sums.h"
 #include "cpu/tensors/head_rows.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
+#include "rules/sequences.h"
 
 FOVEAL_SIMD_BEGIN
 namespace foveal::cpu::FOVEAL_SIMD_NAME {
@@ -40,21 +42,23 @@ class BroadcastTiles {
     return rows();
   }
 
-  /// Adds `tile` to `tensor`, after summing it along the axes that `tensor` is broadcast over.
-  void add(Matrix tile, const Panel& panel, Interval keys, const OutputHead& tensor) {
+  /// Adds `tile` to `sums`, after summing it along the axes that they are broadcast over.
+  void add(Matrix tile, const Panel& panel, Interval keys, const HeadSums& sums,
+           const rules::Sequence& sequence, int head) {
     Interval queries = panel.queries;
     int key_count = keys.size();
-    if (tensor.tensor.strides.channel == 0) {
+    if (sums.rows.strides.channel == 0) {
       sum_rows(tile, key_count, panel.lanes(), tile_.matrix());
       tile = tile_.matrix();
       key_count = 1;
     }
     transpose(tile, key_count, queries.size(), rows());
-    if (tensor.tensor.strides.row == 0) {
+    if (sums.rows.strides.row == 0) {
       sum_rows(rows(), queries.size(), key_count, rows());
       queries = {0, 1};
     }
-    add_rows(rows(), key_count, tensor.from_channel(keys.begin), queries);
+    const OutputHead to = OutputHead(sums.rows, sequence, {}, head).from_channel(keys.begin);
+    sums.with_element([&]<class Element>(Element) { add_rows_of<Element>(rows(), key_count, to, queries); });
   }
 
  private:

@@ -112,11 +112,6 @@ void add_rows_of(Matrix from, int channels, const OutputHead& to, Interval rows)
                [&]<class Element>(Element) { store_rows_of<Element>(from, channels, to, rows); });
 }
 
-[[gnu::noinline]] inline void add_rows(Matrix from, int channels, const OutputHead& to, Interval rows) {
-  with_element(to.tensor.dtype,
-               [&]<class Element>(Element) { add_rows_of<Element>(from, channels, to, rows); });
-}
-
 /// Stores rows of the output, and their residuals if those are wanted.
 [[gnu::noinline]] inline void store_out_rows(Matrix from, const core::ForwardProblem& problem,
                                              const rules::Sequence& sequence, int head, Interval rows) {
