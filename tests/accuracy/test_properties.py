@@ -1,5 +1,7 @@
 """Drawn combinations of features, shapes and strides. The draws are the same on every run."""
 
+import importlib
+
 import pytest
 from hypothesis import strategies as st
 
@@ -7,6 +9,16 @@ from support.backends import BF16, CPU, GPU, GPU_TILINGS, cpu_only, gpu_only, on
 from support.caches import GPU_BF16, GPU_FP32
 from support.drawing import ANY_FEATURES, cases, check_drawn, steps
 from support.features import EVERYTHING, EVERYTHING_ELSE, KERNELS, on_pairs
+
+
+def test_an_import_changes_no_draw(tmp_path, monkeypatch):
+    before, after = [], []
+    check_drawn(st.integers(0, 10**6), "imports", 300, is_gpu=False, check=before.append)
+    (tmp_path / "many_numbers.py").write_text(f"NUMBERS = {tuple(range(1000, 1100))}")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("many_numbers")
+    check_drawn(st.integers(0, 10**6), "imports", 300, is_gpu=False, check=after.append)
+    assert after == before
 
 
 @on(

@@ -5,12 +5,17 @@ import zlib
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from support.backends import BF16, FP16, FP32, boundaries
 from support.caches import paged, quantised
 from support.cases import check
 from support.features import Bias, Features, with_features
 from support.strides import GRID_STRIDES, STRIDES
+
+# Hypothesis also draws the numbers that it finds in the source of imported modules. A seed's calls would then
+# depend on which tests ran before, and change with any edit.
+providers.is_local_module_file = lambda _path: False
 
 # On a GPU, these would each cost a compile.
 CPU_ONLY_CHOICES = st.fixed_dictionaries(
