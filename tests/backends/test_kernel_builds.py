@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from cuda.bindings import nvrtc
 
 import foveal
 from foveal import _native, masks
@@ -22,6 +21,7 @@ from support.backends import BF16, FP16, FP32
 from support.caches import E5M2, FP8
 from support.compiler_logs import fail_for, serialised, spilled_bytes
 from support.features import visible_between
+from support.machine_code import compile_for_hopper
 from support.strides import STRIDES
 
 
@@ -550,17 +550,6 @@ extern "C" __global__ void __launch_bounds__(1024, 2) kernel(volatile float* dat
 """
 
 
-def compiler_log(source):
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    options = [b"--gpu-architecture=sm_90a", b"--ptxas-options=--verbose"]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    return log.decode()
-
-
 @pytest.mark.slow
 def test_no_array_of_arrays_counts_on_its_members_defaults():
     """NVRTC 13.0 gives them to the first row only, and zeroes the rest. An array of Vectors is safe."""
@@ -574,10 +563,12 @@ def test_no_array_of_arrays_counts_on_its_members_defaults():
 
 
 def test_the_detectors_detect():
-    sound = compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", ""))
+    sound = compile_for_hopper(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", "")).log
     assert (serialised(sound), spilled_bytes(sound)) == ([], 0)
-    assert serialised(compiler_log(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", "out[999] = d[0];")))
-    assert spilled_bytes(compiler_log(TOO_MANY_LIVE_VALUES)) > 0
+    assert serialised(
+        compile_for_hopper(PRODUCT_IN_FLIGHT.replace("BEFORE_THE_WAIT", "out[999] = d[0];")).log
+    )
+    assert spilled_bytes(compile_for_hopper(TOO_MANY_LIVE_VALUES).log) > 0
 
 
 @pytest.mark.parametrize(

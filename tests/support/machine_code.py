@@ -1,4 +1,4 @@
-"""Follows the registers of a kernel's machine code."""
+"""Makes a kernel's machine code, and follows its registers."""
 
 import collections
 import re
@@ -12,6 +12,11 @@ from cuda.bindings import nvrtc
 SOURCES = Path(__file__).parents[2] / "src"
 # These only carry a value that something else has made.
 COPIES = {"MOV", "CS2R", "LDL"}
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str
 
 
 class Instruction(NamedTuple):
@@ -30,13 +35,22 @@ class Instruction(NamedTuple):
         return range(int(first[1]), int(first[1]) + count) if first else range(0)
 
 
-def disassemble(source, folder):
+def compile_for_hopper(source):
+    """The cubin, and the log with what ptxas says of it."""
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    options = [b"-arch=sm_90a", b"-std=c++20", b"-default-device", f"-I{SOURCES}".encode()]
-    assert nvrtc.nvrtcCompileProgram(program, len(options), options) == (nvrtc.nvrtcResult.NVRTC_SUCCESS,)
+    options = [b"-arch=sm_90a", b"-std=c++20", b"-default-device", b"-Xptxas=-v", f"-I{SOURCES}".encode()]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, cubin)
-    (folder / "kernel.cubin").write_bytes(cubin)
+    nvrtc.nvrtcDestroyProgram(program)
+    return Compiled(cubin, log.decode())
+
+
+def disassemble(source, folder):
+    (folder / "kernel.cubin").write_bytes(compile_for_hopper(source).cubin)
     return subprocess.check_output(
         [triton.knobs.nvidia.nvdisasm.path, "-c", folder / "kernel.cubin"], text=True
     )

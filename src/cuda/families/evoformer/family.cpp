@@ -105,15 +105,6 @@ void add(LaunchPlan& plan, const core::Problem& problem, const Operands& operand
       });
 }
 
-/// Sums repeat if each has one writer. Every reduction group then has its own, so there are only enough to
-/// fill the GPU.
-int repeatable_reduction_groups(const core::Problem& problem, const Launch& launch,
-                                const DeviceInfo& device) {
-  const i64 resident = i64{device.sm_count} * launch.tiling.blocks_per_sm;
-  return static_cast<int>(
-      clamped<i64>(resident / launch.blocks_in_reduction_group(problem), 1, launch.groups(problem)));
-}
-
 const char* find_obstacle(const core::Problem& problem) {
   const int queries = problem.sequences.queries.rows;
   const int keys = problem.sequences.keys.rows;
@@ -197,7 +188,10 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
                        sums_pairs,
                        repeats};
   const int reduction_groups =
-      repeats ? repeatable_reduction_groups(problem, queries, device) : queries.groups(problem);
+      repeats
+          ? repeatable_reduction_groups(i64{device.sm_count} * queries.tiling.blocks_per_sm,
+                                        queries.blocks_in_reduction_group(problem), queries.groups(problem))
+          : queries.groups(problem);
   const auto launch_kernels = [&](const Operands& operands, const BackwardOperands& backward) {
     const PlannedRecords records = reserve_records(plan, problem, kernels::kStepColumns, false);
     const auto make_params = [backward, records](void* workspace) {

@@ -176,10 +176,9 @@ bool suits_backward(const core::BackwardProblem& problem, const DeviceInfo& devi
 PackingOrder forward_order() { return {.tile_rows = {Params::kTileRows, 0}, .with_hopper_tables = true}; }
 
 PackingOrder backward_order(const core::Problem& problem, const DeviceInfo& device, BiasRoles roles) {
-  // Sums repeat if each has one writer. So there are as many sets as fill the GPU.
   const Items items(problem, query_kernel(problem.bias[roles.pair].dtype));
-  const auto sets = static_cast<int>(
-      clamped<i64>(device.sm_count / (i64{problem.query_heads} * items.tiles), 1, items.groups));
+  const int sets =
+      repeatable_reduction_groups(device.sm_count, i64{problem.query_heads} * items.tiles, items.groups);
   return {.tile_rows = {Params::kTileRows, Params::kTileRows},
           .sums = problem.has(Features::deterministic) ? sets : 1,
           .with_hopper_tables = true};

@@ -52,6 +52,12 @@ struct PackingOrder {
   bool with_hopper_tables = false;
 };
 
+/// Sums repeat if each has one writer. Every reduction group then has its own set, so there are only enough
+/// to fill the GPU.
+inline int repeatable_reduction_groups(i64 resident_blocks, i64 blocks_in_reduction_group, int groups) {
+  return static_cast<int>(clamped<i64>(resident_blocks / blocks_in_reduction_group, 1, groups));
+}
+
 /// The index, in Problem::bias, of the bias in each role. It need not be given.
 struct BiasRoles {
   int key;

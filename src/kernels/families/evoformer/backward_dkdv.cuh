@@ -79,8 +79,8 @@ struct BackwardDkDv {
       Operand<Element, Config::kChunkColumns> grad_s[kStrips];
       FOVEAL_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        block.make_logits(scores[strip], pair_bias[strip],
-                          [&](int half, int /*slot*/) { return bias[strip][half]; });
+        make_logits<Config, Config::kHasPairBias>(scores[strip], block.attention(), pair_bias[strip],
+                                                  [&](int half, int /*slot*/) { return bias[strip][half]; });
         // P^T = exp(S^T - LSE), dS^T = P^T * (dP^T - delta)
         Scores grad_scores = differentiate_softmax<kHuge>(scores[strip], grad_p[strip], terms);
         grad_scores.for_each([&](float value, int half, int /*slot*/) { grad_bias[strip][half] += value; });

@@ -64,6 +64,7 @@ class Skeleton {
     return first_inner_ < inner_size_;
   }
 
+  [[nodiscard]] FOVEAL_DEVICE const Attention& attention() const { return params_.attention; }
   [[nodiscard]] FOVEAL_DEVICE int head() const { return head_; }
   [[nodiscard]] FOVEAL_DEVICE int reduction_group() const { return reduction_group_; }
   [[nodiscard]] FOVEAL_DEVICE int first_strip() const { return first_row_ / kWarpRows + warp_strip(); }
@@ -160,11 +161,6 @@ class Skeleton {
         bias[strip] =
             read_squares<Config::kChunkColumns>(chunk.stage.pairs[warp_strip() + strip] + chunk.column / 16);
     }
-  }
-
-  template <class KeyBiasAt>
-  FOVEAL_DEVICE void make_logits(Scores& dots, const Scores& pair_bias, KeyBiasAt key_bias) const {
-    evoformer::make_logits<Config, Config::kHasPairBias>(dots, params_.attention, pair_bias, key_bias);
   }
 
  private:
@@ -306,7 +302,7 @@ struct QuerySkeleton : Skeleton<Config, KeyBias> {
     add_product_with_rows(logits, q, chunk.stage.tiles[this->stage_slot(index)], chunk.column, 0);
     FOVEAL_UNROLL
     for (int strip = 0; strip < Config::kStrips; ++strip)
-      this->make_logits(logits[strip], pair_bias[strip], key_bias);
+      make_logits<Config, Config::kHasPairBias>(logits[strip], this->attention(), pair_bias[strip], key_bias);
   }
 };
 

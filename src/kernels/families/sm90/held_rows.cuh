@@ -24,18 +24,7 @@ class HeldRows {
     if constexpr (kChannels == 0) {
       mma_async(c, a, b);
     } else {
-      using Product = ptx::Wgmma<kWidth>;
-      ptx::wgmma_fence();
-      Product::template from_registers<Element, false, false>(c.values, held_.blocks[0], b.descriptor(0));
-      FOVEAL_UNROLL
-      for (int block = 1; block < held_.kBlocks; ++block)
-        Product::template from_registers<Element, true, false>(c.values, held_.blocks[block],
-                                                               b.descriptor(block));
-      FOVEAL_UNROLL
-      for (int block = held_.kBlocks; block < B::kBlocks; ++block)
-        Product::template from_shared<Element, true, false, false>(c.values, a.descriptor(block),
-                                                                   b.descriptor(block));
-      ptx::wgmma_commit();
+      mma_async(c, held_, a, b);
     }
   }
 

@@ -71,8 +71,9 @@ FOVEAL_DEVICE void fence_operand(Operand<Element, kColumns>& tile) {
 
 namespace detail {
 
-template <bool kAccumulate, int kWidth, class Element, int kDepth, bool kTransposeB, int... kLayoutB>
-FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c, const Operand<Element, kDepth>& a,
+template <bool kAccumulate, int kWidth, class Element, int kDepthA, int kDepth, bool kTransposeB,
+          int... kLayoutB>
+FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c, const Operand<Element, kDepthA>& a,
                                   SharedOperand<Element, kDepth, kTransposeB, kLayoutB...> b, int block) {
   ptx::Wgmma<kWidth>::template from_registers<Element, kAccumulate, kTransposeB>(c.values, a.blocks[block],
                                                                                  b.descriptor(block));
@@ -87,12 +88,19 @@ FOVEAL_DEVICE void multiply_block(Accumulator<kWidth>& c,
       c.values, a.descriptor(block), b.descriptor(block));
 }
 
+/// The blocks from kFirst to kEnd. Without kAccumulate, the first of them overwrites c.
+template <bool kAccumulate, int kFirst, int kEnd, int kWidth, class A, class B>
+FOVEAL_DEVICE void multiply_blocks(Accumulator<kWidth>& c, const A& a, B b) {
+  static_assert(A::kBlocks == kEnd && kEnd <= B::kBlocks);
+  if constexpr (kFirst < kEnd) multiply_block<kAccumulate>(c, a, b, kFirst);
+  FOVEAL_UNROLL
+  for (int block = kFirst + 1; block < kEnd; ++block) multiply_block<true>(c, a, b, block);
+}
+
 template <bool kAccumulate, int kWidth, class A, class B>
 FOVEAL_DEVICE void multiply(Accumulator<kWidth>& c, const A& a, B b) {
   ptx::wgmma_fence();
-  multiply_block<kAccumulate>(c, a, b, 0);
-  FOVEAL_UNROLL
-  for (int block = 1; block < B::kBlocks; ++block) multiply_block<true>(c, a, b, block);
+  multiply_blocks<kAccumulate, 0, B::kBlocks>(c, a, b);
   ptx::wgmma_commit();
 }
 
@@ -108,11 +116,17 @@ FOVEAL_DEVICE void mma_async(Accumulator<kWidth>& c, const A& a, B b) {
 template <int kWidth, class A, class B, class D, class E>
 FOVEAL_DEVICE void mma_async(Accumulator<kWidth>& c, const A& a, B b, const D& d, E e) {
   ptx::wgmma_fence();
-  detail::multiply_block<false>(c, a, b, 0);
-  FOVEAL_UNROLL
-  for (int block = 1; block < B::kBlocks; ++block) detail::multiply_block<true>(c, a, b, block);
-  FOVEAL_UNROLL
-  for (int block = 0; block < E::kBlocks; ++block) detail::multiply_block<true>(c, d, e, block);
+  detail::multiply_blocks<false, 0, B::kBlocks>(c, a, b);
+  detail::multiply_blocks<true, 0, E::kBlocks>(c, d, e);
+  ptx::wgmma_commit();
+}
+
+/// Starts c = a b, where `held` has the first blocks of `a` in registers.
+template <int kWidth, class Held, class A, class B>
+FOVEAL_DEVICE void mma_async(Accumulator<kWidth>& c, const Held& held, A a, B b) {
+  ptx::wgmma_fence();
+  detail::multiply_blocks<false, 0, Held::kBlocks>(c, held, b);
+  detail::multiply_blocks<true, Held::kBlocks, B::kBlocks>(c, a, b);
   ptx::wgmma_commit();
 }
 

@@ -2,6 +2,7 @@
 #include "cuda/families/sm90/attention_kernel.h"
 #include "cuda/families/sm90/wide/family.h"
 #include "cuda/families/sm90/wide/tiling.h"
+#include "cuda/plan/attention.h"
 #include "cuda/plan/key_indices.h"
 #include "cuda/plan/split_tiles.h"
 #include "kernels/families/sm90/wide/params.h"
@@ -47,8 +48,7 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
   WideTiling tiling = choose_forward_tiling(problem, gathers);
   if (in_place) tiling.piece_bytes = pieces;
-  const AttentionKernel kernel(plan, problem, device, tiling,
-                               {.splits = !problem.has(Features::batch_invariant)});
+  const AttentionKernel kernel(plan, problem, device, tiling, {.splits = can_split_keys(problem)});
   if (problem.values_are_keys()) plan.note([] { return "v is read as part of k"; });
   const PlannedResult result = forward_result(problem, out.target());
   const SplitResults results(plan, kernel.schedule(), result);

@@ -228,7 +228,7 @@ class EvoformerBackward {
           const float scaled_lse = value_of(tile.queries.terms.scaled_lse, !kOwnsKeys, half, slot);
           const float usual = ptx::fused(score, params.attention.score.scale * kLog2E,
                                          ptx::rounded_product(pair_bias(half, slot), kLog2E));
-          // One unit in the last place of a huge score is enough to overflow, so P is capped at about 1.
+          // P is capped at about 1, as in `excess`.
           const float exact = lesser(ptx::fused(logits(half, slot) - row_max, kLog2E, -scaled_lse), 0x1p-10F);
           score = ptx::exp2(row_max != 0 ? exact : usual);
         });

@@ -38,12 +38,9 @@ struct EvoformerBackwardPipeline {
     HeadRows<Element> tiles[2];
   };
 
-  template <class T>
-  using Strip = evoformer::PairSquare<T>[evoformer::PackedPairs::kSquaresInStrip];
-
   struct Stage {
     Streamed sequences[kSequences];
-    Strip<Pair> pairs[kEvoformerWarps];
+    evoformer::PairSquare<Pair> pairs[kEvoformerWarps][evoformer::PackedPairs::kSquaresInStrip];
     Either<kOwnsKeys, QueryValues, KeyValues> values[kSequences];
   };
 

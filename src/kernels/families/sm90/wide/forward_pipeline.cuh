@@ -137,25 +137,35 @@ struct ForwardPipeline {
         keys.begin(params.k, work, key_head), values.begin(params.v, work, key_head);
       }
       const StepKeys<Config, Loader<K>> found(params.attention, params.faults, work, step, share);
-      const auto& place = found.place();
       const auto describe = [&] {
         if (share == 0 && ptx::elect_one()) barriers.steps[k.upper.index()] = step;
         found.write_to(barriers.named[k.upper.index()]);
       };
-      if constexpr (!kNarrow) {
-        keys.load(k.upper, params.k, params.k_rows, work, place, share, describe, K::kLower);
-        keys.load(k.lower, params.k, params.k_rows, work, place, share, [] {});
-        if constexpr (kHasV) {
-          values.load(v().upper, params.v, params.v_rows, work, place, share, [] {}, kLower);
-          values.load(v().lower, params.v, params.v_rows, work, place, share, [] {});
-        }
+      if constexpr (kNarrow) {
+        widen_halves(work, index, found.place(), describe);
       } else {
-        // Copies can be left to the next step only in a ring of two stages, which K has if it is V too.
-        static_assert(kHasV || Config::kScoreStages == 2);
-        const Turn turn = kHasV ? Turn{} : Turn{.first = index == 0, .last = index + 1 == work.steps};
-        keys.load(k, params, params.k_rows, work, place, share, turn, describe);
-        if constexpr (kHasV) values.load(v(), params, params.v_rows, work, place, share, turn, [] {});
+        copy_halves(work, found.place(), describe);
       }
+    }
+
+   private:
+    template <class Place, class Describe>
+    FOVEAL_DEVICE void copy_halves(const Work& work, const Place& place, Describe describe) {
+      keys.load(k.upper, params.k, params.k_rows, work, place, share, describe, K::kLower);
+      keys.load(k.lower, params.k, params.k_rows, work, place, share, [] {});
+      if constexpr (kHasV) {
+        values.load(v().upper, params.v, params.v_rows, work, place, share, [] {}, kLower);
+        values.load(v().lower, params.v, params.v_rows, work, place, share, [] {});
+      }
+    }
+
+    template <class Place, class Describe>
+    FOVEAL_DEVICE void widen_halves(const Work& work, int index, const Place& place, Describe describe) {
+      // Copies can be left to the next step only in a ring of two stages, which K has if it is V too.
+      static_assert(kHasV || Config::kScoreStages == 2);
+      const Turn turn = kHasV ? Turn{} : Turn{.first = index == 0, .last = index + 1 == work.steps};
+      keys.load(k, params, params.k_rows, work, place, share, turn, describe);
+      if constexpr (kHasV) values.load(v(), params, params.v_rows, work, place, share, turn, [] {});
     }
   };
 
