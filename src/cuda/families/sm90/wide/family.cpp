@@ -14,7 +14,8 @@ constexpr Features kWithNamedKeys =
 
 const char* named_keys_obstacle(const core::Problem& problem) {
   if (!has_only(problem.features, kWithNamedKeys))
-    return "beside key_indices they take no other mask, bias, score_mod, ALiBi or dropout";
+    return "beside key_indices they take no bias, score_mod, ALiBi or dropout, and no mask but causal and "
+           "window";
   if (problem.has(Features::mixed_keys)) {
     const bool in_panels = (problem.narrow_size | problem.scaled_run) % 64 == 0 &&
                            problem.narrow_size > problem.value_size / 2 + 64;
