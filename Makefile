@@ -108,6 +108,7 @@ test-quick: build
 
 test-python: build $(VENV)/clients
 	$(BIN)/pytest $(IN_PARALLEL) $(PYTEST_ARGS)
+	$(BIN)/pytest tests/soak/test_families.py::test_the_families_launch_every_kernel
 
 test-current: build $(CURRENT_VENV)/installed
 	$(CURRENT_VENV)/bin/pytest $(IN_PARALLEL) $(CURRENT_TESTS) $(PYTEST_ARGS)

@@ -100,8 +100,10 @@ def tree(backend):
     return attention(case.but(column_mask=mask))
 
 
-def rows(backend, deterministic, padded=False):
-    variant = backend.but(head_size=32, deterministic=deterministic, dtype=BF16 if padded else backend.dtype)
+def rows(backend, deterministic, padded=False, head_size=32):
+    variant = backend.but(
+        head_size=head_size, deterministic=deterministic, dtype=BF16 if padded else backend.dtype
+    )
     case = evoformer.rows_case(variant, (evoformer.KEY, evoformer.PAIR), (1, 9), (150, 150))
     if padded:
         case.biases[0][:, 5:] = case.biases[0][..., 60:] = evoformer.MASKED
@@ -199,6 +201,7 @@ FAMILIES = {
     "evoformer": lambda backend: rows(backend, deterministic=False),
     "evoformer-padded": lambda backend: rows(backend, deterministic=True, padded=True),
     "evoformer-deterministic": lambda backend: rows(backend, deterministic=True),
+    "evoformer-d64": lambda backend: rows(backend, deterministic=False, head_size=64),
     "softmax-warp": lambda backend: scores(backend, 203),
     "softmax-block": lambda backend: scores(backend, 8192),
     "softmax-cluster": lambda backend: scores(backend, 100_001),
@@ -283,6 +286,6 @@ def test_the_families_launch_every_kernel():
             made(family, CPU).results()
     assert not needs.refusals
     other_backend = "sm80" if GPU_BACKEND == "sm90" else "sm90"
-    files = (Path(__file__).parents[2] / "src/cuda").rglob("*.cpp")
+    files = (Path(__file__).parents[2] / "src/cuda").glob("**/*.*")
     host_code = "".join(path.read_text() for path in files if other_backend not in path.parent.parts[-2:])
     assert {entry for entry, _ in needs.sources[90]} == set(re.findall(r'"(foveal_\w+)"', host_code))
