@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from foveal._attention import _explicit
 from support.accuracy import Expected, assert_identical
 from support.backends import BF16, CPU, GPU, GPU_BACKEND, Backend, on
 from support.caches import cached, paged, quantised
@@ -86,6 +87,43 @@ def test_biases_come_first_and_get_their_gradients_through_it(backend):
         backend.case((2, 150), (2, 200), (4, 2), softcap=9.0), [Bias(), Bias("Q1", fp32=True)], ["1H", "B1"]
     )
     check(with_sinks(with_features(case, SCORE_MOD)))
+
+
+@on(CPU.but(dtype=BF16))
+@pytest.mark.parametrize("features", ["plain", "dropout", "sinks-and-lse", "key-indices"])
+def test_a_row_bias_collects_no_rounding_of_the_output(backend, features):
+    """Without sinks, a shift of a whole row changes nothing, so its gradient is 0."""
+    case = backend.case((2, 300), (2, 70), (4, 2), causal=True, lse_gradient=features == "sinks-and-lse")
+    case = case.but(score_mod=ScoreMod(lambda score, *_: score / 2), bias=seeded("cpu", 1, 4, 300, 1))
+    if features == "dropout":
+        case = case.but(dropout_p=0.2, rng_state=(1, 2))
+    if features == "sinks-and-lse":
+        case = with_sinks(case)
+    check(indexed(case, 9) if features == "key-indices" else case)
+
+
+def test_nor_does_a_captured_shift():
+    """Each element's terms have sizes that add up to about 30, and fp32 rounds those by 4e-6."""
+    shifted = ScoreMod(lambda score, b, h, i, j, shifts: score + shifts[h, i], (seeded("cpu", 2, 300),))
+    case = CPU.but(dtype=BF16).case((1, 300), (1, 8), score_mod=shifted)
+    assert run(case)["dcaptured0"].abs().max() < 4e-6
+
+
+def test_a_backward_may_take_some_of_the_keys_with_the_stats_of_all():
+    """As in a ring. The gradients of the parts then add up to the whole's."""
+    case = CPU.but(dtype=BF16).case((1, 40), (1, 90))
+    shifts = seeded("cpu", 2, 40)
+    options = {"score_mod": lambda score, b, h, i, j: score * shifts[h, i]}
+    out, _, stats, residual = _explicit.forward_and_residual(case.q, case.k, case.v, **options)
+
+    def gradient(keys):
+        result = torch.empty_like(shifts)
+        tensors = case.grad_out, case.q, case.k[:, keys], case.v[:, keys], out
+        _explicit.backward(*tensors, stats=stats, residual=residual, grad_captured=[result], **options)
+        return result
+
+    parts = gradient(slice(0, 50)) + gradient(slice(50, 90))
+    torch.testing.assert_close(parts, gradient(slice(None)), atol=1e-3, rtol=0)
 
 
 @on(CPU.but(dtype=BF16), D128)

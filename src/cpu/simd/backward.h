@@ -21,6 +21,7 @@
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
 #include "cpu/sums/broadcast_sums.h"
+#include "cpu/sums/delta_error.h"
 #include "cpu/sums/key_sums.h"
 #include "cpu/tensors/head_rows.h"
 #include "cpu/tensors/key_tile.h"
@@ -44,8 +45,10 @@ struct BackwardScratch {
   PerQuery normaliser;
   PerQuery delta;
   PerQuery grad_lse;
-  /// Of dS, if a bias is the same for all keys.
+  /// Of dS, to correct delta or for a bias that is the same for all keys.
   PerQuery row_sum;
+  /// Of P, to correct delta.
+  PerQuery weight_sum;
   KeyRows k;
   KeyRows v;
   /// [key, query]: first dot products, then P.
@@ -78,22 +81,17 @@ class Backward {
     const int panels = Panel::count(block_);
     scratch_.grad_q.clear(panels, problem_.head_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
+    if (corrects_delta(problem_)) correct_delta();
     if (sums.sinks.given()) sums.sinks.add(sequence_, head_, 0, 0, grad_sink());
 
-    for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
-      load_keys(walk.keys());
-      lookahead_.aim_at(KeyTile(problem_, sequence_, walk.next_keys()), key_head_);
-      for (const Interval run : walk.panel_runs()) {
-        for (int index = run.begin; index < run.end; ++index) {
-          const Panel panel(block_, index);
-          compute_grad_scores(panel, walk.keys(), walk.classes(panel));
-          scores_.chain_through_function(grad_scores(panel.offset), panel, walk.keys(), sums.captured);
-          add_to_grad_bias(panel, walk.keys(), sums);
-          add_to_grad_q(panel, walk.keys());
-        }
-        add_to_key_sums(run, walk.keys(), sums.keys);
-      }
-    }
+    for_each_tile(
+        [&](const Panel& panel, Interval keys) {
+          dropout_.apply(probabilities(panel.offset), panel, keys);
+          scores_.chain_through_function(grad_scores(panel.offset), panel, keys, sums.captured);
+          add_to_grad_bias(panel, keys, sums);
+          add_to_grad_q(panel, keys);
+        },
+        [&](Interval run, Interval keys) { add_to_key_sums(run, keys, sums.keys); });
 
     for (int index = 0; index < panels; ++index) {
       store_grad_q(Panel(block_, index));
@@ -113,6 +111,37 @@ class Backward {
   Matrix grad_out_rows(int slot) { return scratch_.grad_out_rows.matrix(problem_.value_size).from(slot); }
   Matrix probabilities(int slot) { return scratch_.probabilities.matrix().from(0, slot); }
   Matrix grad_scores(int slot) { return scratch_.grad_scores.matrix().from(0, slot); }
+
+  /// Calls use(panel, keys) with each tile's dS and P in place, and end(panels, keys) after a run of panels.
+  template <class Use, class End>
+  void for_each_tile(Use use, End end) {
+    for (TileWalk walk(mask_, block_, sequence_.keys.length); walk.advance();) {
+      load_keys(walk.keys());
+      lookahead_.aim_at(KeyTile(problem_, sequence_, walk.next_keys()), key_head_);
+      for (const Interval run : walk.panel_runs()) {
+        for (int index = run.begin; index < run.end; ++index) {
+          const Panel panel(block_, index);
+          compute_grad_scores(panel, walk.keys(), walk.classes(panel));
+          use(panel, walk.keys());
+        }
+        end(run, walk.keys());
+      }
+    }
+  }
+
+  void correct_delta() {
+    for_each_tile(
+        [&](const Panel& panel, Interval keys) {
+          sum_over_keys(probabilities(panel.offset), panel, keys, scratch_.weight_sum);
+          sum_over_keys(grad_scores(panel.offset), panel, keys, scratch_.row_sum);
+        },
+        [](Interval, Interval) {});
+    for (int slot = 0; slot < block_.size(); ++slot) {
+      const float sink_weight = sink_probabilities(slot / kLanes * kLanes)[slot % kLanes];
+      scratch_.delta[slot] += delta_error({scratch_.weight_sum[slot], scratch_.row_sum[slot]}, sink_weight,
+                                          scratch_.delta[slot], scratch_.grad_lse[slot]);
+    }
+  }
 
   void start(const Panel& panel) {
     load_panel(query_rows(problem_.q, sequence_, head_), panel, problem_.head_size, q_rows(panel.offset),
@@ -150,7 +179,7 @@ class Backward {
   void load_stats(const Panel& panel, int lane) {
     const int query = panel.queries.begin + lane;
     const int slot = panel.offset + lane;
-    scratch_.grad_lse[slot] = scratch_.row_sum[slot] = 0;
+    scratch_.grad_lse[slot] = scratch_.row_sum[slot] = scratch_.weight_sum[slot] = 0;
     if (query >= panel.queries.end) return silence(panel, lane);
 
     const SavedStats saved = load_row_stats(problem_, sequence_, head_, query);
@@ -194,7 +223,7 @@ class Backward {
     if (!problem_.values_are_keys()) load_rows(tile.v(key_head_), tile.rows(), problem_.value_size, v());
   }
 
-  /// Leaves the panel's dS behind, and its P after dropout.
+  /// Leaves the panel's dS and P behind.
   void compute_grad_scores(const Panel& panel, Interval keys, TileClasses classes) {
     // S^T = K Q^T
     multiply(Upright(scratch_.k.matrix()), q(panel),
@@ -209,7 +238,6 @@ class Backward {
     dropout_.apply(grad_scores(panel.offset), panel, keys);
     for (int lane = 0; lane < panel.lanes(); lane += kLanes)
       softmax_gradient(panel.offset + lane, keys, factor);
-    dropout_.apply(probabilities(panel.offset), panel, keys);
   }
 
   void add_to_grad_bias(const Panel& panel, Interval keys, const SharedSums& sums) {
@@ -218,12 +246,16 @@ class Backward {
       if (sums.bias[bias].given() && !is_key_constant(problem_, bias))
         scratch_.scores.tensors.add(tile, panel, keys, sums.bias[bias], sequence_, head_);
     }
-    if (!is_key_constant(problem_, 0) && !is_key_constant(problem_, 1)) return;
+    if (is_key_constant(problem_, 0) || is_key_constant(problem_, 1))
+      sum_over_keys(tile, panel, keys, scratch_.row_sum);
+  }
+
+  static void sum_over_keys(Matrix tile, const Panel& panel, Interval keys, PerQuery& totals) {
     for (int lane = 0; lane < panel.lanes(); lane += kLanes) {
       Vector sum{};
       for (int row = 0; row < keys.size(); ++row) sum += load(tile.at(row, lane));
-      float* row_sum = &scratch_.row_sum[panel.offset + lane];
-      store(row_sum, load(row_sum) + sum);
+      float* total = &totals[panel.offset + lane];
+      store(total, load(total) + sum);
     }
   }
 

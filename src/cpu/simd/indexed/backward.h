@@ -18,6 +18,7 @@
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
 #include "cpu/sums/broadcast_sums.h"
+#include "cpu/sums/delta_error.h"
 #include "cpu/sums/head_sums.h"
 #include "cpu/tensors/head_rows.h"
 #include "cpu/tensors/lookahead.h"
@@ -57,8 +58,8 @@ class IndexedBackward {
   void run(int query) {
     query_ = query;
     for (int row = 0; row < heads_.size(); ++row) start(row);
-    NamedKeys named(problem_, sequence_, query, heads_.begin / problem_.group_size(), scratch_.keys);
-    while (named.advance()) step(named);
+    if (corrects_delta(problem_)) correct_delta();
+    for (NamedKeys named = named_keys(); named.advance();) step(named);
     for (int row = 0; row < heads_.size(); ++row) finish(row);
   }
 
@@ -70,8 +71,7 @@ class IndexedBackward {
     float normaliser = 0;
     float delta = 0;
     float grad_lse = 0;
-    /// Of dS.
-    float row_sum = 0;
+    RowTotals totals{};
   };
 
   Matrix q() { return scratch_.q.matrix(); }
@@ -114,7 +114,32 @@ class IndexedBackward {
     return sum;
   }
 
-  void step(const NamedKeys& named) {
+  NamedKeys named_keys() {
+    return {problem_, sequence_, query_, heads_.begin / problem_.group_size(), scratch_.keys};
+  }
+
+  [[nodiscard]] NamedScores scores_of(int row, const NamedKeys& named) const {
+    return {problem_, sequence_, heads_.begin + row, query_, named.keys()};
+  }
+
+  [[nodiscard]] float sink_weight(int row) const {
+    const float sink =
+        problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, heads_.begin + row) : -kInfinity;
+    return exp(broadcast(sink - terms_[row].row_max))[0] * terms_[row].normaliser;
+  }
+
+  void correct_delta() {
+    for (NamedKeys named = named_keys(); named.advance();) {
+      compute_products(named);
+      for (int row = 0; row < heads_.size(); ++row) compute_grad_scores(row, named);
+    }
+    for (int row = 0; row < heads_.size(); ++row) {
+      Terms& terms = terms_[row];
+      terms.delta += delta_error(terms.totals, sink_weight(row), terms.delta, terms.grad_lse);
+    }
+  }
+
+  void compute_products(const NamedKeys& named) {
     const int heads = heads_.size();
     const int keys = named.count();
     // S = Q K^T
@@ -123,7 +148,16 @@ class IndexedBackward {
     // dP = dO V^T
     multiply(Upright(grad_out()), named.make_v_columns(),
              {.rows = heads, .depth = problem_.value_size, .columns = keys}, Assign{grad_scores()}, idle_);
-    for (int row = 0; row < heads; ++row) differentiate_scores(row, named);
+  }
+
+  void step(const NamedKeys& named) {
+    const int heads = heads_.size();
+    const int keys = named.count();
+    compute_products(named);
+    for (int row = 0; row < heads; ++row) {
+      compute_grad_scores(row, named);
+      chain_to_dots(row, named);
+    }
     // dQ += dS K
     multiply(Upright(grad_scores()), named.k(), {.rows = heads, .depth = keys, .columns = problem_.head_size},
              Add{grad_q()}, idle_);
@@ -132,9 +166,9 @@ class IndexedBackward {
                 named.keys());  // dV += P^T dO
   }
 
-  /// Leaves a head's P after dropout, and the gradients of its dot products, but for the scale.
-  void differentiate_scores(int row, const NamedKeys& named) {
-    const NamedScores scores(problem_, sequence_, heads_.begin + row, query_, named.keys());
+  /// Leaves a head's dS behind, and its P after dropout.
+  void compute_grad_scores(int row, const NamedKeys& named) {
+    const NamedScores scores = scores_of(row, named);
     const int count = named.count();
     Terms& terms = terms_[row];
     float* const weights = probabilities().at(row);
@@ -148,15 +182,22 @@ class IndexedBackward {
       const Vector grad = p * (load(grads + first) - terms.delta);  // dS = P * (dP - delta)
       store(weights + first, p);
       store(grads + first, grad);
-      terms.row_sum += sum_of_lanes(counting_from(first) < count ? grad : Vector{});
+      terms.totals.weight += sum_of_lanes(counting_from(first) < count ? p : Vector{});
+      terms.totals.gradient += sum_of_lanes(counting_from(first) < count ? grad : Vector{});
     }
     scores.drop(weights);
+  }
+
+  /// Leaves the gradients of the dot products, but for the scale, in place of the dS last computed.
+  void chain_to_dots(int row, const NamedKeys& named) {
+    const NamedScores scores = scores_of(row, named);
+    float* const grads = grad_scores().at(row);
     scores.chain_through_function(grads, sums_[row].captured);
     for (int bias = 0; bias < 2; ++bias) {
       const HeadSums& sums = sums_[row].bias[bias];
       if (sums.given() && !is_key_constant(problem_, bias)) scores.add_to(sums, grads);
     }
-    for (int first = 0; first < count; first += kLanes)
+    for (int first = 0; first < named.count(); first += kLanes)
       store(grads + first, load(grads + first) * load(&scratch_.derivatives[first]));
   }
 
@@ -178,14 +219,13 @@ class IndexedBackward {
 
     const Terms& terms = terms_[row];
     const SharedSums& sums = sums_[row];
-    const float sink = problem_.sinks.given() ? problem_.sinks.at(sequence_.batch, head) : -kInfinity;
-    const float sink_weight = exp(broadcast(sink - terms.row_max))[0] * terms.normaliser;
-    if (sums.sinks.given()) sums.sinks.add(sequence_, head, 0, 0, -sink_weight * terms.delta);
+    const float sink = sink_weight(row);
+    if (sums.sinks.given()) sums.sinks.add(sequence_, head, 0, 0, -sink * terms.delta);
     for (int bias = 0; bias < 2; ++bias) {
       if (!sums.bias[bias].given() || !is_key_constant(problem_, bias)) continue;
       sums.bias[bias].add(
           sequence_, head, query_, 0,
-          rules::key_constant_gradient(sink_weight, terms.delta, terms.grad_lse, terms.row_sum));
+          rules::key_constant_gradient(sink, terms.delta, terms.grad_lse, terms.totals.gradient));
     }
   }
 
