@@ -129,6 +129,13 @@ def test_drawn_calls(backend, calls):
     drawing.check_drawn(named, calls.__name__, 12 if backend.is_gpu else 60, backend.is_gpu, judge)
 
 
+def test_a_sink_sums_its_gradient_over_many_queries():
+    case = CPU.but(head_size=2).case(
+        (2, 282), (2, 10), (2, 1), lse_gradient=True, sinks=torch.tensor([3.6, 1.5])
+    )
+    judge(indexed(case, 0, shared=False))
+
+
 def test_a_named_key_in_a_tile_that_a_mask_hides_whole(backend):
     case = backend.case((1, 2), (1, 20_000), (1, 1), key_indices=[[[[0, 19_999, 9_000, 1]]] * 2])
     judge(case.but(mask=torch.arange(20_000, device=backend.device) < 2))

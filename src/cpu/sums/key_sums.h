@@ -33,12 +33,12 @@ class KeySums {
   [[nodiscard]] i64 to_errors() const { return to_errors_; }
 
  private:
-  /// A sum gets a term for each head and each tile of queries. Under key_indices each query adds by itself.
+  /// A sum gets a term for each head and each tile of queries. Under key_indices each query adds by itself,
+  /// and may do so from many tiles of its list.
   static bool is_compensated(const core::Problem& problem, Group group) {
+    if (problem.has(Features::key_indices)) return problem.q.dtype == DType::float32;
     const i64 queries = problem.sequences.queries.span(group.batch).length;
-    return is_long_sum(problem, problem.has(Features::key_indices)
-                                    ? queries * ceil_div(problem.group_size(), kIndexedHeads)
-                                    : ceil_div<i64>(queries, kTileKeys) * problem.group_size());
+    return is_long_sum(problem, ceil_div<i64>(queries, kTileKeys) * problem.group_size());
   }
 
   Interval keys_{};

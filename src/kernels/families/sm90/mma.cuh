@@ -149,6 +149,7 @@ FOVEAL_DEVICE void mma_accumulate_async(Accumulator<kWidth>& c, A& a, B b) {
 template <int kWidth, class A, class Element, int kDepth, int kPanelBytes>
 FOVEAL_DEVICE void mma_accumulate_halves_async(Accumulator<kWidth>& c, A& a,
                                                SharedOperand<Element, kDepth, true, kPanelBytes> b) {
+  static_assert(A::kBlocks == decltype(b)::kBlocks);
   fence_operand(c);
   fence_operand(a);
   ptx::wgmma_fence();
