@@ -82,7 +82,7 @@ class Backward {
     scratch_.grad_q.clear(panels, problem_.head_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
     if (corrects_delta(problem_)) correct_delta();
-    if (sums.sinks.given()) sums.sinks.add(sequence_, head_, 0, 0, grad_sink());
+    if (sums.sinks.given()) sums.sinks.add(sequence_, head_, 0, grad_sink());
 
     for_each_tile(
         [&](const Panel& panel, Interval keys) {

@@ -1,6 +1,9 @@
 // Where one head adds its share of the gradient of a bias or of the sinks.
 #pragma once
 
+#include <array>
+#include <span>
+
 #include "core/problem.h"
 #include "cpu/tensors/elements.h"
 #include "cpu/tensors/head_rows.h"
@@ -22,11 +25,21 @@ struct HeadSums {
     in_double ? function(Float64{}) : cpu::with_element(rows.dtype, function);
   }
 
-  void add(const rules::Sequence& sequence, int head, int query, int key, float term) const {
+  /// Adds one term for each of `keys`.
+  void add(const rules::Sequence& sequence, int head, int query, std::span<const int> keys,
+           const float* terms) const {
+    const OutputHead sums(rows, sequence, {}, head);
     with_element([&]<class Element>(Element) {
-      auto& sum = *OutputHead(rows, sequence, {}, head).at<typename Element::Stored>(query, key);
-      sum = Element::narrow(Element::widen(sum) + term);
+      for (const int key : keys) {
+        auto& sum = *sums.at<typename Element::Stored>(query, key);
+        sum = Element::narrow(Element::widen(sum) + *terms++);
+      }
     });
+  }
+
+  /// For sums with no key axis.
+  void add(const rules::Sequence& sequence, int head, int query, float term) const {
+    add(sequence, head, query, std::array{0}, &term);
   }
 };
 

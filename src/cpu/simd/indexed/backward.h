@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <span>
 
 #include "core/problem.h"
@@ -131,7 +132,11 @@ class IndexedBackward {
   void correct_delta() {
     for (NamedKeys named = named_keys(); named.advance();) {
       compute_products(named);
-      for (int row = 0; row < heads_.size(); ++row) compute_grad_scores(row, named);
+      for (int row = 0; row < heads_.size(); ++row) {
+        compute_grad_scores(row, named);
+        const float* const weights = probabilities().at(row);
+        terms_[row].totals.weight += std::reduce(weights, weights + named.count());
+      }
     }
     for (int row = 0; row < heads_.size(); ++row) {
       Terms& terms = terms_[row];
@@ -156,6 +161,7 @@ class IndexedBackward {
     compute_products(named);
     for (int row = 0; row < heads; ++row) {
       compute_grad_scores(row, named);
+      scores_of(row, named).drop(probabilities().at(row));
       chain_to_dots(row, named);
     }
     // dQ += dS K
@@ -166,7 +172,7 @@ class IndexedBackward {
                 named.keys());  // dV += P^T dO
   }
 
-  /// Leaves a head's dS behind, and its P after dropout.
+  /// Leaves a head's dS and P behind.
   void compute_grad_scores(int row, const NamedKeys& named) {
     const NamedScores scores = scores_of(row, named);
     const int count = named.count();
@@ -182,10 +188,8 @@ class IndexedBackward {
       const Vector grad = p * (load(grads + first) - terms.delta);  // dS = P * (dP - delta)
       store(weights + first, p);
       store(grads + first, grad);
-      terms.totals.weight += sum_of_lanes(counting_from(first) < count ? p : Vector{});
       terms.totals.gradient += sum_of_lanes(counting_from(first) < count ? grad : Vector{});
     }
-    scores.drop(weights);
   }
 
   /// Leaves the gradients of the dot products, but for the scale, in place of the dS last computed.
@@ -220,11 +224,11 @@ class IndexedBackward {
     const Terms& terms = terms_[row];
     const SharedSums& sums = sums_[row];
     const float sink = sink_weight(row);
-    if (sums.sinks.given()) sums.sinks.add(sequence_, head, 0, 0, -sink * terms.delta);
+    if (sums.sinks.given()) sums.sinks.add(sequence_, head, 0, -sink * terms.delta);
     for (int bias = 0; bias < 2; ++bias) {
       if (!sums.bias[bias].given() || !is_key_constant(problem_, bias)) continue;
       sums.bias[bias].add(
-          sequence_, head, query_, 0,
+          sequence_, head, query_,
           rules::key_constant_gradient(sink, terms.delta, terms.grad_lse, terms.totals.gradient));
     }
   }

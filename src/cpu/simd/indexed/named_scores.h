@@ -65,7 +65,7 @@ class NamedScores {
 
   /// dBias += dS
   void add_to(const HeadSums& sums, const float* row) const {
-    for (const int key : keys_) sums.add(sequence_, head_, query_, key, *row++);
+    sums.add(sequence_, head_, query_, keys_, row);
   }
 
  private:
