@@ -188,6 +188,12 @@ struct BackwardProblem : Problem {
   [[nodiscard]] bool learns_captured() const {
     return std::ranges::any_of(grad_captured, [](const auto& gradient) { return gradient.has_value(); });
   }
+
+  /// See rules/delta_error.h.
+  [[nodiscard]] bool corrects_delta() const {
+    return has(Features::score_function) && q.dtype != DType::float32 &&
+           (learns_captured() || grad_bias[0].given || grad_bias[1].given);
+  }
 };
 
 /// A mask function whose blocks are to be classified. It has no q, k or v.

@@ -90,7 +90,7 @@ def halved(score, b, h, i, j):
 LONG_AXES = {"queries": (1, 20_000, 32, 32), "scores": (1, 1000, 1000, 200), "heads": (512, 8, 8, 8)}
 
 
-@on(CPU.but(head_size=4))
+@on(CPU.but(head_size=4), GPU_FP32.but(head_size=8))
 @pytest.mark.parametrize("long_axis", LONG_AXES)
 @pytest.mark.parametrize("axes", ["11", "1K", "Q1", "QK"])
 @pytest.mark.parametrize("kind", ["plain", "function", "indexed", "indexed-function"])
@@ -101,8 +101,8 @@ def test_float32_gradients_of_many_terms(backend, long_axis, axes, kind):
     case = case.but(
         grad_out=case.grad_out + 1,
         grad_lse=case.grad_lse.abs() + 1,
-        bias=seeded("cpu", 1, 1, queries if "Q" in axes else 1, keys if "K" in axes else 1),
-        sinks=seeded("cpu", heads, seed=1),
+        bias=seeded(backend.device, 1, 1, queries if "Q" in axes else 1, keys if "K" in axes else 1),
+        sinks=seeded(backend.device, heads, seed=1),
         score_mod=ScoreMod(halved) if "function" in kind else None,
     )
     check(indexed(case, named) if "indexed" in kind else case)

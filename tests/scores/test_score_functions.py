@@ -89,12 +89,17 @@ def test_biases_come_first_and_get_their_gradients_through_it(backend):
     check(with_sinks(with_features(case, SCORE_MOD)))
 
 
-@on(CPU.but(dtype=BF16))
+in_bf16 = on(CPU.but(dtype=BF16), D128)
+# Heads over 256 have kernels of their own.
+also_wide = on(CPU.but(dtype=BF16), D128, Backend(GPU_BACKEND, BF16, 320))
+
+
+@in_bf16
 @pytest.mark.parametrize("features", ["plain", "dropout", "sinks-and-lse", "key-indices"])
 def test_a_row_bias_collects_no_rounding_of_the_output(backend, features):
     """Without sinks, a shift of a whole row changes nothing, so its gradient is 0."""
     case = backend.case((2, 300), (2, 70), (4, 2), causal=True, lse_gradient=features == "sinks-and-lse")
-    case = case.but(score_mod=ScoreMod(lambda score, *_: score / 2), bias=seeded("cpu", 1, 4, 300, 1))
+    case = case.but(score_mod=ScoreMod(lambda score, *_: score / 2), bias=seeded(backend.device, 1, 4, 300, 1))
     if features == "dropout":
         case = case.but(dropout_p=0.2, rng_state=(1, 2))
     if features == "sinks-and-lse":
@@ -102,17 +107,24 @@ def test_a_row_bias_collects_no_rounding_of_the_output(backend, features):
     check(indexed(case, 9) if features == "key-indices" else case)
 
 
-def test_nor_does_a_captured_shift():
-    """Each element's terms have sizes that add up to about 30, and fp32 rounds those by 4e-6."""
-    shifted = ScoreMod(lambda score, b, h, i, j, shifts: score + shifts[h, i], (seeded("cpu", 2, 300),))
-    case = CPU.but(dtype=BF16).case((1, 300), (1, 8), score_mod=shifted)
-    assert run(case)["dcaptured0"].abs().max() < 4e-6
+@also_wide
+@pytest.mark.parametrize("named", [False, True], ids=["all-keys", "key-indices"])
+@pytest.mark.parametrize("sharpness", [1, 16])
+def test_nor_does_a_captured_shift(backend, named, sharpness):
+    """With 24 channels, each element's terms have sizes that add up to about 30, and fp32 rounds those by 4e-6."""
+    shifts = seeded(backend.device, 2, 300)
+    shifted = ScoreMod(lambda score, b, h, i, j, shifts: score + shifts[h, i], (shifts,))
+    case = backend.case((1, 300), (1, 8), score_mod=shifted)
+    case = case.but(q=case.q * sharpness)
+    gradient = run(indexed(case, 6) if named else case)["dcaptured0"]
+    assert gradient.abs().max() < 4e-6 * math.sqrt(backend.head_size / 24)
 
 
-def test_a_backward_may_take_some_of_the_keys_with_the_stats_of_all():
+@in_bf16
+def test_a_backward_may_take_some_of_the_keys_with_the_stats_of_all(backend):
     """As in a ring. The gradients of the parts then add up to the whole's."""
-    case = CPU.but(dtype=BF16).case((1, 40), (1, 90))
-    shifts = seeded("cpu", 2, 40)
+    case = backend.case((1, 40), (1, 90))
+    shifts = seeded(backend.device, 2, 40)
     options = {"score_mod": lambda score, b, h, i, j: score * shifts[h, i]}
     out, _, stats, residual = _explicit.forward_and_residual(case.q, case.k, case.v, **options)
 

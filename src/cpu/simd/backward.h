@@ -21,7 +21,6 @@
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
 #include "cpu/sums/broadcast_sums.h"
-#include "cpu/sums/delta_error.h"
 #include "cpu/sums/key_sums.h"
 #include "cpu/tensors/head_rows.h"
 #include "cpu/tensors/key_tile.h"
@@ -29,6 +28,7 @@
 #include "cpu/tensors/row_stats.h"
 #include "cpu/threads/parallel.h"
 #include "cpu/tiling.h"
+#include "rules/delta_error.h"
 #include "rules/score.h"
 
 FOVEAL_SIMD_BEGIN
@@ -81,7 +81,7 @@ class Backward {
     const int panels = Panel::count(block_);
     scratch_.grad_q.clear(panels, problem_.head_size);
     for (int index = 0; index < panels; ++index) start(Panel(block_, index));
-    if (corrects_delta(problem_)) correct_delta();
+    if (problem_.corrects_delta()) correct_delta();
     if (sums.sinks.given()) sums.sinks.add(sequence_, head_, 0, grad_sink());
 
     for_each_tile(
@@ -138,8 +138,8 @@ class Backward {
         [](Interval, Interval) {});
     for (int slot = 0; slot < block_.size(); ++slot) {
       const float sink_weight = sink_probabilities(slot / kLanes * kLanes)[slot % kLanes];
-      scratch_.delta[slot] += delta_error({scratch_.weight_sum[slot], scratch_.row_sum[slot]}, sink_weight,
-                                          scratch_.delta[slot], scratch_.grad_lse[slot]);
+      scratch_.delta[slot] += rules::delta_error({scratch_.weight_sum[slot], scratch_.row_sum[slot]},
+                                                 sink_weight, scratch_.delta[slot], scratch_.grad_lse[slot]);
     }
   }
 

@@ -55,14 +55,17 @@ class RowTerms {
     if (query >= sequence.queries.length) return;
     const auto& terms = workspace.query_terms<kQueries>(
         BackwardWorkspace::record<kQueries>(attention, sequence, head, query));
-    const int position = QueryTerms<kQueries>::position(query % kQueries);
-    set(half, {terms.scaled_lse[position], terms.delta[position], terms.row_max[position]});
+    set(half, terms.of(query % kQueries));
   }
 
   FOVEAL_DEVICE void set(int half, const OneQueryTerms& terms) {
     scaled_lse_[half] = terms.scaled_lse;
     delta_[half] = terms.delta;
     row_max_[half] = terms.row_max;
+  }
+
+  [[nodiscard]] FOVEAL_DEVICE OneQueryTerms of(int half) const {
+    return {scaled_lse_[half], delta_[half], row_max_[half]};
   }
 
   /// Leaves the warp's strip of terms in the workspace, for the dK/dV kernels. All lanes take part.
@@ -80,8 +83,7 @@ class RowTerms {
       reinterpret_cast<bool*>(terms.huge_strips)[byte] = huge && byte == strip;
     if (lane_in_quad() != 0) return;
     FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half)
-      terms.set(row % kQueries + 8 * half, {scaled_lse_[half], delta_[half], row_max_[half]});
+    for (int half = 0; half < 2; ++half) terms.set(row % kQueries + 8 * half, of(half));
   }
 
   [[nodiscard]] FOVEAL_DEVICE bool any_huge() const {
@@ -96,6 +98,13 @@ class RowTerms {
   float delta_[2] = {};
   float row_max_[2] = {};
 };
+
+/// The sink's P; 0 without sinks. It is rounded as the scaled LSE was, so it is exactly 1 in a row with no
+/// keys.
+FOVEAL_DEVICE float sink_probability(const Attention& attention, int head, const OneQueryTerms& terms) {
+  const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
+  return ptx::exp2(ptx::rounded_product(sink - terms.row_max, kLog2E) - terms.scaled_lse);
+}
 
 /// S - m. One unit in the last place of a huge score is enough to overflow, so P is capped at about 1.
 template <class Terms>

@@ -39,6 +39,10 @@ struct alignas(16) QueryTerms {
     huge_strips[0] = huge ? 1 : 0;
   }
 
+  [[nodiscard]] FOVEAL_PORTABLE OneQueryTerms of(int query) const {
+    return {scaled_lse[position(query)], delta[position(query)], row_max[position(query)]};
+  }
+
   FOVEAL_PORTABLE void set(int query, const OneQueryTerms& terms) {
     scaled_lse[position(query)] = terms.scaled_lse;
     delta[position(query)] = terms.delta;
@@ -101,6 +105,12 @@ struct TermSources {
   Rows grad_lse{};
 };
 
+/// One query's dLSE, which is 0 if the tensor is not given.
+FOVEAL_PORTABLE float grad_lse_of(const Rows& grad_lse, const rules::Sequence& sequence, int head,
+                                  int query) {
+  return grad_lse.data == nullptr ? 0 : *grad_lse.row<float>(sequence, head, sequence.queries.start + query);
+}
+
 /// Lets the kernel that adds up dQ preprocess and postprocess most records itself; see
 /// families/sm90/fused_passes.cuh. A group is one key head of one sequence.
 struct FusedPassState {
@@ -146,6 +156,13 @@ struct BackwardWorkspace {
   [[nodiscard]] FOVEAL_PORTABLE QueryTerms<kQueries>& query_terms(int record) const {
     static_assert(sizeof(QueryTerms<kQueries>) == query_terms_bytes(kQueries));
     return static_cast<QueryTerms<kQueries>*>(terms)[record];
+  }
+
+  template <int kQueries>
+  [[nodiscard]] FOVEAL_PORTABLE float& delta(const Attention& attention, const rules::Sequence& sequence,
+                                             int head, int query) const {
+    return query_terms<kQueries>(record<kQueries>(attention, sequence, head, query))
+        .delta[QueryTerms<kQueries>::position(query % kQueries)];
   }
 
   template <int kQueries>

@@ -6,9 +6,9 @@
 // rules::key_constant_gradient. After a score function that no longer holds, and it is the sum of dS.
 #pragma once
 
+#include "kernels/backward/probabilities.cuh"
 #include "kernels/passes/params.h"
 #include "kernels/schedule/search.cuh"
-#include "kernels/tiles/fragment.cuh"
 
 namespace foveal::passes {
 
@@ -70,25 +70,17 @@ struct RowGradient {
                                              int row) {
     const Attention& attention = params.attention;
     const BackwardWorkspace& workspace = params.workspace;
-    const auto& terms =
-        workspace.query_terms<kQueries>(BackwardWorkspace::record<kQueries>(attention, sequence, head, row));
-    const int position = QueryTerms<kQueries>::position(row % kQueries);
-    const float scaled_lse = terms.scaled_lse[position];
-    const float delta = terms.delta[position];
-    // Rounded as the scaled LSE was, so that P is exactly 1 for the sink of a row with no keys.
-    const float sink = attention.sinks.given() ? attention.sinks.at(0, head) : -ptx::infinity();
-    const float sink_p = ptx::exp2(ptx::rounded_product(sink - terms.row_max[position], kLog2E) - scaled_lse);
-    if (params.of_sinks) return -sink_p * delta;
+    const int record = BackwardWorkspace::record<kQueries>(attention, sequence, head, row);
+    const OneQueryTerms terms = workspace.query_terms<kQueries>(record).of(row % kQueries);
+    const float sink_p = sink_probability(attention, head, terms);
+    if (params.of_sinks) return -sink_p * terms.delta;
 
-    if (scaled_lse == ptx::infinity()) return 0;
+    if (terms.scaled_lse == ptx::infinity()) return 0;
     const float row_sum =
         workspace.row_sums == nullptr ? 0 : workspace.row_sum<kQueries>(attention, sequence, head, row);
     if (params.has_score_function) return row_sum;
-    const Rows& grad_lse = params.grad_lse;
-    return rules::key_constant_gradient(
-        sink_p, delta,
-        grad_lse.data == nullptr ? 0 : *grad_lse.row<float>(sequence, head, sequence.queries.start + row),
-        row_sum);
+    return rules::key_constant_gradient(sink_p, terms.delta,
+                                        grad_lse_of(params.grad_lse, sequence, head, row), row_sum);
   }
 
   FOVEAL_DEVICE static float block_sum(float value) {

@@ -27,8 +27,9 @@ concept ForwardKernelConfig = requires {
 /// What a dQ kernel has besides.
 template <class Config>
 concept DqKernelConfig = requires {
-  int{Config::kTermsQueries};  // The queries in a record of the backward workspace.
-  bool{Config::kSumsRows};     // It also sums dS along each row; see backward/row_sums.cuh.
+  int{Config::kTermsQueries};    // The queries in a record of the backward workspace.
+  bool{Config::kSumsRows};       // It also sums dS along each row; see backward/row_sums.cuh.
+  bool{Config::kCorrectsDelta};  // It also corrects delta, likewise.
 };
 
 }  // namespace foveal

@@ -19,13 +19,13 @@
 #include "cpu/simd/tiles/pack.h"
 #include "cpu/simd/tiles/vector.h"
 #include "cpu/sums/broadcast_sums.h"
-#include "cpu/sums/delta_error.h"
 #include "cpu/sums/head_sums.h"
 #include "cpu/tensors/head_rows.h"
 #include "cpu/tensors/lookahead.h"
 #include "cpu/tensors/row_stats.h"
 #include "cpu/threads/parallel.h"
 #include "cpu/tiling.h"
+#include "rules/delta_error.h"
 #include "rules/score.h"
 
 FOVEAL_SIMD_BEGIN
@@ -59,7 +59,7 @@ class IndexedBackward {
   void run(int query) {
     query_ = query;
     for (int row = 0; row < heads_.size(); ++row) start(row);
-    if (corrects_delta(problem_)) correct_delta();
+    if (problem_.corrects_delta()) correct_delta();
     for (NamedKeys named = named_keys(); named.advance();) step(named);
     for (int row = 0; row < heads_.size(); ++row) finish(row);
   }
@@ -72,7 +72,7 @@ class IndexedBackward {
     float normaliser = 0;
     float delta = 0;
     float grad_lse = 0;
-    RowTotals totals{};
+    rules::RowTotals totals{};
   };
 
   Matrix q() { return scratch_.q.matrix(); }
@@ -140,7 +140,7 @@ class IndexedBackward {
     }
     for (int row = 0; row < heads_.size(); ++row) {
       Terms& terms = terms_[row];
-      terms.delta += delta_error(terms.totals, sink_weight(row), terms.delta, terms.grad_lse);
+      terms.delta += rules::delta_error(terms.totals, sink_weight(row), terms.delta, terms.grad_lse);
     }
   }
 

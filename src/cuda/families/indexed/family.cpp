@@ -117,14 +117,19 @@ void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const
   pass.preprocess();
 
   const auto use = [&](int bias) { return BiasUse{.sums = pass.workspace().bias_sums.shape(bias)}; };
+  KernelConfig config =
+      planner.config(problem.grad_q.dtype, {use(0), use(1)}, pass.workspace().captured_sums.learned());
+  config.flag("kCorrectsDelta", problem.corrects_delta());
   planner.launch(
-      kBackward,
-      planner.config(problem.grad_q.dtype, {use(0), use(1)}, pass.workspace().captured_sums.learned()),
-      key_sums.findings(),
-      [=, grad_out = tensors.grad_out, grad_q = tensors.grad_q.target(), arrays = pass.workspace()](
-          const kernels::Params& shared, void* workspace) {
-        return kernels::BackwardParams{shared, grad_out.in(workspace), arrays.in(workspace),
-                                       grad_q.in(workspace), key_sums.in(workspace)};
+      kBackward, config, key_sums.findings(),
+      [=, grad_out = tensors.grad_out, grad_lse = tensors.grad_lse, grad_q = tensors.grad_q.target(),
+       arrays = pass.workspace()](const kernels::Params& shared, void* workspace) {
+        return kernels::BackwardParams{shared,
+                                       grad_out.in(workspace),
+                                       grad_lse,
+                                       arrays.in(workspace),
+                                       grad_q.in(workspace),
+                                       key_sums.in(workspace)};
       });
   key_sums.deliver(plan, tensors);
   pass.finish(key_sums.findings());

@@ -115,14 +115,15 @@ class BackwardPlanner {
 
   void plan_kernels() {
     pass_.preprocess();
+    // dQ comes first, since its kernel may correct delta.
+    if (const std::optional<Tiling>& tiling = tiling_.queries)
+      for_each_slice(problem_.head_size, [&](Interval channels) { own_queries(*tiling, channels); });
     if (!tiling_.queries || holds_both_gradients(problem_)) {
       own_keys({0, problem_.head_size}, {0, problem_.value_size});
     } else {
       for_each_slice(problem_.head_size, [&](Interval channels) { own_keys(channels, {}); });
       for_each_slice(problem_.value_size, [&](Interval channels) { own_keys({}, channels); });
     }
-    if (const std::optional<Tiling>& tiling = tiling_.queries)
-      for_each_slice(problem_.head_size, [&](Interval channels) { own_queries(*tiling, channels); });
     pass_.finish({key_state_});
   }
 
@@ -152,11 +153,11 @@ class BackwardPlanner {
   }
 
   void own_queries(const Tiling& tiling, Interval channels) {
-    // The sums of rows have no room for parts.
-    const AttentionKernel kernel(plan_, problem_, device_, tiling, {.splits = !needs_row_sums(problem_)});
+    const AttentionKernel kernel(plan_, problem_, device_, tiling, {.splits = !needs_whole_rows(problem_)});
     KernelConfig config = kernel.config(problem_, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.keys.queries)
         .flag("kSumsRows", channels.begin == 0 && needs_row_sums(problem_))
+        .flag("kCorrectsDelta", channels.begin == 0 && problem_.corrects_delta())
         .number("kFirstChannel", channels.begin)
         .number("kChannels", compiled_size(channels.size()));
     launch(kernel, kQueries, config,
@@ -166,8 +167,9 @@ class BackwardPlanner {
   void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
               const SplitResults& results) {
     planned.launch(plan_, kernel, config, {q_, keys_[0], keys_[1]},
-                   [=, grad_out = pass_.tensors().grad_out, arrays = pass_.workspace()](void* workspace) {
-                     return kernels::BackwardParams{.grad_out = grad_out.in(workspace),
+                   [=, tensors = pass_.tensors(), arrays = pass_.workspace()](void* workspace) {
+                     return kernels::BackwardParams{.grad_out = tensors.grad_out.in(workspace),
+                                                    .grad_lse = tensors.grad_lse,
                                                     .workspace = arrays.in(workspace),
                                                     .grad_q = results.whole(workspace).out,
                                                     .partial_grad_q = results.parts(workspace).out,

@@ -69,11 +69,12 @@ class BackwardPlanner {
   }
 
   Address own_queries(const Tiling& tiling, ScheduleLimits limits) {
-    // The sums of rows have no room for parts.
-    limits.splits &= !needs_row_sums(problem_);
+    limits.splits &= !needs_whole_rows(problem_);
     const AttentionKernel planned(plan_, problem_, device_, tiling, limits);
     KernelConfig config = planned.config(problem_, problem_.grad_q.dtype);
-    config.number("kTermsQueries", tiling_.grad_k.queries).flag("kSumsRows", needs_row_sums(problem_));
+    config.number("kTermsQueries", tiling_.grad_k.queries)
+        .flag("kSumsRows", needs_row_sums(problem_))
+        .flag("kCorrectsDelta", problem_.corrects_delta());
     config.type("Out", problem_.out.dtype);
     return launch(planned, kQueries, config, tiling,
                   {plan_, planned.schedule(), pass_.tensors().grad_q.target(), {}});

@@ -66,8 +66,9 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   tiling.early_terms = !narrow && is_plain(problem) && !problem.has(Features::mask_function);
   if (problem.has(Features::deterministic)) {
     tiling.reason = "dQ has a kernel of its own, to be deterministic";
-  } else if (needs_row_sums(problem)) {
-    tiling.reason = "dQ has a kernel of its own, which also sums the gradient of a bias along its rows";
+  } else if (needs_whole_rows(problem)) {
+    tiling.reason =
+        "dQ has a kernel of its own, which also sums along its rows for a learned tensor's gradient";
   } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
     tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
   } else if (is_short(problem, device)) {

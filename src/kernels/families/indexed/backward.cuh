@@ -4,7 +4,7 @@
 // repeat.
 #pragma once
 
-#include "kernels/backward/probabilities.cuh"
+#include "kernels/backward/delta_errors.cuh"
 #include "kernels/families/indexed/config.cuh"
 #include "kernels/families/indexed/key_stream.cuh"
 #include "kernels/tiles/carry.cuh"
@@ -12,7 +12,7 @@
 
 namespace foveal::indexed {
 
-template <SharedConfig Config>
+template <BackwardConfig Config>
 class Backward {
  public:
   using Params = BackwardParams;
@@ -22,6 +22,7 @@ class Backward {
     const HeadTile<Config> work(params.attention);
     if (!work.exists()) return;
     Backward pass(params, work);
+    if constexpr (Config::kCorrectsDelta) pass.correct_delta();
     Carry<Config::kSliceChannels> carry;
     pass.memory_.keys.for_each_step(
         params, work, [&](const int* keys, const auto& k, const auto& v) { pass.step(keys, k, v); },
@@ -61,25 +62,56 @@ class Backward {
   /// Every warp on a strip has the same P and dS, and this one speaks for them.
   [[nodiscard]] FOVEAL_DEVICE bool leads_strip() const { return work_.first_channel == 0; }
 
-  template <class KeyTile, class ValueTile>
-  FOVEAL_DEVICE void step(const int* keys, const KeyTile& k, const ValueTile& v) {
-    const Attention& attention = params_.attention;
+  /// A first pass over the keys; see rules/delta_error.h.
+  FOVEAL_DEVICE void correct_delta() {
+    DeltaErrors errors;
+    const auto add = [&](const int* keys, const auto& k, const auto& v) {
+      Traces traces[2];
+      Scores p = probabilities(keys, k, traces);
+      errors.add(p, grad_scores(keys, v, p));
+    };
+    memory_.keys.for_each_step(params_, work_, add, [](int /*left*/) {});
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      OneQueryTerms terms = terms_.of(half);
+      terms.delta +=
+          errors.of(half, terms, params_.attention, params_.grad_lse, work_.sequence, work_.own(half));
+      terms_.set(half, terms);
+    }
+  }
+
+  template <class KeyTile>
+  FOVEAL_DEVICE Scores probabilities(const int* keys, const KeyTile& k, Traces (&traces)[2]) {
     Scores p{};
-    Traces traces[2];
     Multiply::mma_abt(&p, q_, k);  // S = Q K^T
     p.for_each([&](float& score, int half, int slot) {
       score = rules_[half].template logit<Config::kMasks>(score, keys[column_of(slot)],
                                                           traces[half].values[slot]);
     });
-    make_probabilities(&p, logit_unit<Config>(attention), terms_);  // P = exp(S - LSE)
+    make_probabilities(&p, logit_unit<Config>(params_.attention), terms_);  // P = exp(S - LSE)
+    return p;
+  }
 
+  /// dS = P * (dP - delta), where dropout applies to dP as it does to the P of dV.
+  template <class ValueTile>
+  FOVEAL_DEVICE Scores grad_scores(const int* keys, const ValueTile& v, const Scores& p) {
     Scores grad_s{};
     Multiply::mma_abt(&grad_s, grad_out_, v);  // dP = dO V^T
     grad_s.for_each([&](float& grad, int half, int slot) {
       const bool kept = rules_[half].keeps(keys[column_of(slot)]);
-      // dS = P * (dP - delta), where dropout applies to dP as it does to the P of dV.
-      grad = p(half, slot) * ((kept ? grad : 0) * attention.dropout_gain - terms_.delta(half, slot));
-      if (!kept) p(half, slot) = 0;
+      grad = p(half, slot) * ((kept ? grad : 0) * params_.attention.dropout_gain - terms_.delta(half, slot));
+    });
+    return grad_s;
+  }
+
+  template <class KeyTile, class ValueTile>
+  FOVEAL_DEVICE void step(const int* keys, const KeyTile& k, const ValueTile& v) {
+    const Attention& attention = params_.attention;
+    Traces traces[2];
+    Scores p = probabilities(keys, k, traces);
+    Scores grad_s = grad_scores(keys, v, p);
+    p.for_each([&](float& weight, int half, int slot) {
+      if (!rules_[half].keeps(keys[column_of(slot)])) weight = 0;
     });
     differentiate_function(grad_s, traces, keys);
     add_bias_gradient<typename Config::FirstBias>(params_.workspace.bias_sums[0], grad_s, keys);

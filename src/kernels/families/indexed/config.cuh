@@ -36,4 +36,9 @@ concept ForwardConfig = SharedConfig<Config> && requires {
   bool{Config::kLargestScore};  // It stores each row's largest score too.
 };
 
+template <class Config>
+concept BackwardConfig = SharedConfig<Config> && requires {
+  bool{Config::kCorrectsDelta};  // It passes over the keys twice; see rules/delta_error.h.
+};
+
 }  // namespace foveal::indexed

@@ -35,6 +35,7 @@ struct ForwardParams : Params {
 
 struct BackwardParams : Params {
   Rows grad_out{};
+  Rows grad_lse{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
   /// fp32, and zero at first.

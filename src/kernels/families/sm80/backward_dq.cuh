@@ -23,7 +23,7 @@ class BackwardDq {
       GradQ grad_q{};
       RowSums<Config> row_sums;
       if (work.steps > 0) accumulate(params, memory, row, grad_q, row_sums);
-      row_sums.store(params.attention, params.workspace, work.sequence, work.head, row);
+      row_sums.store(params.attention, params.workspace, params.grad_lse, work.sequence, work.head, row);
       store_query_gradients<Config>(params, work, row - work.first_row, grad_q);
     });
   }
@@ -57,8 +57,7 @@ class BackwardDq {
       Accumulator<Config::kTileKeys> grad_p{};
       Multiply::mma_abt(&grad_p, grad_out, v);             // dP = dO V^T
       rules.differentiate_softmax(grad_p, scores, terms);  // dS = P * (dP - delta), in place
-      rules.differentiate_function(grad_p, params.workspace.captured_sums);
-      row_sums.add(grad_p);
+      row_sums.differentiate_function(rules, grad_p, scores, params.workspace.captured_sums);
       rules.differentiate_score(grad_p);
       const typename Multiply::template OperandA<Config::kTileKeys> grad_s[] = {Multiply::operand_a(grad_p)};
       Multiply::mma_ab(&grad_q, grad_s, k, Config::kFirstChannel);  // dQ += dS K

@@ -32,6 +32,7 @@ struct BackwardParams {
   Rows k{};
   Rows v{};
   Rows grad_out{};
+  Rows grad_lse{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
   Rows partial_grad_q{};

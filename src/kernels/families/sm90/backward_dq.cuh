@@ -115,8 +115,8 @@ struct BackwardDq {
       GradQ grad_q{};
       RowSums<Config> row_sums;
       if (work.steps > 0) accumulate(work, terms, grad_q, row_sums);
-      row_sums.store(params.attention, params.workspace, work.sequence, work.head,
-                     work.first_row + coords.row());
+      row_sums.store(params.attention, params.workspace, params.term_sources.grad_lse, work.sequence,
+                     work.head, work.first_row + coords.row());
       store_query_gradients<Config>(params, work, coords.row(), grad_q);
     }
 
@@ -172,8 +172,7 @@ struct BackwardDq {
         v.release();
         if (steps_left == 1) owned.release();
         rules.differentiate_softmax(grad_p, scores, terms);  // dS = P * (dP - delta), in place
-        rules.differentiate_function(grad_p, params.workspace.captured_sums);
-        row_sums.add(grad_p);
+        row_sums.differentiate_function(rules, grad_p, scores, params.workspace.captured_sums);
         rules.differentiate_score(grad_p);
         auto grad_s = to_operand<Element>(grad_p);
         mma_accumulate_async(grad_q, grad_s, columns_of(k.stage()));  // dQ += dS K

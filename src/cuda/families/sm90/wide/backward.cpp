@@ -40,8 +40,8 @@ class BackwardPlanner {
     const StagedBackward& tensors = pass_.tensors();
     if (problem_.has(Features::key_indices)) key_sums_.emplace(plan_, problem_, device_, tensors);
     pass_.preprocess();
-    // The sums of rows have no room for parts, nor has a tile of named keys.
-    launch(Gradient::q, tensors.grad_q.target(), {.splits = !key_sums_ && !needs_row_sums(problem_)});
+    // A tile of named keys has no room for parts.
+    launch(Gradient::q, tensors.grad_q.target(), {.splits = !key_sums_ && !needs_whole_rows(problem_)});
     if (key_sums_) {
       key_sums_->deliver(plan_, tensors);
       return pass_.finish(key_sums_->findings());
@@ -64,6 +64,7 @@ class BackwardPlanner {
     tiling.describe(config, problem_);
     config.number("kTermsQueries", of_keys_.queries)
         .flag("kSumsRows", gradient == Gradient::q && needs_row_sums(problem_))
+        .flag("kCorrectsDelta", gradient == Gradient::q && problem_.corrects_delta())
         .flag("kGradV", gradient == Gradient::v)
         .flag("kHoldsValues", tiling.holds_values)
         .flag("kSumsGradV", key_sums_ && problem_.may_sum_grad_v);
@@ -83,6 +84,7 @@ class BackwardPlanner {
                         keys[0].in(workspace),
                         keys[1].in(workspace),
                         tensors.grad_out.in(workspace),
+                        tensors.grad_lse,
                         results.whole(workspace).out,
                         results.parts(workspace).out,
                         {findings.state.in<ScheduleState>(workspace), findings.faults.in<int>(workspace)},

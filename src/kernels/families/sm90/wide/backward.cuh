@@ -146,15 +146,14 @@ struct Backward : BackwardPipeline<Config> {
           mma_wait(grad_p);
           if constexpr (Pipeline::kStreamsValues) of_values.release();
           rules.differentiate_softmax(grad_p, p, terms);  // dS = P * (dP - delta), in place
-          rules.differentiate_function(grad_p, params.workspace.captured_sums);
-          row_sums.add(grad_p);
+          row_sums.differentiate_function(rules, grad_p, p, params.workspace.captured_sums);
           if constexpr (Config::kOwnsKeys) rules.add_bias_gradients(grad_p, params.workspace.bias_sums);
           rules.differentiate_score(grad_p);
         }
         auto weights = hand_over(Config::kGradV ? p : grad_p, p);
         this->add_weighted(work, sums, weights);
       });
-      row_sums.store(params.attention, params.workspace, work.sequence, work.head, row);
+      row_sums.store(params.attention, params.workspace, params.grad_lse, work.sequence, work.head, row);
     }
 
    private:

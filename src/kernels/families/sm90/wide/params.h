@@ -29,6 +29,7 @@ struct BackwardParams : SharedBackwardParams {
   Rows k_rows{};
   Rows v_rows{};
   Rows grad_out_rows{};
+  Rows grad_lse{};
   /// The gradient of the owned rows, and where a part leaves its fp32 sums.
   Rows result{};
   Rows partial{};
