@@ -130,6 +130,12 @@ struct Problem {
   [[nodiscard]] DType element() const { return is_fp8(q.dtype) ? DType::bfloat16 : q.dtype; }
   /// Whether tiles inside the band may be hidden too.
   [[nodiscard]] bool is_sparse() const { return has(kMaskKinds - Features::band); }
+  /// Adding that many terms one after another in fp32 loses more than the tree that PyTorch sums them in.
+  /// Only results in fp32 are fine enough to show it.
+  [[nodiscard]] bool is_long_sum(i64 terms) const {
+    constexpr i64 kMostPlainTerms = 32;
+    return q.dtype == DType::float32 && terms > kMostPlainTerms;
+  }
   [[nodiscard]] InputBroadcast dense_mask() const {
     return {has(Features::dense_mask), mask.dense.flags, DType::boolean, dense_mask_shape,
             mask.dense.strides};

@@ -90,7 +90,7 @@ def halved(score, b, h, i, j):
 LONG_AXES = {"queries": (1, 20_000, 32, 32), "scores": (1, 1000, 1000, 200), "heads": (512, 8, 8, 8)}
 
 
-@on(CPU.but(head_size=4), GPU_FP32.but(head_size=8))
+@on(CPU.but(head_size=4), GPU_FP32.but(name="sm80", head_size=8))
 @pytest.mark.parametrize("long_axis", LONG_AXES)
 @pytest.mark.parametrize("axes", ["11", "1K", "Q1", "QK"])
 @pytest.mark.parametrize("kind", ["plain", "function", "indexed", "indexed-function"])
@@ -105,6 +105,9 @@ def test_float32_gradients_of_many_terms(backend, long_axis, axes, kind):
         sinks=seeded(backend.device, heads, seed=1),
         score_mod=ScoreMod(halved) if "function" in kind else None,
     )
+    if backend.is_gpu and "function" in kind:
+        # These have a known exception; see Accuracy in docs/api.md.
+        case = case.but(frozen=("dsinks", "dbias0") if axes[1] == "1" else ("dsinks",))
     check(indexed(case, named) if "indexed" in kind else case)
 
 

@@ -16,7 +16,8 @@ each_fused_backward = on(D64, D128)
 def check_with_fused_passes(case):
     """On Hopper, the backward kernel's spare warps must preprocess and postprocess."""
     __tracebackhide__ = True
-    text = foveal.explain(*case.with_leaves().inputs, **case.options)
+    leaves = case.with_leaves()
+    text = foveal.explain(*leaves.inputs, **leaves.options)
     assert ("spare warps" in text) == (GPU.name == "sm90")
     expected, first, second = Expected(case), run(case), run(case)
     expected.check(first)
@@ -44,7 +45,7 @@ def test_fused_passes_with_an_fp32_output(backend):
 @on(D128)
 def test_fused_passes_with_a_learned_bias(backend):
     case = backend.case((16, 520), (16, 1030), heads=(6, 6))
-    check_with_fused_passes(with_biases(case, FULL_BIAS.biases, ["1H"]))
+    check_with_fused_passes(with_biases(case, FULL_BIAS.biases, ["B1"]))
 
 
 @on(D128)
@@ -97,7 +98,7 @@ def test_a_causal_grid_whose_first_keys_would_finish_last(backend):
 def test_split_tiles_with_fewer_steps_than_parts(backend):
     """The last tiles of keys are seen by few queries, and some by none."""
     case = backend.case((2, 1500), (2, 1900), heads=(3, 1), causal=True, align=0)
-    assert "each tile split in" in foveal.explain(*case.with_leaves().inputs, **case.options)
+    assert "each tile split in" in foveal.explain(*leaves.inputs, **leaves.options)
     first = check(case)
     assert_identical(first, run(case), ("dk", "dv"))
 

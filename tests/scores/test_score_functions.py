@@ -99,7 +99,9 @@ also_wide = on(CPU.but(dtype=BF16), D128, Backend(GPU_BACKEND, BF16, 320))
 def test_a_row_bias_collects_no_rounding_of_the_output(backend, features):
     """Without sinks, a shift of a whole row changes nothing, so its gradient is 0."""
     case = backend.case((2, 300), (2, 70), (4, 2), causal=True, lse_gradient=features == "sinks-and-lse")
-    case = case.but(score_mod=ScoreMod(lambda score, *_: score / 2), bias=seeded(backend.device, 1, 4, 300, 1))
+    case = case.but(
+        score_mod=ScoreMod(lambda score, *_: score / 2), bias=seeded(backend.device, 1, 4, 300, 1)
+    )
     if features == "dropout":
         case = case.but(dropout_p=0.2, rng_state=(1, 2))
     if features == "sinks-and-lse":
@@ -122,7 +124,10 @@ def test_nor_does_a_captured_shift(backend, named, sharpness):
 
 @in_bf16
 def test_a_backward_may_take_some_of_the_keys_with_the_stats_of_all(backend):
-    """As in a ring. The gradients of the parts then add up to the whole's."""
+    """As in a ring. The gradients of the parts then add up to the whole's, but for delta's error.
+
+    Only the whole can correct that. It is larger on a GPU, which rounds P too.
+    """
     case = backend.case((1, 40), (1, 90))
     shifts = seeded(backend.device, 2, 40)
     options = {"score_mod": lambda score, b, h, i, j: score * shifts[h, i]}
@@ -135,7 +140,7 @@ def test_a_backward_may_take_some_of_the_keys_with_the_stats_of_all(backend):
         return result
 
     parts = gradient(slice(0, 50)) + gradient(slice(50, 90))
-    torch.testing.assert_close(parts, gradient(slice(None)), atol=1e-3, rtol=0)
+    torch.testing.assert_close(parts, gradient(slice(None)), atol=2e-2 if backend.is_gpu else 1e-3, rtol=0)
 
 
 @on(CPU.but(dtype=BF16), D128)

@@ -148,6 +148,13 @@ FAMILIES = {
     "d192v128": lambda backend: dense(backend.but(value_size=128), 192, 400),
     "d256": lambda backend: dense(backend, 256, 400),
     "d256-deterministic": lambda backend: dense(backend, 256, 400, deterministic=True),
+    "stored": lambda backend: attention(
+        backend.but(head_size=256).case((3, 500), (3, 600), (6, 6), window=(300, 0))
+    ),
+    "stored-portions": lambda backend: attention(backend.but(head_size=256).case((1, 9000), (1, 9100))),
+    "stored-bias": lambda backend: attention(
+        with_biases(backend.case((9, 330), (9, 500), (6, 3)), [Bias()], ["1H"])
+    ),
     "fused-passes": lambda backend: attention(backend.case((16, 520), (16, 1030), (6, 6))),
     "three-groups": lambda backend: tall(backend, 380),
     "four-groups": lambda backend: tall(backend, 250),

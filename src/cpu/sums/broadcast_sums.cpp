@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/sums/long_sums.h"
 #include "cpu/tensors/broadcast.h"
 #include "cpu/tensors/elements.h"
 #include "cpu/threads/parallel.h"
@@ -53,7 +52,7 @@ BroadcastSums::BroadcastSums(const core::Problem& problem, const core::OutputBro
       waves_(waves),
       copies_(groups_share_rows(problem, gradient) ? waves.copies() : 1) {
   if (!gradient.given) return;
-  if (gradient.shape.queries == 1 || is_long_sum(problem, terms_of_element(problem, gradient.shape))) {
+  if (gradient.shape.queries == 1 || problem.is_long_sum(terms_of_element(problem, gradient.shape))) {
     doubles_ = make_copies<double>(threads);
   } else if (copies_ == 1 && (gradient.dtype == DType::float32 || needs_no_sum(problem, gradient.shape))) {
     fill_with_zeros(gradient, threads);

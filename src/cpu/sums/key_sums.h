@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "core/problem.h"
-#include "cpu/sums/long_sums.h"
 #include "cpu/threads/aligned_floats.h"
 #include "cpu/tiling.h"
 #include "rules/portable.h"
@@ -38,7 +37,7 @@ class KeySums {
   static bool is_compensated(const core::Problem& problem, Group group) {
     if (problem.has(Features::key_indices)) return problem.q.dtype == DType::float32;
     const i64 queries = problem.sequences.queries.span(group.batch).length;
-    return is_long_sum(problem, ceil_div<i64>(queries, kTileKeys) * problem.group_size());
+    return problem.is_long_sum(ceil_div<i64>(queries, kTileKeys) * problem.group_size());
   }
 
   Interval keys_{};

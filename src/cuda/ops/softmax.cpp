@@ -95,6 +95,16 @@ RowTiling tiling_for(int threads, const Access& access) {
   return tiling;
 }
 
+/// Where an SM holds only one or two blocks, it has times with no load in flight. A backward computes so
+/// little that two are enough.
+int rows_ahead(const SoftmaxProblem& problem, const RowTiling& tiling) {
+  if (tiling.block_threads <= kMaxBlockThreads / (problem.backward ? 2 : 3)) return 0;
+  constexpr i64 kPrefetchedBytes = 4 << 20;
+  const auto row_bytes =
+      static_cast<i64>(problem.keys * core::size_of(problem.dtype)) * (problem.backward ? 2 : 1);
+  return static_cast<int>(ceil_div(kPrefetchedBytes, row_bytes));
+}
+
 /// Rows that share a mask come in turn, a run of neighbours at a time, so that it stays in L2 between uses.
 void order_axes(const SoftmaxProblem& problem, softmax::Params& params) {
   const auto add = [&](const RowAxis& axis) {
@@ -159,7 +169,8 @@ void plan_softmax(LaunchPlan& plan, const SoftmaxProblem& problem, const DeviceI
   const bool rereads = wanted_threads > most_threads ||
                        static_cast<u64>(problem.rows) > softmax::Divisor::kNarrowLimit - kMaxBlockThreads;
   if (rereads && access.width > 1) access.has_fringe = true;
-  const RowTiling tiling = tiling_for(std::min(wanted_threads, most_threads), access);
+  RowTiling tiling = tiling_for(std::min(wanted_threads, most_threads), access);
+  tiling.rows_ahead = rows_ahead(problem, tiling);
   softmax::Params params{.input = problem.input,
                          .partner = problem.partner,
                          .result = problem.result,

@@ -2,11 +2,12 @@
 
 #include "cuda/plan/functions/layout.h"
 #include "cuda/plan/functions/source.h"
+#include "cuda/plan/sum_types.h"
 
 namespace foveal::cuda {
 namespace {
 
-KernelConfig bias_config(const core::InputBroadcast& bias, const BiasUse& use) {
+KernelConfig bias_config(const core::Problem& problem, const core::InputBroadcast& bias, const BiasUse& use) {
   KernelConfig config;
   config.flag("kGiven", bias.given).flag("kStaged", use.staged).flag("kSummed", use.sums.has_value());
   if (bias.given) {
@@ -14,7 +15,9 @@ KernelConfig bias_config(const core::InputBroadcast& bias, const BiasUse& use) {
         .flag("kVariesByQuery", bias.strides.query != 0)
         .flag("kVariesByKey", bias.strides.key != 0);
   }
-  if (use.sums) config.flag("kSumsByQuery", use.sums->queries > 1);
+  if (use.sums)
+    config.flag("kSumsByQuery", use.sums->queries > 1)
+        .type("Sum", sum_type(bias_sum_dtype(problem, *use.sums)));
   return config;
 }
 
@@ -102,8 +105,8 @@ void add_score_config(KernelConfig& config, const core::Problem& problem, const 
                       int learned_tensors) {
   config.flag("kFoldsScale", folds_scale(problem))
       .features("kTerms", problem.features & kScoreTerms)
-      .nested("FirstBias", bias_config(problem.bias[0], uses[0]))
-      .nested("SecondBias", bias_config(problem.bias[1], uses[1]))
+      .nested("FirstBias", bias_config(problem, problem.bias[0], uses[0]))
+      .nested("SecondBias", bias_config(problem, problem.bias[1], uses[1]))
       .members(function_source(problem, core::Role::score))
       .members(function_source(problem, core::Role::mask))
       .number("kLearnedTensors", learned_tensors)

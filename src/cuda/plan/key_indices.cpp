@@ -2,6 +2,7 @@
 
 #include "core/text.h"
 #include "cuda/plan/pass_launch.h"
+#include "cuda/plan/sum_types.h"
 
 namespace foveal::cuda {
 namespace {
@@ -18,7 +19,8 @@ struct Cleared {
 
   static Cleared sums(const DeviceTensor& tensor) {
     const auto [batch, inner, rows, heads] = tensor.extent;
-    return {tensor.address, i64{batch} * rows * heads * tensor.width * int{sizeof(float)}};
+    return {tensor.address,
+            i64{batch} * rows * heads * tensor.width * static_cast<int>(core::size_of(tensor.dtype))};
   }
 
   [[nodiscard]] passes::Pieces in(void* workspace) const {
@@ -64,8 +66,8 @@ Findings prepare_indices(LaunchPlan& plan, const core::ForwardProblem& problem, 
 
 KeySums::KeySums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
                  const StagedBackward& tensors)
-    : k_(reserve_like(plan, tensors.grad_k.target(), DType::float32)),
-      v_(reserve_like(plan, tensors.grad_v.target(), DType::float32)),
+    : k_(reserve_like(plan, tensors.grad_k.target(), atomic_sum_dtype(problem))),
+      v_(reserve_like(plan, tensors.grad_v.target(), atomic_sum_dtype(problem))),
       findings_(prepare(plan, problem, device, true, Cleared::sums(k_), Cleared::sums(v_))) {
   if (problem.has(Features::deterministic)) {
     core::refuse(

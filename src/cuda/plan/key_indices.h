@@ -17,7 +17,7 @@ const char* mixed_keys_obstacle(const core::Problem& problem);
 /// result.
 Findings prepare_indices(LaunchPlan& plan, const core::ForwardProblem& problem, const DeviceInfo& device);
 
-/// The fp32 rows to which a backward adds dK and dV. The constructor adds the kernel that comes first.
+/// The rows to which a backward adds dK and dV. The constructor adds the kernel that comes first.
 class KeySums {
  public:
   KeySums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,

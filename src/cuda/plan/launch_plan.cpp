@@ -44,10 +44,15 @@ void LaunchPlan::run(const Resources& resources) const {
   const DeviceScope scope(device_);
   const std::vector<CUkernel> kernels = load_kernels(sources_, device_);
   const bool can_start_early = device_info(device_).capability >= 90;
-  for (std::size_t i = 0; i < steps_.size(); ++i) {
-    const auto& [geometry, step] = steps_[i];
-    step(resources.workspace, Launcher{kernels[i], geometry, resources.stream, can_start_early && i > 0});
-  }
+  const auto run_steps = [&](std::size_t begin, std::size_t end, int turn) {
+    for (std::size_t i = begin; i < end; ++i) {
+      const auto& [geometry, step] = steps_[i];
+      step(resources.workspace, {kernels[i], geometry, resources.stream, can_start_early && i > 0, turn});
+    }
+  };
+  run_steps(0, loop_.begin, 0);
+  for (int turn = 0; turn < loop_.turns; ++turn) run_steps(loop_.begin, loop_.end, turn);
+  run_steps(loop_.end, steps_.size(), 0);
 }
 
 void LaunchPlan::Launcher::enqueue(void* params) const {

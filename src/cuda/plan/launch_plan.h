@@ -36,20 +36,38 @@ struct Geometry {
 /// Refuses more tiles than kernels can number in 32 bits.
 void check_count(i64 tiles);
 
+template <class MakeParams>
+auto params_of_turn(const MakeParams& make_params, void* workspace, int turn) {
+  if constexpr (std::is_invocable_v<MakeParams, void*, int>) {
+    return make_params(workspace, turn);
+  } else {
+    return make_params(workspace);
+  }
+}
+
 class LaunchPlan final : public core::Plan {
  public:
   explicit LaunchPlan(int device) : device_(device) {}
 
   Address reserve(std::size_t bytes);
 
-  /// Adds a kernel, unless its grid is empty. `make_params(workspace)` returns its one argument.
+  /// Adds a kernel, unless its grid is empty. `make_params(workspace)` returns its one argument. Within
+  /// `in_turns`, it may also take the turn's number.
   template <class MakeParams>
   void launch(KernelSource source, const Geometry& geometry, MakeParams make_params) {
     add(std::move(source), geometry, [make_params](void* workspace, const Launcher& launcher) {
-      auto params = make_params(workspace);
+      auto params = params_of_turn(make_params, workspace, launcher.turn);
       static_assert(sizeof(params) <= 4096, "drivers before CUDA 12.1 take no more");
       launcher.enqueue(&params);
     });
+  }
+
+  /// The kernels that `add_kernels()` adds run in their order that many times. A plan has only one such loop.
+  template <class AddKernels>
+  void in_turns(int turns, AddKernels add_kernels) {
+    loop_ = {.turns = turns, .begin = steps_.size()};
+    add_kernels();
+    loop_.end = steps_.size();
   }
 
   /// Adds a line to the description. Few plans are ever described, so the text is made on demand.
@@ -69,6 +87,7 @@ class LaunchPlan final : public core::Plan {
     void* stream;
     /// The kernel may set itself up while the previous one ends; see ptx::follow_previous_kernel.
     bool starts_early;
+    int turn;
 
     void enqueue(void* params) const;
   };
@@ -77,7 +96,14 @@ class LaunchPlan final : public core::Plan {
 
   void add(KernelSource source, const Geometry& geometry, Step step);
 
+  struct Loop {
+    int turns = 0;
+    std::size_t begin = 0;
+    std::size_t end = 0;
+  };
+
   int device_;
+  Loop loop_;
   std::size_t workspace_bytes_ = 0;
   std::vector<KernelSource> sources_;
   std::vector<std::pair<Geometry, Step>> steps_;

@@ -102,6 +102,17 @@ int best_chunks(const core::Problem& problem, const DeviceInfo& device, const Ti
   return chunks > 1 && fits && load(chunks) < load(1) ? chunks : 1;
 }
 
+/// Leaves the schedule at the first portion, which is the largest.
+void schedule_portions(PlannedSchedule& planned, const core::Problem& problem, const PlannedPortions& given) {
+  Schedule& schedule = planned.schedule;
+  planned.portions = given.portions;
+  planned.state = given.states;
+  planned.group_size = problem.group_size();
+  schedule.batch_first = given.portions.batch_first;
+  schedule.make_regular(problem.sequences, schedule.owns_keys ? given.portions.parts : 1);
+  schedule.narrow_to(given.portions[0], planned.group_size);
+}
+
 void plan_counting(LaunchPlan& plan, const core::Problem& problem, i64 tile_numbers,
                    PlannedSchedule& planned) {
   Schedule& schedule = planned.schedule;
@@ -149,13 +160,17 @@ const char* describe_order(const PlannedSchedule& planned) {
 
 }  // namespace
 
-Schedule PlannedSchedule::in(void* workspace) const {
+Schedule PlannedSchedule::in(void* workspace, int portion) const {
   Schedule placed = schedule;
   placed.state = state.in<ScheduleState>(workspace);
   placed.list = {entries.in<int>(workspace), listed.in<ListedSequence>(workspace)};
   placed.splitting.works = works.in<Work>(workspace);
   placed.counts.tiles = counted.in<CountedTile>(workspace);
   placed.counts.heavy = heavy.in<HeavyItem>(workspace);
+  if (portions) {
+    placed.narrow_to((*portions)[portion], group_size);
+    placed.state += portion;
+  }
   return placed;
 }
 
@@ -230,7 +245,9 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
   planned.part_rows =
       shape.chunks ? static_cast<int>(lesser<i64>(most_rows, numbers.tile_rows)) : numbers.tile_rows;
 
-  if (regular) {
+  if (limits.portions) {
+    schedule_portions(planned, problem, *limits.portions);
+  } else if (regular) {
     schedule.make_regular(sequences,
                           splits ? (shape.chunks ? best_chunks : best_parts)(problem, device, shape) : 1);
   } else if (splits && shape.chunks) {
@@ -244,6 +261,7 @@ PlannedSchedule plan_schedule(LaunchPlan& plan, const core::Problem& problem, co
   const i64 most_items = greater<i64>(items, planned.most_parts());
   planned.blocks = static_cast<int>(lesser<i64>(most_items, device.sm_count));
   planned.works = plan.reserve(planned.most_parts() * sizeof(Work));
+  if (limits.portions) return planned;
   // Claiming takes a launch to clear its counter, and could do little for two rounds.
   if (regular && most_items <= 2LL * planned.blocks) return planned;
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "cuda/plan/mask_tables.h"
+#include "cuda/plan/portions.h"
 #include "cuda/runtime/device.h"
 #include "kernels/schedule/schedule.h"
 
@@ -23,13 +24,16 @@ struct PlannedSchedule {
   /// The rows that each part has room for.
   int part_rows = 0;
   bool is_repeat = false;
+  /// If given, the kernel is launched for each, and has a state for each.
+  std::optional<Portions> portions{};
+  int group_size = 1;
 
   /// The most parts that split tiles can have between them.
   [[nodiscard]] int most_parts() const {
     return schedule.regular.parts > 1 ? schedule.regular.items : schedule.splitting.most_parts;
   }
 
-  [[nodiscard]] Schedule in(void* workspace) const;
+  [[nodiscard]] Schedule in(void* workspace, int portion = 0) const;
   /// A line about the kernel `entry`, for people.
   [[nodiscard]] std::string describe(std::string_view entry, const TileShape& shape) const;
 };
@@ -43,6 +47,8 @@ struct ScheduleLimits {
   bool batch_first = false;
   /// If given, the states of kernels whose sequences shared tiles. There is then work only after crosstalk.
   std::array<Address, 2> repeats{};
+  /// Needs sequences that are all alike and no sparse mask, and takes the place of all the above.
+  std::optional<PlannedPortions> portions{};
 };
 
 /// Whether a schedule that is free to split tiles of that shape might do so.

@@ -44,11 +44,11 @@ void SplitResults::merge(LaunchPlan& plan, const PlannedSchedule& schedule,
       .flag("kLargestScore", results_[0].largest_score)
       .flag("kChunks", schedule.schedule.splitting.by_chunks);
   plan.launch(config.instantiate(kMergeParts, kThreads, kPartsPerBlock), {blocks * tensors, kThreads},
-              [=, *this](void* workspace) {
-                const Schedule placed = schedule.in(workspace);
+              [=, *this](void* workspace, int turn) {
+                const Schedule placed = schedule.in(workspace, turn);
                 return passes::MergePartsParams{.attention = attention,
                                                 .state = placed.regular.given() ? nullptr : placed.state,
-                                                .part_count = schedule.most_parts(),
+                                                .part_count = placed.regular.items,
                                                 .works = placed.splitting.works,
                                                 .tile_rows = placed.numbers.tile_rows,
                                                 .owns_keys = placed.owns_keys,

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "cuda/plan/pass_launch.h"
+#include "cuda/plan/sum_types.h"
 
 namespace foveal::cuda {
 namespace {
@@ -65,7 +66,7 @@ void copy_rows(LaunchPlan& plan, const DeviceTensor& source, const DeviceTensor&
   known.fastest = fastest_axis(source);
   known.stores_vectors = misalignment(destination, Reader::threads) == nullptr;
   launch_pass(plan, kCopyRows,
-              KernelConfig().type("Source", source.dtype).type("Destination", destination.dtype),
+              KernelConfig().type("Source", sum_type(source.dtype)).type("Destination", destination.dtype),
               blocks_for(row_count(source.extent) * known.threads_in_row()), [=](void* workspace) {
                 passes::CopyRowsParams params = known;
                 params.source = source.in(workspace), params.destination = destination.in(workspace);

@@ -6,6 +6,7 @@
 
 #include "kernels/functions/operations.cuh"
 #include "kernels/tiles/fragment.cuh"
+#include "kernels/tiles/global_sums.cuh"
 #include "rules/exact_sum.h"
 
 namespace foveal {
@@ -76,7 +77,7 @@ class CapturedGradients {
       rules::ExactSum::split(run.sum,
                              [&](int limb, i64 amount) { ptx::add_to_global(limbs + limb, amount); });
     } else {
-      ptx::add_to_global(static_cast<float*>(sums) + run.element, run.sum);
+      ptx::add_to_global(static_cast<AtomicSum<typename Config::Element>*>(sums) + run.element, run.sum);
     }
   }
 

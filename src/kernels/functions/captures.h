@@ -27,7 +27,7 @@ struct CapturedAxis {
   Size stride;
 };
 
-/// For each of the score function's tensors that needs a gradient, a float or a rules::ExactSum for each
+/// For each of the score function's tensors that needs a gradient, an AtomicSum or a rules::ExactSum for each
 /// element.
 struct CapturedSums {
   void* of_tensors[Captures::kTensors] = {};

@@ -69,6 +69,8 @@ struct CopyRows {
   FOVEAL_DEVICE static Destination convert(Source value, float scale) {
     if constexpr (Fp8<Destination>) {
       return value;
+    } else if constexpr (kSame<Source, double>) {
+      return ptx::narrow<Destination>(static_cast<float>(value));
     } else {
       return ptx::narrow<Destination>(kScales ? ptx::widen(value) * scale : ptx::widen(value));
     }

@@ -10,6 +10,7 @@ namespace foveal::passes {
 template <class Config>
 concept FinishBiasGradientConfig = requires {
   typename Config::Result;  // The gradient's dtype.
+  typename Config::Sum;     // That of its sums.
 };
 
 /// One thread adds the partial sums of a few elements of a row, in order, and stores them.
@@ -17,6 +18,7 @@ template <FinishBiasGradientConfig Config>
 struct FinishBiasGradient {
   using Params = FinishBiasGradientParams;
   using Result = typename Config::Result;
+  using Sum = typename Config::Sum;
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
@@ -37,7 +39,7 @@ struct FinishBiasGradient {
         if (const int key = first_key + n * threads_in_row; key < shape.keys) visit(n, key);
       }
     };
-    float sums[Params::kKeys] = {};
+    Sum sums[Params::kKeys] = {};
     FOVEAL_NO_UNROLL
     for (int o = outer; o < partials.outer; o += shape.outer) {
       FOVEAL_NO_UNROLL
@@ -45,7 +47,8 @@ struct FinishBiasGradient {
         FOVEAL_NO_UNROLL
         for (int h = head; h < partials.heads; h += shape.heads) {
           const i64 plane = (i64{o} * partials.inner + i) * partials.heads + h;
-          const float* row = params.sums.data + (plane * shape.queries + query) * partials.keys;
+          const Sum* row =
+              static_cast<const Sum*>(params.sums.data) + (plane * shape.queries + query) * partials.keys;
           for_each_key([&](int n, int key) { sums[n] += row[key]; });
         }
       }
@@ -55,7 +58,8 @@ struct FinishBiasGradient {
         params.gradient.head<Result>({.outer = outer, .inner = inner}, head) + query * strides.query;
     const bool spoilt = has_any_fault(params.state);
     for_each_key([&](int n, int key) {
-      row[key * strides.key] = ptx::narrow<Result>(spoilt ? ptx::not_a_number() : sums[n]);
+      row[key * strides.key] =
+          ptx::narrow<Result>(spoilt ? ptx::not_a_number() : static_cast<float>(sums[n]));
     });
   }
 };

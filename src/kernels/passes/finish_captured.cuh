@@ -10,7 +10,8 @@ namespace foveal::passes {
 template <class Config>
 concept FinishCapturedConfig = requires {
   typename Config::Result;   // The gradient's dtype.
-  bool{Config::kExactSums};  // The sums are rules::ExactSum. Otherwise they are floats.
+  bool{Config::kExactSums};  // The sums are rules::ExactSum.
+  typename Config::Sum;      // Otherwise they are these.
 };
 
 template <FinishCapturedConfig Config>
@@ -22,8 +23,9 @@ struct FinishCaptured {
     ptx::follow_previous_kernel();
     const i64 index = i64{blockIdx.x} * kThreads + threadIdx.x;
     if (index >= params.count) return;
-    const float sum = Config::kExactSums ? static_cast<const rules::ExactSum*>(params.sums)[index].value()
-                                         : static_cast<const float*>(params.sums)[index];
+    const float sum = Config::kExactSums
+                          ? static_cast<const rules::ExactSum*>(params.sums)[index].value()
+                          : static_cast<float>(static_cast<const typename Config::Sum*>(params.sums)[index]);
     static_cast<Result*>(params.gradient)[index] =
         ptx::narrow<Result>(has_any_fault(params.state) ? ptx::not_a_number() : sum);
   }

@@ -39,7 +39,7 @@ struct RowGradient {
     const int inners = sequences.inner_size / shape.inner;
     const i64 members = i64{heads} * inners * (sequences.batch_size / sequences.inner_size / shape.outer);
     const int together = shape.queries > 1 ? 1 : members >= kWarpCount ? ptx::kWarpSize : Config::kThreads;
-    float sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
+    double sum = has_any_fault(params.state) ? ptx::not_a_number() : 0;
     for (i64 member = ptx::thread_index() / together; member < members;
          member += Config::kThreads / together) {
       Unravel<u64> offset{static_cast<u64>(member)};
@@ -55,11 +55,11 @@ struct RowGradient {
       }
     }
 
-    sum = block_sum(sum);
+    const float total = block_sum(static_cast<float>(sum));
     if (ptx::thread_index() != 0) return;
     const BroadcastTensor& gradient = params.gradient;
     gradient.head<Result>({.outer = outer, .inner = inner}, head)[query * gradient.strides.query] =
-        ptx::narrow<Result>(sum);
+        ptx::narrow<Result>(total);
   }
 
  private:

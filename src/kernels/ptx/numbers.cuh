@@ -135,6 +135,10 @@ FOVEAL_DEVICE void add_to_global(float* place, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(place), "f"(value) : "memory");
 }
 
+FOVEAL_DEVICE void add_to_global(double* place, double value) {
+  asm volatile("red.relaxed.gpu.global.add.f64 [%0], %1;" ::"l"(place), "d"(value) : "memory");
+}
+
 FOVEAL_DEVICE void add_to_global(i64* place, i64 value) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(place), "l"(value) : "memory");
 }

@@ -1,4 +1,4 @@
-// TMA (TMA). One thread issues a copy; it then runs by itself.
+// The Tensor Memory Accelerator (TMA). One thread issues a copy; it then runs by itself.
 #pragma once
 
 #include "kernels/ptx/barrier.cuh"
@@ -36,6 +36,22 @@ FOVEAL_DEVICE void load_bytes(u32 destination, const void* source, u32 bytes, Mb
           destination),
       "l"(source), "r"(bytes), "r"(barrier.address())
       : "memory");
+}
+
+/// The same for bytes that nobody reads again, which are then the first to leave L2.
+FOVEAL_DEVICE void load_bytes_once(u32 destination, const void* source, u32 bytes, Mbarrier& barrier) {
+  u64 policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
+/// Only brings those bytes into L2.
+FOVEAL_DEVICE void prefetch_bytes(const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
 /// Atomically adds floats in shared memory to floats in global memory.

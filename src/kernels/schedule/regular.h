@@ -53,6 +53,10 @@ struct RegularSchedule {
   Divisor parts{};
   /// Counts heads over all sequences.
   TileOrder<Divisor> order{};
+  /// What the order's heads and tiles stand for, if they are those of a Portion.
+  int first_head = 0;
+  int first_tile = 0;
+  int tile_stride = 1;
   /// As for `sequence_head`.
   Divisor period{};
   bool batch_first = false;
@@ -67,8 +71,9 @@ struct RegularSchedule {
     const bool exists = item < items;
     const int number = exists ? item : 0;
     const auto pick = order[number / parts];
-    const SequenceHead place = sequence_head(pick.head, period, batch_first);
-    Work found{sequence, place.head, exists ? pick.tile * tile_rows : Work::kNoneLeft};
+    const SequenceHead place = sequence_head(first_head + pick.head, period, batch_first);
+    Work found{sequence, place.head,
+               exists ? (first_tile + pick.tile * tile_stride) * tile_rows : Work::kNoneLeft};
     found.sequence.batch = place.batch;
     found.sequence.outer = found.sequence.batch / inner_size;
     found.sequence.inner = found.sequence.batch % inner_size;

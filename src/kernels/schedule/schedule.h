@@ -1,6 +1,7 @@
 // The order in which persistent blocks take their work.
 #pragma once
 
+#include "kernels/schedule/portion.h"
 #include "kernels/schedule/regular.h"
 #include "kernels/schedule/splitting.h"
 #include "kernels/scores/attention.h"
@@ -164,6 +165,16 @@ struct Schedule {
                .batch_first = batch_first,
                .inner_size = sequences.inner_size,
                .sequence = sequences[0]};
+  }
+
+  /// For the host. Keeps those items of a regular schedule that meet the portion's keys.
+  FOVEAL_PORTABLE void narrow_to(const Portion& portion, int group_size) {
+    const int members = owns_keys ? 1 : group_size;
+    const int own_tiles = owns_keys ? portion.tiles_before(tiles) : tiles;
+    regular.items = portion.heads * members * own_tiles * regular.parts;
+    regular.order = order<Divisor>(portion.heads * members, own_tiles);
+    regular.first_head = portion.first_head * members;
+    if (owns_keys) regular.first_tile = portion.first_tile, regular.tile_stride = portion.tile_stride;
   }
 
   /// Leaves `steps` to the caller, unless there has been a tile-count pre-pass.

@@ -140,11 +140,27 @@ FOVEAL_DEVICE void gather_four_keys(float (&four)[4]) {
   }
 }
 
-/// Adds a transposed tile to rows of `row_stride` floats. From Hopper on, one instruction adds four keys.
+/// Adds a transposed tile to rows of `row_stride` sums.
+template <int kColumns, class Sum>
+FOVEAL_DEVICE void add_tile(const Accumulator<kColumns>& tile, Sum* plane, int row_stride, int queries,
+                            int keys, TilePlace<true> place) {
+  FOVEAL_UNROLL
+  for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
+    const int query = place.query(0, slot);
+    FOVEAL_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int key = place.key(half, 0);
+      if (query < queries && key < keys)
+        ptx::add_to_global(plane + i64{query} * row_stride + key, tile(half, slot));
+    }
+  }
+}
+
+#if __CUDA_ARCH__ >= 900
+/// From Hopper on, one instruction adds four floats.
 template <int kColumns>
 FOVEAL_DEVICE void add_tile(const Accumulator<kColumns>& tile, float* plane, int row_stride, int queries,
                             int keys, TilePlace<true> place) {
-#if __CUDA_ARCH__ >= 900
   const int key = place.key(row_in_warp() / 2 % 2, 0) - row_in_warp() % 4;
   const int first_query = place.query(0, 0) + row_in_warp() % 2;
   const int own_queries = key < keys ? queries - first_query : 0;
@@ -156,26 +172,15 @@ FOVEAL_DEVICE void add_tile(const Accumulator<kColumns>& tile, float* plane, int
     gather_four_keys(four);
     if (column < own_queries) ptx::add_four_to_global(sum, four);
   }
-#else
-  FOVEAL_UNROLL
-  for (int slot = 0; slot < Accumulator<kColumns>::kSlots; ++slot) {
-    const int query = place.query(0, slot);
-    FOVEAL_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int key = place.key(half, 0);
-      if (query < queries && key < keys)
-        ptx::add_to_global(plane + i64{query} * row_stride + key, tile(half, slot));
-    }
-  }
-#endif
 }
+#endif
 
 /// An element of the sums always falls to the same thread of a block, so the order of additions is fixed if
 /// only one block adds to it.
 template <class Bias, int kColumns>
 FOVEAL_DEVICE void add_bias_gradient(const Accumulator<kColumns>& grad_scores, const BiasSums& sums,
                                      const rules::Sequence& sequence, int head, TilePlace<true> place) {
-  float* plane = sums.head(sequence, head);
+  auto* plane = sums.head<typename Bias::Sum>(sequence, head);
   const int keys = sequence.keys.length;
   if constexpr (Bias::kSumsByQuery) {
     add_tile(grad_scores, plane, sums.shape.keys, sequence.queries.length, keys, place);

@@ -18,6 +18,7 @@ concept GivenBias = requires {
 
 template <class Bias>
 concept SummedBias = requires {
+  typename Bias::Sum;        // The type of its gradient's sums.
   bool{Bias::kSumsByQuery};  // Its gradient has a row for each query.
 };
 

@@ -26,7 +26,8 @@ struct alignas(16) Step {
   int head;
   /// The bits of its tests; 0 if no pair is hidden.
   int tests;
-  /// The tile's record in the backward workspace. Only Hopper's dK/dV kernel fills it in.
+  /// Only Hopper's dK/dV kernel fills it in: the tile's record in the backward workspace, or its first panel
+  /// of stored dS.
   int record = 0;
 };
 

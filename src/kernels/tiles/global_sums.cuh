@@ -1,11 +1,17 @@
-// fp32 sums in global memory, to which each lane of a warp adds four values. Hopper adds 16 bytes at once.
-// Earlier GPUs add single floats, so there the lanes interleave, and each addition still fills its sectors.
+// Sums in global memory, to which many blocks add.
 #pragma once
 
 #include "kernels/ptx/numbers.cuh"
+#include "kernels/tiles/if_present.h"
 
 namespace foveal {
 
+/// What many blocks add to, for inputs of that type; see cuda/plan/sum_types.h.
+template <class Element>
+using AtomicSum = Either<kSame<Element, float>, double, float>;
+
+/// Each lane of a warp adds four values. Hopper adds 16 bytes at once. Earlier GPUs add single floats, so
+/// there the lanes interleave, and each addition still fills its sectors.
 using WarpSums = float[ptx::kWarpSize][4];
 
 FOVEAL_DEVICE void add_to_sums(WarpSums& sums, const float* four) {

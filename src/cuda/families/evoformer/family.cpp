@@ -157,7 +157,7 @@ void plan_around(LaunchPlan& plan, const core::BackwardProblem& problem, BiasRol
   const BackwardOperands backward{
       {plan, problem}, grad_key.given ? plan.reserve(key_layout.shape.size() * sizeof(float)) : Address{}};
   launch_kernels(operands, backward);
-  if (grad_key.given) finish_bias_gradient(plan, grad_key, key_layout, backward.key_sums, {});
+  if (grad_key.given) finish_bias_gradient(plan, grad_key, key_layout, backward.key_sums, DType::float32, {});
   if (grad_pair.given) unpack_pair_gradient(plan, operands.biases, grad_pair);
   backward.tensors.deliver(plan);
 }

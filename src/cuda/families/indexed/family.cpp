@@ -111,7 +111,7 @@ void plan_forward(LaunchPlan& plan, const core::ForwardProblem& problem, const D
 
 void plan_backward(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device) {
   const Planner planner(plan, problem, device, core::Pass::backward);
-  BackwardPass pass(plan, problem, device, {.queries = kernels::kRecordQueries}, false);
+  BackwardPass pass(plan, problem, device, {.queries = kernels::kRecordQueries});
   const StagedBackward& tensors = pass.tensors();
   const KeySums key_sums(plan, problem, device, tensors);
   pass.preprocess();

@@ -111,7 +111,7 @@ class BackwardPlanner {
         tiling_(choose_backward_tiling(problem, device)),
         q_(stage_queries(plan, problem, Reader::threads)),
         keys_(stage_keys_and_values(plan, problem, Reader::threads)),
-        pass_(plan, problem, device, tiling_.keys, !tiling_.queries) {}
+        pass_(plan, problem, device, tiling_.keys, {.grad_q = !tiling_.queries}) {}
 
   void plan_kernels() {
     pass_.preprocess();

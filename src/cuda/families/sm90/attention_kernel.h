@@ -63,8 +63,8 @@ class AttentionKernel {
       return schedule.describe(entry, tiling);
     });
     plan.launch(config.instantiate(kernel, threads), {schedule_.blocks, threads, foveal::sm90::kSharedBytes},
-                [*this, inputs, make_params](void* workspace) {
-                  auto params = make_params(workspace);
+                [*this, inputs, make_params](void* workspace, int turn) {
+                  auto params = params_of_turn(make_params, workspace, turn);
                   if (tiling_.packed_heads == 1) params.q = tile_source(inputs.q, tiling_.queries, workspace);
                   if (!inputs.gathered) {
                     params.k = tile_source(inputs.k, box_keys_, workspace);
@@ -72,7 +72,7 @@ class AttentionKernel {
                   }
                   params.bias = tile_source(inputs.bias, tiling_.queries, workspace);
                   params.attention = attention_.in(workspace);
-                  params.schedule = schedule_.in(workspace);
+                  params.schedule = schedule_.in(workspace, turn);
                   return params;
                 });
   }

@@ -1,6 +1,7 @@
 #include "cuda/families/sm90/attention_kernel.h"
 #include "cuda/families/sm90/backward_tiling.h"
 #include "cuda/families/sm90/family.h"
+#include "cuda/families/sm90/stored/plan.h"
 #include "cuda/plan/backward/pass.h"
 #include "cuda/plan/split_tiles.h"
 
@@ -12,6 +13,17 @@ constexpr KernelTemplate kKeys{"foveal_backward_dkdv", "kernels/families/sm90/ba
 constexpr KernelTemplate kQueries{"foveal_backward_dq", "kernels/families/sm90/backward_dq.cuh",
                                   "sm90::BackwardDq"};
 
+/// What both kernels' arguments have, besides what AttentionKernel fills in.
+struct SharedParams {
+  DeviceTensor grad_out;
+  int tile_queries;
+  PlannedWorkspace arrays;
+
+  foveal::sm90::SharedBackwardParams operator()(void* workspace) const {
+    return {.grad_out = tile_source(grad_out, tile_queries, workspace), .workspace = arrays.in(workspace)};
+  }
+};
+
 /// Adds one backward pass to a plan. The constructor stages the tensors, and `plan_kernels` does the rest.
 class BackwardPlanner {
  public:
@@ -21,12 +33,14 @@ class BackwardPlanner {
         device_(device),
         tiling_(choose_backward_tiling(problem, device)),
         inputs_(stage_inputs(plan, problem, stage_queries(plan, problem, Reader::tma))),
-        pass_(plan, problem, device, tiling_.grad_k, !tiling_.grad_q) {}
+        pass_(plan, problem, device, tiling_.grad_k,
+              {.grad_q = tiling_.sums_grad_q(), .grad_bias = !tiling_.stored}) {}
 
   void plan_kernels() {
     plan_.note([reason = tiling_.reason] { return reason; });
     if (tiling_.preprocessed_groups)
       plan_.note([] { return "its spare warps do most of the passes before and after it"; });
+    if (tiling_.stored) return plan_portions(*tiling_.stored);
     const std::array<Address, 2> states =
         plan_round({.splits = !tiling_.shares_tiles, .shares_tiles = tiling_.shares_tiles});
     if (tiling_.shares_tiles) plan_round({.splits = false, .repeats = states});
@@ -47,16 +61,29 @@ class BackwardPlanner {
     } else {
       pass_.preprocess(tiling_.preprocessed_groups);
     }
-    return {query_state, own_keys(keys, tiling_.grad_k)};
+    return {query_state, own_keys(keys)};
+  }
+
+  void plan_portions(const stored::StoredTiling& tiling) {
+    const stored::StoredPlan stored(plan_, problem_, device_, tiling);
+    const AttentionKernel keys(plan_, problem_, device_, tiling_.grad_k, stored.limits_of_keys());
+    pass_.preprocess();
+    plan_.in_turns(tiling.portions.count(), [&] {
+      own_keys(keys, stored.layout());
+      stored.launch_readers(plan_, problem_, inputs_.k, pass_.tensors().grad_q.target());
+    });
+    pass_.finish({});
   }
 
   /// Both return the schedule's state.
-  Address own_keys(const AttentionKernel& planned, const Tiling& tiling) {
+  Address own_keys(const AttentionKernel& planned, const std::optional<stored::PlannedLayout>& stored = {}) {
     const PlannedBiasSums& sums = pass_.workspace().bias_sums;
     KernelConfig config = planned.config(problem_, problem_.grad_k.dtype, {sums.shape(0), sums.shape(1)},
                                          pass_.workspace().captured_sums.learned());
-    const bool can_fuse_passes = !tiling_.grad_q && !problem_.sequences.ragged() && !problem_.is_sparse();
-    config.flag("kGradQ", !tiling_.grad_q)
+    const bool can_fuse_passes =
+        tiling_.sums_grad_q() && !problem_.sequences.ragged() && !problem_.is_sparse();
+    config.flag("kGradQ", tiling_.sums_grad_q())
+        .flag("kStoresGradScores", stored.has_value())
         .flag("kPaired", tiling_.pairs_groups)
         .flag("kOverlapsExponentials", tiling_.overlaps_exponentials)
         .flag("kEarlyTerms", tiling_.early_terms)
@@ -64,8 +91,16 @@ class BackwardPlanner {
         .flag("kFusedPasses", can_fuse_passes);
     if (can_fuse_passes) config.type("Out", problem_.out.dtype);
     const StagedBackward& tensors = pass_.tensors();
-    return launch(planned, kKeys, config, tiling,
-                  {plan_, planned.schedule(), tensors.grad_k.target(), tensors.grad_v.target()});
+    const SplitResults results(plan_, planned.schedule(), tensors.grad_k.target(), tensors.grad_v.target());
+    planned.launch(plan_, kKeys, config, inputs_,
+                   [=, shared = shared_params(tiling_.grad_k)](void* workspace, int portion) {
+                     return foveal::sm90::DkDvParams{
+                         shared(workspace), results.key_gradients(workspace), tensors.term_sources(workspace),
+                         tensors.grad_q.target().in(workspace),
+                         stored ? stored->in(workspace, portion) : stored::kernels::Layout{}};
+                   });
+    results.merge(plan_, planned.schedule());
+    return planned.schedule().state;
   }
 
   Address own_queries(const Tiling& tiling, ScheduleLimits limits) {
@@ -74,26 +109,20 @@ class BackwardPlanner {
     KernelConfig config = planned.config(problem_, problem_.grad_q.dtype);
     config.number("kTermsQueries", tiling_.grad_k.queries)
         .flag("kSumsRows", needs_row_sums(problem_))
-        .flag("kCorrectsDelta", problem_.corrects_delta());
-    config.type("Out", problem_.out.dtype);
-    return launch(planned, kQueries, config, tiling,
-                  {plan_, planned.schedule(), pass_.tensors().grad_q.target(), {}});
-  }
-
-  Address launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,
-                 const Tiling& tiling, const SplitResults& results) {
-    planned.launch(plan_, kernel, config, inputs_,
-                   [=, tensors = pass_.tensors(), arrays = pass_.workspace()](void* workspace) {
-                     return foveal::sm90::BackwardParams{
-                         {.grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
-                          .workspace = arrays.in(workspace),
-                          .key_gradients = results.key_gradients(workspace)},
-                         tensors.term_sources(workspace),
-                         tensors.grad_q.target().in(workspace),
-                         results.parts(workspace).out};
-                   });
+        .flag("kCorrectsDelta", problem_.corrects_delta())
+        .type("Out", problem_.out.dtype);
+    const StagedBackward& tensors = pass_.tensors();
+    const SplitResults results(plan_, planned.schedule(), tensors.grad_q.target(), {});
+    planned.launch(plan_, kQueries, config, inputs_, [=, shared = shared_params(tiling)](void* workspace) {
+      return foveal::sm90::DqParams{shared(workspace), tensors.term_sources(workspace),
+                                    results.whole(workspace).out, results.parts(workspace).out};
+    });
     results.merge(plan_, planned.schedule());
     return planned.schedule().state;
+  }
+
+  [[nodiscard]] SharedParams shared_params(const Tiling& tiling) const {
+    return {pass_.tensors().grad_out, tiling.queries, pass_.workspace()};
   }
 
   LaunchPlan& plan_;

@@ -47,72 +47,103 @@ std::optional<int> groups_preprocessed_first(const core::Problem& problem, const
   return static_cast<int>(greater(lead, groups - groups * reach / kKeysForEachQuery));
 }
 
-}  // namespace
+Footprint footprint(const core::Problem& problem) {
+  const int both = row_bytes(problem.head_size) + row_bytes(problem.value_size);
+  return {both, both, staged_bias_bytes(problem)};
+}
 
-BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
+bool is_narrow(const core::Problem& problem) { return greater(problem.head_size, problem.value_size) <= 64; }
+
+/// The dK/dV kernel's, where nothing else decides.
+TileShape usual_shape(const core::Problem& problem) {
+  return {.owner = Owner::keys,
+          .queries = is_narrow(problem) && has_lean_scores(problem) ? 128 : 64,
+          .keys = 128};
+}
+
+/// dK and dV take half a register for each channel, and a query one for its score and its gradient.
+int room_for_queries(const core::Problem& problem) {
+  return tile_registers(2) - (compiled_size(problem.head_size) + compiled_size(problem.value_size)) / 2;
+}
+
+/// A mask function needs those registers.
+bool reads_terms_early(const core::Problem& problem) {
+  return !is_narrow(problem) && is_plain(problem) && !problem.has(Features::mask_function);
+}
+
+/// Null if the dK/dV kernel should add up dQ too.
+const char* why_not_fused(const core::BackwardProblem& problem, const DeviceInfo& device) {
   const int head = row_bytes(problem.head_size);
-  const int value = row_bytes(problem.value_size);
-  const Footprint bytes{head + value, head + value, staged_bias_bytes(problem)};
-  const bool narrow = head + value == 2 * row_bytes(64);
-  const bool wide_terms = !has_lean_scores(problem);
-  TileShape shape{.owner = Owner::keys, .queries = narrow && !wide_terms ? 128 : 64, .keys = 128};
+  if (problem.has(Features::deterministic)) return "dQ has a kernel of its own, to be deterministic";
+  if (needs_whole_rows(problem))
+    return "dQ has a kernel of its own, which also sums along its rows for a learned tensor's gradient";
+  if (head != row_bytes(problem.value_size) || head > row_bytes(128) ||
+      (is_narrow(problem) && !has_lean_scores(problem)))
+    return "dQ has a kernel of its own, for want of registers at these head sizes";
+  if (is_short(problem, device))
+    return "dQ has a kernel of its own, since short sequences would not repay an fp32 buffer";
+  return nullptr;
+}
 
-  // dK and dV take half a register for each channel, and a query one for its score and its gradient.
-  const int channels = compiled_size(problem.head_size) + compiled_size(problem.value_size);
-  const int room_for_queries = tile_registers(2) - channels / 2;
+BackwardTiling fused_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
+  const TileShape shape = usual_shape(problem);
+  Footprint bytes = footprint(problem);
+  bytes.other = 2 * shape.keys * row_bytes(shape.queries) + static_cast<int>(sizeof(GradQSums));
+  BackwardTiling tiling{.grad_k = fitted(shape, bytes),
+                        .overlaps_exponentials = !is_narrow(problem) && is_plain(problem),
+                        .early_terms = reads_terms_early(problem),
+                        .reason = "one kernel computes all gradients, and adds up dQ in fp32"};
+  // At head size 128 the spare registers hold 32 channels, unless a mask needs them. Narrower heads have
+  // more.
+  if (tiling.early_terms && !problem.is_sparse())
+    tiling.held_channels =
+        lesser(32 + 2 * (room_for_queries(problem) - shape.queries), compiled_size(problem.value_size));
+  if (!sums_bias_over_batch(problem))
+    tiling.preprocessed_groups = groups_preprocessed_first(problem, device, shape.keys);
+  return tiling;
+}
 
-  BackwardTiling tiling;
-  // A mask function needs those registers.
-  tiling.early_terms = !narrow && is_plain(problem) && !problem.has(Features::mask_function);
-  if (problem.has(Features::deterministic)) {
-    tiling.reason = "dQ has a kernel of its own, to be deterministic";
-  } else if (needs_whole_rows(problem)) {
-    tiling.reason =
-        "dQ has a kernel of its own, which also sums along its rows for a learned tensor's gradient";
-  } else if (head != value || head > row_bytes(128) || (narrow && wide_terms)) {
-    tiling.reason = "dQ has a kernel of its own, for want of registers at these head sizes";
-  } else if (is_short(problem, device)) {
-    tiling.reason = "dQ has a kernel of its own, since short sequences would not repay an fp32 buffer";
-  } else {
-    tiling.reason = "one kernel computes all gradients, and adds up dQ in fp32";
-    Footprint fused = bytes;
-    fused.other = 2 * shape.keys * row_bytes(shape.queries) + static_cast<int>(sizeof(GradQSums));
-    tiling.grad_k = fitted(shape, fused);
-    tiling.overlaps_exponentials = !narrow && is_plain(problem);
-    // At head size 128 the spare registers hold 32 channels, unless a mask needs them. Narrower heads have
-    // more.
-    if (tiling.early_terms && !problem.is_sparse())
-      tiling.held_channels =
-          lesser(32 + 2 * (room_for_queries - shape.queries), compiled_size(problem.value_size));
-    if (!sums_bias_over_batch(problem))
-      tiling.preprocessed_groups = groups_preprocessed_first(problem, device, shape.keys);
-    return tiling;
-  }
-
+/// With a dQ kernel.
+BackwardTiling separate_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
+  TileShape shape = usual_shape(problem);
   // The gradient of the sinks looks for each sequence's own records.
   shape.shares_tiles = can_share_tiles(problem) && !problem.grad_sinks.given;
-  tiling.shares_tiles = shape.shares_tiles && is_crowd_of_tiny(problem, device);
+  BackwardTiling tiling{.overlaps_exponentials = is_narrow(problem) || is_plain(problem),
+                        .early_terms = reads_terms_early(problem),
+                        .shares_tiles = shape.shares_tiles && is_crowd_of_tiny(problem, device)};
   // Every packed sequence, even an empty one, may cost a record. Where most are tiny, so are the records.
   // Other short ones lose up to 9% by that, but a second size would be two more kernels to compile.
   if (problem.sequences.queries.packed() && is_short(problem, device)) shape.queries = 64;
-  Footprint own = bytes;
-  if (room_for_queries < shape.queries) {
-    if (room_for_queries >= 32 && !wide_terms) {
+  Footprint bytes = footprint(problem);
+  if (room_for_queries(problem) < shape.queries) {
+    if (room_for_queries(problem) >= 32 && has_lean_scores(problem)) {
       shape.queries = 32;
     } else {
       tiling.pairs_groups = true;
       shape.keys = 64;
       // Each step's fp32 scores pass from one group to the other.
-      own.streamed_row += shape.keys * int{sizeof(float)};
+      bytes.streamed_row += shape.keys * int{sizeof(float)};
     }
   }
-  tiling.grad_k = fitted(shape, own);
-  tiling.overlaps_exponentials = narrow || is_plain(problem);
+  tiling.grad_k = fitted(shape, bytes);
 
-  const bool roomy = head <= row_bytes(128) && value <= row_bytes(128) && !wide_terms;
+  const bool roomy = greater(problem.head_size, problem.value_size) <= 128 && has_lean_scores(problem);
   tiling.grad_q = fitted(
       {.owner = Owner::queries, .queries = 128, .keys = roomy ? 128 : 64, .shares_tiles = shape.shares_tiles},
-      bytes);
+      footprint(problem));
+  return tiling;
+}
+
+}  // namespace
+
+BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
+  BackwardTiling tiling = separate_tiling(problem, device);
+  tiling.reason = why_not_fused(problem, device);
+  const bool fuses = tiling.reason == nullptr;
+  tiling.stored = stored::choose_tiling(problem, device, tiling.grad_k, fuses);
+  if (!tiling.stored) return fuses ? fused_tiling(problem, device) : tiling;
+  tiling.grad_q.reset();
+  tiling.reason = "the dK/dV kernel stores dS, and dQ is one further product";
   return tiling;
 }
 

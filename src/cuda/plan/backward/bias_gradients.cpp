@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/plan/pass_launch.h"
+#include "cuda/plan/sum_types.h"
 
 namespace foveal::cuda {
 namespace {
@@ -60,7 +61,8 @@ PlannedBiasSums::PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& 
     }
     // Hopper adds four at once.
     sums.shape.keys = round_up(sums.shape.keys, 4);
-    addresses_[i] = reserve_zeros(plan, sums.shape.size() * sizeof(float));
+    addresses_[i] =
+        reserve_zeros(plan, sums.shape.size() * core::size_of(bias_sum_dtype(problem, sums.shape)));
   }
 }
 
@@ -70,25 +72,26 @@ std::optional<rules::BroadcastShape> PlannedBiasSums::shape(int bias) const {
 
 BiasSums PlannedBiasSums::in(void* workspace, int bias) const {
   BiasSums sums = sums_[bias];
-  sums.data = addresses_[bias].in<float>(workspace);
+  sums.data = addresses_[bias].in(workspace);
   return sums;
 }
 
 void PlannedBiasSums::finish(LaunchPlan& plan, const core::BackwardProblem& problem, Address state) const {
   for (int i = 0; i < 2; ++i) {
-    if (needs_sums(problem.grad_bias[i]))
-      finish_bias_gradient(plan, problem.grad_bias[i], sums_[i], addresses_[i], state);
+    if (addresses_[i].in_workspace)
+      finish_bias_gradient(plan, problem.grad_bias[i], sums_[i], addresses_[i],
+                           bias_sum_dtype(problem, sums_[i].shape), state);
   }
 }
 
 void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradient, const BiasSums& layout,
-                          Address sums, Address state) {
+                          Address sums, DType sum_dtype, Address state) {
   rules::BroadcastShape threads = gradient.shape;
   threads.keys = ceil_div(threads.keys, passes::FinishBiasGradientParams::kKeys);
-  launch_pass(plan, kFinish, KernelConfig().type("Result", gradient.dtype), blocks_for(threads.size()),
-              [=](void* workspace) {
+  launch_pass(plan, kFinish, KernelConfig().type("Result", gradient.dtype).type("Sum", sum_type(sum_dtype)),
+              blocks_for(threads.size()), [=](void* workspace) {
                 return passes::FinishBiasGradientParams{
-                    {sums.in<float>(workspace), layout.shape, layout.heads_together},
+                    {sums.in(workspace), layout.shape, layout.heads_together},
                     broadcast_tensor(gradient),
                     gradient.shape,
                     state.in<ScheduleState>(workspace)};

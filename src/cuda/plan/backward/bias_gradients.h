@@ -10,10 +10,12 @@
 
 namespace foveal::cuda {
 
-/// The fp32 sums that the kernel owning the keys adds to, for each bias that varies by key and needs a
+/// The sums that the kernel owning the keys adds to, for each bias that varies by key and needs a
 /// gradient.
 class PlannedBiasSums {
  public:
+  /// None.
+  PlannedBiasSums() = default;
   /// Adds the kernels that clear the sums.
   PlannedBiasSums(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
                   int tile_keys);
@@ -34,7 +36,7 @@ class PlannedBiasSums {
 
 /// Adds the kernel that turns one bias's sums, laid out as `layout` says, into its gradient.
 void finish_bias_gradient(LaunchPlan& plan, const core::OutputBroadcast& gradient, const BiasSums& layout,
-                          Address sums, Address state);
+                          Address sums, DType sum_dtype, Address state);
 
 /// Whether sequences add to the same sums for each score, of which each head has its own.
 bool sums_bias_over_batch(const core::BackwardProblem& problem);

@@ -1,13 +1,15 @@
 #include "cuda/plan/backward/captured_gradients.h"
 
 #include "cuda/plan/pass_launch.h"
+#include "cuda/plan/sum_types.h"
 #include "rules/exact_sum.h"
 
 namespace foveal::cuda {
 
 PlannedCapturedSums::PlannedCapturedSums(LaunchPlan& plan, const core::BackwardProblem& problem) {
-  const std::size_t sum_bytes =
-      problem.has(Features::deterministic) ? sizeof(rules::ExactSum) : sizeof(float);
+  const std::size_t sum_bytes = problem.has(Features::deterministic)
+                                    ? sizeof(rules::ExactSum)
+                                    : core::size_of(atomic_sum_dtype(problem));
   std::size_t bytes = 0;
   for (std::size_t tensor = 0; tensor < problem.grad_captured.size(); ++tensor) {
     const std::optional<MutableTensorView>& gradient = problem.grad_captured[tensor];
@@ -37,6 +39,7 @@ void PlannedCapturedSums::finish(LaunchPlan& plan, const core::BackwardProblem& 
     launch_pass(plan, kFinish,
                 KernelConfig()
                     .type("Result", gradient->dtype)
+                    .type("Sum", sum_type(atomic_sum_dtype(problem)))
                     .flag("kExactSums", problem.has(Features::deterministic)),
                 blocks_for(count), [*this, tensor, count, state, to = gradient->data](void* workspace) {
                   return passes::FinishCapturedParams{in(workspace).of_tensors[tensor], to, count,

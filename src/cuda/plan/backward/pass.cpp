@@ -17,13 +17,13 @@ constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/passes/row
 }  // namespace
 
 BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
-                           const TileShape& shape, bool sums_grad_q)
+                           const TileShape& shape, AtomicSums sums)
     : plan_(plan),
       problem_(problem),
       tile_queries_(shape.queries),
       tensors_(plan, problem),
-      workspace_{reserve_records(plan, problem, tile_queries_, sums_grad_q),
-                 {plan, problem, device, shape.keys},
+      workspace_{reserve_records(plan, problem, tile_queries_, sums.grad_q),
+                 sums.grad_bias ? PlannedBiasSums(plan, problem, device, shape.keys) : PlannedBiasSums(),
                  {plan, problem}} {
   if (needs_row_sums(problem))
     workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));

@@ -39,11 +39,17 @@ struct PlannedWorkspace {
   }
 };
 
+/// What the dK/dV kernels add up in the workspace.
+struct AtomicSums {
+  bool grad_q = false;
+  bool grad_bias = true;
+};
+
 class BackwardPass {
  public:
-  /// `shape` is that of the dK/dV kernels. With `sums_grad_q`, one of them adds up dQ too.
+  /// `shape` is that of the dK/dV kernels.
   BackwardPass(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
-               const TileShape& shape, bool sums_grad_q);
+               const TileShape& shape, AtomicSums sums = {});
 
   [[nodiscard]] const StagedBackward& tensors() const { return tensors_; }
   [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }

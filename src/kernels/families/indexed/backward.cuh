@@ -8,6 +8,7 @@
 #include "kernels/families/indexed/config.cuh"
 #include "kernels/families/indexed/key_stream.cuh"
 #include "kernels/tiles/carry.cuh"
+#include "kernels/tiles/global_sums.cuh"
 #include "kernels/tiles/products.cuh"
 
 namespace foveal::indexed {
@@ -158,7 +159,7 @@ class Backward {
         const int key = keys[column_of(slot)];
         if (!leads_strip() || place.query != work_.query || key < 0) return;
         const i64 row = Bias::kSumsByQuery ? i64{place.query} * sums.shape.keys : 0;
-        ptx::add_to_global(sums.head(work_.sequence, place.head) + row + key, grad);
+        ptx::add_to_global(sums.head<typename Bias::Sum>(work_.sequence, place.head) + row + key, grad);
       });
     }
   }
@@ -182,8 +183,9 @@ class Backward {
       for (int half = 0; half < 2; ++half) {
         const int key = keys[first_key + row_in_warp() + 8 * half];
         if (key < 0) continue;
-        float* row =
-            sums.row<float>(work_.sequence, work_.key_head, work_.sequence.keys.start + key) + first_channel;
+        auto* row =
+            sums.row<AtomicSum<Element>>(work_.sequence, work_.key_head, work_.sequence.keys.start + key) +
+            first_channel;
         FOVEAL_UNROLL
         for (int slot = 0; slot < Accumulator<kWidth>::kSlots; ++slot) {
           if (first_channel + slot / 2 * 8 < sums.width)

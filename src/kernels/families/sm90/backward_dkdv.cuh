@@ -17,7 +17,7 @@ namespace foveal::sm90 {
 
 template <DkDvConfig Config>
 struct BackwardDkDv : DkDvPipeline<Config> {
-  using Params = BackwardParams;
+  using Params = DkDvParams;
   using typename DkDvPipeline<Config>::Tiles;
   using typename DkDvPipeline<Config>::Barriers;
   using Base = DkDvConsumer<Config>;
@@ -51,6 +51,7 @@ struct BackwardDkDv : DkDvPipeline<Config> {
 
       mma_accumulate_async(sums.v, p, columns_of(grad_out.stage()));  // dV += P^T dO
       mma_accumulate_async(sums.k, grad_s, columns_of(q.stage()));    // dK += dS^T Q
+      this->store_for_grad_q(grad_s, terms);
       mma_wait<1>(sums.v);
       grad_out.release();
       mma_wait(sums.k);
@@ -189,6 +190,7 @@ struct BackwardDkDv : DkDvPipeline<Config> {
       auto grad_s = keys.grad_scores(grad_p, scores, terms);  // dS^T = P^T * (dP^T - delta)
 
       mma_accumulate_async(sums.k, grad_s, columns_of(keys.q.stage()));  // dK += dS^T Q
+      keys.store_for_grad_q(grad_s, terms);
       mma_wait(sums.k);
       keys.q.release();
     }

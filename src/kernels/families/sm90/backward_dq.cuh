@@ -22,7 +22,7 @@ namespace foveal::sm90 {
 
 template <DqConfig Config>
 struct BackwardDq {
-  using Params = BackwardParams;
+  using Params = DqParams;
   using Element = typename Config::Element;
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;

@@ -31,6 +31,7 @@ concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && r
 template <class Config>
 concept DkDvConfig = SharedConfig<Config> && (!Config::kFusedPasses || DeltaConfig<Config>) && requires {
   bool{Config::kGradQ};                 // It also adds its share of dQ to fp32 sums.
+  bool{Config::kStoresGradScores};      // It stores dS for dQ's product; see stored/layout.h.
   bool{Config::kPaired};                // Both warpgroups have the same keys: one makes dV, and the other dK.
   bool{Config::kOverlapsExponentials};  // P = exp(S - LSE) is forced to run under dP = dO V^T.
   bool{Config::kEarlyTerms};   // The LSEs go into registers before the first product; see early_terms.cuh.
@@ -40,5 +41,15 @@ concept DkDvConfig = SharedConfig<Config> && (!Config::kFusedPasses || DeltaConf
 
 template <class Config>
 concept DqConfig = SharedConfig<Config> && DqKernelConfig<Config> && DeltaConfig<Config>;
+
+template <class Config>
+concept ProductConfig = MaskConfig<Config> && requires {
+  typename Config::Element;     // The dtype of dS and K.
+  typename Config::Result;      // That of dQ.
+  int{Config::kHeadSize};       // Of K, rounded up to 16.
+  int{Config::kStages};         // Buffers for a strip of K and its dS.
+  int{Config::kStoredKeys};     // The keys of the dK/dV kernel's tile.
+  int{Config::kStoredQueries};  // The queries of its step.
+};
 
 }  // namespace foveal::sm90

@@ -40,7 +40,7 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
   WarpCoords coords;
   HeldRows<typename Config::Element, Config::kHeldChannels> held_v;
 
-  FOVEAL_DEVICE DkDvConsumer(const BackwardParams& params, typename Pipeline::Tiles& tiles,
+  FOVEAL_DEVICE DkDvConsumer(const DkDvParams& params, typename Pipeline::Tiles& tiles,
                              typename Pipeline::Barriers& barriers, WarpCoords coords)
       : Role(params, tiles, barriers), coords(coords) {}
 
@@ -113,6 +113,11 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
     terms.rules.add_bias_gradients(grad_p, params.workspace.bias_sums);
     terms.rules.differentiate_score(grad_p);
     return to_operand<typename Config::Element>(grad_p);
+  }
+
+  template <class GradScores>
+  FOVEAL_DEVICE void store_for_grad_q(const GradScores& grad_s, const StepTerms& terms) const {
+    if constexpr (Config::kStoresGradScores) stored::write(params.stored, terms.step.record, coords, grad_s);
   }
 
   /// P^T after dropout, as the left factor of a product.

@@ -6,13 +6,14 @@
 #include "kernels/families/sm90/grad_q_exchange.cuh"
 #include "kernels/families/sm90/score_exchange.cuh"
 #include "kernels/families/sm90/staged_bias.cuh"
+#include "kernels/families/sm90/stored/writer.cuh"
 #include "kernels/families/sm90/unused_keys.cuh"
 
 namespace foveal::sm90 {
 
 template <class Config>
 struct DkDvPipeline {
-  using Params = BackwardParams;
+  using Params = DkDvParams;
   using Element = typename Config::Element;
 
   static constexpr int kTileQueries = Config::kTileQueries;
@@ -74,6 +75,8 @@ struct DkDvPipeline {
   struct Producer : Role {
     using Role::Role, Role::params, Role::tiles, Role::barriers, Role::k, Role::q, Role::grad_out, Role::bias;
 
+    stored::StepPanels<Config> panels{};
+
     FOVEAL_DEVICE void load(const Work& work, Step step, int index) {
       const rules::Sequence& sequence = work.sequence;
       if constexpr (Config::kFusedPasses) {
@@ -84,6 +87,10 @@ struct DkDvPipeline {
       const TileOrigin q_origin = params.q.origin(sequence, sequence.queries, step.head);
       const BackwardWorkspace& workspace = params.workspace;
       const Terms& terms = workspace.query_terms<kTileQueries>(step.record);
+      if constexpr (Config::kStoresGradScores) {
+        if (index == 0) panels.begin(params, work);
+        step.record = panels.of(params, work, step);
+      }
       QTile& q_tile = q.claim();
       q.publish_copies(sizeof(QTile) + sizeof(Terms), barriers.steps, step, [&](ptx::Mbarrier& barrier) {
         copy_tile(q_tile, params.q, q_origin, step.first_row, barrier);

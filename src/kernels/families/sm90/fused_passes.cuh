@@ -22,7 +22,7 @@ namespace foveal::sm90 {
 template <class Config>
 class FusedPasses {
  public:
-  FOVEAL_DEVICE explicit FusedPasses(const BackwardParams& params)
+  FOVEAL_DEVICE explicit FusedPasses(const DkDvParams& params)
       : params_(params), attention_(params.attention), state_(params.workspace.fused_passes) {}
 
   /// A spare warp's life. All preprocessing comes first. `retired` ends its first phase when the block has no
@@ -160,7 +160,7 @@ class FusedPasses {
     return true;
   }
 
-  const BackwardParams& params_;
+  const DkDvParams& params_;
   const Attention& attention_;
   const FusedPassState& state_;
 };

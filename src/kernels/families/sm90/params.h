@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/backward/workspace.h"
+#include "kernels/families/sm90/stored/layout.h"
 #include "kernels/families/sm90/tile_source.h"
 #include "kernels/schedule/schedule.h"
 #include "kernels/scores/attention.h"
@@ -53,13 +54,47 @@ struct SharedBackwardParams {
   Attention attention{};
   Schedule schedule{};
   BackwardWorkspace workspace{};
-  KeyGradients key_gradients{};
 };
 
-struct BackwardParams : SharedBackwardParams {
+struct DkDvParams : SharedBackwardParams {
+  KeyGradients key_gradients{};
+  /// For the fused passes.
+  TermSources term_sources{};
+  Rows grad_q{};
+  stored::Layout stored{};
+};
+
+struct DqParams : SharedBackwardParams {
   TermSources term_sources{};
   Rows grad_q{};
   Rows partial_grad_q{};
+};
+
+struct ProductParams {
+  TileSource k{};
+  Attention attention{};
+  Schedule schedule{};
+  stored::Layout stored{};
+  /// A panel of them.
+  const void* zeros = nullptr;
+  /// dQ in fp32, between the portions of a head.
+  void* sums = nullptr;
+  Rows grad_q{};
+};
+
+struct BiasGradientParams {
+  rules::Sequence sequence{};
+  rules::Band band{};
+  stored::Tile tile{};
+  stored::Layout stored{};
+  /// The adjacent heads of the portion that add up to one plane of the gradient, and its planes.
+  int members = 1;
+  int first_plane = 0;
+  int planes = 0;
+  BroadcastTensor gradient{};
+  rules::BroadcastShape shape{};
+  /// Whether its rows are aligned runs of four keys.
+  bool stores_fours = false;
 };
 
 }  // namespace foveal::sm90

@@ -91,13 +91,19 @@ FOVEAL_DEVICE void run_producer(WorkQueue& queue, const Attention& attention, Pr
     if (is_first && ptx::elect_one()) queue.next_wanted.arrive();
   };
   for_each_item(queue, [&](const Work& work) {
-    if (work.steps == 0) return ask_for_next();
-    Either<Config::kNamesKeys, ListWalk<Config>, TileWalk<Config>>(attention, work)
-        .for_each([&](Step step, int index) {
-          if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
-          if (index == 0) ptx::await_previous_kernel();
-          producer.load(work, step, index);
-        });
+    if constexpr (requires { producer.load(work); }) {
+      ptx::await_previous_kernel();
+      producer.load(work);
+      ask_for_next();
+    } else {
+      if (work.steps == 0) return ask_for_next();
+      Either<Config::kNamesKeys, ListWalk<Config>, TileWalk<Config>>(attention, work)
+          .for_each([&](Step step, int index) {
+            if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+            if (index == 0) ptx::await_previous_kernel();
+            producer.load(work, step, index);
+          });
+    }
   });
 }
 
@@ -108,9 +114,9 @@ constexpr int spared_registers() {
 }
 
 /// Kernel supplies its shared memory (Tiles and Barriers), a Producer that is called for each step of an
-/// item, and a Consumer that is called for each item. It may have an OwnedProducer too, which gets a warp of
-/// its own and is called for each item. If it has a Follower, that takes the second warpgroup in place of the
-/// Consumer, and leaves kSparedRegisters to the helpers.
+/// item or finds the steps itself, and a Consumer that is called for each item. It may have an OwnedProducer
+/// too, which gets a warp of its own and is called for each item. If it has a Follower, that takes the second
+/// warpgroup in place of the Consumer, and leaves kSparedRegisters to the helpers.
 template <class Config, class Kernel>
 FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   struct Block {

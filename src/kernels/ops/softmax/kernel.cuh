@@ -8,6 +8,7 @@
 #include "kernels/ops/softmax/row.cuh"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/cluster.cuh"
+#include "kernels/ptx/tma.cuh"
 
 namespace foveal::softmax {
 
@@ -43,6 +44,9 @@ class RowKernel {
       FOVEAL_NO_UNROLL
       for (start -= chunk_keys; start >= 0; start -= chunk_keys) Pass(row, thread, start).write(whole);
     } else {
+      if constexpr (Config::kClusters && Config::kWidth > 1) {
+        if (tiling.rows_ahead > 0 && thread == 0) prefetch(Row<Config>(params, cluster + tiling.rows_ahead));
+      }
       Pass pass(row, thread, 0);
       pass.write(across_row(pass.summary(), tiling, thread));
     }
@@ -53,6 +57,18 @@ class RowKernel {
 
   static constexpr int kMaxWarps =
       (Config::kClusters ? kMaxClusterBlocks : 1) * kMaxBlockThreads / ptx::kWarpSize;
+
+  /// A large block loads nothing while it computes and stores, so it has a later block's row fetched
+  /// meanwhile.
+  FOVEAL_DEVICE static void prefetch(const Row<Config>& row) {
+    const auto whole_vectors = [&](const auto* first) {
+      const u64 begin = round_up<u64>(reinterpret_cast<u64>(first), 16);
+      const u64 end = reinterpret_cast<u64>(first + row.visible_keys) / 16 * 16;
+      if (begin < end) ptx::prefetch_bytes(reinterpret_cast<const void*>(begin), end - begin);
+    };
+    whole_vectors(row.input);
+    if (row.params.partner != nullptr) whole_vectors(row.partner);
+  }
 
   /// Every thread of the row gets the same bits. Spare threads come here too, and only the tiling decides
   /// a branch around a shuffle or a barrier, so all threads take it alike.

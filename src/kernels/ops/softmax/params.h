@@ -50,6 +50,8 @@ struct RowTiling {
   int merging_lanes = 0;
   /// With a fringe, a row's body starts on a multiple of this many keys: a power of two up to `row_threads`.
   int body_alignment = 1;
+  /// If not 0, a row's first thread prefetches the row that many later.
+  int rows_ahead = 0;
 };
 
 struct Params {

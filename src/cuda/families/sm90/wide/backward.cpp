@@ -34,7 +34,7 @@ class BackwardPlanner {
         q_(stage_queries(plan, problem, Reader::threads)),
         keys_(stage_keys_and_values(plan, problem, Reader::threads)),
         of_keys_(choose_backward_tiling(problem, Gradient::k)),
-        pass_(plan, problem, device, of_keys_, false) {}
+        pass_(plan, problem, device, of_keys_) {}
 
   void plan_kernels() {
     const StagedBackward& tensors = pass_.tensors();
@@ -78,8 +78,8 @@ class BackwardPlanner {
                    arrays = pass_.workspace(), scale = problem_.score.scale](void* workspace) {
                     return foveal::sm90::wide::BackwardParams{
                         {.grad_out = tile_source(tensors.grad_out, tiling.queries, workspace),
-                         .workspace = arrays.in(workspace),
-                         .key_gradients = key_sums ? key_sums->in(workspace) : KeyGradients{}},
+                         .workspace = arrays.in(workspace)},
+                        key_sums ? key_sums->in(workspace) : KeyGradients{},
                         q.in(workspace),
                         keys[0].in(workspace),
                         keys[1].in(workspace),

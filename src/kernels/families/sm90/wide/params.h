@@ -25,6 +25,8 @@ struct ForwardParams : sm90::ForwardParams {
 };
 
 struct BackwardParams : SharedBackwardParams {
+  /// Under key_indices, where dK and dV are scattered to.
+  KeyGradients key_gradients{};
   Rows q_rows{};
   Rows k_rows{};
   Rows v_rows{};

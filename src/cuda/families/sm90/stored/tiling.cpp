@@ -1,0 +1,129 @@
+#include "cuda/families/sm90/stored/tiling.h"
+
+#include <algorithm>
+
+#include "cuda/plan/backward/bias_gradients.h"
+
+namespace foveal::cuda::sm90::stored {
+namespace {
+
+int key_tiles(const core::Problem& problem, kernels::Tile tile) {
+  return ceil_div(problem.sequences.keys.rows, tile.keys);
+}
+
+Tiling product_tiling(const core::Problem& problem) {
+  Tiling tiling{{.owner = Owner::queries, .queries = kTileQueries, .keys = kernels::kPanelKeys}};
+  const Footprint bytes{0, row_bytes(problem.head_size) + row_bytes(kTileQueries), 0};
+  for (tiling.streamed_stages = 8; !fits(tiling, bytes);) --tiling.streamed_stages;
+  return tiling;
+}
+
+/// Whether the biases' gradients are all dS itself, or all its sum over the batch.
+bool are_of_stored(const core::BackwardProblem& problem) {
+  const int entries = sums_bias_over_batch(problem) ? 1 : problem.sequences.batch_size;
+  // What is stored has been through the derivatives of the score terms.
+  const bool adds_only = has_only(problem.features & kScoreTerms, kAdditiveTerms);
+  return std::ranges::all_of(problem.grad_bias, [&](const core::OutputBroadcast& gradient) {
+    const rules::BroadcastShape& shape = gradient.shape;
+    return !gradient.given || (adds_only && shape.queries > 1 && shape.keys > 1 &&
+                               shape.heads == problem.query_heads && shape.outer * shape.inner == entries);
+  });
+}
+
+bool can_store(const core::BackwardProblem& problem, const Tiling& of_keys) {
+  const rules::Sequences& sequences = problem.sequences;
+  // The host must know where every step's dS goes.
+  if (sequences.ragged() || sequences.diagonals.given() || problem.is_sparse()) return false;
+  const bool has_scores = i64{sequences.batch_size} * problem.query_heads > 0 &&
+                          problem.band_of(sequences[0]).keys_in_use().size() > 0;
+  return has_scores && of_keys.queries % kernels::kPanelQueries == 0 && !needs_whole_rows(problem) &&
+         are_of_stored(problem);
+}
+
+/// What portions take of the workspace, in bytes.
+class Memory {
+ public:
+  Memory(const core::BackwardProblem& problem, kernels::Tile tile)
+      : tiles_(key_tiles(problem, tile)),
+        of_pair_(1.0 * problem.group_size() * tile.strips() *
+                 row_panels(problem.band_of(problem.sequences[0]), tile, tiles_, 1) * kernels::kPanelBytes),
+        of_queries_(2.0 * problem.group_size() * problem.sequences.queries.rows * problem.head_size),
+        of_part_(4.0 * tile.keys * (problem.head_size + problem.value_size)),
+        unit_(greater(of_queries_ * problem.sequences.batch_size * problem.key_heads, kLeastUnit)) {
+    // Their fp32 sums are no longer needed.
+    for (const core::OutputBroadcast& gradient : problem.grad_bias)
+      saved_ += gradient.given ? 4.0 * static_cast<double>(gradient.shape.size()) : 0;
+  }
+
+  [[nodiscard]] double most_heads(int tile_stride) const {
+    return (kMostUnits * unit_ + saved_) / of_head(tile_stride);
+  }
+
+  /// What the time is multiplied by, so that more memory is taken only for a gain.
+  [[nodiscard]] double price(const Portions& portions) const {
+    const double parts =
+        portions.parts > 1 ? portions.parts * ceil_div(tiles_, portions.tile_stride) * of_part_ : 0;
+    return 1 + kPriceOfUnit * portions.heads * (of_head(portions.tile_stride) + parts) / (unit_ + saved_);
+  }
+
+ private:
+  /// The unit is the size of q, so that memory stays linear in the tokens. Small calls get a little more.
+  static constexpr double kLeastUnit = 16 << 20;
+  /// Three times the fp32 sums of dQ that a fused kernel takes. More gains under 2%.
+  static constexpr double kMostUnits = 6;
+  static constexpr double kPriceOfUnit = 0.005;
+
+  [[nodiscard]] double of_head(int tile_stride) const {
+    return ceil_div(tiles_, 2 * tile_stride) * of_pair_ + (tile_stride > 1 ? 2 * of_queries_ : 0);
+  }
+
+  int tiles_;
+  /// Each for one key head.
+  double of_pair_;
+  double of_queries_;
+  double of_part_;
+  double unit_;
+  double saved_ = 0;
+};
+
+/// The best ones, if they beat that time.
+std::optional<Portions> choose_portions(const core::BackwardProblem& problem, kernels::Tile tile,
+                                        const Costs& costs, double time) {
+  const Memory memory(problem, tile);
+  const int tiles = key_tiles(problem, tile);
+  const int all_heads = problem.sequences.batch_size * problem.key_heads;
+  // Sequences that share a bias must be in one portion.
+  const bool batch_first = sums_bias_over_batch(problem);
+  const int together = batch_first ? problem.sequences.batch_size : 1;
+  std::optional<Portions> best;
+  for (int stride = 1; stride <= tiles; stride += ceil_div(stride, 4)) {
+    const auto most = static_cast<int>(lesser<double>(memory.most_heads(stride), all_heads)) / together;
+    for (int count = most; 4 * count > most; count -= ceil_div(count, 16)) {
+      for (const int parts : costs.likely_parts(i64{count} * together * ceil_div(tiles, stride))) {
+        const Portions portions{all_heads, count * together, stride, parts, batch_first};
+        const double priced = costs.with_storing(portions) * memory.price(portions);
+        if (priced < time) time = priced, best = portions;
+      }
+    }
+    // A longer stride would only send dQ through memory more often.
+    if (most >= lesser(all_heads / together, 8)) break;
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<StoredTiling> choose_tiling(const core::BackwardProblem& problem, const DeviceInfo& device,
+                                          const Tiling& of_keys, bool fuses) {
+  // Adding up dQ in the dK/dV kernel takes five products too.
+  if (fuses && !problem.grad_bias[0].given && !problem.grad_bias[1].given) return std::nullopt;
+  if (!can_store(problem, of_keys)) return std::nullopt;
+  const kernels::Tile tile{of_keys.keys, of_keys.queries};
+  const Costs costs(problem, device.sm_count, tile);
+  const std::optional<Portions> portions =
+      choose_portions(problem, tile, costs, costs.without_storing(fuses));
+  if (!portions) return std::nullopt;
+  return StoredTiling{tile, *portions, product_tiling(problem)};
+}
+
+}  // namespace foveal::cuda::sm90::stored
