@@ -98,7 +98,7 @@ def test_a_causal_grid_whose_first_keys_would_finish_last(backend):
 def test_split_tiles_with_fewer_steps_than_parts(backend):
     """The last tiles of keys are seen by few queries, and some by none."""
     case = backend.case((2, 1500), (2, 1900), heads=(3, 1), causal=True, align=0)
-    assert "each tile split in" in foveal.explain(*leaves.inputs, **leaves.options)
+    assert "each tile split in" in foveal.explain(*case.with_leaves().inputs, **case.options)
     first = check(case)
     assert_identical(first, run(case), ("dk", "dv"))
 

@@ -102,6 +102,14 @@ def test_a_shared_bias_in_several_portions_of_its_keys(backend):
 
 
 @on(D64)
+def test_the_fp32_gradient_of_a_bias_may_be_too_small_for_fp16(backend):
+    case = with_biases(backend.case((16, 520), (16, 1030), (6, 6)), [Bias(fp32=True)], ["1H"])
+    tiny = case.but(grad_out=case.grad_out.sign() * 2**-18)
+    expected = run(case.but(grad_out=case.grad_out.sign()))["dbias0"] * 2**-18
+    assert (run(tiny)["dbias0"] - expected).norm() < 1e-4 * expected.norm()
+
+
+@on(D128)
 def test_two_biases_in_fp32_and_transposed(backend):
     case = with_biases(backend.case((16, 520), (16, 1030), (6, 6)), [Bias(), Bias(fp32=True)], ["1H", "1H"])
     check_stored(case.with_biases(lambda bias: bias.mT.contiguous().mT))

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import foveal
 from foveal._attention import _explicit
 from support.accuracy import Expected, assert_identical
 from support.backends import BF16, CPU, GPU, GPU_BACKEND, Backend, on
@@ -120,6 +121,26 @@ def test_nor_does_a_captured_shift(backend, named, sharpness):
     case = case.but(q=case.q * sharpness)
     gradient = run(indexed(case, 6) if named else case)["dcaptured0"]
     assert gradient.abs().max() < 4e-6 * math.sqrt(backend.head_size / 24)
+
+
+@on(D128, Backend(GPU_BACKEND, BF16, 320))
+@pytest.mark.parametrize("packed", [False, True], ids=["regular", "packed"])
+def test_delta_is_corrected_across_split_keys(backend, packed):
+    case = backend.packed([70, 3], [9000, 40]) if packed else backend.case((1, 70), (1, 9000))
+    shifted = ScoreMod(
+        lambda score, b, h, i, j, shifts: score + shifts[h, i], (seeded(backend.device, 2, 70),)
+    )
+    case = case.but(score_mod=shifted)
+    leaves = case.with_leaves()
+    assert "foveal_merge_row_sums" in foveal.explain(*leaves.inputs, **leaves.options)
+    assert check(case)["dcaptured0"].abs().max() < 4e-6
+
+
+@on(D128)
+def test_a_row_bias_is_summed_across_split_keys(backend):
+    case = backend.case((1, 70), (1, 9000), lse_gradient=True, bias=seeded(backend.device, 1, 2, 70, 1))
+    check(with_sinks(case))
+    check(with_sinks(case.but(score_mod=ScoreMod(lambda score, *_: score / 2))))
 
 
 @in_bf16

@@ -166,6 +166,7 @@ FAMILIES = {
             with_features(backend.packed([300, 5, 140], [260, 300, 77], (4, 2)), SCORE_MOD), MASK_MOD
         )
     ),
+    "split-rows": lambda backend: attention(with_features(backend.case((1, 40), (1, 3000)), SCORE_MOD)),
     "shared-function": lambda backend: attention(
         backend.case((1, 400), (1, 400), (4, 4), mask_mod=lambda b, h, i, j: (i + j) % 3 > 0)
     ),

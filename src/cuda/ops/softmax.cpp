@@ -95,8 +95,8 @@ RowTiling tiling_for(int threads, const Access& access) {
   return tiling;
 }
 
-/// Where an SM holds only one or two blocks, it has times with no load in flight. A backward computes so
-/// little that two are enough.
+/// How far ahead a block prefetches, or 0. Where an SM holds only one or two blocks, it has times with no
+/// load in flight. A backward computes so little that two are enough.
 int rows_ahead(const SoftmaxProblem& problem, const RowTiling& tiling) {
   if (tiling.block_threads <= kMaxBlockThreads / (problem.backward ? 2 : 3)) return 0;
   constexpr i64 kPrefetchedBytes = 4 << 20;

@@ -1,4 +1,4 @@
-// Finds what delta lacks in a thread's two rows; see rules/delta_error.h.
+// Finds what delta lacks; see rules/delta_error.h.
 #pragma once
 
 #include "kernels/backward/probabilities.cuh"
@@ -7,36 +7,34 @@
 
 namespace foveal {
 
-class DeltaErrors {
+/// A thread's share of the sums of its two rows.
+class TileSums {
  public:
-  /// P is before dropout, and dS before the score function's derivative.
   template <int kColumns>
-  FOVEAL_DEVICE void add(Accumulator<kColumns>& p, const Accumulator<kColumns>& grad_scores) {
-    // A tile is summed apart, so that a long row's totals take few roundings.
-    rules::RowTotals of_tile[2];
-    p.for_each([&](float weight, int half, int slot) {
-      of_tile[half].weight += weight;
-      of_tile[half].gradient += grad_scores(half, slot);
-    });
+  FOVEAL_DEVICE void add(const Accumulator<kColumns>& tile) {
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
-      totals_[half].weight += of_tile[half].weight;
-      totals_[half].gradient += of_tile[half].gradient;
+      // A tile is summed apart, so that a long row's total takes few roundings.
+      float of_tile = 0;
+      FOVEAL_UNROLL
+      for (int slot = 0; slot < tile.kSlots; ++slot) of_tile += tile(half, slot);
+      sums_[half] += of_tile;
     }
   }
 
-  /// Once all keys are added. All lanes take part.
-  [[nodiscard]] FOVEAL_DEVICE float of(int half, const OneQueryTerms& terms, const Attention& attention,
-                                       const Rows& grad_lse, const rules::Sequence& sequence,
-                                       RowPlace place) const {
-    const rules::RowTotals totals{quad_sum(totals_[half].weight), quad_sum(totals_[half].gradient)};
-    if (place.query >= sequence.queries.length) return 0;
-    return rules::delta_error(totals, sink_probability(attention, place.head, terms), terms.delta,
-                              grad_lse_of(grad_lse, sequence, place.head, place.query), terms.scaled_lse);
-  }
+  /// All lanes take part.
+  [[nodiscard]] FOVEAL_DEVICE float of_row(int half) const { return quad_sum(sums_[half]); }
 
  private:
-  rules::RowTotals totals_[2];
+  float sums_[2] = {};
 };
+
+/// For a query that exists, from its totals over all keys.
+FOVEAL_DEVICE float delta_error(rules::RowTotals totals, const OneQueryTerms& terms,
+                                const Attention& attention, const Rows& grad_lse,
+                                const rules::Sequence& sequence, RowPlace place) {
+  return rules::delta_error(totals, sink_probability(attention, place.head, terms), terms.delta,
+                            grad_lse_of(grad_lse, sequence, place.head, place.query), terms.scaled_lse);
+}
 
 }  // namespace foveal

@@ -133,6 +133,15 @@ struct FusedPassState {
   }
 };
 
+/// Sums along one query's keys; see row_sums.cuh. P is before dropout.
+struct alignas(16) OneRowSums {
+  float p = 0;
+  float grad_s = 0;
+  /// The same with each term times the score function's derivative.
+  float sloped_p = 0;
+  float sloped_grad_s = 0;
+};
+
 struct BackwardWorkspace {
   void* terms = nullptr;
   /// Null unless the dK/dV kernel computes dQ too.
@@ -140,6 +149,8 @@ struct BackwardWorkspace {
   BiasSums bias_sums[2] = {};
   /// One for each query of each record, or null; see row_sums.cuh.
   float* row_sums = nullptr;
+  /// One for each row of each part of the dQ kernel's split tiles.
+  OneRowSums* partial_row_sums = nullptr;
   FusedPassState fused_passes{};
   CapturedSums captured_sums{};
 

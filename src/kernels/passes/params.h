@@ -195,6 +195,15 @@ struct FinishBiasGradientParams {
   const ScheduleState* state = nullptr;
 };
 
+struct MergeRowSumsParams {
+  Attention attention{};
+  BackwardWorkspace workspace{};
+  Rows grad_lse{};
+  /// Counts the parts. Null if every block has one.
+  const ScheduleState* state = nullptr;
+  const Work* works = nullptr;
+};
+
 struct RowGradientParams {
   Attention attention{};
   BackwardWorkspace workspace{};

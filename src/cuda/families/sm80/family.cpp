@@ -153,15 +153,15 @@ class BackwardPlanner {
   }
 
   void own_queries(const Tiling& tiling, Interval channels) {
-    const AttentionKernel kernel(plan_, problem_, device_, tiling, {.splits = !needs_whole_rows(problem_)});
+    const AttentionKernel kernel(plan_, problem_, device_, tiling);
     KernelConfig config = kernel.config(problem_, problem_.grad_q.dtype);
-    config.number("kTermsQueries", tiling_.keys.queries)
-        .flag("kSumsRows", channels.begin == 0 && needs_row_sums(problem_))
-        .flag("kCorrectsDelta", channels.begin == 0 && problem_.corrects_delta())
-        .number("kFirstChannel", channels.begin)
-        .number("kChannels", compiled_size(channels.size()));
+    const bool sums_rows = channels.begin == 0;
+    pass_.describe_row_sums(config, sums_rows);
+    if (sums_rows) pass_.reserve_row_sums(kernel.schedule());
+    config.number("kFirstChannel", channels.begin).number("kChannels", compiled_size(channels.size()));
     launch(kernel, kQueries, config,
            {plan_, kernel.schedule(), pass_.tensors().grad_q.target().slice(channels), {}});
+    if (sums_rows) pass_.merge_row_sums(kernel.schedule());
   }
 
   void launch(const AttentionKernel& planned, const KernelTemplate& kernel, const KernelConfig& config,

@@ -60,7 +60,7 @@ Tiling shrunk_to_fit(Tiling tiling, const Footprint& bytes, const DeviceInfo& de
 /// The kernel that computes all three gradients, if GradQSums and the registers allow it.
 std::optional<Tiling> fused_tiling(const core::BackwardProblem& problem, const DeviceInfo& device) {
   const int size = greater(problem.head_size, problem.value_size);
-  if (problem.has(Features::deterministic) || needs_whole_rows(problem) || size > kMostChannels)
+  if (problem.has(Features::deterministic) || sums_along_rows(problem) || size > kMostChannels)
     return std::nullopt;
   const int queries = size <= GradQSums::kColumns && is_lean(problem) ? 128 : 64;
   // Every packed sequence may cost a tile of sums, even an empty one.

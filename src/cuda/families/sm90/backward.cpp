@@ -103,20 +103,19 @@ class BackwardPlanner {
     return planned.schedule().state;
   }
 
-  Address own_queries(const Tiling& tiling, ScheduleLimits limits) {
-    limits.splits &= !needs_whole_rows(problem_);
+  Address own_queries(const Tiling& tiling, const ScheduleLimits& limits) {
     const AttentionKernel planned(plan_, problem_, device_, tiling, limits);
     KernelConfig config = planned.config(problem_, problem_.grad_q.dtype);
-    config.number("kTermsQueries", tiling_.grad_k.queries)
-        .flag("kSumsRows", needs_row_sums(problem_))
-        .flag("kCorrectsDelta", problem_.corrects_delta())
-        .type("Out", problem_.out.dtype);
+    config.type("Out", problem_.out.dtype);
+    pass_.describe_row_sums(config, true);
+    pass_.reserve_row_sums(planned.schedule());
     const StagedBackward& tensors = pass_.tensors();
     const SplitResults results(plan_, planned.schedule(), tensors.grad_q.target(), {});
     planned.launch(plan_, kQueries, config, inputs_, [=, shared = shared_params(tiling)](void* workspace) {
       return foveal::sm90::DqParams{shared(workspace), tensors.term_sources(workspace),
                                     results.whole(workspace).out, results.parts(workspace).out};
     });
+    pass_.merge_row_sums(planned.schedule());
     results.merge(plan_, planned.schedule());
     return planned.schedule().state;
   }

@@ -75,7 +75,7 @@ bool reads_terms_early(const core::Problem& problem) {
 const char* why_not_fused(const core::BackwardProblem& problem, const DeviceInfo& device) {
   const int head = row_bytes(problem.head_size);
   if (problem.has(Features::deterministic)) return "dQ has a kernel of its own, to be deterministic";
-  if (needs_whole_rows(problem))
+  if (sums_along_rows(problem))
     return "dQ has a kernel of its own, which also sums along its rows for a learned tensor's gradient";
   if (head != row_bytes(problem.value_size) || head > row_bytes(128) ||
       (is_narrow(problem) && !has_lean_scores(problem)))

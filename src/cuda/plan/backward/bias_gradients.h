@@ -44,9 +44,9 @@ bool sums_bias_over_batch(const core::BackwardProblem& problem);
 /// Whether the dQ kernel must sum dS along its rows; see kernels/passes/row_gradient.cuh.
 bool needs_row_sums(const core::BackwardProblem& problem);
 
-/// Whether dQ needs a kernel that owns whole rows, for those sums or to correct delta; see
+/// Whether dQ needs a kernel of its own, for those sums or to correct delta; see
 /// kernels/backward/row_sums.cuh.
-inline bool needs_whole_rows(const core::BackwardProblem& problem) {
+inline bool sums_along_rows(const core::BackwardProblem& problem) {
   return needs_row_sums(problem) || problem.corrects_delta();
 }
 

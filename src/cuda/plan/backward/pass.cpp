@@ -11,6 +11,8 @@ constexpr KernelTemplate kPreprocess{"foveal_preprocess", "kernels/passes/prepro
                                      "passes::Preprocess"};
 constexpr KernelTemplate kPostprocessDq{"foveal_postprocess_dq", "kernels/passes/postprocess_dq.cuh",
                                         "passes::PostprocessDq"};
+constexpr KernelTemplate kMergeRowSums{"foveal_merge_row_sums", "kernels/passes/merge_row_sums.cuh",
+                                       "passes::MergeRowSums"};
 constexpr KernelTemplate kRowGradient{"foveal_row_gradient", "kernels/passes/row_gradient.cuh",
                                       "passes::RowGradient"};
 
@@ -50,6 +52,33 @@ void BackwardPass::preprocess(std::optional<int> preprocessed_groups) {
                     attention, arrays.in(workspace), tensors.term_sources(workspace),
                     !tensors.out.address.in_workspace && !tensors.grad_out.address.in_workspace};
               });
+}
+
+void BackwardPass::describe_row_sums(KernelConfig& config, bool chosen) const {
+  config.number("kTermsQueries", tile_queries_)
+      .flag("kSumsRows", chosen && needs_row_sums(problem_))
+      .flag("kCorrectsDelta", chosen && problem_.corrects_delta());
+}
+
+void BackwardPass::reserve_row_sums(const PlannedSchedule& schedule) {
+  if (sums_along_rows(problem_))
+    workspace_.partial_row_sums =
+        plan_.reserve(sizeof(OneRowSums) * schedule.most_parts() * schedule.part_rows);
+}
+
+void BackwardPass::merge_row_sums(const PlannedSchedule& schedule) const {
+  if (!sums_along_rows(problem_)) return;
+  KernelConfig config;
+  describe_row_sums(config, true);
+  plan_.launch(config.instantiate(kMergeRowSums, passes::kThreads),
+               {schedule.most_parts(), schedule.part_rows},
+               [=, attention = attention_of(problem_), arrays = workspace_,
+                grad_lse = tensors_.grad_lse](void* workspace) {
+                 const Schedule placed = schedule.in(workspace);
+                 return passes::MergeRowSumsParams{attention, arrays.in(workspace), grad_lse,
+                                                   placed.regular.given() ? nullptr : placed.state,
+                                                   placed.splitting.works};
+               });
 }
 
 void BackwardPass::finish(const Findings& findings) const {

@@ -5,6 +5,7 @@
 #include "cuda/plan/backward/captured_gradients.h"
 #include "cuda/plan/backward/tensors.h"
 #include "cuda/plan/padding.h"
+#include "cuda/plan/scheduling.h"
 
 namespace foveal::cuda {
 
@@ -27,6 +28,7 @@ struct PlannedWorkspace {
   PlannedBiasSums bias_sums;
   PlannedCapturedSums captured_sums;
   Address row_sums{};
+  Address partial_row_sums{};
   PlannedFusedPasses fused_passes{};
 
   [[nodiscard]] BackwardWorkspace in(void* workspace) const {
@@ -34,6 +36,7 @@ struct PlannedWorkspace {
             records.grad_q_sums.in<GradQSums>(workspace),
             {bias_sums.in(workspace, 0), bias_sums.in(workspace, 1)},
             row_sums.in<float>(workspace),
+            partial_row_sums.in<OneRowSums>(workspace),
             fused_passes.in(workspace),
             captured_sums.in(workspace)};
   }
@@ -57,6 +60,12 @@ class BackwardPass {
   /// Adds the kernel that fills in the records. Given `preprocessed_groups`, it leaves the other groups to
   /// the fused preprocess.
   void preprocess(std::optional<int> preprocessed_groups = std::nullopt);
+
+  /// The members of a kernel's Config that say what it sums along its rows. Only one dQ kernel is `chosen`.
+  void describe_row_sums(KernelConfig& config, bool chosen) const;
+  /// For that kernel's split tiles: call the first before it is added, and the second after.
+  void reserve_row_sums(const PlannedSchedule& schedule);
+  void merge_row_sums(const PlannedSchedule& schedule) const;
 
   /// Their `state` is the ScheduleState of a dK/dV kernel.
   void finish(const Findings& findings) const;

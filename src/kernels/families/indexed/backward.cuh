@@ -65,19 +65,26 @@ class Backward {
 
   /// A first pass over the keys; see rules/delta_error.h.
   FOVEAL_DEVICE void correct_delta() {
-    DeltaErrors errors;
+    TileSums weights;
+    TileSums gradients;
     const auto add = [&](const int* keys, const auto& k, const auto& v) {
       Traces traces[2];
-      Scores p = probabilities(keys, k, traces);
-      errors.add(p, grad_scores(keys, v, p));
+      const Scores p = probabilities(keys, k, traces);
+      weights.add(p), gradients.add(grad_scores(keys, v, p));
     };
     memory_.keys.for_each_step(params_, work_, add, [](int /*left*/) {});
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
+      const rules::RowTotals totals{weights.of_row(half), gradients.of_row(half)};
+      const RowPlace place = work_.own(half);
+      if (place.query != work_.query) continue;
       OneQueryTerms terms = terms_.of(half);
-      terms.delta +=
-          errors.of(half, terms, params_.attention, params_.grad_lse, work_.sequence, work_.own(half));
+      terms.delta += delta_error(totals, terms, params_.attention, params_.grad_lse, work_.sequence, place);
       terms_.set(half, terms);
+      // For the gradient of the sinks.
+      if (leads_strip() && lane_in_quad() == 0)
+        params_.workspace.delta<kRecordQueries>(params_.attention, work_.sequence, place.head, place.query) =
+            terms.delta;
     }
   }
 

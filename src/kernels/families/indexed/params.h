@@ -38,7 +38,7 @@ struct BackwardParams : Params {
   Rows grad_lse{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
-  /// fp32, and zero at first.
+  /// AtomicSum, and zero at first.
   KeyGradients key_sums{};
 };
 

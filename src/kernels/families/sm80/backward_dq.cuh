@@ -23,7 +23,7 @@ class BackwardDq {
       GradQ grad_q{};
       RowSums<Config> row_sums;
       if (work.steps > 0) accumulate(params, memory, row, grad_q, row_sums);
-      row_sums.store(params.attention, params.workspace, params.grad_lse, work.sequence, work.head, row);
+      row_sums.store(params.attention, params.workspace, params.grad_lse, work, row - work.first_row);
       store_query_gradients<Config>(params, work, row - work.first_row, grad_q);
     });
   }

@@ -115,8 +115,7 @@ struct BackwardDq {
       GradQ grad_q{};
       RowSums<Config> row_sums;
       if (work.steps > 0) accumulate(work, terms, grad_q, row_sums);
-      row_sums.store(params.attention, params.workspace, params.term_sources.grad_lse, work.sequence,
-                     work.head, work.first_row + coords.row());
+      row_sums.store(params.attention, params.workspace, params.term_sources.grad_lse, work, coords.row());
       store_query_gradients<Config>(params, work, coords.row(), grad_q);
     }
 

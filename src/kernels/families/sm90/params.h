@@ -75,7 +75,7 @@ struct ProductParams {
   Attention attention{};
   Schedule schedule{};
   stored::Layout stored{};
-  /// A panel of them.
+  /// One panel of zeros, for the steps that the band hides.
   const void* zeros = nullptr;
   /// dQ in fp32, between the portions of a head.
   void* sums = nullptr;
@@ -87,8 +87,10 @@ struct BiasGradientParams {
   rules::Band band{};
   stored::Tile tile{};
   stored::Layout stored{};
-  /// The adjacent heads of the portion that add up to one plane of the gradient, and its planes.
+  /// A plane is the gradient's queries by keys for one head. This many adjacent heads of the portion add up
+  /// to one.
   int members = 1;
+  /// The portion's planes.
   int first_plane = 0;
   int planes = 0;
   BroadcastTensor gradient{};

@@ -36,7 +36,7 @@ Costs::Costs(const core::BackwardProblem& problem, int blocks, kernels::Tile til
     : problem_(problem),
       blocks_(blocks),
       tile_(tile),
-      tiles_(ceil_div(problem.sequences.keys.rows, tile.keys)),
+      tiles_(tile.count(problem.sequences.keys.rows)),
       head_size_(compiled_size(problem.head_size)),
       both_sizes_(head_size_ + compiled_size(problem.value_size)),
       biases_(static_cast<int>(std::ranges::count(problem.grad_bias, true, &core::OutputBroadcast::given))) {
@@ -62,14 +62,14 @@ double Costs::without_storing(bool fuses) const {
   const double channels = 2 * both_sizes_ + (fuses ? head_size_ : 0);
   double least = HUGE_VAL;
   for (const int parts : likely_parts(i64{heads} * tiles_))
-    least = lesser(least, of_keys({heads, heads, 1, parts}, channels * kProduct + biases_ * kAtomic));
+    least = lesser(least, of_keys({heads, 1, parts}, channels * kProduct + biases_ * kAtomic));
   for (const core::OutputBroadcast& gradient : problem_.grad_bias)
     least += gradient.given ? static_cast<double>(gradient.shape.size()) * kConvert / blocks_ : 0;
   if (fuses) return least;
   // The dQ kernel splits its keys where queries are few, so it never leaves the GPU nearly idle.
   const double of_score = (head_size_ + both_sizes_) * kProduct;
   const double evenly = 1.0 * heads * problem_.group_size() * scores_ * of_score / blocks_;
-  return least + lesser(of_queries({heads, heads, 1}, of_score, kItem + (both_sizes_ - head_size_) * kDelta),
+  return least + lesser(of_queries({heads}, of_score, kItem + (both_sizes_ - head_size_) * kDelta),
                         1.6 * evenly + 4 * kLaunch);
 }
 
@@ -78,7 +78,7 @@ double Costs::with_storing(const Portions& portions) const {
   const int members = portions.batch_first ? problem_.sequences.batch_size : 1;
   const auto of_portion = [&](int heads) {
     if (heads == 0) return 0.0;
-    const Portions portion{heads, heads, portions.tile_stride, portions.parts};
+    const Launch portion{heads, portions.tile_stride, portions.parts};
     const double scores = scores_ * heads * problem_.group_size() / portions.tile_stride;
     return of_keys(portion, 2 * both_sizes_ * kProduct + kWrite) +
            of_queries(portion, greater(head_size_ * kProduct, kRead), of_item) +
@@ -90,22 +90,22 @@ double Costs::with_storing(const Portions& portions) const {
                                                of_portion(portions.all_heads % portions.heads));
 }
 
-double Costs::of_keys(const Portions& portion, double of_score) const {
-  const bool splits = portion.parts > 1;
-  const double share = of_score * problem_.group_size() / portion.parts;
+double Costs::of_keys(const Launch& launch, double of_score) const {
+  const bool splits = launch.parts > 1;
+  const double share = of_score * problem_.group_size() / launch.parts;
   const double of_item = kItem + (splits ? tile_.keys * both_sizes_ * kSum : 0);
-  const double items = 1.0 * portion.heads * ceil_div(tiles_, portion.tile_stride) * portion.parts;
+  const double items = 1.0 * launch.heads * ceil_div(tiles_, launch.tile_stride) * launch.parts;
   return (splits ? kLaunch : 0) + finishing_time(items, blocks_, scores_ / tiles_ * share + of_item,
                                                  most_queries_ * tile_.keys * share + of_item);
 }
 
-double Costs::of_queries(const Portions& portion, double of_score, double of_item) const {
+double Costs::of_queries(const Launch& launch, double of_score, double of_item) const {
   const int queries = problem_.sequences.queries.rows;
   const auto most_keys =
       static_cast<double>(lesser<i64>(problem_.sequences.keys.rows, band_width(problem_) + kTileQueries));
   const double mean_keys = lesser(scores_ / queries, most_keys);
-  const double of_key = kTileQueries * of_score / portion.tile_stride;
-  const double items = 1.0 * portion.heads * problem_.group_size() * ceil_div(queries, kTileQueries);
+  const double of_key = kTileQueries * of_score / launch.tile_stride;
+  const double items = 1.0 * launch.heads * problem_.group_size() * ceil_div(queries, kTileQueries);
   return finishing_time(items, blocks_, mean_keys * of_key + of_item, most_keys * of_key + of_item);
 }
 

@@ -21,13 +21,20 @@ class Costs {
   [[nodiscard]] double without_storing(bool fuses) const;
   [[nodiscard]] double with_storing(const Portions& portions) const;
 
-  /// The splits of that many tiles of keys that fill one, two or four rounds of blocks, or else just 1.
+  /// Into how many parts that many tiles of keys could be split, to fill one, two or four rounds of blocks.
   [[nodiscard]] std::array<int, 3> likely_parts(i64 tiles) const;
 
  private:
+  /// What one launch covers, as in Portions.
+  struct Launch {
+    int heads;
+    int tile_stride = 1;
+    int parts = 1;
+  };
+
   /// Each takes the time of one score on one SM, and what an item adds.
-  [[nodiscard]] double of_keys(const Portions& portion, double of_score) const;
-  [[nodiscard]] double of_queries(const Portions& portion, double of_score, double of_item) const;
+  [[nodiscard]] double of_keys(const Launch& launch, double of_score) const;
+  [[nodiscard]] double of_queries(const Launch& launch, double of_score, double of_item) const;
 
   const core::BackwardProblem& problem_;
   int blocks_;

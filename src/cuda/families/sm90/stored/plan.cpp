@@ -13,7 +13,7 @@ constexpr KernelTemplate kBiasGradient{"foveal_stored_bias_gradient",
                                        "sm90::stored::BiasGradient"};
 
 PlannedLayout reserve_panels(LaunchPlan& plan, const core::Problem& problem, const StoredTiling& tiling) {
-  const int tiles = ceil_div(problem.sequences.keys.rows, tiling.tile.keys);
+  const int tiles = tiling.tile.count(problem.sequences.keys.rows);
   const int row =
       row_panels(problem.band_of(problem.sequences[0]), tiling.tile, tiles, tiling.portions.tile_stride);
   PlannedLayout planned{{}, tiling.portions, tiles, row};
@@ -64,10 +64,11 @@ ScheduleLimits StoredPlan::limits(int kernel) const {
 
 void StoredPlan::launch_readers(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceTensor& k,
                                 const DeviceTensor& grad_q) const {
-  launch_product(plan, problem, k, grad_q);
   for (const core::OutputBroadcast& gradient : problem.grad_bias) {
     if (gradient.given) launch_bias_gradient(plan, problem, gradient);
   }
+  // It comes last, since it lets dS go from L2.
+  launch_product(plan, problem, k, grad_q);
 }
 
 void StoredPlan::launch_bias_gradient(LaunchPlan& plan, const core::BackwardProblem& problem,

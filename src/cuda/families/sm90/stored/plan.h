@@ -9,7 +9,7 @@ namespace foveal::cuda::sm90::stored {
 struct PlannedLayout {
   Address panels;
   Portions portions;
-  /// Of keys, in one head.
+  /// The tiles of keys in one head.
   int tiles;
   int row_panels;
 

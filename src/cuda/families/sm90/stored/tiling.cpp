@@ -1,15 +1,12 @@
 #include "cuda/families/sm90/stored/tiling.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/plan/backward/bias_gradients.h"
 
 namespace foveal::cuda::sm90::stored {
 namespace {
-
-int key_tiles(const core::Problem& problem, kernels::Tile tile) {
-  return ceil_div(problem.sequences.keys.rows, tile.keys);
-}
 
 Tiling product_tiling(const core::Problem& problem) {
   Tiling tiling{{.owner = Owner::queries, .queries = kTileQueries, .keys = kernels::kPanelKeys}};
@@ -25,7 +22,9 @@ bool are_of_stored(const core::BackwardProblem& problem) {
   const bool adds_only = has_only(problem.features & kScoreTerms, kAdditiveTerms);
   return std::ranges::all_of(problem.grad_bias, [&](const core::OutputBroadcast& gradient) {
     const rules::BroadcastShape& shape = gradient.shape;
-    return !gradient.given || (adds_only && shape.queries > 1 && shape.keys > 1 &&
+    // An fp32 gradient may be far smaller than fp16 can hold.
+    const bool has_range = problem.q.dtype == DType::bfloat16 || gradient.dtype == DType::float16;
+    return !gradient.given || (adds_only && has_range && shape.queries > 1 && shape.keys > 1 &&
                                shape.heads == problem.query_heads && shape.outer * shape.inner == entries);
   });
 }
@@ -36,7 +35,7 @@ bool can_store(const core::BackwardProblem& problem, const Tiling& of_keys) {
   if (sequences.ragged() || sequences.diagonals.given() || problem.is_sparse()) return false;
   const bool has_scores = i64{sequences.batch_size} * problem.query_heads > 0 &&
                           problem.band_of(sequences[0]).keys_in_use().size() > 0;
-  return has_scores && of_keys.queries % kernels::kPanelQueries == 0 && !needs_whole_rows(problem) &&
+  return has_scores && of_keys.queries % kernels::kPanelQueries == 0 && !sums_along_rows(problem) &&
          are_of_stored(problem);
 }
 
@@ -44,7 +43,7 @@ bool can_store(const core::BackwardProblem& problem, const Tiling& of_keys) {
 class Memory {
  public:
   Memory(const core::BackwardProblem& problem, kernels::Tile tile)
-      : tiles_(key_tiles(problem, tile)),
+      : tiles_(tile.count(problem.sequences.keys.rows)),
         of_pair_(1.0 * problem.group_size() * tile.strips() *
                  row_panels(problem.band_of(problem.sequences[0]), tile, tiles_, 1) * kernels::kPanelBytes),
         of_queries_(2.0 * problem.group_size() * problem.sequences.queries.rows * problem.head_size),
@@ -56,7 +55,7 @@ class Memory {
   }
 
   [[nodiscard]] double most_heads(int tile_stride) const {
-    return (kMostUnits * unit_ + saved_) / of_head(tile_stride);
+    return (lesser(kMostUnits * unit_, kMostBytes) + saved_) / of_head(tile_stride);
   }
 
   /// What the time is multiplied by, so that more memory is taken only for a gain.
@@ -71,6 +70,7 @@ class Memory {
   static constexpr double kLeastUnit = 16 << 20;
   /// Three times the fp32 sums of dQ that a fused kernel takes. More gains under 2%.
   static constexpr double kMostUnits = 6;
+  static constexpr double kMostBytes = 1 << 30;
   static constexpr double kPriceOfUnit = 0.005;
 
   [[nodiscard]] double of_head(int tile_stride) const {
@@ -90,7 +90,7 @@ class Memory {
 std::optional<Portions> choose_portions(const core::BackwardProblem& problem, kernels::Tile tile,
                                         const Costs& costs, double time) {
   const Memory memory(problem, tile);
-  const int tiles = key_tiles(problem, tile);
+  const int tiles = tile.count(problem.sequences.keys.rows);
   const int all_heads = problem.sequences.batch_size * problem.key_heads;
   // Sequences that share a bias must be in one portion.
   const bool batch_first = sums_bias_over_batch(problem);
@@ -99,7 +99,9 @@ std::optional<Portions> choose_portions(const core::BackwardProblem& problem, ke
   for (int stride = 1; stride <= tiles; stride += ceil_div(stride, 4)) {
     const auto most = static_cast<int>(lesser<double>(memory.most_heads(stride), all_heads)) / together;
     for (int count = most; 4 * count > most; count -= ceil_div(count, 16)) {
+      int last_parts = 0;
       for (const int parts : costs.likely_parts(i64{count} * together * ceil_div(tiles, stride))) {
+        if (std::exchange(last_parts, parts) == parts) continue;
         const Portions portions{all_heads, count * together, stride, parts, batch_first};
         const double priced = costs.with_storing(portions) * memory.price(portions);
         if (priced < time) time = priced, best = portions;

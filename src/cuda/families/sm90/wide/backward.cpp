@@ -41,7 +41,7 @@ class BackwardPlanner {
     if (problem_.has(Features::key_indices)) key_sums_.emplace(plan_, problem_, device_, tensors);
     pass_.preprocess();
     // A tile of named keys has no room for parts.
-    launch(Gradient::q, tensors.grad_q.target(), {.splits = !key_sums_ && !needs_whole_rows(problem_)});
+    launch(Gradient::q, tensors.grad_q.target(), {.splits = !key_sums_});
     if (key_sums_) {
       key_sums_->deliver(plan_, tensors);
       return pass_.finish(key_sums_->findings());
@@ -62,10 +62,9 @@ class BackwardPlanner {
         kernel.config(problem_, result.dtype, {summed(0), summed(1)},
                       gradient == Gradient::k ? pass_.workspace().captured_sums.learned() : 0);
     tiling.describe(config, problem_);
-    config.number("kTermsQueries", of_keys_.queries)
-        .flag("kSumsRows", gradient == Gradient::q && needs_row_sums(problem_))
-        .flag("kCorrectsDelta", gradient == Gradient::q && problem_.corrects_delta())
-        .flag("kGradV", gradient == Gradient::v)
+    pass_.describe_row_sums(config, gradient == Gradient::q);
+    if (gradient == Gradient::q) pass_.reserve_row_sums(kernel.schedule());
+    config.flag("kGradV", gradient == Gradient::v)
         .flag("kHoldsValues", tiling.holds_values)
         .flag("kSumsGradV", key_sums_ && problem_.may_sum_grad_v);
 
@@ -92,6 +91,7 @@ class BackwardPlanner {
                         power};
                   });
     results.merge(plan_, kernel.schedule());
+    if (gradient == Gradient::q) pass_.merge_row_sums(kernel.schedule());
     return kernel.schedule().state;
   }
 

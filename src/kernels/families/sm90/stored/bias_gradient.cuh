@@ -28,7 +28,6 @@ struct BiasGradient {
     ptx::follow_previous_kernel();
     const Layout& layout = params.stored;
     const int strips = params.tile.strips();
-    if (layout.tiles == 0) return;
     Unravel<u32> unravel{blockIdx.x};
     const int strip = unravel(strips);
     const int number = unravel(layout.tiles);

@@ -24,6 +24,8 @@ struct Tile {
 
   [[nodiscard]] FOVEAL_PORTABLE constexpr int strips() const { return keys / kPanelKeys; }
 
+  [[nodiscard]] FOVEAL_PORTABLE int count(int sequence_keys) const { return ceil_div(sequence_keys, keys); }
+
   /// The panels that each strip of tile number `tile` has, counted along the sequence's queries.
   [[nodiscard]] FOVEAL_PORTABLE Interval panels(const rules::BandMask& band, int tile) const {
     const Interval steps = band.query_tiles({tile * keys, (tile + 1) * keys}, queries).tiles;

@@ -153,7 +153,7 @@ struct Backward : BackwardPipeline<Config> {
         auto weights = hand_over(Config::kGradV ? p : grad_p, p);
         this->add_weighted(work, sums, weights);
       });
-      row_sums.store(params.attention, params.workspace, params.grad_lse, work.sequence, work.head, row);
+      row_sums.store(params.attention, params.workspace, params.grad_lse, work, coords.row());
     }
 
    private:

@@ -71,6 +71,14 @@ struct Forward : ForwardPipeline<Config> {
       return barriers.of_quads[coords.warp * 8 + row_in_warp()];
     }
 
+    /// Each lane writes one of its quad's four. After a branch by lane here, ptxas would work out every
+    /// wgmma's descriptors in all lanes.
+    FOVEAL_DEVICE void share(const Vector<float, 4>& four) const {
+      const auto [a, b, c, d] = four.values;
+      const int lane = lane_in_quad();
+      of_quad().values[lane] = lane < 2 ? (lane == 0 ? a : b) : (lane == 2 ? c : d);
+    }
+
     FOVEAL_DEVICE void retire() const {}
   };
 
@@ -101,8 +109,7 @@ struct Forward : ForwardPipeline<Config> {
         rules.drop(scores);
         auto weights = to_operand<Element>(scores);
         handed_over.write_rows(coords.warp_row(), weights);
-        if (lane_in_quad() == 0) this->of_quad() = {{softmax.row_max(0), softmax.row_max(1)}};
-        if (coords.row() + ptx::lane() == 0) barriers.first_key = rules.first_column();
+        this->share({{softmax.row_max(0), softmax.row_max(1), ptx::as_float(rules.first_column())}});
         softmax.rescale(out);  // O *= exp(m_before - m)
         auto& values = Pipeline::kHasV ? take<Config::kGathers>(v().upper) : v().upper.stage();
         Base::clear_unused(values, work, rules.first_column(), left);
@@ -115,7 +122,7 @@ struct Forward : ForwardPipeline<Config> {
       this->run_item(work, step, [&](const auto& softmax) {
         const Vector<float, 4> sums = softmax.shared_sums();
         p.claim();
-        if (lane_in_quad() == 0) this->of_quad() = sums;
+        this->share(sums);
         p.publish();
       });
     }
@@ -133,16 +140,16 @@ struct Forward : ForwardPipeline<Config> {
 
   struct Follower : Half<0, kLower> {
     using Base = Half<0, kLower>;
-    using Base::Base, Base::barriers, Base::p, Base::v;
+    using Base::Base, Base::p, Base::v;
 
     FOVEAL_DEVICE void compute(const Work& work) {
       const auto step = [&](auto& softmax, auto& out, int left) {
         auto& values = take<Config::kGathers>(v().lower);
         const auto& weights = p.wait();
-        const Vector<float, 4> row_max = this->of_quad();
-        softmax.follow({row_max.values[0], row_max.values[1]});
+        const Vector<float, 4> shared = this->of_quad();
+        softmax.follow({shared.values[0], shared.values[1]});
         softmax.rescale(out);  // O *= exp(m_before - m)
-        Base::clear_unused(values, work, barriers.first_key, left);
+        Base::clear_unused(values, work, static_cast<int>(ptx::as_bits(shared.values[2])), left);
         add_weighted_async<Config>(out, rows_of(weights), values);  // O += P V
         mma_wait(out);
         v().lower.release(), p.release();

@@ -72,9 +72,9 @@ struct ForwardPipeline {
     /// These travel with the upper half of K.
     Step steps[Config::kScoreStages];
     NamedKeys named[Config::kScoreStages];
-    /// These travel with P. A quad has two rows.
+    /// These travel with P: the maxima of a quad's two rows and the bits of the step's first key, or at the
+    /// end their sums.
     Vector<float, 4> of_quads[kWarpgroupRows / 2];
-    int first_key;
 
     FOVEAL_DEVICE void init(int /*warps*/) {
       constexpr int kOfWarp = kNarrow ? ptx::kWarpSize : Config::kGathers ? kGatheringArrivals : 1;

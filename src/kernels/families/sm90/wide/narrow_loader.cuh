@@ -18,17 +18,18 @@ class NarrowLoader : public RowLoader<Config> {
  public:
   using typename RowLoader<Config>::Place;
 
-  /// Begins the copies to the next stage of each half, after widening that half of the step before. So one
-  /// half's bytes are on their way while the other's are widened.
+  /// Widens the step before, and begins the copies to the next stage of each half. Named keys take longer to
+  /// arrive, so there the upper half's copies begin before the lower half is widened.
   template <class Claimed>
   FOVEAL_DEVICE void load(Halves& rings, const ForwardParams& params, const Rows& rows, const Work& work,
                           const Place& place, int share, Turn turn, Claimed claimed) {
     const int first_row = share * kWarpRows;
     if (!turn.first) upper_.template finish<1>(rings.upper, first_row);
+    if (!turn.first && !Config::kNamesKeys) lower_.template finish<0>(rings.lower, first_row);
     const Key key = find_key(params, rows, work, place);
     upper_.start(rings.upper.claim(), first_row, params, key, rows.width);
     claimed();
-    if (!turn.first) lower_.template finish<1>(rings.lower, first_row);
+    if (!turn.first && Config::kNamesKeys) lower_.template finish<1>(rings.lower, first_row);
     lower_.start(rings.lower.claim(), first_row, params, key, rows.width);
     if (!turn.last) return;
     upper_.template finish<1>(rings.upper, first_row);
