@@ -1,4 +1,4 @@
-"""Backward passes in which Hopper stores dS. They are large, since it does so only where the GPU stays full."""
+"""Backward passes in which Hopper stores dS. They are large, since each portion must fill the GPU."""
 
 import math
 import re

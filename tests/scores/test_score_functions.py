@@ -114,7 +114,7 @@ def test_a_row_bias_collects_no_rounding_of_the_output(backend, features):
 @pytest.mark.parametrize("named", [False, True], ids=["all-keys", "key-indices"])
 @pytest.mark.parametrize("sharpness", [1, 16])
 def test_nor_does_a_captured_shift(backend, named, sharpness):
-    """With 24 channels, each element's terms have sizes that add up to about 30, and fp32 rounds those by 4e-6."""
+    """At 24 channels, the sizes of an element's terms add up to about 30. fp32 rounds those by 4e-6."""
     shifts = seeded(backend.device, 2, 300)
     shifted = ScoreMod(lambda score, b, h, i, j, shifts: score + shifts[h, i], (shifts,))
     case = backend.case((1, 300), (1, 8), score_mod=shifted)

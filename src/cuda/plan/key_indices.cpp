@@ -10,29 +10,17 @@ namespace {
 constexpr KernelTemplate kPrepare{"foveal_prepare_indices", "kernels/passes/prepare_indices.cuh",
                                   "passes::PrepareIndices"};
 
-constexpr int kPieceBytes = 16;
-
-/// Part of the workspace that must start as zeros.
-struct Cleared {
-  Address address{};
-  i64 bytes = 0;
-
-  static Cleared sums(const DeviceTensor& tensor) {
-    const auto [batch, inner, rows, heads] = tensor.extent;
-    return {tensor.address,
-            i64{batch} * rows * heads * tensor.width * static_cast<int>(core::size_of(tensor.dtype))};
-  }
-
-  [[nodiscard]] passes::Pieces in(void* workspace) const {
-    return {address.in(workspace), ceil_div<i64>(bytes, kPieceBytes)};
-  }
-};
+Cleared cleared_sums(const DeviceTensor& tensor) {
+  const auto [batch, inner, rows, heads] = tensor.extent;
+  return {tensor.address,
+          i64{batch} * rows * heads * tensor.width * static_cast<int>(core::size_of(tensor.dtype))};
+}
 
 Findings prepare(LaunchPlan& plan, const core::Problem& problem, const DeviceInfo& device, bool backward,
                  const Cleared& first = {}, const Cleared& second = {}) {
   const i64 fault_bytes = i64{problem.sequences.batch_size} * int{sizeof(int)};
   const Findings findings{plan.reserve(sizeof(ScheduleState)), plan.reserve(fault_bytes)};
-  const i64 blocks = blocks_for(greater(first.bytes, second.bytes) / kPieceBytes);
+  const i64 blocks = blocks_for(greater(first.pieces(), second.pieces()));
   launch_pass(plan, kPrepare, {}, clamped<i64>(blocks, 1, i64{8} * device.sm_count),
               [=, sequences = problem.sequences](void* workspace) {
                 return passes::PrepareIndicesParams{sequences,
@@ -68,7 +56,7 @@ KeySums::KeySums(LaunchPlan& plan, const core::BackwardProblem& problem, const D
                  const StagedBackward& tensors)
     : k_(reserve_like(plan, tensors.grad_k.target(), atomic_sum_dtype(problem))),
       v_(reserve_like(plan, tensors.grad_v.target(), atomic_sum_dtype(problem))),
-      findings_(prepare(plan, problem, device, true, Cleared::sums(k_), Cleared::sums(v_))) {
+      findings_(prepare(plan, problem, device, true, cleared_sums(k_), cleared_sums(v_))) {
   if (problem.has(Features::deterministic)) {
     core::refuse(
         "deterministic is set, but on a GPU the backward under key_indices adds up dK and dV in no fixed "

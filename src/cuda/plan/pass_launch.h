@@ -17,13 +17,21 @@ void launch_pass(LaunchPlan& plan, const KernelTemplate& kernel, const KernelCon
 /// Blocks for a kernel in which each thread takes one of `count` things.
 inline i64 blocks_for(i64 count) { return ceil_div<i64>(count, passes::kThreads); }
 
+/// Part of the workspace that must start as zeros.
+struct Cleared {
+  Address address{};
+  i64 bytes = 0;
+
+  [[nodiscard]] i64 pieces() const { return ceil_div<i64>(bytes, 16); }
+  [[nodiscard]] passes::Pieces in(void* workspace) const { return {address.in(workspace), pieces()}; }
+};
+
 /// Room in the workspace, and the kernel that clears it.
 inline Address reserve_zeros(LaunchPlan& plan, std::size_t bytes) {
-  const Address address = plan.reserve(bytes);
-  const auto pieces = static_cast<i64>(ceil_div<std::size_t>(bytes, 16));
-  launch_pass(plan, {"foveal_clear", "kernels/passes/clear.cuh", "passes::Clear"}, {}, blocks_for(pieces),
-              [=](void* workspace) { return passes::Pieces{address.in(workspace), pieces}; });
-  return address;
+  const Cleared room{plan.reserve(bytes), static_cast<i64>(bytes)};
+  launch_pass(plan, {"foveal_clear", "kernels/passes/clear.cuh", "passes::Clear"}, {},
+              blocks_for(room.pieces()), [room](void* workspace) { return room.in(workspace); });
+  return room.address;
 }
 
 }  // namespace foveal::cuda

@@ -170,6 +170,8 @@ struct PreprocessParams {
   TermSources sources{};
   /// No earlier kernel writes the sources, so this one can run beside those that plan.
   bool reads_only_inputs = false;
+  /// Something small that the next kernels need as zeros.
+  Pieces cleared{};
 };
 
 struct PostprocessDqParams {

@@ -26,8 +26,12 @@ struct Preprocess {
     ptx::release_next_kernel();
     if (!params.reads_only_inputs) ptx::await_previous_kernel();
     fill_record(params, ptx::block_index());
+    if (ptx::block_index() > 0) return;
+    FOVEAL_NO_UNROLL
+    for (i64 piece = ptx::thread_index(); piece < params.cleared.count; piece += kThreads)
+      static_cast<FourWords*>(params.cleared.data)[piece] = {};
     // Whatever follows this kernel must follow the previous one too.
-    if (ptx::block_index() == 0) ptx::await_previous_kernel();
+    ptx::await_previous_kernel();
   }
 
  private:

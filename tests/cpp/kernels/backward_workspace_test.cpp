@@ -149,9 +149,9 @@ TEST(BiasSums, CoordinatesShareAPlaneByTheirRemainders) {
   for (int outer = 0; outer < 2; ++outer) {
     for (int inner = 0; inner < 3; ++inner) {
       for (int head = 0; head < 8; head += 2, plane += kPlane) {
-        EXPECT_EQ(sums.head({.outer = outer, .inner = inner}, head), plane);
-        EXPECT_EQ(sums.head({.outer = outer, .inner = inner}, head + 1), plane);
-        EXPECT_EQ(sums.head({.outer = outer + 2, .inner = inner + 6}, head + 8), plane);
+        EXPECT_EQ(sums.head<float>({.outer = outer, .inner = inner}, head), plane);
+        EXPECT_EQ(sums.head<float>({.outer = outer, .inner = inner}, head + 1), plane);
+        EXPECT_EQ(sums.head<float>({.outer = outer + 2, .inner = inner + 6}, head + 8), plane);
       }
     }
   }

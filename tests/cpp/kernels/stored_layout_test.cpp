@@ -28,7 +28,7 @@ TEST(StoredLayout, NoTwoStepsShareAPanel) {
   const auto reach = [&] { return below(2) == 0 ? rules::Band::kUnlimited : below(700); };
   for (int round = 0; round < 2000; ++round) {
     const rules::Sequence sequence{
-        .queries = {0, 1 + below(2000)}, .keys = {0, 1 + below(2000)}, .diagonal = below(1000) - 500};
+        .diagonal = below(1000) - 500, .queries = {0, 1 + below(2000)}, .keys = {0, 1 + below(2000)}};
     const rules::BandMask band({reach(), reach()}, sequence);
     const Tile tile{64 << below(2), 32 << below(3)};
     const int tiles = ceil_div(sequence.keys.length, tile.keys);

@@ -67,7 +67,7 @@ class BackwardPlanner {
   void plan_portions(const stored::StoredTiling& tiling) {
     const stored::StoredPlan stored(plan_, problem_, device_, tiling);
     const AttentionKernel keys(plan_, problem_, device_, tiling_.grad_k, stored.limits_of_keys());
-    pass_.preprocess();
+    pass_.preprocess(std::nullopt, stored.zeros());
     plan_.in_turns(tiling.portions.count(), [&] {
       own_keys(keys, stored.layout());
       stored.launch_readers(plan_, problem_, inputs_.k, pass_.tensors().grad_q.target());
@@ -83,7 +83,7 @@ class BackwardPlanner {
     const bool can_fuse_passes =
         tiling_.sums_grad_q() && !problem_.sequences.ragged() && !problem_.is_sparse();
     config.flag("kGradQ", tiling_.sums_grad_q())
-        .flag("kStoresGradScores", stored.has_value())
+        .flag("kStoresGradScores", tiling_.can_store)
         .flag("kPaired", tiling_.pairs_groups)
         .flag("kOverlapsExponentials", tiling_.overlaps_exponentials)
         .flag("kEarlyTerms", tiling_.early_terms)

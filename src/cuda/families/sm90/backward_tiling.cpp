@@ -140,7 +140,8 @@ BackwardTiling choose_backward_tiling(const core::BackwardProblem& problem, cons
   BackwardTiling tiling = separate_tiling(problem, device);
   tiling.reason = why_not_fused(problem, device);
   const bool fuses = tiling.reason == nullptr;
-  tiling.stored = stored::choose_tiling(problem, device, tiling.grad_k, fuses);
+  tiling.can_store = stored::is_worth_trying(problem, tiling.grad_k, fuses);
+  if (tiling.can_store) tiling.stored = stored::choose_tiling(problem, device, tiling.grad_k, fuses);
   if (!tiling.stored) return fuses ? fused_tiling(problem, device) : tiling;
   tiling.grad_q.reset();
   tiling.reason = "the dK/dV kernel stores dS, and dQ is one further product";

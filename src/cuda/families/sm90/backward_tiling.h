@@ -10,6 +10,8 @@ struct BackwardTiling {
   Tiling grad_k{};
   std::optional<Tiling> grad_q{};
   std::optional<stored::StoredTiling> stored{};
+  /// Whether the dK/dV kernel has the code for that. One kernel then serves the lengths that do and do not.
+  bool can_store = false;
   /// Whether its warpgroups have the same keys, with dV in one and dK in the other.
   bool pairs_groups = false;
   /// Whether the dK/dV kernel takes its exponentials under its own next product, or after it.

@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "cuda/plan/pass_launch.h"
-
 namespace foveal::cuda {
 namespace {
 
@@ -31,7 +29,7 @@ BackwardPass::BackwardPass(LaunchPlan& plan, const core::BackwardProblem& proble
     workspace_.row_sums = plan.reserve(workspace_.records.count * tile_queries_ * sizeof(float));
 }
 
-void BackwardPass::preprocess(std::optional<int> preprocessed_groups) {
+void BackwardPass::preprocess(std::optional<int> preprocessed_groups, const Cleared& cleared) {
   const i64 records = workspace_.records.count;
   if (preprocessed_groups) {
     const i64 groups = i64{problem_.sequences.batch_size} * problem_.key_heads;
@@ -46,12 +44,14 @@ void BackwardPass::preprocess(std::optional<int> preprocessed_groups) {
       .flag("kDropout", problem_.has(Features::dropout))
       .number("kTileQueries", tile_queries_)
       .number("kGradQSums", GradQSums::in_record(problem_.head_size));
-  launch_pass(plan_, kPreprocess, config, records,
-              [attention = attention_of(problem_), arrays = workspace_, tensors = tensors_](void* workspace) {
-                return passes::PreprocessParams{
-                    attention, arrays.in(workspace), tensors.term_sources(workspace),
-                    !tensors.out.address.in_workspace && !tensors.grad_out.address.in_workspace};
-              });
+  launch_pass(
+      plan_, kPreprocess, config, records,
+      [=, attention = attention_of(problem_), arrays = workspace_, tensors = tensors_](void* workspace) {
+        return passes::PreprocessParams{
+            attention, arrays.in(workspace), tensors.term_sources(workspace),
+            !tensors.out.address.in_workspace && !tensors.grad_out.address.in_workspace,
+            cleared.in(workspace)};
+      });
 }
 
 void BackwardPass::describe_row_sums(KernelConfig& config, bool chosen) const {

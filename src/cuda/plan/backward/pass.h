@@ -5,6 +5,7 @@
 #include "cuda/plan/backward/captured_gradients.h"
 #include "cuda/plan/backward/tensors.h"
 #include "cuda/plan/padding.h"
+#include "cuda/plan/pass_launch.h"
 #include "cuda/plan/scheduling.h"
 
 namespace foveal::cuda {
@@ -58,8 +59,8 @@ class BackwardPass {
   [[nodiscard]] const PlannedWorkspace& workspace() const { return workspace_; }
 
   /// Adds the kernel that fills in the records. Given `preprocessed_groups`, it leaves the other groups to
-  /// the fused preprocess.
-  void preprocess(std::optional<int> preprocessed_groups = std::nullopt);
+  /// the fused preprocess. It also writes the zeros of `cleared`.
+  void preprocess(std::optional<int> preprocessed_groups = std::nullopt, const Cleared& cleared = {});
 
   /// The members of a kernel's Config that say what it sums along its rows. Only one dQ kernel is `chosen`.
   void describe_row_sums(KernelConfig& config, bool chosen) const;

@@ -38,7 +38,7 @@ struct BackwardParams : Params {
   Rows grad_lse{};
   BackwardWorkspace workspace{};
   Rows grad_q{};
-  /// AtomicSum, and zero at first.
+  /// Their elements are AtomicSums, and zero at first.
   KeyGradients key_sums{};
 };
 

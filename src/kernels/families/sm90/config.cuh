@@ -31,7 +31,7 @@ concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && r
 template <class Config>
 concept DkDvConfig = SharedConfig<Config> && (!Config::kFusedPasses || DeltaConfig<Config>) && requires {
   bool{Config::kGradQ};                 // It also adds its share of dQ to fp32 sums.
-  bool{Config::kStoresGradScores};      // It stores dS for dQ's product; see stored/layout.h.
+  bool{Config::kStoresGradScores};      // Given room, it stores dS for dQ; see stored/layout.h.
   bool{Config::kPaired};                // Both warpgroups have the same keys: one makes dV, and the other dK.
   bool{Config::kOverlapsExponentials};  // P = exp(S - LSE) is forced to run under dP = dO V^T.
   bool{Config::kEarlyTerms};   // The LSEs go into registers before the first product; see early_terms.cuh.

@@ -117,7 +117,9 @@ struct DkDvConsumer : DkDvPipeline<Config>::Role {
 
   template <class GradScores>
   FOVEAL_DEVICE void store_for_grad_q(const GradScores& grad_s, const StepTerms& terms) const {
-    if constexpr (Config::kStoresGradScores) stored::write(params.stored, terms.step.record, coords, grad_s);
+    if constexpr (Config::kStoresGradScores) {
+      if (params.stored.panels != nullptr) stored::write(params.stored, terms.step.record, coords, grad_s);
+    }
   }
 
   /// P^T after dropout, as the left factor of a product.

@@ -54,6 +54,13 @@ FOVEAL_DEVICE auto columns_of(const SharedTile<Element, kRows, kColumns, kRowByt
                                                                            first * (Tile::kPanelBytes / 64)};
 }
 
+/// For a factor that an earlier product has had. The compiler would keep that one's descriptors, which
+/// overflow the uniform registers. This hides that they are the same.
+template <class Factor>
+FOVEAL_DEVICE Factor afresh(Factor factor) {
+  return {static_cast<u32>(ptx::value_of_lane(static_cast<int>(factor.address), 0))};
+}
+
 template <int kColumns>
 FOVEAL_DEVICE void fence_operand(Accumulator<kColumns>& tile) {
   FOVEAL_UNROLL

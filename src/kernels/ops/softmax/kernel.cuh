@@ -62,9 +62,9 @@ class RowKernel {
   /// meanwhile.
   FOVEAL_DEVICE static void prefetch(const Row<Config>& row) {
     const auto whole_vectors = [&](const auto* first) {
-      const u64 begin = round_up<u64>(reinterpret_cast<u64>(first), 16);
-      const u64 end = reinterpret_cast<u64>(first + row.visible_keys) / 16 * 16;
-      if (begin < end) ptx::prefetch_bytes(reinterpret_cast<const void*>(begin), end - begin);
+      const auto to_boundary = static_cast<int>(-reinterpret_cast<u64>(first) % 16);
+      const int bytes = (row.visible_keys * int{sizeof(*first)} - to_boundary) / 16 * 16;
+      if (bytes > 0) ptx::prefetch_bytes(reinterpret_cast<const char*>(first) + to_boundary, bytes);
     };
     whole_vectors(row.input);
     if (row.params.partner != nullptr) whole_vectors(row.partner);

@@ -85,9 +85,9 @@ double Costs::with_storing(const Portions& portions) const {
            biases_ * (kLaunch + greater(1.5 * kRead * scores / blocks_, members * kMember));
   };
   const int whole = portions.all_heads / portions.heads;
-  // A launch clears the counters, and another makes delta.
-  return 2 * kLaunch + portions.tile_stride * (whole * of_portion(portions.heads) +
-                                               of_portion(portions.all_heads % portions.heads));
+  // One more launch makes delta.
+  return kLaunch + portions.tile_stride *
+                       (whole * of_portion(portions.heads) + of_portion(portions.all_heads % portions.heads));
 }
 
 double Costs::of_keys(const Launch& launch, double of_score) const {

@@ -1,7 +1,5 @@
 #include "cuda/families/sm90/stored/plan.h"
 
-#include "cuda/plan/pass_launch.h"
-
 namespace foveal::cuda::sm90::stored {
 namespace {
 
@@ -25,6 +23,11 @@ PlannedLayout reserve_panels(LaunchPlan& plan, const core::Problem& problem, con
   return planned;
 }
 
+Cleared reserve_panel_and_states(LaunchPlan& plan, const Portions& portions) {
+  const std::size_t bytes = kernels::kPanelBytes + 2 * sizeof(ScheduleState) * portions.count();
+  return {plan.reserve(bytes), static_cast<i64>(bytes)};
+}
+
 Address reserve_sums(LaunchPlan& plan, const core::Problem& problem, const StoredTiling& tiling) {
   if (tiling.portions.tile_stride == 1) return {};
   const i64 rows = i64{tiling.portions.heads} * problem.group_size() *
@@ -45,7 +48,7 @@ StoredPlan::StoredPlan(LaunchPlan& plan, const core::BackwardProblem& problem, c
                        const StoredTiling& tiling)
     : tiling_(tiling),
       layout_(reserve_panels(plan, problem, tiling)),
-      zeros_(reserve_zeros(plan, kernels::kPanelBytes + 2 * sizeof(ScheduleState) * tiling.portions.count())),
+      zeros_(reserve_panel_and_states(plan, tiling.portions)),
       sums_(reserve_sums(plan, problem, tiling)),
       schedule_(
           plan_schedule(plan, problem, device, tiling.product, {plan, problem, tiling.product}, limits(1))) {
@@ -57,7 +60,7 @@ StoredPlan::StoredPlan(LaunchPlan& plan, const core::BackwardProblem& problem, c
 }
 
 ScheduleLimits StoredPlan::limits(int kernel) const {
-  Address states = zeros_;
+  Address states = zeros_.address;
   states.offset += kernels::kPanelBytes + kernel * sizeof(ScheduleState) * tiling_.portions.count();
   return {.portions = PlannedPortions{tiling_.portions, states}};
 }
@@ -124,7 +127,7 @@ void StoredPlan::launch_product(LaunchPlan& plan, const core::BackwardProblem& p
                                                    .attention = attention,
                                                    .schedule = schedule_.in(workspace, portion),
                                                    .stored = layout_.in(workspace, portion),
-                                                   .zeros = zeros_.in(workspace),
+                                                   .zeros = zeros_.address.in(workspace),
                                                    .sums = sums_.in(workspace),
                                                    .grad_q = grad_q.in(workspace)};
               });

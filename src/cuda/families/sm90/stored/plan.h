@@ -3,6 +3,7 @@
 
 #include "cuda/families/sm90/attention_kernel.h"
 #include "cuda/families/sm90/stored/tiling.h"
+#include "cuda/plan/pass_launch.h"
 
 namespace foveal::cuda::sm90::stored {
 
@@ -21,11 +22,12 @@ struct PlannedLayout {
 
 class StoredPlan {
  public:
-  /// Adds the kernel that clears what must start as zeros.
   StoredPlan(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
              const StoredTiling& tiling);
 
   [[nodiscard]] const PlannedLayout& layout() const { return layout_; }
+  /// The caller has this cleared.
+  [[nodiscard]] const Cleared& zeros() const { return zeros_; }
   /// For the dK/dV kernel.
   [[nodiscard]] ScheduleLimits limits_of_keys() const { return limits(0); }
 
@@ -43,7 +45,7 @@ class StoredPlan {
   StoredTiling tiling_;
   PlannedLayout layout_;
   /// A panel, and then the ScheduleStates of two kernels.
-  Address zeros_;
+  Cleared zeros_;
   Address sums_;
   PlannedSchedule schedule_;
 };

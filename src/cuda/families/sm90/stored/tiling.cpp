@@ -29,16 +29,6 @@ bool are_of_stored(const core::BackwardProblem& problem) {
   });
 }
 
-bool can_store(const core::BackwardProblem& problem, const Tiling& of_keys) {
-  const rules::Sequences& sequences = problem.sequences;
-  // The host must know where every step's dS goes.
-  if (sequences.ragged() || sequences.diagonals.given() || problem.is_sparse()) return false;
-  const bool has_scores = i64{sequences.batch_size} * problem.query_heads > 0 &&
-                          problem.band_of(sequences[0]).keys_in_use().size() > 0;
-  return has_scores && of_keys.queries % kernels::kPanelQueries == 0 && !sums_along_rows(problem) &&
-         are_of_stored(problem);
-}
-
 /// What portions take of the workspace, in bytes.
 class Memory {
  public:
@@ -115,11 +105,23 @@ std::optional<Portions> choose_portions(const core::BackwardProblem& problem, ke
 
 }  // namespace
 
+bool is_worth_trying(const core::BackwardProblem& problem, const Tiling& of_keys, bool fuses) {
+  const rules::Sequences& sequences = problem.sequences;
+  // The host must know where every step's dS goes.
+  if (sequences.ragged() || sequences.diagonals.given() || problem.is_sparse()) return false;
+  // A kernel that adds up dQ takes five products too, and narrow products cost less than the trip.
+  const bool saves_products = !fuses && greater(problem.head_size, problem.value_size) > 64;
+  const bool saves_atomics = problem.grad_bias[0].given || problem.grad_bias[1].given;
+  return (saves_products || saves_atomics) && of_keys.queries % kernels::kPanelQueries == 0 &&
+         !sums_along_rows(problem) && are_of_stored(problem);
+}
+
 std::optional<StoredTiling> choose_tiling(const core::BackwardProblem& problem, const DeviceInfo& device,
                                           const Tiling& of_keys, bool fuses) {
-  // Adding up dQ in the dK/dV kernel takes five products too.
-  if (fuses && !problem.grad_bias[0].given && !problem.grad_bias[1].given) return std::nullopt;
-  if (!can_store(problem, of_keys)) return std::nullopt;
+  const rules::Sequences& sequences = problem.sequences;
+  if (i64{sequences.batch_size} * problem.query_heads == 0 ||
+      problem.band_of(sequences[0]).keys_in_use().size() == 0)
+    return std::nullopt;
   const kernels::Tile tile{of_keys.keys, of_keys.queries};
   const Costs costs(problem, device.sm_count, tile);
   const std::optional<Portions> portions =

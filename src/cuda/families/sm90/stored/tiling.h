@@ -18,8 +18,11 @@ struct StoredTiling {
   Tiling product;
 };
 
-/// `of_keys` is the dK/dV kernel's tiling. `fuses` says whether that kernel would otherwise add up dQ
-/// too. Returns nothing if storing is impossible or would not pay.
+/// Whether storing is possible, and pays at some lengths. `of_keys` is the dK/dV kernel's tiling, and `fuses`
+/// says whether that kernel would otherwise add up dQ too.
+bool is_worth_trying(const core::BackwardProblem& problem, const Tiling& of_keys, bool fuses);
+
+/// For such a call. Returns nothing if storing would not pay at its lengths.
 std::optional<StoredTiling> choose_tiling(const core::BackwardProblem& problem, const DeviceInfo& device,
                                           const Tiling& of_keys, bool fuses);
 

@@ -46,6 +46,7 @@ FOVEAL_PORTABLE int row_panels(const rules::BandMask& band, Tile tile, int tiles
 }
 
 struct Layout {
+  /// Null if dS is not stored.
   void* panels = nullptr;
   Portion portion{};
   /// The portion's tiles in one head.

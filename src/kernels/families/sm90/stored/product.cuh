@@ -17,6 +17,7 @@ struct Product {
   using Params = ProductParams;
   using Element = typename Config::Element;
   using GradQ = Accumulator<Config::kHeadSize>;
+  using Sums = Vector<float, 4>;
 
   static constexpr int kConsumers = Config::kTileQueries / kWarpgroupRows;
   static constexpr int kPanels = Config::kTileQueries / kPanelQueries;
@@ -150,8 +151,6 @@ struct Product {
           .store<typename Config::Result>(params.grad_q, grad_q);
     }
 
-    using Sums = Vector<float, 4>;
-
     /// Calls visit(four registers, their sums between portions). Those are kept in register order.
     template <class Visit>
     FOVEAL_DEVICE void for_each_sum(const Work& work, GradQ& grad_q, Visit visit) const {
@@ -163,7 +162,7 @@ struct Product {
                         ptx::lane();
       FOVEAL_UNROLL
       for (int piece = 0; piece < kPieces; ++piece)
-        visit(grad_q.group(8 * piece), own[piece * ptx::kWarpSize]);
+        visit(grad_q.group(8 * piece), own[i64{piece} * ptx::kWarpSize]);
     }
   };
 

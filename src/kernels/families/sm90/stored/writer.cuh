@@ -52,7 +52,7 @@ FOVEAL_DEVICE void write(const Layout& layout, int first, WarpCoords coords,
     FOVEAL_UNROLL
     for (int half = 0; half < 2; ++half) {
       const u32 words[] = {left[half], left[2 + half], right[half], right[2 + half]};
-      ptx::write_four_words(own + panel * kPanelBytes + half * 8 * Panel::kRowBytes, words);
+      ptx::write_four_words(own + (panel * kPanelBytes + half * 8 * Panel::kRowBytes), words);
     }
   }
 }

@@ -218,8 +218,10 @@ struct Backward : BackwardPipeline<Config> {
           return of_scores.stage();
         }
       }();
-      const auto left = rows_of(own.template columns<kColumns>(0));
-      const auto right = rows_of(streamed.template columns<kColumns>(0));
+      auto left = rows_of(own.template columns<kColumns>(0));
+      auto right = rows_of(streamed.template columns<kColumns>(0));
+      if constexpr (!Pipeline::kOwnsValues) left = afresh(left);
+      if constexpr (!Pipeline::kStreamsValues) right = afresh(right);
       if constexpr (Config::kHoldsValues) {
         mma_async(grad_p, left, right, held, rows_of(streamed.template columns<kHeldChannels>(kColumns)));
       } else {
