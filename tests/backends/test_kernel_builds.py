@@ -553,7 +553,8 @@ extern "C" __global__ void __launch_bounds__(1024, 2) kernel(volatile float* dat
 @pytest.mark.slow
 def test_no_array_of_arrays_counts_on_its_members_defaults():
     """NVRTC 13.0 gives them to the first row only, and zeroes the rest. An array of Vectors is safe."""
-    numbers = {"bool", "short", "int", "u32", "float", "Element", "Scale", "FourWords", "Piece", "OutPair"}
+    numbers = {"bool", "char", "short", "int", "u32", "float"}
+    numbers |= {"Element", "Scale", "FourWords", "Piece", "OutPair"}
     without_defaults = {"Accumulator", "Carry", "LocalPieces", "Owned", "PairSquare", "PartStats"}
     written_before_use = {"HiddenQueries", "RowTerms"}
     text = "".join(path.read_text() for path in (Path(__file__).parents[2] / "src/kernels").rglob("*.cuh"))
