@@ -29,30 +29,34 @@ bool are_of_stored(const core::BackwardProblem& problem) {
   });
 }
 
-/// What portions take of the workspace, in bytes.
+/// What portions of one stride take of the workspace, in bytes.
 class Memory {
  public:
-  Memory(const core::BackwardProblem& problem, kernels::Tile tile)
-      : tiles_(tile.count(problem.sequences.keys.rows)),
-        of_pair_(1.0 * problem.group_size() * tile.strips() *
-                 row_panels(problem.band_of(problem.sequences[0]), tile, tiles_, 1) * kernels::kPanelBytes),
-        of_queries_(2.0 * problem.group_size() * problem.sequences.queries.rows * problem.head_size),
-        of_part_(4.0 * tile.keys * (problem.head_size + problem.value_size)),
-        unit_(greater(of_queries_ * problem.sequences.batch_size * problem.key_heads, kLeastUnit)) {
+  Memory(const core::BackwardProblem& problem, kernels::Tile tile, int tile_stride) {
+    const rules::Sequences& sequences = problem.sequences;
+    const int tiles = tile.count(sequences.keys.rows);
+    const double of_pair = 1.0 * problem.group_size() * tile.strips() * kernels::kPanelBytes *
+                           row_panels(problem.band_of(sequences[0]), tile, tiles, tile_stride);
+    const double of_sums = 4.0 * problem.group_size() * round_up(sequences.queries.rows, kTileQueries) *
+                           compiled_size(problem.head_size);
+    of_head_ = ceil_div(tiles, 2 * tile_stride) * of_pair + (tile_stride > 1 ? of_sums : 0);
+    of_part_ = 4.0 * ceil_div(tiles, tile_stride) * tile.keys * (problem.head_size + problem.value_size);
+    unit_ =
+        greater(2.0 * sequences.batch_size * problem.query_heads * sequences.queries.rows * problem.head_size,
+                kLeastUnit);
     // Their fp32 sums are no longer needed.
     for (const core::OutputBroadcast& gradient : problem.grad_bias)
       saved_ += gradient.given ? 4.0 * static_cast<double>(gradient.shape.size()) : 0;
   }
 
-  [[nodiscard]] double most_heads(int tile_stride) const {
-    return (lesser(kMostUnits * unit_, kMostBytes) + saved_) / of_head(tile_stride);
+  [[nodiscard]] double most_heads() const {
+    return (lesser(kMostUnits * unit_, kMostBytes) + saved_) / of_head_;
   }
 
   /// What the time is multiplied by, so that more memory is taken only for a gain.
   [[nodiscard]] double price(const Portions& portions) const {
-    const double parts =
-        portions.parts > 1 ? portions.parts * ceil_div(tiles_, portions.tile_stride) * of_part_ : 0;
-    return 1 + kPriceOfUnit * portions.heads * (of_head(portions.tile_stride) + parts) / (unit_ + saved_);
+    const double parts = portions.parts > 1 ? portions.parts * of_part_ : 0;
+    return 1 + kPriceOfUnit * portions.heads * (of_head_ + parts) / (unit_ + saved_);
   }
 
  private:
@@ -63,14 +67,8 @@ class Memory {
   static constexpr double kMostBytes = 1 << 30;
   static constexpr double kPriceOfUnit = 0.005;
 
-  [[nodiscard]] double of_head(int tile_stride) const {
-    return ceil_div(tiles_, 2 * tile_stride) * of_pair_ + (tile_stride > 1 ? 2 * of_queries_ : 0);
-  }
-
-  int tiles_;
   /// Each for one key head.
-  double of_pair_;
-  double of_queries_;
+  double of_head_;
   double of_part_;
   double unit_;
   double saved_ = 0;
@@ -79,7 +77,6 @@ class Memory {
 /// The best ones, if they beat that time.
 std::optional<Portions> choose_portions(const core::BackwardProblem& problem, kernels::Tile tile,
                                         const Costs& costs, double time) {
-  const Memory memory(problem, tile);
   const int tiles = tile.count(problem.sequences.keys.rows);
   const int all_heads = problem.sequences.batch_size * problem.key_heads;
   // Sequences that share a bias must be in one portion.
@@ -87,7 +84,8 @@ std::optional<Portions> choose_portions(const core::BackwardProblem& problem, ke
   const int together = batch_first ? problem.sequences.batch_size : 1;
   std::optional<Portions> best;
   for (int stride = 1; stride <= tiles; stride += ceil_div(stride, 4)) {
-    const auto most = static_cast<int>(lesser<double>(memory.most_heads(stride), all_heads)) / together;
+    const Memory memory(problem, tile, stride);
+    const auto most = static_cast<int>(lesser<double>(memory.most_heads(), all_heads)) / together;
     for (int count = most; 4 * count > most; count -= ceil_div(count, 16)) {
       int last_parts = 0;
       for (const int parts : costs.likely_parts(i64{count} * together * ceil_div(tiles, stride))) {
