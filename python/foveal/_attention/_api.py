@@ -110,7 +110,7 @@ def attention(
         v: Like k, with a head size Dv of its own. It may be a view of k's leading channels.
         scale: Multiplies the scores. Defaults to D ** -0.5.
         cu_seqlens_q, cu_seqlens_k: [B + 1] rows at which packed sequences start.
-        max_seqlen_q, max_seqlen_k: Hints for the choice of tiles. The answer is right whatever they are.
+        max_seqlen_q, max_seqlen_k: Hints of the longest sequence. The answer is right whatever they are.
         page_table: [B, pages] each sequence's pages of k and v, in order. Those past its length are unread.
         starts_k: [B] first key in use within each sequence (left padding).
         seqlens_q, seqlens_k: [B] rows in use from each start. The rest is padding, and may hold anything.
@@ -141,7 +141,8 @@ def attention(
         rng_state: (seed, offset), as an int64 tensor on q's device or as ints. The same state drops the same
             positions. By default it is drawn from PyTorch's generator.
         deterministic: Makes the backward bit-repeatable, as the forward always is. None follows
-            `torch.are_deterministic_algorithms_enabled()`.
+            `torch.are_deterministic_algorithms_enabled()`. A GPU backward refuses it with `key_indices` or
+            block lists for each token.
         batch_invariant: Gives a token's out and lse the same bits in any batch, and in training and decode.
         out: Receives the result, and is returned. In any `out_dtype`, with any strides, and apart from
             every input. Not with autograd.

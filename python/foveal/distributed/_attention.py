@@ -31,9 +31,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *, sharding: Sharding, **options:
     Args:
         q, k, v: This rank's rows, as `sharding.shard` gives them: [B, rows, H, D], or [rows, H, D] if packed.
         sharding: How the rows are split, and the strategy.
-        **options: Those of `foveal.attention`, except for a paged or fp8 cache. They describe the whole
-            sequence and are the same on every rank: masks, biases and cu_seqlens are not sharded. The ring
-            refuses ALiBi and a few combinations, and drops other positions than one process would.
+        **options: Those of `foveal.attention`, except for a paged or fp8 cache, functions, block masks,
+            `key_indices`, `return_max` and `out`. They describe the whole sequence and are the same on every
+            rank: masks, biases and cu_seqlens are not sharded. The ring refuses ALiBi and a few combinations,
+            and drops other positions than one process would.
 
     Returns:
         This rank's rows of out, or of (out, lse). Its rows of q, k and v get their whole gradients. Biases

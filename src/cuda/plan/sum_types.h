@@ -1,5 +1,5 @@
 // The types of the sums in global memory that many blocks add to. Each addition rounds, which float32 results
-// would show, so those get doubles.
+// would show, so those get doubles. The sums of dQ are not among them, and are always float32.
 #pragma once
 
 #include "core/problem.h"

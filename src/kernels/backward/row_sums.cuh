@@ -3,8 +3,8 @@
 // With Config::kSumsRows, that is the sum of dS, which is the gradient of a bias that is the same for all
 // keys. Only beside a sink or a score function is it needed; see passes/row_gradient.cuh.
 //
-// With Config::kCorrectsDelta, it finds delta's error and mends the workspace. Its own dQ keeps that error,
-// as it does without a score function.
+// With Config::kCorrectsDelta, it finds delta's error and mends the workspace. That launch's own dQ keeps
+// the error, as it does without a score function.
 #pragma once
 
 #include "kernels/backward/delta_errors.cuh"

@@ -28,8 +28,8 @@ struct BackwardDkDv : DkDvPipeline<Config> {
   static_assert(Config::kTileKeys == (Config::kPaired ? 1 : kConsumers) * kWarpgroupRows);
   static_assert(!(Config::kGradQ && Config::kPaired));
 
-  /// Each warpgroup computes dK and dV of its own 64 keys. dQ has a kernel of its own, for which this
-  /// may store dS.
+  /// Each warpgroup computes dK and dV of its own 64 keys. A later kernel makes dQ, either from the dS that
+  /// this stores or by computing dS again.
   struct KeysOnly : Base {
     using Base::Base, Base::k, Base::q, Base::grad_out;
 

@@ -50,6 +50,12 @@ concept ProductConfig = MaskConfig<Config> && requires {
   int{Config::kStages};         // Buffers for a strip of K and its dS.
   int{Config::kStoredKeys};     // The keys of the dK/dV kernel's tile.
   int{Config::kStoredQueries};  // The queries of its step.
+
+  typename Config::MaskFunction;  // NoFunction. This and the rest are for skeleton.cuh and the schedule.
+  bool{Config::kRegular};         // True, since the sequences are all alike.
+  bool{Config::kListed};          // False, for the same reason.
+  bool{Config::kQuantised};       // False.
+  int{Config::kProducerWarps};    // 1.
 };
 
 }  // namespace foveal::sm90

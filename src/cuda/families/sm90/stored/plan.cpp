@@ -76,7 +76,6 @@ void StoredPlan::launch_readers(LaunchPlan& plan, const core::BackwardProblem& p
 
 void StoredPlan::launch_bias_gradient(LaunchPlan& plan, const core::BackwardProblem& problem,
                                       const core::OutputBroadcast& gradient) const {
-  constexpr int kPanels = 2;
   constexpr int kThreads = kernels::kPanelBytes / 16;
   const int members = tiling_.portions.batch_first ? problem.sequences.batch_size : 1;
   const auto planes = [members, group_size = problem.group_size()](int key_heads) {
@@ -84,9 +83,9 @@ void StoredPlan::launch_bias_gradient(LaunchPlan& plan, const core::BackwardProb
   };
   const kernels::Layout first = layout_.in(nullptr, 0);
   const i64 blocks = i64{planes(first.portion.heads)} * first.tiles * tiling_.tile.strips() *
-                     ceil_div(gradient.shape.queries, kPanels * kernels::kPanelQueries);
+                     ceil_div(gradient.shape.queries, kernels::kBiasPanels * kernels::kPanelQueries);
   KernelConfig config;
-  config.type("Element", problem.element()).type("Result", gradient.dtype).number("kPanels", kPanels);
+  config.type("Element", problem.element()).type("Result", gradient.dtype);
   plan.launch(
       config.instantiate(kBiasGradient, kThreads), {blocks, kThreads},
       [=, *this, sequence = problem.sequences[0], band = problem.mask.band](void* workspace, int portion) {

@@ -12,7 +12,6 @@ template <class Config>
 concept BiasGradientConfig = requires {
   typename Config::Element;  // The dtype of dS.
   typename Config::Result;   // That of the gradient.
-  int{Config::kPanels};      // For each block.
 };
 
 template <BiasGradientConfig Config>
@@ -22,7 +21,7 @@ struct BiasGradient {
 
   /// Each has 16 bytes of a panel.
   static constexpr int kThreads = kPanelBytes / 16;
-  static constexpr int kQueries = Config::kPanels * kPanelQueries;
+  static constexpr int kQueries = kBiasPanels * kPanelQueries;
 
   FOVEAL_DEVICE static void run(const Params& params) {
     ptx::follow_previous_kernel();
@@ -31,25 +30,25 @@ struct BiasGradient {
     Unravel<u32> unravel{blockIdx.x};
     const int strip = unravel(strips);
     const int number = unravel(layout.tiles);
-    const int first_panel = unravel(ceil_div(params.shape.queries, kQueries)) * Config::kPanels;
+    const int first_panel = unravel(ceil_div(params.shape.queries, kQueries)) * kBiasPanels;
     const int plane = static_cast<int>(unravel.rest);
     if (plane >= params.planes) return;
 
     const int tile = layout.portion.tile(number);
     const Interval stored = params.tile.panels({params.band, params.sequence}, tile);
     const int origin = layout.origin(number, stored, strips) + strip * layout.row_panels + first_panel;
-    float sums[Config::kPanels][8] = {};
+    float sums[kBiasPanels][8] = {};
 #pragma unroll 2
     for (int member = 0; member < params.members; ++member) {
       const int first = (plane * params.members + member) * layout.head_panels(strips) + origin;
-      FourWords pieces[Config::kPanels] = {};
+      FourWords pieces[kBiasPanels] = {};
       FOVEAL_UNROLL
-      for (int panel = 0; panel < Config::kPanels; ++panel) {
+      for (int panel = 0; panel < kBiasPanels; ++panel) {
         if (stored.contains(first_panel + panel))
           pieces[panel] = reinterpret_cast<const FourWords*>(layout.panel(first + panel))[threadIdx.x];
       }
       FOVEAL_UNROLL
-      for (int i = 0; i < 8 * Config::kPanels; ++i)
+      for (int i = 0; i < 8 * kBiasPanels; ++i)
         sums[i / 8][i % 8] += ptx::element_of<typename Config::Element>(pieces[i / 8], i % 8);
     }
     store(params, params.first_plane + plane, first_panel * kPanelQueries,
@@ -59,13 +58,13 @@ struct BiasGradient {
  private:
   /// A panel's rows are keys and the gradient's are queries, so the sums turn in shared memory.
   FOVEAL_DEVICE static void store(const Params& params, int plane, int first_query, int first_key,
-                                  const float (&sums)[Config::kPanels][8]) {
+                                  const float (&sums)[kBiasPanels][8]) {
     __shared__ __align__(16) float turned[kQueries][kPanelKeys + 4];
     const int row = ptx::thread_index() / 4;
     // Undoes the swizzle of SharedTile.
     const int piece = (ptx::thread_index() ^ row / 2) % 4;
     FOVEAL_UNROLL
-    for (int i = 0; i < 8 * Config::kPanels; ++i)
+    for (int i = 0; i < 8 * kBiasPanels; ++i)
       turned[i / 8 * kPanelQueries + query_at(8 * piece) + query_at(i % 8)][row] = sums[i / 8][i % 8];
     __syncthreads();
 

@@ -16,6 +16,8 @@ namespace foveal::sm90::stored {
 inline constexpr int kPanelKeys = 64;
 inline constexpr int kPanelQueries = 32;
 inline constexpr int kPanelBytes = kPanelKeys * kPanelQueries * 2;
+/// What each block of bias_gradient.cuh takes.
+inline constexpr int kBiasPanels = 2;
 
 /// The dK/dV kernel's tile of scores, in whole panels.
 struct Tile {
