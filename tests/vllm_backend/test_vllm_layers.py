@@ -110,7 +110,7 @@ def test_fp8_caches(backend, step, name, dtype, scales):
 @pytest.mark.parametrize("queries", [[1, 200, 3], [1, 100, 3]], ids=["prompt", "short"])
 def test_only_steps_with_prompts_take_their_queries_in_fp8(backend, queries):
     case, layer = case_of(backend, (queries, [70, 300, 9])), Layer(backend, kv_cache_dtype="fp8")
-    scales = torch.tensor([[0.03, 0.015], [0.03125] * 2, [0.0625] * 2], device=backend.device)
+    scales = torch.tensor([[0.2, 0.1], [0.03125] * 2, [0.0625] * 2], device=backend.device)
     layer._q_scale, layer._k_scale, layer._v_scale = scales
     q8, k8, v8 = (
         (x / by.repeat_interleave(x.shape[1] // 2)[:, None]).to(FP8)
