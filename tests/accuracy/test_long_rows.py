@@ -43,6 +43,12 @@ def test_a_mean_of_ones(backend, queries):
     assert_near(out, 1, FP32 if backend.dtype is FP32 else FP16)
 
 
+@on(GPU.but(head_size=256), GPU.but(head_size=136), GPU.but(head_size=192, value_size=128))
+def test_a_carry_and_a_result_that_share_half_a_stage(backend):
+    """On Hopper, most blocks take a second item, whose carry follows the first one's result."""
+    check(with_means(backend.case((2, 2100), (2, 3300), (6, 6))).forward_only())
+
+
 @on(GPU)
 def test_a_cache_that_one_block_walks_alone(backend):
     """So many sequences fill the GPU that none is split."""

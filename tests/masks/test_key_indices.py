@@ -1,6 +1,7 @@
 """key_indices: each query sees only the keys that it names."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -50,7 +51,12 @@ def test_any_group_of_heads(backend, heads, shared):
     )
 )
 def test_head_sizes(backend):
-    judge(indexed(backend.case((1, 4), (1, 60), (4, 2)), 45))
+    case = indexed(backend.case((1, 4), (1, 60), (4, 2)), 45)
+    if backend.is_gpu and backend.head_size == 576 and os.environ.get("FOVEAL_SMALL_SHARED_MEMORY") == "1":
+        with pytest.raises(ValueError, match="bytes of shared memory"):
+            judge(case)
+    else:
+        judge(case)
 
 
 @on(CPU_LATENT, GPU_LATENT)

@@ -46,6 +46,12 @@ struct Accumulator {
   /// This thread's four elements of the eight columns from `first_column`.
   FOVEAL_DEVICE float* group(int first_column) { return values + first_column / 2; }
 
+  /// The columns from `first` on, a multiple of 8, as a tile of their own.
+  template <int kWidth>
+  [[nodiscard]] FOVEAL_DEVICE const Accumulator<kWidth>& columns(int first) const {
+    return *reinterpret_cast<const Accumulator<kWidth>*>(values + first / 2);
+  }
+
   /// Calls visit(element, half, slot); half 1 is the lower row.
   template <class Visit>
   FOVEAL_DEVICE void for_each(Visit visit) {

@@ -32,12 +32,12 @@ Address launch_kernel(LaunchPlan& plan, const core::ForwardProblem& problem, con
       .flag("kSkipsSteps", tiling.skips_steps)
       .flag("kSkipsCells", tiling.skips_cells)
       .flag("kStagesChunks", tiling.stages_chunks)
-      .flag("kStagesResult", tiling.stages_result);
+      .number("kStagedChannels", tiling.staged_channels);
   if (tiling.fp8_products) plan.note([] { return "foveal_forward multiplies in fp8"; });
   const SplitResults results(plan, kernel.schedule(), forward_result(problem, task.out));
   kernel.launch(
       plan, kForward, config, inputs,
-      [=, out = task.out, staged = tiling.stages_result, q_scales = problem.q_scales](void* workspace) {
+      [=, out = task.out, staged = tiling.staged_channels > 0, q_scales = problem.q_scales](void* workspace) {
         foveal::sm90::ForwardParams params{.q_rows = inputs.q.in(workspace),
                                            .k_rows = inputs.k.in(workspace),
                                            .v_rows = inputs.v.in(workspace),

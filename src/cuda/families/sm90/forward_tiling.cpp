@@ -86,16 +86,22 @@ int producer_warps(const Tiling& tiling, const core::Problem& problem) {
   return problem.pages.given() && boxes % 2 == 0 ? 2 : 1;
 }
 
-bool may_stage_result(const Tiling& tiling, const core::ForwardProblem& problem) {
-  return tiling.packed_heads == 1 && core::size_of(problem.out.dtype) == 2;
-}
-
 /// Takes that many more bytes of shared memory, if they are left.
 bool spend(const Tiling& tiling, Footprint& bytes, int more) {
   bytes.other += more;
   const bool is_left = fits(tiling, bytes);
   if (!is_left) bytes.other -= more;
   return is_left;
+}
+
+/// Takes room for the result, or else for half of a wide one. Returns how many channels that holds.
+int spend_on_result(const Tiling& tiling, Footprint& bytes, const core::ForwardProblem& problem) {
+  if (tiling.packed_heads > 1 || core::size_of(problem.out.dtype) != 2) return 0;
+  const auto take = [&](int channels) { return spend(tiling, bytes, tiling.queries * row_bytes(channels)); };
+  const int value = compiled_size(problem.value_size);
+  if (take(value)) return value;
+  const int half = round_up(value / 2, 64);
+  return value >= 128 && take(half) ? half : 0;
 }
 
 /// Chooses the width of a tile, and returns its footprint.
@@ -126,8 +132,7 @@ void choose_for_fp8(ForwardTiling& tiling, const core::ForwardProblem& problem) 
   tiling.queries_in_registers = is_plain(problem) && !problem.is_sparse() && size <= 128;
   if (!tiling.queries_in_registers) deepen(tiling, &Tiling::owned_stages, bytes);
   deepen(tiling, &Tiling::streamed_stages, bytes);
-  tiling.stages_result = may_stage_result(tiling, problem) &&
-                         spend(tiling, bytes, tiling.queries * row_bytes(compiled_size(problem.value_size)));
+  tiling.staged_channels = spend_on_result(tiling, bytes, problem);
 }
 
 }  // namespace
@@ -178,8 +183,7 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (problem.has(Features::block_lists) && tiling.keys < kWidestTile)
     deepen(tiling, &Tiling::streamed_stages, bytes);
   if (!tiling.queries_in_registers || head <= 64) deepen(tiling, &Tiling::owned_stages, bytes);
-  tiling.stages_result =
-      may_stage_result(tiling, problem) && spend(tiling, bytes, tiling.queries * row_bytes(value));
+  tiling.staged_channels = spend_on_result(tiling, bytes, problem);
   if (groups > 2) deepen(tiling, &Tiling::streamed_stages, bytes);
 
   tiling.in_turn = tiling.skips_cells;

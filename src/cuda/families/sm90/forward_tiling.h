@@ -16,7 +16,7 @@ struct ForwardTiling : Tiling {
   bool skips_steps = false;
   bool skips_cells = false;
   bool stages_chunks = false;
-  bool stages_result = false;
+  int staged_channels = 0;
 };
 
 /// Otherwise fp8 queries are widened.

@@ -25,7 +25,7 @@ concept ForwardConfig = SharedConfig<Config> && ForwardKernelConfig<Config> && r
   bool{Config::kSkipsSteps};          // A warpgroup skips the steps that the band hides from all its rows.
   bool{Config::kSkipsCells};          // A warpgroup skips the steps in which its cells are hidden.
   bool{Config::kStagesChunks};        // The sum of the earlier chunks is kept in shared memory.
-  bool{Config::kStagesResult};        // The epilogue stores O through shared memory and TMA.
+  int{Config::kStagedChannels};       // How many of O go through shared memory and TMA at once, or 0.
 };
 
 template <class Config>

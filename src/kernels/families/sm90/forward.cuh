@@ -96,7 +96,7 @@ struct Forward : ForwardPipeline<Config> {
       LocalPieces<1> carried_sums;
       ChunkRoom<Config::kValueSize> local_chunks;
       auto& earlier_chunks = staged_chunks.or_else(local_chunks);
-      auto& carry = result.room_for_carry(local_carry);
+      auto&& carry = result.room_for_carry(local_carry);
 
       // Prologue: the first tile has no product to overlap with.
       mma_async(scores, queries, rows_of(take(k)));  // S = Q K^T

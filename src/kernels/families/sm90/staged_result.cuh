@@ -1,5 +1,5 @@
 // The forward's epilogue stores O through shared memory and TMA where there is room, and otherwise straight
-// from registers.
+// from registers. A stage that holds only half of the channels is used twice.
 #pragma once
 
 #include "kernels/families/sm90/skeleton.cuh"
@@ -11,52 +11,60 @@ namespace foveal::sm90 {
 template <class Config>
 class StagedResult {
   using Result = typename Config::Result;
-  using Tile = SharedTile<Result, Config::kTileQueries, Config::kValueSize>;
+  using Out = Accumulator<Config::kValueSize>;
 
-  static_assert(!(Config::kStagesResult && Config::kPacksHeads), "packed rows are no box");
+  static constexpr int kChannels = Config::kStagedChannels;
+  static constexpr bool kStaged = kChannels > 0;
+  static_assert(!kStaged || 2 * kChannels >= Config::kValueSize);
+  static_assert(!(kStaged && Config::kPacksHeads), "packed rows are no box");
+
+  using Tile = SharedTile<Result, Config::kTileQueries, kStaged ? kChannels : 16>;
 
   struct Stage {
     Tile result;
   };
 
+  /// A carry whose first channels are in the stage.
+  struct DividedCarry {
+    const StagedResult& stage;
+    Carry<Config::kValueSize>& rest;
+
+    [[nodiscard]] FOVEAL_DEVICE FourWords read(int index) const {
+      return 16 * index < kChannels ? stage.read(index) : rest.read(index);
+    }
+
+    FOVEAL_DEVICE void write(int index, const FourWords& piece) const {
+      16 * index < kChannels ? stage.write(index, piece) : rest.write(index, piece);
+    }
+  };
+
  public:
   /// A base for the kernel's Tiles.
-  using Tiles = IfPresent<Config::kStagesResult, Stage>;
+  using Tiles = IfPresent<kStaged, Stage>;
 
   FOVEAL_DEVICE StagedResult(Tiles& tiles, WarpCoords coords) : tiles_(tiles), coords_(coords) {}
 
-  /// Each warp hands over its own rows, with no barrier.
   FOVEAL_DEVICE void store(const ForwardParams& params, const Work& work,
-                           const QueryRows<Config::kPacksHeads>& rows,
-                           const Accumulator<Config::kValueSize>& out) const {
-    if constexpr (Config::kStagesResult) {
-      Tile& tile = tiles_.result;
+                           const QueryRows<Config::kPacksHeads>& rows, const Out& out) const {
+    if constexpr (kStaged) {
       const TileOrigin origin = params.out_tiles.origin(work.sequence, work.sequence.queries, work.head);
       const int first_row = work.first_row;
-      await_stage();
-      tile.write_rows(coords_.warp_row(), to_operand<Result>(out));
-      ptx::fence_async_proxy();
-      ptx::sync_warp();
-      if (!ptx::elect_one()) return;
-      FOVEAL_UNROLL
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        ptx::store_box(params.out_tiles.map,
-                       tile.address() + panel * Tile::kPanelBytes + coords_.warp_row() * Tile::kRowBytes,
-                       panel * Tile::kPanelColumns, origin.row + first_row + coords_.warp_row(), origin.fine,
-                       origin.coarse);
-      }
-      ptx::commit_stores();
+      store_channels<0>(params.out_tiles, origin, first_row, out);
+      if constexpr (kChannels < Config::kValueSize)
+        store_channels<kChannels>(params.out_tiles, origin, first_row, out);
     } else {
       rows.template store<Result>(params.results.out, out);
     }
   }
 
   /// Until the result is ready, this warp's rows of the stage are a faster room for its carry.
-  FOVEAL_DEVICE auto& room_for_carry(Carry<Config::kValueSize>& otherwise) const {
-    if constexpr (Config::kStagesResult) {
+  FOVEAL_DEVICE decltype(auto) room_for_carry(Carry<Config::kValueSize>& local) const {
+    if constexpr (kChannels == Config::kValueSize) {
       return *this;
+    } else if constexpr (kStaged) {
+      return DividedCarry{*this, local};
     } else {
-      return otherwise;
+      return local;
     }
   }
 
@@ -69,10 +77,31 @@ class StagedResult {
 
   /// Shared memory must outlive the last copies.
   FOVEAL_DEVICE void retire() const {
-    if constexpr (Config::kStagesResult) ptx::wait_stores();
+    if constexpr (kStaged) ptx::wait_stores();
   }
 
  private:
+  /// Each warp hands over its own rows, with no barrier.
+  template <int kFirst>
+  FOVEAL_DEVICE void store_channels(const TileSource& target, TileOrigin origin, int first_row,
+                                    const Out& out) const {
+    constexpr int kWidth = lesser(kChannels, Config::kValueSize - kFirst);
+    Tile& tile = tiles_.result;
+    await_stage();
+    tile.write_rows(coords_.warp_row(), to_operand<Result>(out.template columns<kWidth>(kFirst)));
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    if (!ptx::elect_one()) return;
+    FOVEAL_UNROLL
+    for (int panel = 0; panel < ceil_div(kWidth, Tile::kPanelColumns); ++panel) {
+      ptx::store_box(target.map,
+                     tile.address() + panel * Tile::kPanelBytes + coords_.warp_row() * Tile::kRowBytes,
+                     kFirst + panel * Tile::kPanelColumns, origin.row + first_row + coords_.warp_row(),
+                     origin.fine, origin.coarse);
+    }
+    ptx::commit_stores();
+  }
+
   FOVEAL_DEVICE static void await_stage() {
     ptx::wait_store_sources();
     ptx::sync_warp();
