@@ -48,6 +48,11 @@ struct Accumulator {
 
   /// The columns from `first` on, a multiple of 8, as a tile of their own.
   template <int kWidth>
+  FOVEAL_DEVICE Accumulator<kWidth>& columns(int first) {
+    return *reinterpret_cast<Accumulator<kWidth>*>(group(first));
+  }
+
+  template <int kWidth>
   [[nodiscard]] FOVEAL_DEVICE const Accumulator<kWidth>& columns(int first) const {
     return *reinterpret_cast<const Accumulator<kWidth>*>(values + first / 2);
   }

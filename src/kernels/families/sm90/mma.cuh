@@ -162,8 +162,8 @@ FOVEAL_DEVICE void mma_accumulate_halves_async(Accumulator<kWidth>& c, A& a,
   ptx::wgmma_fence();
   FOVEAL_UNROLL
   for (int block = 0; block < b.kBlocks; ++block) {
-    detail::multiply_block<true>(*reinterpret_cast<Accumulator<128>*>(c.group(0)), a, b, block);
-    detail::multiply_block<true>(*reinterpret_cast<Accumulator<kWidth - 128>*>(c.group(128)), a,
+    detail::multiply_block<true>(c.template columns<128>(0), a, b, block);
+    detail::multiply_block<true>(c.template columns<kWidth - 128>(128), a,
                                  decltype(b){b.address + 2 * kPanelBytes}, block);
   }
   ptx::wgmma_commit();

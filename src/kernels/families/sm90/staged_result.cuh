@@ -60,6 +60,7 @@ class StagedResult {
   /// Until the result is ready, this warp's rows of the stage are a faster room for its carry.
   FOVEAL_DEVICE decltype(auto) room_for_carry(Carry<Config::kValueSize>& local) const {
     if constexpr (kChannels == Config::kValueSize) {
+      // A DividedCarry would do, but ptxas then schedules the tuned main loop differently.
       return *this;
     } else if constexpr (kStaged) {
       return DividedCarry{*this, local};

@@ -212,7 +212,7 @@ class EvoformerBackward {
       const int row = coords.in_group().row();
       FOVEAL_UNROLL
       for (int first = 0; first < kColumns; first += 16) {
-        auto& square = *reinterpret_cast<Accumulator<16>*>(scores.group(first));
+        auto& square = scores.template columns<16>(first);
         const Accumulator<16> pair_bias = evoformer::read_squares<16>(stage.pairs[coords.warp] + first / 16);
         const auto value_of = [&](const float* values, bool of_row, int half, int slot) {
           return of_row
