@@ -10,17 +10,8 @@ constexpr KernelTemplate kBiasGradient{"foveal_stored_bias_gradient",
                                        "kernels/families/sm90/stored/bias_gradient.cuh",
                                        "sm90::stored::BiasGradient"};
 
-PlannedLayout reserve_panels(LaunchPlan& plan, const core::Problem& problem, const StoredTiling& tiling) {
-  const int tiles = tiling.tile.count(problem.sequences.keys.rows);
-  const int row =
-      row_panels(problem.band_of(problem.sequences[0]), tiling.tile, tiles, tiling.portions.tile_stride);
-  PlannedLayout planned{{}, tiling.portions, tiles, row};
-  // The first portion is the largest.
-  const kernels::Layout first = planned.in(nullptr, 0);
-  const i64 panels =
-      i64{first.portion.heads} * problem.group_size() * first.head_panels(tiling.tile.strips());
-  planned.panels = plan.reserve(panels * kernels::kPanelBytes);
-  return planned;
+PlannedLayout reserve_panels(LaunchPlan& plan, const Room& room, const Portions& portions) {
+  return {plan.reserve(portions.heads * room.panel_bytes), portions, room.tiles, room.row_panels};
 }
 
 Cleared reserve_panel_and_states(LaunchPlan& plan, const Portions& portions) {
@@ -28,11 +19,8 @@ Cleared reserve_panel_and_states(LaunchPlan& plan, const Portions& portions) {
   return {plan.reserve(bytes), static_cast<i64>(bytes)};
 }
 
-Address reserve_sums(LaunchPlan& plan, const core::Problem& problem, const StoredTiling& tiling) {
-  if (tiling.portions.tile_stride == 1) return {};
-  const i64 rows = i64{tiling.portions.heads} * problem.group_size() *
-                   round_up(problem.sequences.queries.rows, tiling.product.queries);
-  return plan.reserve(rows * compiled_size(problem.head_size) * sizeof(float));
+Address reserve_sums(LaunchPlan& plan, const Room& room, const Portions& portions) {
+  return room.sum_bytes > 0 ? plan.reserve(portions.heads * room.sum_bytes) : Address{};
 }
 
 bool is_in_fours(const core::OutputBroadcast& gradient) {
@@ -47,9 +35,9 @@ bool is_in_fours(const core::OutputBroadcast& gradient) {
 StoredPlan::StoredPlan(LaunchPlan& plan, const core::BackwardProblem& problem, const DeviceInfo& device,
                        const StoredTiling& tiling)
     : tiling_(tiling),
-      layout_(reserve_panels(plan, problem, tiling)),
+      layout_(reserve_panels(plan, tiling.room, tiling.portions)),
       zeros_(reserve_panel_and_states(plan, tiling.portions)),
-      sums_(reserve_sums(plan, problem, tiling)),
+      sums_(reserve_sums(plan, tiling.room, tiling.portions)),
       schedule_(
           plan_schedule(plan, problem, device, tiling.product, {plan, problem, tiling.product}, limits(1))) {
   plan.note([portions = tiling.portions] {

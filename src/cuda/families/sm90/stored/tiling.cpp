@@ -34,13 +34,9 @@ class Memory {
  public:
   Memory(const core::BackwardProblem& problem, kernels::Tile tile, int tile_stride) {
     const rules::Sequences& sequences = problem.sequences;
-    const int tiles = tile.count(sequences.keys.rows);
-    const double of_pair = 1.0 * problem.group_size() * tile.strips() * kernels::kPanelBytes *
-                           row_panels(problem.band_of(sequences[0]), tile, tiles, tile_stride);
-    const double of_sums = 4.0 * problem.group_size() * round_up(sequences.queries.rows, kTileQueries) *
-                           compiled_size(problem.head_size);
-    of_head_ = ceil_div(tiles, 2 * tile_stride) * of_pair + (tile_stride > 1 ? of_sums : 0);
-    of_part_ = 4.0 * ceil_div(tiles, tile_stride) * tile.keys * (problem.head_size + problem.value_size);
+    const Room room(problem, tile, tile_stride);
+    of_head_ = static_cast<double>(room.panel_bytes + room.sum_bytes);
+    of_part_ = 4.0 * ceil_div(room.tiles, tile_stride) * tile.keys * (problem.head_size + problem.value_size);
     unit_ =
         greater(2.0 * sequences.batch_size * problem.query_heads * sequences.queries.rows * problem.head_size,
                 kLeastUnit);
@@ -125,7 +121,7 @@ std::optional<StoredTiling> choose_tiling(const core::BackwardProblem& problem, 
   const std::optional<Portions> portions =
       choose_portions(problem, tile, costs, costs.without_storing(fuses));
   if (!portions) return std::nullopt;
-  return StoredTiling{tile, *portions, product_tiling(problem)};
+  return StoredTiling{tile, *portions, Room(problem, tile, portions->tile_stride), product_tiling(problem)};
 }
 
 }  // namespace foveal::cuda::sm90::stored

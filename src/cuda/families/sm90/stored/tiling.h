@@ -5,7 +5,7 @@
 // portion must fill the GPU by itself.
 #pragma once
 
-#include "cuda/families/sm90/stored/costs.h"
+#include "cuda/families/sm90/stored/room.h"
 #include "cuda/families/sm90/tiling.h"
 #include "cuda/runtime/device.h"
 
@@ -15,6 +15,7 @@ struct StoredTiling {
   /// The dK/dV kernel's.
   kernels::Tile tile;
   Portions portions;
+  Room room;
   Tiling product;
 };
 
