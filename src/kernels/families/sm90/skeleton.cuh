@@ -77,6 +77,9 @@ FOVEAL_DEVICE void for_each_item(WorkQueue& queue, Visit visit) {
   for (Ring ring(queue.slots, queue.barriers); ring.wait().exists(); ring.release()) visit(ring.stage());
 }
 
+template <class Config>
+using Walk = Either<Config::kNamesKeys, ListWalk<Config>, TileWalk<Config>>;
+
 /// Which of the Config::kProducerWarps this is.
 template <class Config>
 FOVEAL_DEVICE int producer_share() {
@@ -97,12 +100,11 @@ FOVEAL_DEVICE void run_producer(WorkQueue& queue, const Attention& attention, Pr
       ask_for_next();
     } else {
       if (work.steps == 0) return ask_for_next();
-      Either<Config::kNamesKeys, ListWalk<Config>, TileWalk<Config>>(attention, work)
-          .for_each([&](Step step, int index) {
-            if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
-            if (index == 0) ptx::await_previous_kernel();
-            producer.load(work, step, index);
-          });
+      Walk<Config>(attention, work).for_each([&](Step step, int index) {
+        if (index == greater(work.steps - kStepsAhead, 0)) ask_for_next();
+        if (index == 0) ptx::await_previous_kernel();
+        producer.load(work, step, index);
+      });
     }
   });
 }
@@ -113,10 +115,17 @@ constexpr int spared_registers() {
   return 0;
 }
 
+template <class Kernel>
+constexpr int finder_warps() {
+  if constexpr (requires { Kernel::kFinderWarps; }) return Kernel::kFinderWarps;
+  return 0;
+}
+
 /// Kernel supplies its shared memory (Tiles and Barriers), a Producer that is called for each step of an
 /// item or finds the steps itself, and a Consumer that is called for each item. It may have an OwnedProducer
-/// too, which gets a warp of its own and is called for each item. If it has a Follower, that takes the second
-/// warpgroup in place of the Consumer, and leaves kSparedRegisters to the helpers.
+/// too, which gets a warp of its own and is called for each item. So is a Finder, which gets the two warps
+/// that are idle when the helpers load. If it has a Follower, that takes the second warpgroup in place of the
+/// Consumer, and leaves kSparedRegisters to the helpers.
 template <class Config, class Kernel>
 FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   struct Block {
@@ -136,9 +145,9 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
   constexpr int kHelpers = kHelpersConvert || kHelpersLoad ? 1 : 0;
   if (ptx::thread_index() == 0) {
     block.barriers.init(kConsumerWarps);
-    block.queue.barriers.init(
-        kConsumerWarps + Config::kProducerWarps + kOwnedProducers + (kHelpersConvert ? kWarpsInGroup : 0),
-        ptx::kWarpSize);
+    block.queue.barriers.init(kConsumerWarps + Config::kProducerWarps + kOwnedProducers +
+                                  finder_warps<Kernel>() + (kHelpersConvert ? kWarpsInGroup : 0),
+                              ptx::kWarpSize);
     block.queue.next_wanted.init(1);
     ptx::fence_barrier_init();
   }
@@ -176,6 +185,11 @@ FOVEAL_DEVICE void run_persistent(const typename Kernel::Params& params) {
       typename Kernel::OwnedProducer producer(params, block.tiles, block.barriers);
       ptx::await_previous_kernel();
       if (warp == 3) for_each_item(block.queue, [&](const Work& work) { producer.load(work); });
+      if constexpr (finder_warps<Kernel>() > 0) {
+        static_assert(kHelpersLoad && finder_warps<Kernel>() == 2);
+        typename Kernel::Finder finder(params, block.tiles, block.barriers);
+        if (warp != 3) for_each_item(block.queue, [&](const Work& work) { finder.find(work, warp / 2); });
+      }
     }
   } else if (kHelpers > 0 && warp >= kWarpsInGroup + kConsumerWarps) {
     ptx::shrink_registers<kProducerRegisters + spared_registers<Kernel>()>();

@@ -66,8 +66,15 @@ struct ForwardPipeline {
     PTile p;
   };
 
+  /// The warps that widen fp8 set the pace, so two others look up the keys for them.
+  static constexpr int kFinderWarps = kNarrow ? Config::kTileKeys / ptx::kWarpSize : 0;
+
+  struct FoundKeys {
+    FoundKey<Config> of_rows[Config::kTileKeys];
+  };
+
   struct Barriers : IfPresent<kHasV, IfV<typename V::Barriers>> {
-    RingBarriers<1> q, p;
+    RingBarriers<1> q, p, found;
     typename K::Barriers k;
     /// These travel with the upper half of K.
     Step steps[Config::kScoreStages];
@@ -75,12 +82,15 @@ struct ForwardPipeline {
     /// These travel with P: the maxima of a quad's two rows and the bits of the step's first key, or at the
     /// end their sums.
     Vector<float, 4> of_quads[kWarpgroupRows / 2];
+    /// One stage is enough, since the finders hold the next step's in registers.
+    FoundKeys found_keys;
 
     FOVEAL_DEVICE void init(int /*warps*/) {
       constexpr int kOfWarp = kNarrow ? ptx::kWarpSize : Config::kGathers ? kGatheringArrivals : 1;
       const int loading = Config::kProducerWarps * kOfWarp;
       q.init(kWarpsInGroup, kGatheringArrivals), p.init(kWarpsInGroup, ptx::kWarpgroupSize), k.init(loading);
       if constexpr (kHasV) this->v.init(loading);
+      if constexpr (kNarrow) found.init(Config::kProducerWarps, Config::kTileKeys);
     }
   };
 
@@ -91,6 +101,7 @@ struct ForwardPipeline {
     Ring<QTile, 1> q;
     Ring<PTile, 1> p;
     K k;
+    Ring<FoundKeys, 1> found;
 
     FOVEAL_DEVICE Role(const Params& params, Tiles& tiles, Barriers& barriers)
         : params(params),
@@ -98,6 +109,7 @@ struct ForwardPipeline {
           q(&tiles.q, barriers.q),
           p(&tiles.p, barriers.p),
           k(tiles.k, barriers.k),
+          found(&barriers.found_keys, barriers.found),
           v_(of_values(tiles), of_values(barriers)) {}
 
     FOVEAL_DEVICE V& v() {
@@ -122,7 +134,7 @@ struct ForwardPipeline {
   };
 
   struct Producer : Role {
-    using Role::Role, Role::params, Role::barriers, Role::k, Role::v;
+    using Role::Role, Role::params, Role::barriers, Role::k, Role::v, Role::found;
 
     template <class Halves>
     using Loader = Either<kNarrow, NarrowLoader<Config, Halves>, KvLoader<Config>>;
@@ -136,22 +148,23 @@ struct ForwardPipeline {
         const int key_head = work.head / params.attention.group_size;
         keys.begin(params.k, work, key_head), values.begin(params.v, work, key_head);
       }
-      const StepKeys<Config, Loader<K>> found(params.attention, params.faults, work, step, share);
-      const auto describe = [&] {
-        if (share == 0 && ptx::elect_one()) barriers.steps[k.upper.index()] = step;
-        found.write_to(barriers.named[k.upper.index()]);
-      };
       if constexpr (kNarrow) {
-        widen_halves(work, index, found.place(), describe);
+        widen_halves(work, step, index);
       } else {
-        copy_halves(work, found.place(), describe);
+        copy_halves(work, step);
       }
     }
 
    private:
-    template <class Place, class Describe>
-    FOVEAL_DEVICE void copy_halves(const Work& work, const Place& place, Describe describe) {
-      keys.load(k.upper, params.k, params.k_rows, work, place, share, describe, K::kLower);
+    FOVEAL_DEVICE void describe(Step step) {
+      if (share == 0 && ptx::elect_one()) barriers.steps[k.upper.index()] = step;
+    }
+
+    FOVEAL_DEVICE void copy_halves(const Work& work, Step step) {
+      const StepKeys<Config, Loader<K>> own(params.attention, params.faults, work, step, share);
+      const auto& place = own.place();
+      const auto claimed = [&] { describe(step), own.write_to(barriers.named[k.upper.index()]); };
+      keys.load(k.upper, params.k, params.k_rows, work, place, share, claimed, K::kLower);
       keys.load(k.lower, params.k, params.k_rows, work, place, share, [] {});
       if constexpr (kHasV) {
         values.load(v().upper, params.v, params.v_rows, work, place, share, [] {}, kLower);
@@ -159,13 +172,43 @@ struct ForwardPipeline {
       }
     }
 
-    template <class Place, class Describe>
-    FOVEAL_DEVICE void widen_halves(const Work& work, int index, const Place& place, Describe describe) {
+    FOVEAL_DEVICE void widen_halves(const Work& work, Step step, int index) {
+      const int row = share * kWarpRows + ptx::lane() % kWarpRows;
+      const FoundKey<Config> own = found.wait().of_rows[row];
+      found.release();
+      const auto claimed = [&] {
+        describe(step);
+        if (Config::kNamesKeys && ptx::lane() < kWarpRows)
+          barriers.named[k.upper.index()].positions[row] = own.position;
+      };
       // Copies can be left to the next step only in a ring of two stages, which K has if it is V too.
       static_assert(kHasV || Config::kScoreStages == 2);
       const Turn turn = kHasV ? Turn{} : Turn{.first = index == 0, .last = index + 1 == work.steps};
-      keys.load(k, params, params.k_rows, work, place, share, turn, describe);
-      if constexpr (kHasV) values.load(v(), params, params.v_rows, work, place, share, turn, [] {});
+      keys.load(k, params, params.k_rows, work, own.place, share, turn, claimed);
+      if constexpr (kHasV) values.load(v(), params, params.v_rows, work, own.place, share, turn, [] {});
+    }
+  };
+
+  struct Finder : Role {
+    using Role::Role, Role::params, Role::found;
+
+    FOVEAL_DEVICE void find(const Work& work, int share) {
+      if (work.steps == 0) return;
+      const int row = share * ptx::kWarpSize + ptx::lane();
+      Walk<Config>(params.attention, work).for_each([&](Step step, int /*index*/) {
+        const FoundKey<Config> key = key_at(work, step.first_row + row);
+        found.claim().of_rows[row] = key;
+        found.publish();
+      });
+    }
+
+   private:
+    [[nodiscard]] FOVEAL_DEVICE FoundKey<Config> key_at(const Work& work, int column) const {
+      if constexpr (Config::kNamesKeys) {
+        return find_named_key<Config>(params.attention, params.faults, work, column);
+      } else {
+        return {{params.attention, work.sequence, column, work.keys_in_use.contains(column)}};
+      }
     }
   };
 

@@ -1,4 +1,4 @@
-// Under key_indices, the producers look up the keys of a step, and tell the consumers which they were.
+// Under key_indices, the keys of a step are looked up, and the consumers are told which they were.
 #pragma once
 
 #include "kernels/families/sm90/kv_loaders.cuh"
@@ -26,37 +26,47 @@ struct NamedKeys {
   }
 };
 
+/// The key of one row of a tile.
+template <class Config>
+struct FoundKey {
+  KeyPlace<Config::kPaged> place{};
+  /// -1 for a row of zeros.
+  int position = -1;
+};
+
+/// The key that a slot of the work's list names. The slot may lie past the list's end.
+template <class Config>
+FOVEAL_DEVICE FoundKey<Config> find_named_key(const Attention& attention, const IndexFaults& faults,
+                                              const Work& work, int slot) {
+  const rules::Sequence& sequence = work.sequence;
+  const i64 entry = slot < attention.key_indices.count ? named_entry(attention, work, slot) : -1;
+  const bool wanted = entry >= work.keys_in_use.begin && entry < work.keys_in_use.end;
+  FoundKey<Config> key;
+  if (wanted) key.place = {attention, sequence, static_cast<int>(entry), true};
+  if (key.place.exists()) key.position = static_cast<int>(entry);
+  if (entry >= sequence.keys.length || (wanted && key.position < 0))
+    faults.of_sequences[sequence.batch] = faults.state->out_of_range = 1;
+  return key;
+}
+
 /// One producer lane's entry of a step.
 template <class Config>
 class NamedKey {
  public:
   FOVEAL_DEVICE NamedKey(const Attention& attention, const IndexFaults& faults, const Work& work, Step step,
                          int share)
-      : row_(share * kWarpKeys + ptx::lane()) {
-    const rules::Sequence& sequence = work.sequence;
-    const int slot = step.first_row + row_;
-    const i64 entry = ptx::lane() < kWarpKeys && slot < attention.key_indices.count
-                          ? named_entry(attention, work, slot)
-                          : -1;
-    const bool wanted = entry >= work.keys_in_use.begin && entry < work.keys_in_use.end;
-    if (wanted) place_.keys[0] = {attention, sequence, static_cast<int>(entry), true};
-    position_ = place_.keys[0].exists() ? static_cast<int>(entry) : -1;
-    if (entry >= sequence.keys.length || (wanted && position_ < 0))
-      faults.of_sequences[sequence.batch] = faults.state->out_of_range = 1;
-  }
+      : row_(share * ptx::kWarpSize + ptx::lane()),
+        key_(find_named_key<Config>(attention, faults, work, step.first_row + row_)) {}
 
-  [[nodiscard]] FOVEAL_DEVICE const auto& place() const { return place_; }
+  [[nodiscard]] FOVEAL_DEVICE typename RowLoader<Config>::Place place() const { return {{key_.place}}; }
 
-  FOVEAL_DEVICE void write_to(NamedKeys& keys) const {
-    if (ptx::lane() < kWarpKeys) keys.positions[row_] = position_;
-  }
+  FOVEAL_DEVICE void write_to(NamedKeys& keys) const { keys.positions[row_] = key_.position; }
 
  private:
-  static constexpr int kWarpKeys = NamedKeys::kKeys / Config::kProducerWarps;
+  static_assert(Config::kProducerWarps * ptx::kWarpSize == NamedKeys::kKeys);
 
   int row_;
-  int position_;
-  typename RowLoader<Config>::Place place_{};
+  FoundKey<Config> key_;
 };
 
 /// The same for a step whose keys follow one another.

@@ -16,20 +16,19 @@ struct Turn {
 template <class Config, class Halves>
 class NarrowLoader : public RowLoader<Config> {
  public:
-  using typename RowLoader<Config>::Place;
+  using Place = KeyPlace<Config::kPaged>;
 
-  /// Widens the step before, and begins the copies to the next stage of each half. Named keys take longer to
-  /// arrive, so there the upper half's copies begin before the lower half is widened.
+  /// Widens the step before, and begins the copies to the next stage of each half. The halves take turns, so
+  /// that one's copies are in flight while the other is widened.
   template <class Claimed>
   FOVEAL_DEVICE void load(Halves& rings, const ForwardParams& params, const Rows& rows, const Work& work,
                           const Place& place, int share, Turn turn, Claimed claimed) {
     const int first_row = share * kWarpRows;
     if (!turn.first) upper_.template finish<1>(rings.upper, first_row);
-    if (!turn.first && !Config::kNamesKeys) lower_.template finish<0>(rings.lower, first_row);
-    const Key key = find_key(params, rows, work, place);
+    const Key key = pieces_of(params, rows, work, place);
     upper_.start(rings.upper.claim(), first_row, params, key, rows.width);
     claimed();
-    if (!turn.first && Config::kNamesKeys) lower_.template finish<1>(rings.lower, first_row);
+    if (!turn.first) lower_.template finish<1>(rings.lower, first_row);
     lower_.start(rings.lower.claim(), first_row, params, key, rows.width);
     if (!turn.last) return;
     upper_.template finish<1>(rings.upper, first_row);
@@ -44,7 +43,7 @@ class NarrowLoader : public RowLoader<Config> {
   using Narrow = Either<kScaled, e4m3, typename Config::Cached>;
   using Scale = Either<Config::kExponentScales, unsigned char, float>;
 
-  /// The row that this lane has found. All three are null for none.
+  /// The pieces of this lane's row. All three are null for none.
   struct Key {
     const Narrow* bytes;
     const Scale* scales;
@@ -130,9 +129,8 @@ class NarrowLoader : public RowLoader<Config> {
     Scale scales_[kPanels][2] = {};
   };
 
-  [[nodiscard]] FOVEAL_DEVICE Key find_key(const ForwardParams& params, const Rows& rows, const Work& work,
-                                           const Place& place) const {
-    const auto& key = place.keys[0];
+  [[nodiscard]] FOVEAL_DEVICE Key pieces_of(const ForwardParams& params, const Rows& rows, const Work& work,
+                                            const Place& key) const {
     const int head = this->key_head();
     return {key.template in<Narrow>(rows, work.sequence, head),
             key.template in<Scale>(params.k_scales, work.sequence, head),
