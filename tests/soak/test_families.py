@@ -158,7 +158,7 @@ FAMILIES = {
     "fused-passes": lambda backend: attention(backend.case((16, 520), (16, 1030), (6, 6))),
     "three-groups": lambda backend: tall(backend, 380),
     "four-groups": lambda backend: tall(backend, 250),
-    "no-turns": lambda backend: tall(backend.but(head_size=128), 520),
+    "long-rows": lambda backend: tall(backend.but(head_size=128), 520),
     "every-feature": featured,
     "row-bias": row_bias,
     "functions": lambda backend: attention(

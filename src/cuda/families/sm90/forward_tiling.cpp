@@ -187,10 +187,7 @@ ForwardTiling choose_forward_tiling(const core::ForwardProblem& problem, const D
   if (groups > 2) deepen(tiling, &Tiling::streamed_stages, bytes);
 
   tiling.in_turn = tiling.skips_cells;
-  // By measurement. Near head size 128, a plain softmax fits under the other group's products unaided,
-  // once the groups have had time to drift apart.
-  tiling.ping_pong = !tiling.skips_cells &&
-                     (groups > 2 || value <= 64 || value > 128 || !is_plain(problem) || tiling.splits);
+  tiling.ping_pong = !tiling.in_turn;
   // Random bits fill the wait for the ping-pong. And a mask's reads of shared memory would queue
   // behind the products, which matters where most steps have some.
   tiling.prepares_early = problem.has(Features::dropout | Features::dense_mask | Features::mask_function);
