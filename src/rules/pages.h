@@ -33,10 +33,17 @@ struct PageTable {
 
   [[nodiscard]] FOVEAL_PORTABLE bool given() const { return page_size != 0; }
 
-  /// -1 if the entry names no page of the pool.
-  [[nodiscard]] FOVEAL_PORTABLE int page(int batch, int entry) const {
-    const i64 named = entries[batch * batch_stride + entry * entry_stride];
+  [[nodiscard]] FOVEAL_PORTABLE i64 index(int batch, int entry) const {
+    return batch * batch_stride + entry * entry_stride;
+  }
+
+  /// -1 if an entry with that value names no page of the pool.
+  [[nodiscard]] FOVEAL_PORTABLE int checked(i64 named) const {
     return named >= 0 && named < pool_pages ? static_cast<int>(named) : -1;
+  }
+
+  [[nodiscard]] FOVEAL_PORTABLE int page(int batch, int entry) const {
+    return checked(entries[index(batch, entry)]);
   }
 
   /// `tensor_row` includes the sequence's start. Ask only about the sequence's rows.

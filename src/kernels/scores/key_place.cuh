@@ -10,6 +10,7 @@ template <bool kPaged>
 class KeyPlace {
  public:
   KeyPlace() = default;
+  FOVEAL_DEVICE explicit KeyPlace(rules::PagedRow place) : place_(place) {}
 
   /// A key that is not `in_use` may hold NaN. Its table entry may not exist, so the first is read in vain:
   /// with no branch, several lookups can be in flight.

@@ -39,6 +39,7 @@ kernels::SplitKv plan_split_kv(const core::Problem& problem, const DeviceInfo& d
   kernels::SplitKv split_kv{
       .heads = problem.query_heads / group_size, .group_size = group_size, .query_counts = task.query_counts};
   split_kv.workers = greater(device.sm_count * tiling.blocks_per_sm / split_kv.heads, 1);
+  split_kv.lone_workers = device.sm_count / split_kv.heads;
   if (problem.has(Features::batch_invariant)) {
     // Sequences with many queries have tiles enough, and their parts would take too much room.
     const int most_parts = task.query_counts.contains(1) ? kernels::kMostInvariantParts : 1;
@@ -179,7 +180,7 @@ Address launch(LaunchPlan& plan, const core::ForwardProblem& problem, const Devi
   if (partials.rows == 0) return state;
   const i64 entries = split_kv.own_parts > 0 ? problem.sequences.batch_size : split_kv.workers;
   const int merging_threads = 32 * kernels::merging_warps(tiling.rows, tiling.value_size);
-  // So few registers that all merging blocks are resident at once. Small ones fit beside a block that
+  // So few registers that all merging blocks are resident at once. Small ones fit beside one block that
   // decodes.
   const int resident_blocks = merging_threads > 128 ? 2 : 5;
   plan.launch(

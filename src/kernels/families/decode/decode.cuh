@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/families/decode/config.cuh"
+#include "kernels/families/decode/page_lookup.cuh"
 #include "kernels/families/decode/products.cuh"
 #include "kernels/families/decode/row_sums.cuh"
 #include "kernels/families/decode/staged_columns.cuh"
@@ -49,6 +50,14 @@ class Decode {
   /// The warps that share 16 rows, and the keys that each takes out of a tile.
   static constexpr int kKeyWarps = Config::kWarps * kWarpRows / Config::kTileRows;
   static constexpr int kWarpKeys = Config::kTileKeys / kKeyWarps;
+  /// The keys of a step that each warp copies.
+  static constexpr int kCopiedKeys = Config::kTileKeys / Config::kWarps;
+
+  /// Scattered pages take longer to arrive. But fp8 waits for its arithmetic, and short splits for their
+  /// start.
+  static constexpr Refill kRefill = Config::kPaged && !Config::kQuantised && !Config::kByOwnLength
+                                        ? Refill::before_wait
+                                        : Refill::after_wait;
 
   static constexpr Features kMasksByElement =
       Config::kStagesColumns ? Config::kMasks - (Features::column_mask | Features::query_ranks)
@@ -107,6 +116,7 @@ class Decode {
 
   /// The queries are likelier to be in L2, so the keys go first.
   FOVEAL_DEVICE void start_loads() {
+    if constexpr (Config::kPaged) look_up(key_of(0));
     start_copy_ring<Config::kStages>(split_.steps(), [&](int step, int stage) {
       load_step(step, stage);
       if (step == 0) load_queries();
@@ -128,7 +138,7 @@ class Decode {
     Carry<Config::kValueSize> carry;
     LocalPieces<1> carried_sums;
     const auto load = [&](int step, int stage) { load_step(step, stage); };
-    run_copy_ring<Config::kStages>(split_.steps(), load, [&](int step, int stage) {
+    run_copy_ring<Config::kStages, kRefill>(split_.steps(), load, [&](int step, int stage) {
       if (!has_rows) return;
       const int first_key = split_.first_key() + step * Config::kTileKeys + warp_key;
       // S = Q K^T
@@ -175,32 +185,53 @@ class Decode {
                                               place.in<Element>(params_.q, sequence_), params_.q.width);
   }
 
+  /// The one that this lane finds for its warp.
+  [[nodiscard]] FOVEAL_DEVICE int key_of(int step) const {
+    return split_.first_key() + step * Config::kTileKeys + warp_ * kCopiedKeys + ptx::lane() % kCopiedKeys;
+  }
+
+  FOVEAL_DEVICE void look_up(int key) {
+    lookup_.begin(params_.attention, sequence_, key, split_.keys.contains(key));
+  }
+
+  /// Steps must come in order.
+  FOVEAL_DEVICE KeyPlace<Config::kPaged> find(int key, bool in_use) {
+    if constexpr (Config::kPaged) {
+      const KeyPlace<true> place = lookup_.finish(params_.attention, in_use);
+      look_up(key + Config::kTileKeys);
+      return place;
+    } else {
+      return {params_.attention, sequence_, key, in_use};
+    }
+  }
+
   /// Keys outside the split may hold NaN, so they arrive as zeros.
   FOVEAL_DEVICE void load_step(int step, int stage) {
-    constexpr int kCount = Config::kTileKeys / Config::kWarps;
-    const int key = split_.first_key() + step * Config::kTileKeys + warp_ * kCount + ptx::lane() % kCount;
+    const int key = key_of(step);
     const bool in_use = split_.keys.contains(key);
-    const KeyPlace<Config::kPaged> place(params_.attention, sequence_, key, in_use);
+    const KeyPlace<Config::kPaged> place = find(key, in_use);
     if constexpr (Config::kPaged) faulty_ |= in_use && !place.exists();
     if constexpr (Config::kStagesColumns) {
       memory_.columns.load(params_.attention, sequence_, head_ * params_.split_kv.group_size, key, in_use,
-                           stage, warp_ * kCount + ptx::lane());
+                           stage, warp_ * kCopiedKeys + ptx::lane());
     }
     const auto gather = [&](auto& tile, const Rows& tensor) {
       const Cached* source = place.template in<Cached>(tensor, sequence_, head_);
       if constexpr (Config::kPieceBytes == 0) {
-        gather_elements<kCount>(tile, warp_ * kCount, source, tensor);
+        gather_elements<kCopiedKeys>(tile, warp_ * kCopiedKeys, source, tensor);
       } else {
-        gather_rows<kCount, Config::kPieceBytes, ptx::Reuse::none>(tile, warp_ * kCount, source,
-                                                                   tensor.width);
+        gather_rows<kCopiedKeys, Config::kPieceBytes, ptx::Reuse::none>(tile, warp_ * kCopiedKeys, source,
+                                                                        tensor.width);
       }
     };
     gather(memory_.tiles.k[stage], params_.k);
     gather(memory_.tiles.v[stage], params_.v);
     if constexpr (Config::kTokenScales) {
-      if (ptx::lane() >= kCount) return;
-      memory_.scales.k[stage].load(warp_ * kCount + ptx::lane(), params_.k_scales, place, sequence_, head_);
-      memory_.scales.v[stage].load(warp_ * kCount + ptx::lane(), params_.v_scales, place, sequence_, head_);
+      if (ptx::lane() >= kCopiedKeys) return;
+      memory_.scales.k[stage].load(warp_ * kCopiedKeys + ptx::lane(), params_.k_scales, place, sequence_,
+                                   head_);
+      memory_.scales.v[stage].load(warp_ * kCopiedKeys + ptx::lane(), params_.v_scales, place, sequence_,
+                                   head_);
     }
   }
 
@@ -254,6 +285,7 @@ class Decode {
   const KvSplit<Config>& split_;
   int head_;
   int warp_ = ptx::warp_index();
+  PageLookup lookup_;
   /// Whether the keys' index values or pages are at fault, which spoils the results.
   bool faulty_ = false;
 };

@@ -39,8 +39,7 @@ class MergeSplits {
   using Groups = ChannelGroups<Config>;
 
   static constexpr int kMergingWarps = merging_warps(Config::kTileRows, Config::kValueSize);
-  /// More warps have fewer registers each.
-  static constexpr int kPartsAtOnce = kMergingWarps > 4 ? 4 : 8;
+  static constexpr int kPartsAtOnce = 8;
 
   FOVEAL_DEVICE explicit MergeSplits(const Params& params) : params_(params) {}
 

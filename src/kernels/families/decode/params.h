@@ -14,8 +14,9 @@ namespace foveal::decode {
 inline constexpr int kChannelsInThread = 4;
 
 /// A block may have to merge a whole tile, and waits for memory each time that its threads take new channels.
+/// But every warp must first find its work.
 FOVEAL_PORTABLE constexpr int merging_warps(int tile_rows, int channels) {
-  return tile_rows * channels > 2048 ? 16 : 4;
+  return tile_rows * channels > 2048 ? 8 : 4;
 }
 
 /// Floats between the rows of the partial sums that warps trade, so that their stores meet in no bank.
@@ -29,6 +30,8 @@ struct SplitKv {
   Interval query_counts{};
   /// A worker has one block for each key head.
   int workers = 0;
+  /// So many can have SMs to themselves.
+  int lone_workers = 0;
   /// Not 0: sequences are split by their own lengths alone, into this many parts at most.
   int own_parts = 0;
 

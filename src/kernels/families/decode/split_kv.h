@@ -82,8 +82,12 @@ struct StreamKRange {
   Position end = begin + length;
 
   StreamKRange() = default;
+  /// Two blocks on an SM with a step each are slower than one with two steps. They make twice the parts, and
+  /// leave no room for the merging blocks to start early.
   FOVEAL_PORTABLE StreamKRange(const SplitKv& split_kv, int worker, Position line_length)
-      : worker(worker), length(greater<Position>(ceil_div<Position>(line_length, split_kv.workers), 1)) {}
+      : worker(worker),
+        length(greater<Position>(ceil_div<Position>(line_length, split_kv.workers),
+                                 line_length > split_kv.lone_workers ? 2 : 1)) {}
 };
 
 /// The keys of a part under `batch_invariant`, if the sequence is not too long for the most parts allowed.
