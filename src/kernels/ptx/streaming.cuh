@@ -75,9 +75,6 @@ FOVEAL_DEVICE void keep_in_register(T*& address) {
   asm("" : "+l"(address));
 }
 
-/// No instruction. It keeps the compiler from working out the value later.
-FOVEAL_DEVICE void compute_here(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 /// Bits [shift, shift + 32) of high:low, for a shift below 32.
 FOVEAL_DEVICE u32 funnel_shift(u32 low, u32 high, u32 shift) {
   asm("shf.r.wrap.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(shift));

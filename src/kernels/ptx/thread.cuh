@@ -117,6 +117,10 @@ FOVEAL_DEVICE void follow_previous_kernel() {
   await_previous_kernel();
 }
 
+/// Emits nothing, but keeps the compiler from moving a register's reads or writes across this point.
+FOVEAL_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+FOVEAL_DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
 FOVEAL_DEVICE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }

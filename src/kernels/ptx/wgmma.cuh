@@ -59,8 +59,4 @@ FOVEAL_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-/// Emits nothing, but keeps the compiler from moving a register's reads or writes across this point.
-FOVEAL_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-FOVEAL_DEVICE void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 }  // namespace foveal::ptx

@@ -26,10 +26,10 @@ class PageLookup {
   }
 
   [[nodiscard]] FOVEAL_DEVICE KeyPlace<true> finish(const Attention& attention, bool in_use) const {
-    int page = in_use ? attention.pages.checked(static_cast<i64>(u64{high_} << 32 | low_)) : -1;
+    u32 page = in_use ? attention.pages.checked(static_cast<i64>(u64{high_} << 32 | low_)) : -1;
     // Were this put off, the next entry would need other registers, and a move that waits for it.
-    ptx::compute_here(page);
-    return KeyPlace<true>({page, row_});
+    ptx::fence_operand(page);
+    return KeyPlace<true>({static_cast<int>(page), row_});
   }
 
  private:

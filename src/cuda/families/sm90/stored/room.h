@@ -14,6 +14,7 @@ struct Room {
     // The first portion is the largest.
     const kernels::Layout first{.tiles = ceil_div(tiles, tile_stride), .row_panels = row_panels};
     const i64 heads = problem.group_size();
+    // Layout::head_panels in 64 bits, since the strides that are tried may be far too short for a long head.
     panel_bytes = heads * first.pairs() * tile.strips() * row_panels * kernels::kPanelBytes;
     const i64 rows = heads * round_up(problem.sequences.queries.rows, kTileQueries);
     if (tile_stride > 1) sum_bytes = rows * compiled_size(problem.head_size) * i64{sizeof(float)};
